@@ -1,12 +1,23 @@
 use std::fmt::Display;
 use std::process::ExitCode;
 
+use tightknit_agent::JobError;
+
 use crate::output;
 
 /// Why a command did not succeed, with its exit code.
 pub struct Failure {
     code: u8,
     pub message: String,
+}
+
+impl From<JobError> for Failure {
+    fn from(error: JobError) -> Self {
+        match error {
+            JobError::BadRequest(_) => Self::bad_input(error),
+            _ => Self::failed(error),
+        }
+    }
 }
 
 impl Failure {
@@ -18,6 +29,11 @@ impl Failure {
     /// The input or the usage is wrong.
     pub fn bad_input(message: impl Display) -> Self {
         Self { code: 2, message: message.to_string() }
+    }
+
+    /// Another program's exit code, passed on.
+    pub fn with_code(code: u8, message: impl Display) -> Self {
+        Self { code, message: message.to_string() }
     }
 
     pub fn report(self) -> ExitCode {

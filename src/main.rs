@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{demo, doctor, health, place, rank, selftest, serve, topo};
+use commands::{bench, demo, doctor, health, place, rank, run, selftest, serve, topo};
 
 /// A topology-aware GPU scheduler: the cheapest set of GPUs for each job, and a clique on it.
 #[derive(Parser)]
@@ -36,10 +36,17 @@ enum Command {
     Health(health::Args),
     /// Run the service
     Serve(serve::Args),
-    /// Join the clique that a grant's environment and LOCAL_RANK name, and verify an allreduce
-    Rank,
+    /// Allocate GPUs of this machine, and run a command once for each
+    Run(run::Args),
+    /// Time a collective operation, and verify its result
+    Bench(bench::Args),
+    /// Join the clique that the environment names, and verify an allreduce
+    Rank(rank::Args),
     /// Check NVML and NCCL on this machine's real GPUs
     Selftest,
+    /// Clear away the job of a `run` that was killed
+    #[command(hide = true)]
+    Guard,
 }
 
 fn main() -> ExitCode {
@@ -50,7 +57,10 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Health(args) => health::run(args),
         Command::Serve(args) => serve::run(args),
-        Command::Rank => rank::run(),
+        Command::Run(args) => run::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Rank(args) => rank::run(args),
+        Command::Guard => tightknit_agent::guard().map_err(Into::into),
         Command::Selftest => selftest::run(),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)

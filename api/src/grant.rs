@@ -1,17 +1,16 @@
 //! An allocation as callers see it, with the environment that each container needs.
 
-use std::collections::BTreeMap;
-
 use tightknit_client::{self as wire, env};
-use tightknit_scheduler::cluster::{Allocation, Container, State};
+use tightknit_scheduler::cluster::{Allocation, Cluster, Container, State};
 
-/// How the allocation's ranks reach their clique. Lists leave the secret out.
+/// How the allocation's ranks reach their clique. Lists leave out the secret, and the long link weights with it.
 pub(crate) struct Access<'a> {
     pub url: &'a str,
     pub secret: Option<&'a str>,
 }
 
 pub(crate) fn view(
+    cluster: &Cluster,
     allocation: &Allocation,
     access: &Access,
     reason: Option<String>,
@@ -36,7 +35,7 @@ pub(crate) fn view(
     }
 
     let size = clique_size(allocation);
-    let mut ranks = 0..size;
+    let mut first_rank = 0;
     // A repeated request must not show GPUs that another job may hold by now.
     for container in containers.iter().filter(|_| allocation.state != State::Released) {
         let mut shown = wire::Container::default();
@@ -45,19 +44,24 @@ pub(crate) fn view(
         shown.simulated = container.simulated;
         // Once a grant has ended, nothing should be started on its GPUs.
         if allocation.state == State::Granted {
-            let ranks: Vec<String> =
-                ranks.by_ref().take(container.gpus.len()).map(|rank| rank.to_string()).collect();
+            let devices = devices(container, first_rank);
             let clique = [
                 (env::URL, access.url.to_owned()),
                 (env::CLIQUE, view.id.clone()),
                 (env::CLIQUE_SIZE, size.to_string()),
-                (env::RANKS, ranks.join(",")),
             ];
-            let secret = access.secret.map(|secret| (env::CLIQUE_SECRET, secret.to_owned()));
-            let variables = devices(container).into_iter().chain(clique).chain(secret);
-            shown.env =
-                variables.map(|(name, value)| (name.to_owned(), value)).collect::<BTreeMap<_, _>>();
+            let private =
+                access.secret.zip(cluster.solver(&container.node)).map(|(secret, solver)| {
+                    [
+                        (env::CLIQUE_SECRET, secret.to_owned()),
+                        (env::LINK_WEIGHTS, devices.link_weights(|a, b| solver.weight(a, b))),
+                    ]
+                });
+            let variables =
+                devices.variables().into_iter().chain(clique).chain(private.into_iter().flatten());
+            shown.env = variables.map(|(name, value)| (name.to_owned(), value)).collect();
         }
+        first_rank += container.gpus.len();
         view.containers.push(shown);
     }
     view
@@ -68,20 +72,11 @@ pub(crate) fn clique_size(allocation: &Allocation) -> usize {
     allocation.containers.iter().map(|container| container.gpus.len()).sum()
 }
 
-fn devices(container: &Container) -> Vec<(&'static str, String)> {
-    let indices = container.gpus.to_string();
-    let mut variables = match &container.uuids {
-        Some(uuids) => vec![
-            ("CUDA_VISIBLE_DEVICES", uuids.join(",")),
-            ("NVIDIA_VISIBLE_DEVICES", uuids.join(",")),
-        ],
-        // NVIDIA's container runtime would renumber the GPUs, so indices go to CUDA alone.
-        None => vec![
-            ("CUDA_VISIBLE_DEVICES", indices.clone()),
-            ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-        ],
-    };
-    variables.push((env::GPUS, indices));
-    variables.extend(container.simulated.then(|| (env::SIMULATED, "1".into())));
-    variables
+fn devices(container: &Container, first_rank: usize) -> env::Devices {
+    let mut devices = env::Devices::default();
+    devices.gpus = container.gpus.iter().collect();
+    devices.ring = if container.ring.is_empty() { &devices.gpus } else { &container.ring }.clone();
+    (devices.uuids, devices.simulated, devices.first_rank) =
+        (container.uuids.clone(), container.simulated, first_rank);
+    devices
 }

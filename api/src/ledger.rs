@@ -6,14 +6,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_client::{JoinReply, JoinRequest};
-use tightknit_collectives::{Generation, Rendezvous};
+use tightknit_client::JoinRequest;
+use tightknit_collectives::Rendezvous;
 use tightknit_scheduler::cluster::{
     Allocation, AllocationId, Cluster, Command, Demand, Event, Refusal, State,
 };
 use tightknit_topology::Weights;
-use tokio::sync::watch;
 
+use crate::cliques::{Cliques, Joined};
 use crate::grant;
 use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, Snapshot, StoreError};
@@ -22,7 +22,7 @@ pub(crate) struct Ledger {
     pub cluster: Cluster,
     credentials: HashMap<AllocationId, Credentials>,
     by_idempotency_key: HashMap<String, AllocationId>,
-    cliques: HashMap<AllocationId, HostedClique>,
+    cliques: Cliques,
     uncommitted: Vec<Change>,
     /// The time at which the current call is decided.
     now: Duration,
@@ -32,11 +32,6 @@ pub(crate) struct Ledger {
 pub(crate) struct Credentials {
     pub secret: String,
     pub idempotency_key: Option<String>,
-}
-
-struct HostedClique {
-    rendezvous: Rendezvous,
-    changes: watch::Sender<()>,
 }
 
 impl Ledger {
@@ -49,7 +44,7 @@ impl Ledger {
             cluster: Cluster::new(weights),
             credentials: HashMap::new(),
             by_idempotency_key: HashMap::new(),
-            cliques: HashMap::new(),
+            cliques: Cliques::default(),
             uncommitted: Vec::new(),
             now,
         };
@@ -65,7 +60,13 @@ impl Ledger {
             let allocation = ledger.cluster.allocation(&id);
             let allocation = allocation
                 .ok_or_else(|| StoreError::Damaged(format!("clique {id} has no allocation")))?;
-            ledger.cliques.insert(id, ledger.host(allocation, Some(latest)));
+            let secret = ledger.secret(allocation).to_owned();
+            ledger
+                .cliques
+                .recover(id, Rendezvous::new(grant::clique_size(allocation), secret, Some(latest)));
+        }
+        for (name, record) in snapshot.named_cliques {
+            ledger.cliques.recover_named(name, record, now);
         }
         ledger.execute(Command::Resume).expect("resuming is never refused");
         Ok(ledger)
@@ -116,40 +117,24 @@ impl Ledger {
         &self.credentials[&allocation.id].secret
     }
 
-    /// Takes a rank's request. The receiver wakes when the rank should ask again.
-    pub fn join(
-        &mut self,
-        id: &AllocationId,
-        request: JoinRequest,
-    ) -> Result<(JoinReply, watch::Receiver<()>), Problem> {
+    /// Takes a rank's request to join an allocation's clique.
+    pub fn join(&mut self, id: &AllocationId, request: JoinRequest) -> Result<Joined, Problem> {
         let allocation = self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
         if allocation.state != State::Granted {
             return Err(Problem::no_clique(allocation.state));
         }
-        if !self.cliques.contains_key(id) {
-            self.cliques.insert(id.clone(), self.host(allocation, None));
-        }
-        let HostedClique { rendezvous, changes } =
-            self.cliques.get_mut(id).expect("it was just inserted");
-        let (changes_before, generation_before) =
-            (rendezvous.changes(), rendezvous.latest().map(Generation::number));
-        let reply = rendezvous.handle_join(request, self.now)?;
-        if let Some(latest) =
-            rendezvous.latest().filter(|latest| Some(latest.number()) != generation_before)
-        {
-            tracing::info!(allocation = %id, generation = latest.number(), "clique formed");
-            self.uncommitted.push(Change::clique(id, latest));
-        }
-        if rendezvous.changes() != changes_before {
-            changes.send_replace(());
-        }
-        Ok((reply, changes.subscribe()))
+        let found = || {
+            Rendezvous::new(
+                grant::clique_size(allocation),
+                self.credentials[id].secret.clone(),
+                None,
+            )
+        };
+        self.cliques.join(id, found, request, self.now, &mut self.uncommitted)
     }
 
-    fn host(&self, allocation: &Allocation, latest: Option<Generation>) -> HostedClique {
-        let size = grant::clique_size(allocation);
-        let rendezvous = Rendezvous::new(size, self.secret(allocation).to_owned(), latest);
-        HostedClique { rendezvous, changes: watch::Sender::new(()) }
+    pub fn join_named(&mut self, name: String, request: JoinRequest) -> Result<Joined, Problem> {
+        self.cliques.join_named(name, request, self.now, &mut self.uncommitted)
     }
 
     fn remember(&mut self, id: &AllocationId, credentials: Credentials) {
@@ -175,10 +160,8 @@ impl Ledger {
                 let record =
                     AllocationRecord { allocation: allocation.clone(), secret, idempotency_key };
                 self.uncommitted.push(Change::allocation(&record));
-                if allocation.state != State::Granted
-                    && self.cliques.remove(&allocation.id).is_some()
-                {
-                    self.uncommitted.push(Change::clique_removed(&allocation.id));
+                if allocation.state != State::Granted {
+                    self.cliques.remove(&allocation.id, &mut self.uncommitted);
                 }
             }
             Event::Forgotten(id) => {

@@ -3,6 +3,7 @@
 //! Routes translate. One writer thread owns the state: it takes their calls in order, commits the
 //! changes of a whole batch, and only then replies. Deciding is left to `tightknit-scheduler`.
 
+mod cliques;
 mod config;
 mod grant;
 mod ledger;

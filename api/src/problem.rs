@@ -83,7 +83,9 @@ impl From<JoinRefusal> for Problem {
     fn from(refusal: JoinRefusal) -> Self {
         let status = match refusal {
             JoinRefusal::WrongSecret => StatusCode::FORBIDDEN,
-            JoinRefusal::DuplicateRank { .. } => StatusCode::CONFLICT,
+            JoinRefusal::DuplicateRank { .. } | JoinRefusal::StaleGeneration { .. } => {
+                StatusCode::CONFLICT
+            }
             _ => StatusCode::UNPROCESSABLE_ENTITY,
         };
         Self::new(status, refusal.code(), refusal)

@@ -15,6 +15,9 @@ pub struct AllocationRequest {
     /// How many containers; 1 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub containers: Option<usize>,
+    /// The one node that will do; any if left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
     /// The queue; `default` if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
@@ -41,6 +44,7 @@ impl AllocationRequest {
         Self {
             gpus,
             containers: None,
+            node: None,
             queue: None,
             priority: None,
             require: None,

@@ -12,7 +12,7 @@ pub type Offer = BTreeMap<String, String>;
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct JoinRequest {
-    /// The secret from the grant.
+    /// The secret from the grant, or that of a named clique.
     pub secret: String,
     /// The rank that the grant fixes for this process.
     pub rank: usize,
@@ -20,6 +20,9 @@ pub struct JoinRequest {
     pub size: usize,
     /// Random for each attempt to join, so that a repeat differs from a second claimant.
     pub attempt: String,
+    /// The generation that it wants to form, if it was in the one before.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub generation: Option<u64>,
     /// Rank 0's offer.
     #[serde(default, skip_serializing_if = "Offer::is_empty")]
     pub offer: Offer,

@@ -71,6 +71,12 @@ impl Client {
         Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
     }
 
+    /// The service's `host:port`.
+    pub fn address(&self) -> String {
+        let uri: Uri = self.url.parse().unwrap_or_default();
+        format!("{}:{}", uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(80))
+    }
+
     /// Registers a node, or replaces its topology.
     pub fn register_node(&self, name: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
         self.json(self.request(Method::PUT, &format!("nodes/{}", escaped(name))), topology)

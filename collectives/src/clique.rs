@@ -1,81 +1,101 @@
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
-use tightknit_client::Offer;
+use crate::host::{self, Lane};
+use crate::join::{self, Formed, Mesh, RootHost};
+use crate::nccl::Gpu;
+use crate::options::MAX_TIMEOUT;
+use crate::post::Post;
+use crate::tensor::Call;
+use crate::tree::Trees;
+use crate::{Error, JoinOptions, NcclId, Transport};
 
-use crate::element::Call;
-use crate::nccl::{Communicator, Cuda};
-use crate::shm::{self, Door, Group};
-use crate::{Element, Error, JoinOptions, Nccl, NcclId, ReduceOp, Transport, join, ring};
-
-/// The keys of rank 0's offer.
-const DOOR: &str = "shm";
-const NCCL_ID: &str = "nccl_id";
-
-/// The time to connect that a clique has even if it formed at the last moment.
-const MIN_CONNECT_TIME: Duration = Duration::from_secs(2);
-/// How long a rank that is done keeps its GPU's end open for slower ranks.
-const LINGER: Duration = Duration::from_secs(5);
-
-/// This process's membership of a formed clique.
+/// This process's membership of a formed clique. Dropping it leaves the clique.
 ///
-/// Every rank must make the same calls in the same order. If one dies, stalls or calls something
-/// else, the others get an error that names it.
+/// If a rank dies, stalls or calls something else, the others get an error that names it.
 pub struct Clique {
-    /// Declared first, so that NCCL stops before the other ranks see this one leave.
-    gpu: Option<Communicator>,
-    group: Group,
+    pub(crate) gpu: Option<Gpu>,
+    pub(crate) lane: Lane,
+    pub(crate) post: Arc<Post>,
+    pub(crate) trees: Arc<Trees>,
+    pub(crate) scratch: Vec<u8>,
     nccl_id: Option<NcclId>,
     generation: u64,
-    timeout: Duration,
-    failure: Option<Error>,
+    options: JoinOptions,
+    root_host: Option<RootHost>,
 }
 
 impl Clique {
-    /// Waits for the service and for every other rank, and connects to them.
+    /// Waits for the service or the root and for every other rank, and connects to them.
     pub fn join(options: &JoinOptions) -> Result<Self, Error> {
-        let deadline = Instant::now() + options.timeout;
-        let door = (options.rank == 0).then(Door::open).transpose()?;
-        let offer = door.as_ref().map(|door| make_offer(options, door)).transpose()?;
-        let (generation, offer) = join::rendezvous(options, offer.unwrap_or_default(), deadline)?;
+        Self::form(options.clone(), RootHost::start(options)?)
+    }
 
-        let deadline = deadline.max(Instant::now() + MIN_CONNECT_TIME);
-        let unreadable =
-            || Error::host("read rank 0's offer")("run the same Tightknit version on every rank");
-        let nccl_id =
-            offer.get(NCCL_ID).map(|id| NcclId::from_hex(id).ok_or_else(unreadable)).transpose()?;
-        let address = offer.get(DOOR).ok_or_else(unreadable)?;
-        let group = shm::connect(door, address, options.rank, options.size, deadline)?;
-        let mut clique =
-            Self { gpu: None, group, nccl_id, generation, timeout: options.timeout, failure: None };
+    /// Leaves this generation and joins the next. Every rank that lives must call it; a new process
+    /// takes the place of one that died by calling [`join`](Self::join).
+    ///
+    /// If the next generation has formed without this process, it is refused as stale.
+    pub fn rejoin(mut self) -> Result<Self, Error> {
+        self.post.check_lineage()?;
+        let (options, root_host) =
+            (self.options.clone().with_generation(self.generation + 1), self.root_host.take());
+        drop(self);
+        Self::form(options, root_host)
+    }
 
-        let transport = clique.transport();
-        clique.run(Call::JOIN, deadline, |gpu, turn| {
-            if options.transport.is_some_and(|wanted| wanted != transport) {
-                let problem =
-                    format!("rank 0 chose {transport}; ask for the same transport on every rank");
-                return Err(Error::Host {
-                    action: "use the transport that this rank asked for",
-                    problem,
-                });
-            }
-            *gpu = nccl_id
-                .map(|id| Communicator::start(&id, options.local_index, turn))
-                .transpose()?;
-            Ok(())
-        })?;
-        tracing::debug!(rank = options.rank, size = options.size, generation, %transport, "joined");
+    fn form(options: JoinOptions, root_host: Option<RootHost>) -> Result<Self, Error> {
+        let Formed { generation, nccl_id, mesh } = join::form(&options)?;
+        let (rank, Mesh { cards, lanes: [tensor_links, post_links] }) = (options.rank, mesh);
+        let post = Post::start(rank, post_links, options.timeout, options.interrupt.clone())?;
+        let mut clique = Self {
+            gpu: None,
+            lane: Lane::new(tensor_links, Arc::clone(&post), join::pace(rank, &cards)),
+            post,
+            trees: Arc::new(join::trees(rank, &cards)),
+            scratch: Vec::new(),
+            nccl_id,
+            generation,
+            options,
+            root_host,
+        };
+        clique.start_gpu()?;
+        host::agree(&mut clique.lane.during(Call::JOIN))?;
+        tracing::info!(generation, "joined: {clique}");
         Ok(clique)
     }
 
-    /// This process's rank, which the grant fixed.
+    fn start_gpu(&mut self) -> Result<(), Error> {
+        let refuse = |problem| {
+            Err(self.post.fail(Error::host("follow rank 0's choice of transport")(problem)))
+        };
+        match (self.nccl_id, self.options.transport, self.options.gpu) {
+            (None, Some(Transport::Nccl), _) => {
+                refuse("it runs no NCCL; ask for the same transport on every rank")
+            }
+            (None, ..) => Ok(()),
+            (Some(_), Some(Transport::Shm | Transport::Tcp), _) => {
+                refuse("it runs NCCL; ask for the same transport on every rank")
+            }
+            (Some(_), _, None) => refuse(
+                "it runs NCCL, and this rank has no GPU; set LOCAL_RANK or TIGHTKNIT_CUDA_DEVICE",
+            ),
+            (Some(id), _, Some(ordinal)) => {
+                let agree = || host::agree(&mut self.lane.during(Call::JOIN));
+                self.gpu = Some(Gpu::start(&id, ordinal, &self.post, agree)?);
+                Ok(())
+            }
+        }
+    }
+
+    /// This process's rank.
     pub fn rank(&self) -> usize {
-        self.group.rank()
+        self.post.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.group.size()
+        self.post.size
     }
 
     /// Counts the times that the clique has formed, from 1.
@@ -83,79 +103,80 @@ impl Clique {
         self.generation
     }
 
-    /// What carries the data.
+    /// What carries a [`Buffer`](crate::Buffer): NCCL, or else TCP if any of this rank's links is that.
     pub fn transport(&self) -> Transport {
-        if self.nccl_id.is_some() { Transport::Nccl } else { Transport::Shm }
+        if self.nccl_id.is_some() {
+            Transport::Nccl
+        } else if self.links_over(Transport::Tcp) > 0
+            || self.options.transport == Some(Transport::Tcp)
+        {
+            Transport::Tcp
+        } else {
+            Transport::Shm
+        }
     }
 
-    /// The id that rank 0 made for this generation; `None` over shared memory.
+    /// What carries host memory and objects to `rank`; `None` unless that is another rank.
+    pub fn transport_to(&self, rank: usize) -> Option<Transport> {
+        self.lane.transport_to(rank)
+    }
+
+    /// The id that rank 0 made for this generation; `None` without NCCL.
     pub fn nccl_id(&self) -> Option<&NcclId> {
         self.nccl_id.as_ref()
     }
 
-    /// Replaces `data` on every rank with all ranks' data combined, element by element.
-    ///
-    /// On NCCL the data passes through this rank's GPU. After an error its content is unspecified.
-    pub fn allreduce<T: Element>(&mut self, data: &mut [T], op: ReduceOp) -> Result<(), Error> {
-        let deadline = Instant::now() + self.timeout;
-        self.run(Call::allreduce::<T>(data.len(), op), deadline, |gpu, turn| match gpu {
-            Some(gpu) => gpu.allreduce(data, op, turn),
-            None => ring::allreduce(turn, data, op),
-        })
+    /// Sets how long a wait may last in which nothing moves: at most a week.
+    pub fn set_timeout(&mut self, timeout: Duration) {
+        self.post.set_timeout(timeout.min(MAX_TIMEOUT));
     }
 
-    /// Does `work` once every rank has made the same call. The first failure ends the clique.
-    fn run(
-        &mut self,
-        call: Call,
-        deadline: Instant,
-        work: impl FnOnce(&mut Option<Communicator>, &shm::Turn) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        if let Some(failure) = &self.failure {
-            return Err(failure.clone());
+    /// Waits until the GPU has done all operations queued so far. Without NCCL it only reports failure.
+    pub fn synchronize(&mut self) -> Result<(), Error> {
+        match &mut self.gpu {
+            Some(gpu) => gpu.synchronize(),
+            None => self.post.check(&"synchronize"),
         }
-        self.group.take_turn(call, deadline, |turn| work(&mut self.gpu, turn)).inspect_err(
-            |error| {
-                self.failure = Some(error.clone());
-                self.gpu = None;
-            },
-        )
+    }
+
+    pub(crate) fn gpu(&mut self) -> Result<&mut Gpu, Error> {
+        let problem = "this clique runs no NCCL, so it takes only host memory; \
+                       join with TIGHTKNIT_TRANSPORT=nccl to see why";
+        self.gpu.as_mut().ok_or_else(|| Error::Argument(problem.into()))
+    }
+
+    fn links_over(&self, transport: Transport) -> usize {
+        (0..self.size()).filter(|&rank| self.transport_to(rank) == Some(transport)).count()
     }
 }
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        if self.gpu.is_some() {
-            self.group.linger(Instant::now() + LINGER);
+        if let Some(gpu) = self.gpu.take() {
+            gpu.finish();
+        }
+        self.post.leave();
+    }
+}
+
+/// Says what was picked: `rank 1 of 4; GPU memory over nccl; host memory over shm to 1 and tcp to 2`.
+impl fmt::Display for Clique {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} of {}", self.rank(), self.size())?;
+        if self.nccl_id.is_some() {
+            f.write_str("; GPU memory over nccl")?;
+        }
+        match (self.links_over(Transport::Shm), self.links_over(Transport::Tcp)) {
+            (0, 0) => Ok(()),
+            (_, 0) => f.write_str("; host memory over shm"),
+            (0, _) => f.write_str("; host memory over tcp"),
+            (shm, tcp) => write!(f, "; host memory over shm to {shm} and tcp to {tcp}"),
         }
     }
 }
 
 impl fmt::Debug for Clique {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Clique(rank {} of {} over {})", self.rank(), self.size(), self.transport())
+        write!(f, "Clique({self})")
     }
-}
-
-/// Rank 0 chooses the transport for all, and makes a fresh NCCL id if that is NCCL.
-fn make_offer(options: &JoinOptions, door: &Door) -> Result<Offer, Error> {
-    let on_gpus = || match Cuda::load()?.device_count()? {
-        count if count >= options.size => Nccl::load(),
-        count => Err(Error::Gpu {
-            call: "cuDeviceGetCount",
-            problem: format!("CUDA sees {count} of the {} granted GPUs", options.size),
-        }),
-    };
-    let nccl = match options.transport {
-        Some(Transport::Nccl) => Some(Nccl::load()?),
-        None if !options.simulated => on_gpus()
-            .inspect_err(|error| tracing::warn!("using shared memory, not the GPUs: {error}"))
-            .ok(),
-        _ => None,
-    };
-    let mut offer = Offer::from([(DOOR.into(), door.address())]);
-    if let Some(nccl) = nccl {
-        offer.insert(NCCL_ID.into(), hex::encode(nccl.unique_id()?.as_bytes()));
-    }
-    Ok(offer)
 }

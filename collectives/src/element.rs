@@ -1,88 +1,98 @@
 use std::fmt;
 
-/// A number type that collectives work on: `f32`, `f64`, `i32` or `i64`.
-pub trait Element: sealed::Number {}
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
 
-/// How the ranks' values are combined.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ReduceOp {
-    /// Their sum. Integers wrap around, as they do on a GPU.
-    Sum,
+/// A number type that collectives work on; [`DataType`] lists them.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The type, as a value.
+    const DATA_TYPE: DataType;
 }
 
-pub(crate) mod sealed {
-    pub trait Number: bytemuck::Pod {
-        /// The type's number in NCCL's `ncclDataType_t`.
-        const CODE: u8;
-
-        fn plus(self, other: Self) -> Self;
-    }
+mod sealed {
+    pub trait Sealed {}
 }
 
 macro_rules! elements {
-    ($($number:ident = $code:literal, $plus:path;)*) => {
-        $(
-            impl Element for $number {}
+    ($($variant:ident($number:ident) = $code:literal,)*) => {
+        /// The type of a tensor's elements.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+        #[non_exhaustive]
+        pub enum DataType {
+            $(#[doc = concat!("`", stringify!($number), "`")] $variant = $code,)*
+        }
 
-            impl sealed::Number for $number {
-                const CODE: u8 = $code;
+        impl DataType {
+            /// Every type.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
 
-                #[inline]
-                fn plus(self, other: Self) -> Self {
-                    $plus(self, other)
+            /// The size of one element.
+            pub fn bytes(self) -> usize {
+                match self {
+                    $(Self::$variant => size_of::<$number>(),)*
                 }
             }
-        )*
+        }
 
-        fn type_name(code: u8) -> &'static str {
-            match code {
-                $($code => stringify!($number),)*
-                _ => "unknown",
+        impl fmt::Display for DataType {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => stringify!($number),)*
+                })
             }
         }
+
+        $(
+            impl sealed::Sealed for $number {}
+
+            impl Element for $number {
+                const DATA_TYPE: DataType = DataType::$variant;
+            }
+        )*
     };
 }
 
+// The numbers are those of NCCL's `ncclDataType_t`.
 elements! {
-    i32 = 2, i32::wrapping_add;
-    i64 = 4, i64::wrapping_add;
-    f32 = 7, std::ops::Add::add;
-    f64 = 8, std::ops::Add::add;
+    F16(f16) = 6,
+    Bf16(bf16) = 9,
+    F32(f32) = 7,
+    F64(f64) = 8,
+    I32(i32) = 2,
+    I64(i64) = 4,
+    U8(u8) = 1,
+}
+
+/// How the ranks' values are combined.
+// The numbers are those of NCCL's `ncclRedOp_t`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// Their sum. Integers wrap around, as they do on a GPU.
+    Sum = 0,
+    /// Their product. Integers wrap around.
+    Product = 1,
+    /// The largest.
+    Max = 2,
+    /// The smallest.
+    Min = 3,
+    /// Their sum divided by their number. Integers round towards zero.
+    Average = 4,
 }
 
 impl ReduceOp {
-    /// The operator's number in NCCL's `ncclRedOp_t`.
-    pub(crate) fn code(self) -> u8 {
-        match self {
-            Self::Sum => 0,
-        }
-    }
-
-    pub(crate) fn combine<T: Element>(self, into: &mut [T], from: &[T]) {
-        match self {
-            Self::Sum => into.iter_mut().zip(from).for_each(|(own, other)| *own = own.plus(*other)),
-        }
-    }
+    /// Every operator.
+    pub const ALL: &[Self] = &[Self::Sum, Self::Product, Self::Min, Self::Max, Self::Average];
 }
 
-/// What a rank called, in one word that the others can compare with theirs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Call(pub u64);
-
-impl Call {
-    pub const JOIN: Self = Self(0);
-
-    pub fn allreduce<T: Element>(len: usize, op: ReduceOp) -> Self {
-        Self((len as u64) << 16 | u64::from(op.code()) << 8 | u64::from(T::CODE))
-    }
-}
-
-impl fmt::Display for Call {
+impl fmt::Display for ReduceOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::JOIN => f.write_str("join"),
-            Self(word) => write!(f, "allreduce of {} {} values", word >> 16, type_name(word as u8)),
-        }
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Product => "product",
+            Self::Max => "max",
+            Self::Min => "min",
+            Self::Average => "average",
+        })
     }
 }

@@ -12,6 +12,12 @@ use tightknit_client::{JoinReply, JoinRequest, Offer};
 
 /// A waiting rank that has not asked for this long gives up its place to any other claimant.
 pub(crate) const PRESENCE: Duration = Duration::from_secs(3);
+/// How long a host may hold a reply back. Well under `PRESENCE`, so that a waiting rank never seems gone.
+pub(crate) const LONGEST_HOLD: Duration = Duration::from_secs(1);
+pub(crate) const MAX_RANKS: usize = 4096;
+pub(crate) const MAX_SECRET_BYTES: usize = 256;
+/// Leaves room to count on for ever.
+const MAX_GENERATION: u64 = 1 << 48;
 const MAX_ATTEMPT_BYTES: usize = 64;
 const MAX_OFFER_BYTES: usize = 4096;
 
@@ -29,6 +35,8 @@ pub struct Rendezvous {
 struct Waiter {
     attempt: String,
     offer: Offer,
+    /// The generation that it asked for, or 0.
+    generation: u64,
     last_asked: Duration,
     asked_since_last_arrival: bool,
     /// It counts as present, so that nobody blames it, but yields to any other claimant.
@@ -49,16 +57,24 @@ pub struct Generation {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants and their fields")]
 pub enum JoinRefusal {
-    #[error("the secret is not this clique's; use the environment from its grant")]
+    #[error(
+        "the secret is not this clique's; give every rank the same one, from the grant if there is one"
+    )]
     WrongSecret,
     #[error("rank {rank} of {size} does not fit this clique, whose size is {actual}")]
     #[non_exhaustive]
     WrongSize { rank: usize, size: usize, actual: usize },
-    #[error("another process is joining as rank {rank}; give each its own LOCAL_RANK")]
+    #[error("another process is joining as rank {rank}; give each its own rank or LOCAL_RANK")]
     #[non_exhaustive]
     DuplicateRank { rank: usize },
     #[error(
-        "`attempt` may have at most {MAX_ATTEMPT_BYTES} bytes and `offer` at most {MAX_OFFER_BYTES}"
+        "generation {latest} has formed without this process, which asked for {asked}; another has its rank now"
+    )]
+    #[non_exhaustive]
+    StaleGeneration { asked: u64, latest: u64 },
+    #[error(
+        "a clique has 1 to {MAX_RANKS} ranks, a secret of 1 to {MAX_SECRET_BYTES} bytes and a generation under {MAX_GENERATION}; \
+         `attempt` may have {MAX_ATTEMPT_BYTES} bytes and `offer` {MAX_OFFER_BYTES}"
     )]
     TooLarge,
 }
@@ -70,12 +86,17 @@ impl JoinRefusal {
             Self::WrongSecret => "wrong_secret",
             Self::WrongSize { .. } => "wrong_size",
             Self::DuplicateRank { .. } => "duplicate_rank",
+            Self::StaleGeneration { .. } => "stale_generation",
             Self::TooLarge => "too_large",
         }
     }
 }
 
 impl Generation {
+    /// The number of its ranks.
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
     /// Counts the times that the clique has formed, from 1.
     pub fn number(&self) -> u64 {
         self.number
@@ -95,6 +116,27 @@ impl Rendezvous {
         }
     }
 
+    /// A clique with the size and the secret of its first `request`, if that would be admitted.
+    pub fn founded_by(request: &JoinRequest) -> Result<Self, JoinRefusal> {
+        if !(1..=MAX_RANKS).contains(&request.size)
+            || !(1..=MAX_SECRET_BYTES).contains(&request.secret.len())
+        {
+            return Err(JoinRefusal::TooLarge);
+        }
+        let founded = Self::new(request.size, request.secret.clone(), None);
+        founded.admit(request).map(|()| founded)
+    }
+
+    /// How long a host may hold back the reply to `request`, if the clique is still forming.
+    pub fn hold_time(request: &JoinRequest) -> Duration {
+        Duration::from_millis(request.wait_ms).min(LONGEST_HOLD)
+    }
+
+    /// Whether any rank is waiting at time `now`.
+    pub fn is_forming(&self, now: Duration) -> bool {
+        self.waiting.values().any(|waiter| now.saturating_sub(waiter.last_asked) < PRESENCE)
+    }
+
     /// The generation that formed last.
     pub fn latest(&self) -> Option<&Generation> {
         self.latest.as_ref()
@@ -112,14 +154,21 @@ impl Rendezvous {
         now: Duration,
     ) -> Result<JoinReply, JoinRefusal> {
         self.admit(&request)?;
-        let JoinRequest { rank, attempt, offer, last, .. } = request;
+        let JoinRequest { rank, attempt, offer, last, generation, .. } = request;
         let is_member = |latest: &Generation| latest.members.get(rank) == Some(&attempt);
         if !self.latest.as_ref().is_some_and(is_member) {
+            if let (Some(asked), Some(latest)) =
+                (generation, self.latest.as_ref().map(Generation::number))
+                && asked <= latest
+            {
+                return Err(JoinRefusal::StaleGeneration { asked, latest });
+            }
             self.seat(
                 rank,
                 Waiter {
                     attempt: attempt.clone(),
                     offer,
+                    generation: generation.unwrap_or(0),
                     last_asked: now,
                     asked_since_last_arrival: true,
                     gave_up: last,
@@ -147,7 +196,10 @@ impl Rendezvous {
                 size: request.size,
                 actual: self.size,
             })
-        } else if request.attempt.len() > MAX_ATTEMPT_BYTES || offer_bytes > MAX_OFFER_BYTES {
+        } else if request.attempt.len() > MAX_ATTEMPT_BYTES
+            || offer_bytes > MAX_OFFER_BYTES
+            || request.generation >= Some(MAX_GENERATION)
+        {
             Err(JoinRefusal::TooLarge)
         } else {
             Ok(())
@@ -181,7 +233,8 @@ impl Rendezvous {
         if self.missing().is_empty() {
             let waiters = std::mem::take(&mut self.waiting);
             self.latest = Some(Generation {
-                number: forming,
+                // A host that was restarted learns from the members how far they had counted.
+                number: waiters.values().map(|waiter| waiter.generation).fold(forming, u64::max),
                 offer: waiters[&0].offer.clone(),
                 members: waiters.into_values().map(|waiter| waiter.attempt).collect(),
             });

@@ -63,14 +63,17 @@ pub fn run(args: Args) -> Result<(), Failure> {
         ))?;
     }
 
-    let reports = verify_ranks(&grant, "auto")?;
-    let carrier = if reports[0].transport == "nccl" { "NCCL" } else { "shared memory" };
+    let reports = verify_ranks(&grant.containers[0], "auto", &[])?;
+    let mut reports =
+        Vec::from_iter(reports.into_iter().map(|report| report.allreduce).zip(chosen.iter()));
+    reports.sort_by_key(|(report, _)| report.rank);
+    let carrier = if reports[0].0.transport == "nccl" { "NCCL" } else { "shared memory" };
     line(format!(
         "4. Ran an allreduce of {} values over {carrier}, a process for each rank",
-        reports[0].values
+        reports[0].0.values
     ))?;
     let simulated = if topology.is_simulated() { "simulated " } else { "" };
-    for (report, gpu) in reports.iter().zip(chosen.iter()) {
+    for (report, gpu) in reports {
         line(format!(
             "   rank {} on {simulated}GPU {gpu}: first sum {}, all verified",
             report.rank, report.first_sum

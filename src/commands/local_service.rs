@@ -1,21 +1,22 @@
 //! A private service for one command, and the ranks that check its grants.
 
+use std::cell::Cell;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::process::Command;
+
 use std::time::Duration;
 
-use tightknit_agent::RankReport;
 use tightknit_api::{Config, Server};
-use tightknit_client::{Allocation, AllocationRequest, Client};
+use tightknit_client::{Allocation, AllocationRequest, Client, Container, env};
 use tightknit_topology::Topology;
 use tokio::runtime::Runtime;
 
+use super::rank::Report;
 use crate::failure::Failure;
 
 /// NCCL can take most of a minute to start on a large machine. A rank gives up first, since it
 /// can name the cause.
 const RANK_TIMEOUT: Duration = Duration::from_secs(120);
-const LAUNCH_TIMEOUT: Duration = Duration::from_secs(300);
+const LAUNCH_TIMEOUT: Duration = Duration::from_secs(480);
 
 /// Listens on a free loopback port and keeps its store in memory, so nothing outlives it.
 pub struct LocalService {
@@ -41,29 +42,35 @@ impl LocalService {
     }
 }
 
-/// Runs `tightknit rank` for each GPU of a grant over `transport`, and checks what each reports.
-pub fn verify_ranks(grant: &Allocation, transport: &str) -> Result<Vec<RankReport>, Failure> {
-    let program = std::env::current_exe().map_err(Failure::failed)?;
+/// Runs `tightknit rank` with `arguments` for each GPU of `container` over `transport`, and checks
+/// what each reports. The reports are by local index.
+pub fn verify_ranks(
+    container: &Container,
+    transport: &str,
+    arguments: &[&str],
+) -> Result<Vec<Report>, Failure> {
+    let started = Cell::new(0);
     let command = || {
-        let mut command = Command::new(&program);
-        command
-            .arg("rank")
-            .env_remove(tightknit_client::env::SIMULATED)
-            .env("TIGHTKNIT_TRANSPORT", transport);
-        command.env("TIGHTKNIT_TIMEOUT_SECONDS", RANK_TIMEOUT.as_secs().to_string());
+        let mut command = super::this_program();
+        command.arg("rank").args(arguments).env(env::TRANSPORT, transport);
+        command.env(env::TIMEOUT_SECONDS, RANK_TIMEOUT.as_secs().to_string());
+        // NCCL lets ranks share a GPU if it takes them to be on different hosts.
+        if container.env.contains_key(env::CUDA_DEVICE) {
+            command.env("NCCL_HOSTID", format!("tightknit-{}", started.replace(started.get() + 1)));
+        }
         command
     };
-    let outputs = tightknit_agent::run_ranks(&grant.containers[0], command, LAUNCH_TIMEOUT)
-        .map_err(Failure::failed)?;
-    let size = outputs.len();
-    let check = |(rank, output): (usize, &String)| {
+    let outputs =
+        tightknit_agent::run_ranks(container, command, LAUNCH_TIMEOUT).map_err(Failure::failed)?;
+    let check = |(output, rank): (&String, &str)| {
         // With NCCL_DEBUG set, NCCL prints around the report.
-        let report = output.lines().find_map(|line| serde_json::from_str::<RankReport>(line).ok());
-        let right =
-            |report: &RankReport| report.verified && (report.rank, report.size) == (rank, size);
+        let report = output.lines().find_map(|line| serde_json::from_str::<Report>(line).ok());
+        let right = |Report { allreduce: report, .. }: &Report| {
+            report.verified && report.rank.to_string() == rank && report.size == outputs.len()
+        };
         report
             .filter(right)
             .ok_or_else(|| Failure::failed(format!("rank {rank} did not report a right result")))
     };
-    outputs.iter().enumerate().map(check).collect()
+    outputs.iter().zip(container.env[env::RANKS].split(',')).map(check).collect()
 }

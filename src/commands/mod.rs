@@ -1,9 +1,21 @@
+pub mod bench;
 pub mod demo;
 pub mod doctor;
 pub mod health;
 mod local_service;
 pub mod place;
 pub mod rank;
+pub mod run;
 pub mod selftest;
 pub mod serve;
 pub mod topo;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// This very binary, even if an upgrade has replaced its file.
+fn this_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("tightknit");
+    command
+}

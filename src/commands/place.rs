@@ -26,15 +26,38 @@ pub struct Args {
     /// Free GPUs that the set must have
     #[arg(long, value_name = "LIST", allow_negative_numbers = true)]
     include: Option<GpuSet>,
+    #[command(flatten)]
+    wishes: Wishes,
+    /// How to print the answer
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
+    format: Format,
+}
+
+/// What a job may ask of its set.
+#[derive(clap::Args)]
+pub struct Wishes {
     /// Which end of the cost scale to take
     #[arg(long, value_enum, ignore_case = true, default_value_t = PolicyArg::Pack)]
     policy: PolicyArg,
     /// Refuse any set without this
     #[arg(long, value_enum, ignore_case = true)]
     require: Option<RequireArg>,
-    /// How to print the answer
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
-    format: Format,
+}
+
+impl Wishes {
+    pub fn policy(&self) -> Policy {
+        match self.policy {
+            PolicyArg::Pack => Policy::Pack,
+            PolicyArg::Spread => Policy::Spread,
+        }
+    }
+
+    pub fn require(&self) -> Option<Require> {
+        self.require.map(|require| match require {
+            RequireArg::Nvlink => Require::Nvlink,
+            RequireArg::Socket => Require::Socket,
+        })
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -68,14 +91,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let solver = Solver::new(&topology);
     let mut request = Request::new(args.gpus, args.free.unwrap_or(solver.gpus()));
     request.include = args.include.unwrap_or_default();
-    request.policy = match args.policy {
-        PolicyArg::Pack => Policy::Pack,
-        PolicyArg::Spread => Policy::Spread,
-    };
-    request.require = args.require.map(|require| match require {
-        RequireArg::Nvlink => Require::Nvlink,
-        RequireArg::Socket => Require::Socket,
-    });
+    (request.policy, request.require) = (args.wishes.policy(), args.wishes.require());
     for (index, gpu) in
         topology.gpus().enumerate().filter(|&(index, _)| request.free.contains(index))
     {

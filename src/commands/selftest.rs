@@ -4,10 +4,13 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use tightknit_agent::health::{HealthState, Watcher, XidClasses};
+use tightknit_agent::{LocalGrant, RankReport};
+use tightknit_client::{Container, env};
 use tightknit_collectives::Nccl;
 use tightknit_scheduler::Solver;
 use tightknit_topology::Topology;
 
+use super::bench;
 use super::local_service::{LocalService, verify_ranks};
 use crate::failure::Failure;
 use crate::input::warn;
@@ -24,14 +27,9 @@ pub fn run() -> Result<(), Failure> {
     let nvml_passed = report("NVML", described)? && report("health", first_health())?;
     let nccl_passed = report("NCCL id", make_id())?;
     match topology {
-        Ok(topology) if nvml_passed && nccl_passed => {
-            match report("allreduce", allreduce(&topology))? {
-                true => Ok(()),
-                false => Err(Failure::failed("the allreduce on NCCL failed")),
-            }
-        }
+        Ok(topology) if nvml_passed && nccl_passed => on_nccl(&topology),
         _ => {
-            line("skipped allreduce: it needs the checks above")?;
+            line("skipped NCCL's operations: they need the checks above")?;
             Err(Failure::failed("this machine cannot run NCCL on GPUs"))
         }
     }
@@ -75,15 +73,54 @@ fn make_id() -> Result<String, Failure> {
     Ok(format!("made by NCCL {} from {}", nccl.version(), nccl.path().display()))
 }
 
-fn allreduce(topology: &Topology) -> Result<String, Failure> {
+fn on_nccl(topology: &Topology) -> Result<(), Failure> {
     let service = LocalService::start(topology)?;
     // With none usable, asking for one gets the refusal that says why.
     let gpus = Solver::new(topology).usable_gpus().len().max(1);
-    let reports = verify_ranks(&service.allocate(gpus)?, "nccl")?;
+    let container = service.allocate(gpus)?.containers.remove(0);
+    let passed = report("allreduce", allreduce(&container))?
+        && report("operations", sweep(&container))? & report("overhead", overhead(&container))?;
+    if passed { Ok(()) } else { Err(Failure::failed("a check on NCCL failed")) }
+}
+
+fn allreduce(container: &Container) -> Result<String, Failure> {
+    let reports = verify_ranks(container, "nccl", &[])?;
+    let RankReport { values, transport, .. } = &reports[0].allreduce;
+    Ok(format!("{values} values verified on {} over {transport}", counted(reports.len(), "rank")))
+}
+
+fn sweep(container: &Container) -> Result<String, Failure> {
+    let (mut container, is_one_gpu) = (container.clone(), container.gpus.len() == 1);
+    if is_one_gpu {
+        let mut shared = LocalGrant::simulated(2)?.container;
+        let devices = container.env.into_iter().filter(|(name, _)| name.starts_with("CUDA_"));
+        // They then talk over the network, for which loopback will do.
+        let settings =
+            [(env::CUDA_DEVICE, "0"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
+        shared.env.extend(devices.chain(settings.map(|(name, value)| (name.into(), value.into()))));
+        container = shared;
+    }
+    let reports = verify_ranks(&container, "nccl", &["--sweep"])?;
+    let place = if is_one_gpu { " that share the GPU" } else { "" };
     Ok(format!(
-        "{} values verified on {} over {}",
-        reports[0].values,
-        counted(reports.len(), "rank"),
-        reports[0].transport
+        "{} cases verified on {}{place}",
+        reports[0].swept.unwrap_or(0),
+        counted(reports.len(), "rank")
+    ))
+}
+
+/// Reported and not judged, since a check must not fail on a busy machine.
+fn overhead(container: &Container) -> Result<String, Failure> {
+    let timing = bench::on_ranks(
+        container,
+        ["allreduce", "--transport", "nccl", "--bytes", "8,64K,4M", "--iterations", "400"],
+    )?;
+    timing.check()?;
+    let ratios = timing.results.iter().filter_map(|result| {
+        Some(format!("{:.3} at {} bytes", result.median_us / result.bare_nccl_us?, result.bytes))
+    });
+    Ok(format!(
+        "allreduce takes, as a multiple of bare NCCL calls, {}",
+        ratios.collect::<Vec<_>>().join(", ")
     ))
 }

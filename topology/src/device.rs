@@ -64,6 +64,13 @@ pub enum Withheld {
     Lost,
 }
 
+impl Gpu {
+    /// Whether `cpu` is in its [`cpu_affinity`](Self::cpu_affinity).
+    pub fn is_near_cpu(&self, cpu: usize) -> bool {
+        self.cpu_affinity.as_ref().is_some_and(|list| id_list::contains(list, cpu))
+    }
+}
+
 /// Completes "the GPU is …".
 impl fmt::Display for Withheld {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

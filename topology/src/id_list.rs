@@ -22,6 +22,13 @@ pub(crate) fn count(list: &str) -> Option<u32> {
         .sum()
 }
 
+pub(crate) fn contains(list: &str, id: usize) -> bool {
+    list.split(',').any(|range| {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&id))
+    })
+}
+
 /// Writes the set bits of a kernel-style mask as a list; `None` if no bit is set.
 pub(crate) fn from_mask(words: &[c_ulong]) -> Option<String> {
     let bits = c_ulong::BITS as usize;

@@ -8,7 +8,9 @@ use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::IntoResponse;
 use serde::Deserialize;
 use tightknit_client::{self as wire, AllocationPage, AllocationRequest};
-use tightknit_scheduler::cluster::{self, Allocation, AllocationId, Command, Demand, Refusal};
+use tightknit_scheduler::cluster::{
+    self, Allocation, AllocationId, Command, Demand, NodeName, Refusal,
+};
 use tightknit_scheduler::{Policy, Require};
 
 use super::{App, Name, body};
@@ -104,9 +106,10 @@ pub(super) async fn list(
                 allocation.state == cluster::State::Queued,
                 allocation.demand.gpus,
                 allocation.demand.require,
+                allocation.demand.node.clone(),
             );
             let reason = reasons.entry(likeness).or_insert_with(|| reason(ledger, allocation));
-            grant::view(allocation, &access, reason.clone())
+            grant::view(&ledger.cluster, allocation, &access, reason.clone())
         };
         let mut live = ledger.cluster.live_from(first);
         let mut page = AllocationPage::default();
@@ -117,10 +120,14 @@ pub(super) async fn list(
     app.writer.call(page).await.map(Json)
 }
 
+pub(super) fn is_allocation_id(name: &str) -> bool {
+    name.len() == 2 * ID_BYTES && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 fn with_secret(ledger: &Ledger, id: &AllocationId, url: &str) -> Result<wire::Allocation, Problem> {
     let allocation = ledger.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
     let access = Access { url, secret: Some(ledger.secret(allocation)) };
-    Ok(grant::view(allocation, &access, reason(ledger, allocation)))
+    Ok(grant::view(&ledger.cluster, allocation, &access, reason(ledger, allocation)))
 }
 
 fn reason(ledger: &Ledger, allocation: &Allocation) -> Option<String> {
@@ -154,6 +161,7 @@ fn demand(request: AllocationRequest) -> Result<Demand, Problem> {
             return Err(Problem::invalid(format!("this service cannot require {other:?}")));
         }
     };
+    demand.node = request.node.as_deref().map(NodeName::new).transpose()?;
     demand.priority = request.priority.unwrap_or(0);
     demand.ttl_seconds = request.ttl_seconds;
     demand.wait = request.wait.unwrap_or(false);

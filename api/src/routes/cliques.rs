@@ -1,25 +1,28 @@
-use std::time::Duration;
-
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use tightknit_client::{JoinReply, JoinRequest};
+use tightknit_collectives::Rendezvous;
 
+use super::allocations::is_allocation_id;
 use super::{App, Name, body};
+use crate::ledger::Ledger;
 use crate::problem::Problem;
-
-/// Ranks must ask again well before the rendezvous takes them for gone.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
 
 pub(super) async fn join(
     State(app): State<App>,
     name: Name,
     body: Body,
 ) -> Result<Json<JoinReply>, Problem> {
-    let id = name?.0.into();
+    let name = name?.0;
     let request: JoinRequest = body::json(body).await?;
-    let hold = Duration::from_millis(request.wait_ms).min(LONGEST_HOLD);
-    let (reply, mut changes) = app.writer.call(move |ledger| ledger.join(&id, request)).await?;
+    let hold = Rendezvous::hold_time(&request);
+    // So that the ranks of an allocation that has ended cannot found a clique under its id.
+    let join = move |ledger: &mut Ledger| match is_allocation_id(&name) {
+        true => ledger.join(&name.into(), request),
+        false => ledger.join_named(name, request),
+    };
+    let (reply, mut changes) = app.writer.call(join).await?;
     if reply.generation.is_none() {
         let _ = tokio::time::timeout(hold, changes.changed()).await;
     }

@@ -4,7 +4,7 @@ mod records;
 mod redb;
 
 pub(crate) use self::redb::Redb;
-pub(crate) use records::{AllocationRecord, Change, Snapshot};
+pub(crate) use records::{AllocationRecord, Change, NamedCliqueRecord, Snapshot};
 
 pub(crate) type Entries = Vec<(String, Vec<u8>)>;
 

@@ -15,6 +15,7 @@ const FORMAT_KEY: &str = "format";
 const NODE: &str = "node";
 const ALLOCATION: &str = "allocation";
 const CLIQUE: &str = "clique";
+const NAMED_CLIQUE: &str = "named-clique";
 
 /// Sets a key, or with no value removes it.
 pub(crate) struct Change {
@@ -28,6 +29,12 @@ pub(crate) struct AllocationRecord {
     pub allocation: Allocation,
     pub secret: String,
     pub idempotency_key: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct NamedCliqueRecord {
+    pub secret: String,
+    pub latest: Generation,
 }
 
 impl Change {
@@ -59,6 +66,14 @@ impl Change {
         Self { key: format!("{CLIQUE}/{id}"), value: None }
     }
 
+    pub fn named_clique(name: &str, record: &NamedCliqueRecord) -> Self {
+        Self::put(format!("{NAMED_CLIQUE}/{name}"), record)
+    }
+
+    pub fn named_clique_removed(name: &str) -> Self {
+        Self { key: format!("{NAMED_CLIQUE}/{name}"), value: None }
+    }
+
     fn put(key: String, value: &impl Serialize) -> Self {
         Self { key, value: Some(serde_json::to_vec(value).expect("records have only string keys")) }
     }
@@ -70,6 +85,7 @@ pub(crate) struct Snapshot {
     pub nodes: Vec<(NodeName, Topology)>,
     pub allocations: Vec<AllocationRecord>,
     pub cliques: Vec<(AllocationId, Generation)>,
+    pub named_cliques: Vec<(String, NamedCliqueRecord)>,
 }
 
 impl Snapshot {
@@ -90,6 +106,9 @@ impl Snapshot {
                     .push((NodeName::new(name).map_err(|_| unknown())?, decode(key, value)?)),
                 (ALLOCATION, _) => snapshot.allocations.push(decode(key, value)?),
                 (CLIQUE, id) => snapshot.cliques.push((id.to_owned().into(), decode(key, value)?)),
+                (NAMED_CLIQUE, name) => {
+                    snapshot.named_cliques.push((name.into(), decode(key, value)?))
+                }
                 _ => return Err(unknown()),
             }
         }
@@ -123,6 +142,12 @@ mod tests {
         let changes = (snapshot.nodes.iter().map(|(name, topology)| Change::node(name, topology)))
             .chain(snapshot.allocations.iter().map(Change::allocation))
             .chain(snapshot.cliques.iter().map(|(id, latest)| Change::clique(id, latest)))
+            .chain(
+                snapshot
+                    .named_cliques
+                    .iter()
+                    .map(|(name, record)| Change::named_clique(name, record)),
+            )
             .chain([Change::format()]);
         let written: Map<_, _> = changes
             .map(|change| (change.key, serde_json::from_slice(&change.value.unwrap()).unwrap()))

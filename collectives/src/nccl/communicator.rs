@@ -1,76 +1,128 @@
-//! One rank's NCCL communicator. It never blocks inside NCCL, so every wait can be watched.
+//! One rank's NCCL communicator: starting it, calling it and aborting it.
 
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::cuda::Device;
-use super::library::{Comm, Config};
-use crate::ring::Channel;
-use crate::shm::Turn;
-use crate::{Element, Error, Nccl, NcclId, ReduceOp};
+use super::library::{Comm, Config, Status};
+use super::watch::wait_for_gpu;
+use crate::post::Post;
+use crate::{Error, Nccl, NcclId};
 
-pub(crate) struct Communicator {
-    nccl: &'static Nccl,
-    comm: Comm,
-    device: Device,
+/// How long an abort waits for a call in progress.
+const CALL_GRACE: Duration = Duration::from_millis(500);
+
+pub(super) struct Communicator {
+    pub nccl: &'static Nccl,
+    pub device: Arc<Device>,
+    /// Null before the start and after an abort.
+    handle: AtomicPtr<c_void>,
+    in_use: Mutex<()>,
 }
 
-// SAFETY: NCCL and CUDA handles may be used from any one thread at a time, which `&mut self`
-// ensures, and each use first makes the context current.
-unsafe impl Send for Communicator {}
-
 impl Communicator {
-    pub fn start(id: &NcclId, local_index: usize, turn: &Turn) -> Result<Self, Error> {
-        let call = "ncclCommInitRankConfig";
-        let mut this =
-            Self { nccl: Nccl::load()?, comm: null_mut(), device: Device::open(local_index)? };
-        let _current = this.device.enter()?;
-        let (size, rank, mut config) =
-            (turn.size() as c_int, turn.rank() as c_int, Config::NON_BLOCKING);
+    /// Starts without blocking, so that the wait can be watched. A non-blocking communicator starts
+    /// a thread for every later call, though, so where NCCL can (2.18 on), a blocking one is split off.
+    pub fn start(
+        id: &NcclId,
+        ordinal: usize,
+        post: &Post,
+        agree: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Arc<Self>, Error> {
+        let (nccl, device) = (Nccl::load()?, Arc::new(Device::open(ordinal)?));
+        let _current = device.enter()?;
+        let empty = || {
+            Arc::new(Self {
+                nccl,
+                device: Arc::clone(&device),
+                handle: AtomicPtr::default(),
+                in_use: Mutex::new(()),
+            })
+        };
+        // In this order, so that aborting the first has ended the split before the second is freed.
+        let blocking = empty();
+        let first = empty();
+        let (size, rank) = (post.size as c_int, post.rank as c_int);
+        let await_start = |call, status| {
+            nccl.is_done(call, status)?;
+            wait_for_gpu(post, &"join", || first.is_settled(call, first.handle.load(SeqCst)))
+        };
         // SAFETY: NCCL copies the id and the config, and writes the handle before it returns.
-        let status = unsafe { (this.nccl.init_rank)(&mut this.comm, size, *id, rank, &mut config) };
-        this.nccl.is_done(call, status)?;
-        turn.wait_until(|| this.is_settled(call))?;
-        Ok(this)
+        await_start("ncclCommInitRankConfig", unsafe {
+            (nccl.init_rank)(first.handle.as_ptr(), size, *id, rank, &mut Config::new(false))
+        })?;
+        let Some(split) = nccl.split else { return Ok(first) };
+        // SAFETY: the first has started; NCCL copies the config, and writes the new handle atomically
+        // before the first has settled or been aborted.
+        await_start("ncclCommSplit", unsafe {
+            split(
+                first.handle.load(SeqCst),
+                0,
+                rank,
+                blocking.handle.as_ptr(),
+                &mut Config::new(true),
+            )
+        })?;
+        wait_for_gpu(post, &"join", || Ok(!blocking.handle.load(SeqCst).is_null()))?;
+        // No rank may end the first while another still splits it.
+        agree().map(|()| blocking)
     }
 
-    pub fn allreduce<T: Element>(
-        &mut self,
-        data: &mut [T],
-        op: ReduceOp,
-        turn: &Turn,
+    /// Makes NCCL calls, and returns once their work is on its stream.
+    #[inline]
+    pub fn call(
+        &self,
+        name: &'static str,
+        post: &Post,
+        calls: impl FnOnce(Comm) -> Status,
     ) -> Result<(), Error> {
-        let call = "ncclAllReduce";
-        let Device { buffer, stream, .. } = self.device;
-        let buffer = buffer as *mut c_void;
-        let _current = self.device.enter()?;
-        for chunk in data.chunks_mut(Device::BUFFER_BYTES / size_of::<T>()) {
-            self.device.upload(bytemuck::cast_slice(chunk))?;
-            // SAFETY: the buffer holds `chunk.len()` elements and outlives the communicator.
-            let status = unsafe {
-                (self.nccl.all_reduce)(
-                    buffer,
-                    buffer,
-                    chunk.len(),
-                    T::CODE.into(),
-                    op.code().into(),
-                    self.comm,
-                    stream,
-                )
-            };
-            self.nccl.is_done(call, status)?;
-            // The stream has the work only once NCCL has settled.
-            turn.wait_until(|| Ok(self.is_settled(call)? && self.device.is_idle()?))?;
-            self.device.download(bytemuck::cast_slice_mut(chunk))?;
+        let _in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        let handle = self.handle.load(SeqCst);
+        if handle.is_null() {
+            return Err(Error::Gpu { call: name, problem: "the communicator was aborted".into() });
+        }
+        let mut is_done = self.nccl.is_done(name, calls(handle))?;
+        while !is_done {
+            post.check(&name)?;
+            std::thread::yield_now();
+            is_done = self.is_settled(name, handle)?;
         }
         Ok(())
     }
 
-    fn is_settled(&self, call: &'static str) -> Result<bool, Error> {
+    /// Reports an error of NCCL's own threads. During a call, that call does.
+    pub fn check(&self) -> Result<(), Error> {
+        let Ok(_in_use) = self.in_use.try_lock() else { return Ok(()) };
+        match self.handle.load(SeqCst) {
+            handle if handle.is_null() => Ok(()),
+            handle => self.is_settled("an operation on NCCL", handle).map(drop),
+        }
+    }
+
+    /// Ends all work, which lets the streams go on. Unlike destroying, it needs no peer.
+    pub fn abort(&self) {
+        let (handle, since) = (self.handle.swap(null_mut(), SeqCst), Instant::now());
+        if handle.is_null() {
+            return;
+        }
+        while self.in_use.try_lock().is_err() && since.elapsed() < CALL_GRACE {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        let _current = self.device.enter();
+        // SAFETY: no call starts on the handle after the swap. One that is still inside NCCL is
+        // blocked on a peer, and an abort from another thread is NCCL's only way to free it.
+        unsafe { (self.nccl.abort)(handle) };
+    }
+
+    fn is_settled(&self, call: &'static str, handle: Comm) -> Result<bool, Error> {
         let mut status = 0;
-        // SAFETY: the communicator is live, and NCCL writes one status.
+        // SAFETY: the callers keep the communicator live, and NCCL writes one status.
         self.nccl.is_done("ncclCommGetAsyncError", unsafe {
-            (self.nccl.async_error)(self.comm, &mut status)
+            (self.nccl.async_error)(handle, &mut status)
         })?;
         self.nccl.is_done(call, status)
     }
@@ -78,10 +130,6 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if !self.comm.is_null() {
-            let _current = self.device.enter();
-            // SAFETY: the handle is not used again. Unlike destroying, aborting needs no peer.
-            unsafe { (self.nccl.abort)(self.comm) };
-        }
+        self.abort();
     }
 }

@@ -5,16 +5,21 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::cuda::Stream;
+use super::cuda::{DevicePointer, Stream};
 use super::locate::{self, FILE_NAME, PATH_VARIABLE};
 use super::{function, load_forever, text};
 use crate::Error;
 
-type Status = c_int;
+pub(super) type Status = c_int;
 pub(super) type Comm = *mut c_void;
+/// Input, output, count, type, and an operator or a root.
+type Exchange =
+    unsafe extern "C" fn(DevicePointer, DevicePointer, usize, c_int, c_int, Comm, Stream) -> Status;
+/// Data, count, type and peer.
+type Transfer = unsafe extern "C" fn(DevicePointer, usize, c_int, c_int, Comm, Stream) -> Status;
 
-const SUCCESS: Status = 0;
-const IN_PROGRESS: Status = 7;
+pub(super) const SUCCESS: Status = 0;
+pub(super) const IN_PROGRESS: Status = 7;
 /// 2.14.0, the first version that can start without blocking.
 const OLDEST_VERSION: c_int = 21400;
 
@@ -52,13 +57,15 @@ pub(super) struct Config {
 }
 
 impl Config {
-    pub const NON_BLOCKING: Self = Self {
-        size: size_of::<Self>(),
-        magic: 0xCAFE_BEEF,
-        version: OLDEST_VERSION as c_uint,
-        blocking: 0,
-        unset: c_int::MIN,
-    };
+    pub fn new(blocking: bool) -> Self {
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xCAFE_BEEF,
+            version: OLDEST_VERSION as c_uint,
+            blocking: blocking.into(),
+            unset: c_int::MIN,
+        }
+    }
 }
 
 /// The NCCL library of this process.
@@ -72,15 +79,27 @@ pub struct Nccl {
     pub(super) init_rank:
         unsafe extern "C" fn(*mut Comm, c_int, NcclId, c_int, *mut Config) -> Status,
     pub(super) async_error: unsafe extern "C" fn(Comm, *mut Status) -> Status,
-    pub(super) all_reduce: unsafe extern "C" fn(
-        *const c_void,
-        *mut c_void,
+    pub(super) split:
+        Option<unsafe extern "C" fn(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status>,
+    pub(super) all_reduce: Exchange,
+    pub(super) reduce: unsafe extern "C" fn(
+        DevicePointer,
+        DevicePointer,
         usize,
+        c_int,
         c_int,
         c_int,
         Comm,
         Stream,
     ) -> Status,
+    pub(super) broadcast: Exchange,
+    pub(super) all_gather:
+        unsafe extern "C" fn(DevicePointer, DevicePointer, usize, c_int, Comm, Stream) -> Status,
+    pub(super) reduce_scatter: Exchange,
+    pub(super) send: Transfer,
+    pub(super) receive: Transfer,
+    pub(super) group_start: unsafe extern "C" fn() -> Status,
+    pub(super) group_end: unsafe extern "C" fn() -> Status,
     pub(super) abort: unsafe extern "C" fn(Comm) -> Status,
 }
 
@@ -124,7 +143,16 @@ impl Nccl {
                     last_error: function(library, "ncclGetLastError")?,
                     init_rank: function(library, "ncclCommInitRankConfig")?,
                     async_error: function(library, "ncclCommGetAsyncError")?,
+                    split: function(library, "ncclCommSplit").ok(),
                     all_reduce: function(library, "ncclAllReduce")?,
+                    reduce: function(library, "ncclReduce")?,
+                    broadcast: function(library, "ncclBroadcast")?,
+                    all_gather: function(library, "ncclAllGather")?,
+                    reduce_scatter: function(library, "ncclReduceScatter")?,
+                    send: function(library, "ncclSend")?,
+                    receive: function(library, "ncclRecv")?,
+                    group_start: function(library, "ncclGroupStart")?,
+                    group_end: function(library, "ncclGroupEnd")?,
                     abort: function(library, "ncclCommAbort")?,
                 })
             }

@@ -3,15 +3,17 @@
 
 mod communicator;
 mod cuda;
+mod gpu;
 mod library;
 mod locate;
+mod watch;
 
 use std::ffi::{CStr, c_char};
 
 use libloading::Library;
 
-pub(crate) use communicator::Communicator;
-pub(crate) use cuda::Cuda;
+pub(crate) use cuda::{Cuda, GpuMemory};
+pub(crate) use gpu::Gpu;
 pub use library::{Nccl, NcclId};
 
 /// Looks a function up.

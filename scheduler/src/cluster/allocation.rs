@@ -60,6 +60,9 @@ pub struct Demand {
     pub ttl_seconds: Option<u32>,
     /// Whether to wait in line when nothing fits now.
     pub wait: bool,
+    /// The one node that will do; `None` is any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<NodeName>,
 }
 
 impl Demand {
@@ -72,7 +75,12 @@ impl Demand {
             priority: 0,
             ttl_seconds: None,
             wait: false,
+            node: None,
         }
+    }
+
+    pub(super) fn admits(&self, node: &NodeName) -> bool {
+        self.node.as_ref().is_none_or(|wanted| wanted == node)
     }
 
     pub(super) fn among(&self, free: GpuSet) -> Request {
@@ -149,4 +157,7 @@ pub struct Container {
     pub optimal: bool,
     /// The best such set costs at least this.
     pub lower_bound: u64,
+    /// Its GPUs in the order of their ranks; empty if that is the order of their indices.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ring: Vec<usize>,
 }

@@ -105,6 +105,8 @@ impl Cluster {
             return Err(Refusal::BadGpuCount(demand.gpus));
         } else if demand.ttl_seconds == Some(0) {
             return Err(Refusal::ZeroTtl);
+        } else if demand.node.as_ref().is_some_and(|node| !self.has_node(node)) {
+            return Err(Refusal::UnknownNode);
         } else if self.allocation(&id).is_some() {
             return Err(Refusal::IdTaken(id));
         }
@@ -138,17 +140,18 @@ impl Cluster {
         free: impl Fn(&Node) -> GpuSet,
     ) -> Result<(&NodeName, Placement), Misfits> {
         let mut misfits = Misfits::new(demand.gpus);
-        let offers = self.nodes.iter().filter_map(|(name, node)| {
-            let free = free(node);
-            match node.solver.place(&demand.among(free)) {
-                Ok(placement) => {
-                    return Some((name, placement, node.topology.is_simulated(), free.len()));
+        let offers =
+            self.nodes.iter().filter(|(name, _)| demand.admits(name)).filter_map(|(name, node)| {
+                let free = free(node);
+                match node.solver.place(&demand.among(free)) {
+                    Ok(placement) => {
+                        return Some((name, placement, node.topology.is_simulated(), free.len()));
+                    }
+                    Err(PlaceError::NoFit(reason)) => misfits.count(reason),
+                    Err(PlaceError::BadRequest(_)) => {}
                 }
-                Err(PlaceError::NoFit(reason)) => misfits.count(reason),
-                Err(PlaceError::BadRequest(_)) => {}
-            }
-            None
-        });
+                None
+            });
         let best = offers.min_by_key(|&(_, placement, simulated, free)| match demand.policy {
             Policy::Pack => (simulated, placement.cost, free),
             Policy::Spread => (simulated, u64::MAX - placement.cost, free),
@@ -189,7 +192,12 @@ impl Cluster {
         now: Duration,
         events: &mut Vec<Event>,
     ) {
-        for allocation in self.waiting.values().map(|id| self.indexed(id)) {
+        for allocation in self
+            .waiting
+            .values()
+            .map(|id| self.indexed(id))
+            .filter(|waiting| waiting.demand.admits(name))
+        {
             if node.free().is_empty() {
                 break;
             }
@@ -217,6 +225,7 @@ fn grant(
         cost,
         optimal,
         lower_bound,
+        ring: Some(node.solver.ring(gpus)).filter(|ring| !ring.is_sorted()).unwrap_or_default(),
     };
     let granted = Allocation { state: State::Granted, containers: vec![container], ..queued };
     let lease = lease(&granted, now);

@@ -59,6 +59,11 @@ impl Cluster {
         self.nodes.contains_key(name)
     }
 
+    /// The solver of a node, which knows its links' weights.
+    pub fn solver(&self, name: &NodeName) -> Option<&Solver> {
+        Some(&self.nodes.get(name)?.solver)
+    }
+
     /// An allocation, live or lately released.
     pub fn allocation(&self, id: &AllocationId) -> Option<&Allocation> {
         self.allocations.get(id)

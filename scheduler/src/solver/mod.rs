@@ -20,6 +20,7 @@ mod goal;
 mod nvlink;
 mod ranking;
 mod request;
+mod ring;
 mod search;
 mod shape;
 mod ties;
@@ -54,12 +55,18 @@ pub struct Solver {
     tree: OnceLock<Tree>,
     ideal: OnceLock<Option<IdealCosts>>,
     answers: Mutex<Answers>,
+    rings: Mutex<FxHashMap<GpuSet, Vec<usize>>>,
 }
 
 /// The sets of the best cost that a search found.
 struct Found {
     sets: Vec<GpuSet>,
     proven: bool,
+}
+
+/// Every entry is complete, so a panic elsewhere leaves a table sound.
+fn unpoisoned<T>(table: &Mutex<T>) -> MutexGuard<'_, T> {
+    table.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Solver {
@@ -69,7 +76,13 @@ impl Solver {
     }
 
     fn for_shape(shape: Shape) -> Self {
-        Self { shape, tree: OnceLock::new(), ideal: OnceLock::new(), answers: Mutex::default() }
+        Self {
+            shape,
+            tree: OnceLock::new(),
+            ideal: OnceLock::new(),
+            answers: Mutex::default(),
+            rings: Mutex::default(),
+        }
     }
 
     /// Every GPU of the node.
@@ -107,8 +120,7 @@ impl Solver {
     }
 
     fn answers(&self) -> MutexGuard<'_, Answers> {
-        // Every entry is complete, so a panic elsewhere leaves the table sound.
-        self.answers.lock().unwrap_or_else(PoisonError::into_inner)
+        unpoisoned(&self.answers)
     }
 
     fn solve(&self, request: &Request) -> Result<Placement, NoFit> {

@@ -1,15 +1,16 @@
-//! One process for each GPU of a container.
+//! Ranks whose output is their result.
 
 use std::io::{self, Read};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+
+use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::{Signal, killpg};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tightknit_client::{Container, env};
+
+use super::process::{Process, with_grant};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How much of the end of a rank's output is kept.
@@ -45,15 +46,15 @@ pub fn run_ranks(
     let started = Instant::now();
     let start = |(local_index, &gpu): (usize, &usize)| {
         let mut command = command();
-        command.envs(&container.env).env(env::LOCAL_RANK, local_index.to_string());
+        with_grant(&mut command, &container.env).env(env::LOCAL_RANK, local_index.to_string());
         Rank::start(gpu, command).map_err(|cause| LaunchError::Process { gpu, cause })
     };
-    let mut ranks = container.gpus.iter().enumerate().map(start).collect::<Result<Vec<_>, _>>()?;
+    let ranks = container.gpus.iter().enumerate().map(start).collect::<Result<Vec<_>, _>>()?;
     loop {
         let mut running = None;
-        for Rank { gpu, child, .. } in &mut ranks {
+        for Rank { gpu, process, .. } in &ranks {
             let gpu = *gpu;
-            match child.try_wait().map_err(|cause| LaunchError::Process { gpu, cause })? {
+            match process.status().map_err(|cause| LaunchError::Process { gpu, cause })? {
                 Some(status) if !status.success() => {
                     return Err(LaunchError::Failed { gpu, status });
                 }
@@ -69,7 +70,7 @@ pub fn run_ranks(
             Some(_) => thread::sleep(POLL_INTERVAL),
         }
     }
-    ranks.iter().for_each(Rank::kill_group);
+    ranks.iter().for_each(|rank| rank.process.signal(Signal::SIGKILL));
     Ok(ranks
         .iter()
         .map(|rank| rank.output.recv_timeout(OUTPUT_GRACE).unwrap_or_default())
@@ -78,51 +79,19 @@ pub fn run_ranks(
 
 struct Rank {
     gpu: usize,
-    child: Child,
+    process: Process,
     output: mpsc::Receiver<String>,
 }
 
 impl Rank {
     fn start(gpu: usize, mut command: Command) -> io::Result<Self> {
-        // A group of its own, so that what a wrapper script starts can be killed with it.
-        die_with_parent(command.process_group(0));
+        let mut process =
+            Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()), None)?;
+        let stdout = process.child.stdout.take().expect("it was asked for");
         let (sender, output) = mpsc::channel();
-        let mut rank = Self {
-            gpu,
-            child: command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?,
-            output,
-        };
-        let stdout = rank.child.stdout.take().expect("it was asked for");
         thread::Builder::new().spawn(move || sender.send(tail(stdout)))?;
-        Ok(rank)
+        Ok(Self { gpu, process, output })
     }
-
-    fn kill_group(&self) {
-        let _ = killpg(Pid::from_raw(self.child.id() as i32), Signal::SIGKILL);
-    }
-}
-
-impl Drop for Rank {
-    fn drop(&mut self) {
-        self.kill_group();
-        let _ = self.child.kill().and_then(|()| self.child.wait());
-    }
-}
-
-#[allow(unsafe_code)]
-fn die_with_parent(command: &mut Command) {
-    let parent = nix::unistd::getpid();
-    let arm = move || {
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-        // The parent may have died before the signal was armed.
-        if nix::unistd::getppid() == parent {
-            Ok(())
-        } else {
-            Err(io::ErrorKind::Interrupted.into())
-        }
-    };
-    // SAFETY: between fork and exec the closure makes two system calls and allocates nothing.
-    unsafe { command.pre_exec(arm) };
 }
 
 fn tail(mut source: impl Read) -> String {

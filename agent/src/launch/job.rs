@@ -1,0 +1,258 @@
+//! A job on this machine, from its allocation to its release.
+
+use std::io::{self, IsTerminal};
+use std::process::{Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use signal_hook::iterator::Signals;
+use tightknit_client::{self as wire, AllocationRequest, Client, Container};
+use tightknit_scheduler::{GpuSet, Policy, Request, Require};
+use tightknit_topology::{MAX_GPUS, Topology};
+
+use super::local::{self, Lock};
+use super::process::{Process, with_grant};
+use super::random_token;
+use super::relay::{Sink, relay};
+use super::remains::{Guard, RUN_ID, Remains, persist};
+use super::seats::{Seat, seats};
+use super::supervise::{Ending, ROUND, catch_signals, ending_signal, supervise};
+
+const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
+
+/// Why a job did not run, or was not cleared away.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the messages explain the variants and their fields")]
+pub enum JobError {
+    #[error("no fit: {0}")]
+    NoFit(String),
+    #[error("{0}")]
+    BadRequest(String),
+    #[error("cannot {action}: {problem}")]
+    #[non_exhaustive]
+    Host { action: &'static str, problem: String },
+}
+
+impl JobError {
+    pub(super) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
+        move |error| Self::Host { action, problem: error.to_string() }
+    }
+}
+
+/// Who gives a job its GPUs.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Venue {
+    /// Nobody: it locks GPUs of this machine.
+    Machine(Topology),
+    /// The service at a URL, on the node of a name. This machine's topology, if known, pins the ranks.
+    Service(String, String, Option<Topology>),
+}
+
+/// A command to run once for each GPU, on this machine.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// Who gives the GPUs.
+    pub venue: Venue,
+    /// GPUs in each container.
+    pub gpus: usize,
+    /// How many containers, each of which sees only its own GPUs.
+    pub containers: usize,
+    /// Pack or spread.
+    pub policy: Policy,
+    /// A condition on the links among all its GPUs.
+    pub require: Option<Require>,
+    /// How long ranks that were told to stop may take: by default 30 s after a signal, 5 s after a failure.
+    pub grace: Option<Duration>,
+}
+
+impl Job {
+    /// One container of the cheapest `gpus` GPUs.
+    pub fn new(venue: Venue, gpus: usize) -> Self {
+        Self { venue, gpus, containers: 1, policy: Policy::Pack, require: None, grace: None }
+    }
+
+    /// Allocates, tells `granted`, runs `command` for each GPU, and releases.
+    ///
+    /// It takes over this process's signals and output. `guard` must start a process that calls
+    /// [`guard`](super::guard), which clears the job away if this one is killed.
+    pub fn run(
+        &self,
+        command: impl Fn() -> Command,
+        guard: Command,
+        granted: impl FnOnce(&Container),
+    ) -> Result<Ending, JobError> {
+        let (mut signals, mut relays) =
+            (catch_signals().map_err(JobError::host("catch signals"))?, Relays::default());
+        let mut guard = Guard::start(guard).map_err(JobError::host("start the job's guard"))?;
+        let mut remains = Remains {
+            run_id: random_token().map_err(JobError::host("get random bytes"))?,
+            ..Remains::default()
+        };
+        let (mut ranks, mut _locks) = (Vec::new(), Vec::new());
+        let outcome = (|| {
+            let container;
+            (container, _locks) = self.allocate(&mut remains, &mut guard)?;
+            if let Some(signal) = ending_signal(&mut signals) {
+                return Ok(Ending::Interrupted(signal));
+            }
+            granted(&container);
+            let seats = seats(&container, self.gpus, &remains.run_id, self.topology())
+                .map_err(JobError::host("find a free port"))?;
+            let sinks = Arc::new((Sink::new(io::stdout()), Sink::new(io::stderr())));
+            for (rank, seat) in seats.iter().enumerate() {
+                let mut process = start(rank, seat, command(), &remains.run_id)?;
+                remains.groups.push(process.group());
+                guard.inform(&remains);
+                let (stdout, stderr) = process
+                    .child
+                    .stdout
+                    .take()
+                    .zip(process.child.stderr.take())
+                    .expect("they were asked for");
+                ranks.push((seat.gpu, process));
+                let [to_stdout, to_stderr] = [&sinks; 2].map(Arc::clone);
+                relays.start(move |has_ended| relay(rank, stdout, &to_stdout.0, has_ended))?;
+                relays.start(move |has_ended| relay(rank, stderr, &to_stderr.1, has_ended))?;
+            }
+            supervise(&ranks, &mut signals, self.grace.map(|grace| grace.min(MAX_GRACE)))
+                .map_err(JobError::host("watch the ranks"))
+        })();
+        let cleared = remains.clear();
+        drop((guard, ranks, _locks));
+        let relayed = relays.finish(&mut signals);
+        cleared.and(outcome).and_then(|ending| relayed.map(|()| ending))
+    }
+
+    fn topology(&self) -> Option<&Topology> {
+        match &self.venue {
+            Venue::Machine(topology) => Some(topology),
+            Venue::Service(_, _, topology) => topology.as_ref(),
+        }
+    }
+
+    fn allocate(
+        &self,
+        remains: &mut Remains,
+        guard: &mut Guard,
+    ) -> Result<(Container, Vec<Lock>), JobError> {
+        let count = self.gpus.saturating_mul(self.containers);
+        if !(1..=MAX_GPUS).contains(&count) {
+            return Err(JobError::BadRequest(format!(
+                "the job asks for {count} GPUs; one machine gives 1 to {MAX_GPUS}"
+            )));
+        }
+        let (url, node) = match &self.venue {
+            Venue::Service(url, node, _) => (url, node),
+            Venue::Machine(topology) => {
+                let mut request = Request::new(count, GpuSet::EMPTY);
+                (request.policy, request.require) = (self.policy, self.require);
+                return local::claim(topology, request);
+            }
+        };
+        let allocation = self.ask(url, node, count, &remains.run_id)?;
+        remains.allocation = Some((url.trim().trim_end_matches('/').into(), allocation.id));
+        guard.inform(remains);
+        let container = allocation
+            .containers
+            .into_iter()
+            .next()
+            .filter(|container| container.gpus.len() == count);
+        let container = container.ok_or_else(|| {
+            JobError::host("use the grant")("it lacks the GPUs that were asked for")
+        })?;
+        let real =
+            self.topology().filter(|topology| !topology.is_simulated() && !container.simulated);
+        let locks =
+            real.map(|topology| local::claim_granted(topology, &container.gpus)).transpose()?;
+        Ok((container, locks.unwrap_or_default()))
+    }
+
+    fn ask(
+        &self,
+        url: &str,
+        node: &str,
+        count: usize,
+        key: &str,
+    ) -> Result<wire::Allocation, JobError> {
+        let client = Client::new(url).map_err(|error| JobError::BadRequest(error.to_string()))?;
+        let mut request = AllocationRequest::new(count);
+        request.node = Some(node.into());
+        request.policy = (self.policy == Policy::Spread).then_some(wire::Policy::Spread);
+        request.require = self.require.map(|require| match require {
+            Require::Socket => wire::Require::Socket,
+            _ => wire::Require::Nvlink,
+        });
+        // A service that is down is reported at once. Only a request that it may have granted is repeated.
+        let outcome = client
+            .allocations(None)
+            .and_then(|_| persist(&client, |client| client.allocate(&request, Some(key))));
+        outcome.map_err(|error| match error {
+            wire::Error::Refused(problem) if problem.status == 409 => JobError::NoFit(format!("on node {node}, {}", problem.detail)),
+            wire::Error::Refused(problem) if problem.code == "not_found" => JobError::BadRequest(format!(
+                "the service has no node {node}; name this machine's with --node, or register it: \
+                 tightknit topo --format json | curl -T - {url}/v1/nodes/{node}"
+            )),
+            wire::Error::Refused(problem) if problem.status == 422 => JobError::BadRequest(problem.detail),
+            other => JobError::host("allocate")(other),
+        })
+    }
+}
+
+fn start(
+    rank: usize,
+    seat: &Seat,
+    mut command: Command,
+    run_id: &str,
+) -> Result<Process, JobError> {
+    // Reading the terminal from outside its foreground group would stop the rank.
+    let stdin =
+        if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+    with_grant(&mut command, &seat.env)
+        .env(RUN_ID, run_id)
+        .stdin(stdin)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
+    Process::start(&mut command, seat.cpus).map_err(|error| {
+        JobError::BadRequest(format!("cannot run {:?}: {error}", command.get_program()))
+    })
+}
+
+#[derive(Default)]
+struct Relays {
+    threads: Vec<JoinHandle<io::Result<()>>>,
+    job_has_ended: Arc<AtomicBool>,
+}
+
+impl Relays {
+    fn start(
+        &mut self,
+        relay: impl FnOnce(&AtomicBool) -> io::Result<()> + Send + 'static,
+    ) -> Result<(), JobError> {
+        let has_ended = Arc::clone(&self.job_has_ended);
+        let thread = thread::Builder::new().spawn(move || relay(&has_ended));
+        self.threads.push(thread.map_err(JobError::host("start a thread"))?);
+        Ok(())
+    }
+
+    /// The GPUs are free by now, so a slow reader such as a pager may take its time.
+    fn finish(self, signals: &mut Signals) -> Result<(), JobError> {
+        self.job_has_ended.store(true, Relaxed);
+        while !self.threads.iter().all(JoinHandle::is_finished) {
+            if ending_signal(signals).is_some() {
+                return Ok(());
+            }
+            thread::sleep(ROUND / 10);
+        }
+        let mut errors = self.threads.into_iter().filter_map(|thread| thread.join().ok()?.err());
+        errors
+            .find(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            .map(JobError::host("write the ranks' output"))
+            .map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,80 @@
+//! One rank's process, in a group of its own so that what it starts can be signalled with it.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command, ExitStatus};
+
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::signal::{Signal, killpg};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
+use tightknit_client::env;
+
+/// What an outer grant or torchrun may have left, and would mislead the ranks.
+const INHERITED: [&str; 5] =
+    [env::ROOT, env::CLIQUE, env::SIMULATED, env::CUDA_DEVICE, "TORCHELASTIC_USE_AGENT_STORE"];
+
+pub(super) fn with_grant<'a>(
+    command: &'a mut Command,
+    variables: &BTreeMap<String, String>,
+) -> &'a mut Command {
+    INHERITED.iter().fold(command, |command, name| command.env_remove(name)).envs(variables)
+}
+
+/// Killed when it is dropped, and when the thread that started it ends.
+pub(super) struct Process {
+    pub child: Child,
+}
+
+impl Process {
+    #[allow(unsafe_code)]
+    pub fn start(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
+        let parent = nix::unistd::getpid();
+        let prepare = move || {
+            // Running anywhere is better than not running.
+            let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
+            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+            // The parent may have died before the signal was armed.
+            if nix::unistd::getppid() == parent {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::Interrupted.into())
+            }
+        };
+        // SAFETY: between fork and exec the closure makes three system calls and allocates nothing.
+        unsafe { command.process_group(0).pre_exec(prepare) }.spawn().map(|child| Self { child })
+    }
+
+    pub fn group(&self) -> i32 {
+        self.child.id() as i32
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = killpg(Pid::from_raw(self.group()), signal);
+    }
+
+    /// How it ended, if it has. It is not reaped, so that no other process can get its number.
+    pub fn status(&self) -> io::Result<Option<ExitStatus>> {
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        Ok(match waitid(Id::Pid(Pid::from_raw(self.group())), flags)? {
+            WaitStatus::Exited(_, code) => Some(ExitStatus::from_raw(code << 8)),
+            WaitStatus::Signaled(_, signal, _) => Some(ExitStatus::from_raw(signal as i32)),
+            _ => None,
+        })
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.signal(Signal::SIGKILL);
+        let _ = self.child.kill();
+        // One that is stuck in a driver cannot be waited for without a limit.
+        for _ in 0..1000 {
+            if !matches!(self.child.try_wait(), Ok(None)) {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+}

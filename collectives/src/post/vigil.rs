@@ -1,0 +1,109 @@
+//! A wait that has grown long, and all that may end it.
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::inquiry::Wait;
+use super::state::State;
+use super::{NEWS_TIME, Post, Verdict};
+use crate::Error;
+
+/// How often a sleeping rank looks up.
+pub(crate) const TICK: Duration = Duration::from_millis(50);
+/// A longer gap means that this process was suspended, probably with its whole job.
+const LONGEST_TICK: Duration = Duration::from_secs(1);
+
+/// Asked during long waits whether the program wants to give up.
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
+
+/// While it lives, a rank that asks is told what this one waits for.
+pub(crate) struct Vigil<'a> {
+    post: &'a Post,
+    number: u64,
+    wait: Wait,
+    waited: Duration,
+    last_tick: Instant,
+}
+
+impl<'a> Vigil<'a> {
+    /// With no `peers`, the wait is for this rank's GPU.
+    pub fn new(post: &'a Post, since: Instant, peers: Vec<usize>, call: &dyn Display) -> Self {
+        let wait = Wait { peers, call: call.to_string() };
+        let mut state = post.lock();
+        let number = state.waits.last_key_value().map_or(0, |(last, _)| last + 1);
+        state.waits.insert(number, wait.clone());
+        Self { post, number, wait, waited: Duration::ZERO, last_tick: since }
+    }
+
+    /// Due about once a `TICK`. An error means that the wait, and the clique, are over.
+    pub fn tick(&mut self) -> Result<(), Error> {
+        let (post, now) = (self.post, Instant::now());
+        self.waited += (now - self.last_tick).min(LONGEST_TICK);
+        self.last_tick = now;
+        post.check_interrupt()?;
+        post.check(&self.wait.call)?;
+        let State { first_crash, timeout, .. } = *post.lock();
+        let verdict = match first_crash {
+            // A rank may exit without a goodbye while slower ones finish the last operation.
+            Some(rank) if self.waited >= NEWS_TIME => Verdict::Gone(rank),
+            _ if self.waited >= timeout => post.inquire(&self.wait),
+            _ => return Ok(()),
+        };
+        Err(post.declare(verdict, &self.wait.call))
+    }
+}
+
+impl Drop for Vigil<'_> {
+    fn drop(&mut self) {
+        self.post.lock().waits.remove(&self.number);
+    }
+}
+
+impl Post {
+    pub fn check_interrupt(&self) -> Result<(), Error> {
+        match &self.interrupt {
+            Some(interrupt) if interrupt() => Err(self.fail(Error::Interrupted)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for `peer` until `attempt` succeeds. If `patience` ends first, that is no failure.
+    pub(super) fn wait_for<T>(
+        &self,
+        peer: usize,
+        call: &dyn Display,
+        patience: Option<Duration>,
+        mut attempt: impl FnMut(&mut State) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        self.check_lineage()?;
+        let (since, mut vigil) = (Instant::now(), None);
+        loop {
+            let left = patience.map_or(TICK, |patience| patience.saturating_sub(since.elapsed()));
+            let mut outcome = None;
+            let state = self.wait_while(left.min(TICK), |state| {
+                outcome = attempt(state);
+                while !state.due.is_empty() {
+                    // Serving a link can bring the very thing that is awaited.
+                    self.publish(state);
+                    outcome = outcome.take().or_else(|| attempt(state));
+                }
+                outcome.is_none() && state.verdict.is_none() && state.peers[peer].is_here()
+            });
+            let is_here = state.peers[peer].is_here();
+            drop(state);
+            if outcome.is_some() {
+                return Ok(outcome);
+            }
+            self.check(call)?;
+            match patience {
+                _ if !is_here => return Err(self.miss(peer, call)),
+                Some(_) if left.is_zero() => return Ok(None),
+                Some(_) => self.check_interrupt()?,
+                None => {
+                    vigil.get_or_insert_with(|| Vigil::new(self, since, vec![peer], call)).tick()?
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,120 @@
+use std::fmt;
+use std::time::Duration;
+
+use super::Place;
+use super::memory::{Memory, Tensor, View};
+use crate::nccl::GpuMemory;
+use crate::{Clique, Element, Error};
+
+/// Numbers on this rank's GPU if the clique runs NCCL, or else in host memory, so that a program is
+/// the same either way. [`Clique::buffer`] makes one.
+pub struct Buffer<T> {
+    len: usize,
+    storage: Storage<T>,
+}
+
+enum Storage<T> {
+    Host(Vec<T>),
+    Gpu(GpuMemory),
+}
+
+impl Clique {
+    /// A buffer that starts as a copy of `values`.
+    pub fn buffer<T: Element>(&mut self, values: &[T]) -> Result<Buffer<T>, Error> {
+        let storage = match &self.gpu {
+            None => {
+                return Ok(Buffer { len: values.len(), storage: Storage::Host(values.to_vec()) });
+            }
+            Some(gpu) => Storage::Gpu(gpu.allocate(size_of_val(values))?),
+        };
+        let mut buffer = Buffer { len: values.len(), storage };
+        self.write(&mut buffer, values).map(|()| buffer)
+    }
+
+    /// Replaces a buffer's values, once all that is queued is done.
+    pub fn write<T: Element>(&mut self, buffer: &mut Buffer<T>, values: &[T]) -> Result<(), Error> {
+        if values.len() != buffer.len {
+            let problem =
+                format!("cannot write {} values to a buffer of {}", values.len(), buffer.len);
+            return Err(Error::Argument(problem));
+        }
+        self.synchronize()?;
+        match &mut buffer.storage {
+            Storage::Host(own) => own.copy_from_slice(values),
+            Storage::Gpu(memory) => memory.upload(bytemuck::cast_slice(values))?,
+        }
+        Ok(())
+    }
+
+    /// A buffer's values, once all that is queued is done.
+    pub fn read<T: Element>(&mut self, buffer: &Buffer<T>) -> Result<Vec<T>, Error> {
+        self.synchronize()?;
+        match &buffer.storage {
+            Storage::Host(values) => Ok(values.clone()),
+            Storage::Gpu(memory) => {
+                let mut values = vec![T::zeroed(); buffer.len];
+                memory.download(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+            }
+        }
+    }
+
+    /// The yardstick for this crate's own cost on NCCL: how long `calls` sums from `input` to `output`
+    /// take when NCCL is called bare. Nothing checks that the ranks agree.
+    pub fn time_bare_nccl(
+        &mut self,
+        input: &Buffer<f32>,
+        output: &mut Buffer<f32>,
+        calls: usize,
+    ) -> Result<Duration, Error> {
+        self.synchronize()?;
+        match (&input.storage, &output.storage) {
+            (Storage::Gpu(from), Storage::Gpu(to)) if input.len == output.len => {
+                self.gpu()?.time_bare(from.span(), to.span(), input.len, calls)
+            }
+            _ => {
+                Err(Error::Argument("timing bare NCCL needs two GPU buffers of one length".into()))
+            }
+        }
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The number of values.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl<T: Element> Tensor for Buffer<T> {}
+
+impl<T: Element> Memory for Buffer<T> {
+    fn view(&self) -> View<&[u8]> {
+        match &self.storage {
+            Storage::Host(values) => values.view(),
+            Storage::Gpu(memory) => {
+                View { data_type: T::DATA_TYPE, len: self.len, place: Place::Gpu(memory.span()) }
+            }
+        }
+    }
+
+    fn view_mut(&mut self) -> View<&mut [u8]> {
+        match &mut self.storage {
+            Storage::Host(values) => values.view_mut(),
+            Storage::Gpu(memory) => {
+                View { data_type: T::DATA_TYPE, len: self.len, place: Place::Gpu(memory.span()) }
+            }
+        }
+    }
+}
+
+impl<T: Element> fmt::Debug for Buffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = if matches!(self.storage, Storage::Gpu(_)) { "GPU" } else { "host" };
+        write!(f, "Buffer({} {} values on the {place})", self.len, T::DATA_TYPE)
+    }
+}
