@@ -5,8 +5,12 @@ mod support;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 
-use support::fakes::{CUDA, Fakes, NCCL, NVML};
+use nix::sys::signal::Signal;
+use support::fakes::{CUDA, Fakes, NCCL, NVML, OLD_NCCL};
+use support::ranks::Meeting;
 use support::*;
+use tightknit_client::env;
+use tightknit_collectives::Transport;
 
 #[test]
 fn with_gpus_the_demo_and_the_selftest_run_on_nccl() {
@@ -16,7 +20,8 @@ fn with_gpus_the_demo_and_the_selftest_run_on_nccl() {
     let selftest = run(&mut fakes.tightknit("selftest", "mesh"), "").succeeded();
     assert!(
         selftest.contains("made by NCCL 2.99.1")
-            && selftest.contains("verified on 8 ranks over nccl"),
+            && selftest.contains("verified on 8 ranks over nccl")
+            && selftest.contains("cases verified on 8 ranks"),
         "{selftest}"
     );
     let simulated = run(&mut fakes.tightknit("demo -", "mesh"), PAIRS).succeeded();
@@ -33,10 +38,7 @@ fn without_nccl_the_demo_falls_back_aloud_and_the_selftest_fails() {
         )
     };
     let demo = without_nccl("demo");
-    assert!(
-        demo.stderr.contains("using shared memory, not the GPUs: cannot load NCCL"),
-        "{demo:#?}"
-    );
+    assert!(demo.stderr.contains("using host memory, not the GPUs: cannot load NCCL"), "{demo:#?}");
     assert!(demo.succeeded().contains("over shared memory"));
     assert!(
         without_nccl("selftest")
@@ -47,25 +49,115 @@ fn without_nccl_the_demo_falls_back_aloud_and_the_selftest_fails() {
 }
 
 #[test]
+fn on_one_gpu_the_selftest_sweeps_two_ranks_that_share_it() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]);
+    let shown = run(&mut fakes.tightknit("selftest", "single"), "").succeeded();
+    assert!(
+        shown.contains("cases verified on 2 ranks that share the GPU")
+            && shown.contains("multiple of bare NCCL"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn every_operation_is_right_on_nccl() {
+    let (new, old) = (Fakes::build(&[CUDA, NCCL]), Fakes::build(&[CUDA, OLD_NCCL]));
+    // The selftest has swept 2 and 8.
+    for (size, fakes) in [(1, &new), (3, &old), (4, &new), (5, &new), (6, &old), (7, &new)] {
+        for rank in start_ranks(fakes, size, |_| "rank --sweep", &[]) {
+            let report = rank.finish().json();
+            assert!(
+                report["transport"] == "nccl" && report["swept"].as_u64() > Some(900),
+                "{report}"
+            );
+        }
+    }
+}
+
+#[test]
+fn bench_on_nccl_takes_free_gpus_and_times_bare_calls_too() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]);
+    let bench = |ranks| {
+        run(&mut fakes.tightknit(&format!("bench allreduce --transport nccl --ranks {ranks} --bytes 64 --iterations 40 --format json"), "switch"), "")
+    };
+    let report = bench(2).json();
+    assert!(
+        report["transport"] == "nccl" && report["results"][0]["bare_nccl_us"].as_f64() > Some(0.0),
+        "{report}"
+    );
+    bench(5).failed(1, "no fit");
+}
+
+fn start_ranks(
+    fakes: &Fakes,
+    size: usize,
+    arguments: impl Fn(usize) -> &'static str,
+    variables: &[(&str, &str)],
+) -> Vec<Process> {
+    let meeting = Meeting::new(size, Transport::Nccl);
+    let start = |rank| {
+        meeting
+            .start(rank, fakes.tightknit(arguments(rank), "none").envs(variables.iter().copied()))
+    };
+    (0..size).map(start).collect()
+}
+
+#[test]
 fn a_fault_inside_nccl_fails_the_check_and_is_named() {
     let fakes = Fakes::build(&[NVML, CUDA, NCCL]);
     run(fakes.tightknit("selftest", "switch").env("FAKE_FAULT", "wrong-sum"), "")
         .failed(1, "rank 1 got a wrong sum");
-
-    let service = Service::with_node();
-    for (fault, others_hear) in [("error", "rank 1 failed"), ("freeze", "rank 1 did not take part")]
-    {
-        let grant = service.allocate(3);
-        let [first, faulty, last] = [0, 1, 2].map(|index| {
-            let mut rank = fakes.tightknit("rank", "none");
-            rank.envs(&grant.containers[0].env).env("LOCAL_RANK", index.to_string());
-            Process::start(rank.env("FAKE_FAULT", fault).env("TIGHTKNIT_TIMEOUT_SECONDS", "5"), "")
-        });
-        first.finish().failed(1, others_hear);
-        last.finish().failed(1, others_hear);
-        if fault == "error" {
-            faulty.finish().failed(1, "ncclAllReduce failed: system error: the fake says no");
+    let stalled = "rank 1 did not take part";
+    let cases = [
+        ("error", "rank 1 failed", "an operation on NCCL failed: system error: the fake says no"),
+        ("freeze", stalled, stalled),
+        ("hang", "nothing moved for 3s", "nothing moved for 3s"),
+    ];
+    for (fault, others_hear, it_hears) in cases {
+        let ranks = start_ranks(
+            &fakes,
+            3,
+            |_| "rank",
+            &[("FAKE_FAULT", fault), (env::TIMEOUT_SECONDS, "3")],
+        );
+        for (rank, process) in ranks.into_iter().enumerate() {
+            process.finish().failed(1, if rank == 1 { it_hears } else { others_hear });
         }
+    }
+}
+
+#[test]
+fn on_nccl_a_killed_stopped_or_mismatched_rank_is_named_and_the_work_aborted() {
+    const SUMS: &str = "bench allreduce --join --bytes 64 --iterations 10000000 --warm-up 0";
+    let cases = [
+        (Some(Signal::SIGKILL), SUMS, "120", "rank 2 exited"),
+        (Some(Signal::SIGSTOP), SUMS, "3", "rank 2 did not take part"),
+        (
+            None,
+            "bench reduce --join --bytes 64 --warm-up 1",
+            "120",
+            "rank 2 called reduce (sum) to rank 0 of 16 f32",
+        ),
+        (None, "bench barrier --join", "3", "rank 2 "),
+    ];
+    for (signal, odd, seconds, message) in cases {
+        let fakes = Fakes::build(&[CUDA, NCCL]);
+        let mut ranks = start_ranks(
+            &fakes,
+            4,
+            |rank| if rank == 2 { odd } else { SUMS },
+            &[(env::TIMEOUT_SECONDS, seconds)],
+        );
+        let victim = ranks.remove(2);
+        if let Some(signal) = signal {
+            eventually(|| fakes.path("running-2").exists());
+            victim.signal(signal);
+        }
+        ranks.into_iter().for_each(|rank| _ = rank.finish().failed(1, message));
+        assert!(
+            [0, 1, 3].iter().any(|rank| fakes.path(&format!("aborted-{rank}")).exists()),
+            "{message}"
+        );
     }
 }
 
@@ -76,7 +168,7 @@ fn ranks_die_with_the_process_that_started_them() {
     let children =
         || fs::read_to_string(format!("/proc/{0}/task/{0}/children", demo.id())).unwrap();
     eventually(|| children().split_whitespace().count() == 4);
-    demo.signal(nix::sys::signal::Signal::SIGKILL);
+    demo.signal(Signal::SIGKILL);
     // The ranks share its standard error, which ends only when the last of them has.
     assert_eq!(demo.finish().stderr, "");
 }
@@ -95,7 +187,7 @@ fn nccl_is_found_inside_a_wheel() {
     for (variable, value) in
         [("VIRTUAL_ENV", fakes.path("venv")), ("PYTHONPATH", packages), ("PATH", fakes.path(""))]
     {
-        let shown = run(fakes.tightknit("selftest", "switch").env(variable, value), "").succeeded();
+        let shown = run(fakes.tightknit("selftest", "none").env(variable, value), "").stdout;
         assert!(shown.contains(library.to_str().unwrap()), "{variable}: {shown}");
     }
 }

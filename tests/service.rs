@@ -36,7 +36,7 @@ fn a_grant_is_made_shown_listed_and_released() {
     let environment = json!({
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0,1", "TIGHTKNIT_GPUS": "0,1",
         "TIGHTKNIT_URL": format!("http://{}", service.address), "TIGHTKNIT_CLIQUE": id,
-        "TIGHTKNIT_CLIQUE_SECRET": secret, "TIGHTKNIT_CLIQUE_SIZE": "2", "TIGHTKNIT_RANKS": "0,1",
+        "TIGHTKNIT_CLIQUE_SECRET": secret, "TIGHTKNIT_CLIQUE_SIZE": "2", "TIGHTKNIT_LINK_WEIGHTS": "0:12500", "TIGHTKNIT_RANKS": "0,1",
     });
     let container = json!({"node": "a", "gpus": [0, 1], "simulated": false, "env": environment});
     let expected = json!({"id": id, "state": "granted", "cost": 12_500, "optimal": true, "containers": [container]});
@@ -144,7 +144,16 @@ fn what_was_acknowledged_survives_a_kill() {
     // Other weights must not move a running job.
     service.start("--weights hadoop");
     let client = service.client();
-    assert_eq!(client.allocate(&AllocationRequest::new(6), Some("first")).unwrap(), first);
+    let mut repeated = client.allocate(&AllocationRequest::new(6), Some("first")).unwrap();
+    let weights = first.containers[0].env[env::LINK_WEIGHTS].clone();
+    assert!(
+        repeated.containers[0]
+            .env
+            .insert(env::LINK_WEIGHTS.into(), weights)
+            .unwrap()
+            .starts_with("0:60,200")
+    );
+    assert_eq!(repeated, first);
     assert_eq!(
         code(client.allocate(&AllocationRequest::new(1), Some("first")).unwrap_err()),
         "key_reused"

@@ -3,7 +3,7 @@
 use tightknit_client::{self as wire, env};
 use tightknit_scheduler::cluster::{Allocation, Cluster, Container, State};
 
-/// How the allocation's ranks reach their clique. Lists leave out the secret, and the long link weights with it.
+/// How the allocation's ranks reach their clique. Lists leave the secret out.
 pub(crate) struct Access<'a> {
     pub url: &'a str,
     pub secret: Option<&'a str>,
@@ -50,15 +50,12 @@ pub(crate) fn view(
                 (env::CLIQUE, view.id.clone()),
                 (env::CLIQUE_SIZE, size.to_string()),
             ];
-            let private =
-                access.secret.zip(cluster.solver(&container.node)).map(|(secret, solver)| {
-                    [
-                        (env::CLIQUE_SECRET, secret.to_owned()),
-                        (env::LINK_WEIGHTS, devices.link_weights(|a, b| solver.weight(a, b))),
-                    ]
-                });
+            let secret = access.secret.map(|secret| (env::CLIQUE_SECRET, secret.to_owned()));
+            let weights = cluster.solver(&container.node).map(|solver| {
+                (env::LINK_WEIGHTS, devices.link_weights(|a, b| solver.weight(a, b)))
+            });
             let variables =
-                devices.variables().into_iter().chain(clique).chain(private.into_iter().flatten());
+                devices.variables().into_iter().chain(clique).chain(secret).chain(weights);
             shown.env = variables.map(|(name, value)| (name.to_owned(), value)).collect();
         }
         first_rank += container.gpus.len();

@@ -7,9 +7,12 @@ alike. Times are medians over the rounds; a ratio is the median of the ratios wi
 import argparse
 import json
 import os
+import secrets
+import signal
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -65,6 +68,49 @@ class Contestants:
         torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", ranks]
         place = ["--master-addr", "127.0.0.1", "--master-port", 29517]
         return peer(ranks, sys.executable, *torchrun, *place, Path(__file__).with_name("gloo.py"))
+
+    def failure(self, transport: str) -> tuple[float, float]:
+        """Stops one of 8 ranks amid allreduces, and then kills it.
+
+        Returns the share of a core that the others used together while they waited, and the seconds
+        from the kill until the last of them had named it and exited.
+        """
+        clique = {
+            "TIGHTKNIT_ROOT": f"@{secrets.token_hex()}",
+            "TIGHTKNIT_CLIQUE_SECRET": secrets.token_hex(),
+            "WORLD_SIZE": "8",
+        }
+        flags = f"bench allreduce --join --transport {transport} --bytes 4M --warm-up 1000000"
+        ranks = [
+            subprocess.Popen(
+                [str(self.tightknit), *flags.split()],
+                env=clique | {"RANK": str(rank)},
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(8)
+        ]
+        victim, *others = ranks[3:] + ranks[:3]
+        try:
+            time.sleep(2)
+            victim.send_signal(signal.SIGSTOP)
+            time.sleep(0.5)
+            before = processor_seconds(others)
+            time.sleep(5)
+            share = (processor_seconds(others) - before) / 5
+            victim.kill()
+            since = time.monotonic()
+            if not all("rank 3 exited" in rank.communicate(timeout=60)[1] for rank in others):
+                sys.exit("a survivor did not name the killed rank")
+            return share, time.monotonic() - since
+        finally:
+            for rank in ranks:
+                rank.kill()
+
+
+def processor_seconds(processes: list["subprocess.Popen[str]"]) -> float:
+    stats = [Path(f"/proc/{process.pid}/stat").read_text().split() for process in processes]
+    return sum(int(stat[13]) + int(stat[14]) for stat in stats) / os.sysconf("SC_CLK_TCK")
 
 
 def row(*cells: object) -> None:
@@ -134,6 +180,12 @@ def main() -> None:
     print("|---" * (len(SIZES) + 1) + "|")
     for name, extra in each.extra_memory.items():
         row(name, *(size >> 10 for size in extra))
+
+    print()
+    row("8 ranks, one of which fails", "Cores used while it is stopped", "Seconds to name it dead")
+    print("|---|---|---|")
+    for transport in ("shm", "tcp"):
+        row(transport, *(f"{figure:.3f}" for figure in each.failure(transport)))
 
 
 if __name__ == "__main__":

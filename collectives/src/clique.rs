@@ -126,6 +126,11 @@ impl Clique {
         self.nccl_id.as_ref()
     }
 
+    /// The CUDA ordinal of the GPU whose memory the operations take; `None` without NCCL.
+    pub fn gpu_ordinal(&self) -> Option<usize> {
+        self.nccl_id.and(self.options.gpu)
+    }
+
     /// Sets how long a wait may last in which nothing moves: at most a week.
     pub fn set_timeout(&mut self, timeout: Duration) {
         self.post.set_timeout(timeout.min(MAX_TIMEOUT));

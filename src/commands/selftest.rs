@@ -109,11 +109,12 @@ fn sweep(container: &Container) -> Result<String, Failure> {
     ))
 }
 
-/// Reported and not judged, since a check must not fail on a busy machine.
+/// Our cost is the same for every call, so it shows most in short ones. It is reported and not
+/// judged, since a check must not fail on a busy machine.
 fn overhead(container: &Container) -> Result<String, Failure> {
     let timing = bench::on_ranks(
         container,
-        ["allreduce", "--transport", "nccl", "--bytes", "8,64K,4M", "--iterations", "400"],
+        ["allreduce", "--transport", "nccl", "--bytes", "8,64K", "--iterations", "400"],
     )?;
     timing.check()?;
     let ratios = timing.results.iter().filter_map(|result| {

@@ -1,18 +1,53 @@
-/* A fake CUDA driver whose device memory is host memory. It sees CUDA_VISIBLE_DEVICES. */
+/* A fake CUDA driver whose device memory is host memory. It sees CUDA_VISIBLE_DEVICES. One thread
+ * does the queued work of all streams, so a result is there only after a wait, as on a GPU. */
+#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-enum { SUCCESS = 0, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_READY = 600 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, NO_DEVICE = 100, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, NOT_READY = 600 };
 
-typedef unsigned long long DevicePointer;
+typedef struct Work {
+    void (*run)(void *);
+    void *argument;
+    struct Work *next;
+} Work;
 
 static _Thread_local void *current_context, *pushed[4];
 static _Thread_local int depth;
-/* What the fake NCCL has put on the stream; it returns whether it is done. */
-static int (*stream_work)(void);
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static Work *first, **last = &first;
+static atomic_int unfinished;
 
 int fake_cuda_current_device(void) { return (int)(size_t)current_context - 1; }
-void fake_cuda_enqueue(int (*work)(void)) { stream_work = work; }
+
+void fake_cuda_enqueue(void (*run)(void *), void *argument) {
+    Work *work = malloc(sizeof *work);
+    *work = (Work){run, argument, NULL};
+    pthread_mutex_lock(&lock);
+    unfinished++;
+    *last = work, last = &work->next;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+}
+
+static void *do_work(void *unused) {
+    for (pthread_mutex_lock(&lock);; pthread_cond_broadcast(&changed)) {
+        while (!first) pthread_cond_wait(&changed, &lock);
+        Work *work = first;
+        if (!(first = work->next)) last = &first;
+        pthread_mutex_unlock(&lock);
+        work->run(work->argument);
+        free(work);
+        pthread_mutex_lock(&lock);
+        unfinished--;
+    }
+    return unused;
+}
+
+static int in_context(void) { return current_context ? SUCCESS : INVALID_CONTEXT; }
 
 static int visible_devices(void) {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
@@ -21,10 +56,14 @@ static int visible_devices(void) {
     return count;
 }
 
-int cuInit(unsigned flags) { return flags == 0 && visible_devices() > 0 ? SUCCESS : NO_DEVICE; }
+int cuInit(unsigned flags) {
+    pthread_t worker;
+    if (flags != 0 || visible_devices() == 0) return NO_DEVICE;
+    return pthread_create(&worker, NULL, do_work, NULL);
+}
 
 int cuGetErrorString(int status, const char **text) {
-    *text = status == INVALID_CONTEXT ? "invalid device context" : "no such device";
+    *text = status == INVALID_CONTEXT ? "invalid device context" : "no such device or value";
     return SUCCESS;
 }
 
@@ -61,36 +100,62 @@ __attribute__((destructor)) static void check_contexts_were_popped(void) {
     if (depth != 0) abort();
 }
 
+int cuCtxSynchronize(void) {
+    pthread_mutex_lock(&lock);
+    while (unfinished) pthread_cond_wait(&changed, &lock);
+    pthread_mutex_unlock(&lock);
+    return in_context();
+}
+
 int cuStreamCreate(void **stream, unsigned flags) {
-    *stream = &stream_work;
-    return current_context && flags == 0 ? SUCCESS : INVALID_CONTEXT;
+    *stream = &first;
+    return flags == 1 ? in_context() : INVALID_VALUE;
 }
 
-int cuStreamQuery(void *stream) {
-    if (stream != (void *)&stream_work) return INVALID_CONTEXT;
-    if (stream_work && !stream_work()) return NOT_READY;
-    stream_work = NULL;
-    return SUCCESS;
+int cuStreamQuery(void *stream) { return (void)stream, unfinished ? NOT_READY : in_context(); }
+int cuStreamSynchronize(void *stream) { return (void)stream, cuCtxSynchronize(); }
+int cuStreamDestroy_v2(void *stream) { return stream ? in_context() : INVALID_VALUE; }
+
+int cuMemAlloc_v2(void **pointer, size_t bytes) {
+    *pointer = malloc(bytes);
+    return bytes ? in_context() : INVALID_VALUE;
 }
 
-int cuStreamDestroy_v2(void *stream) { return stream ? SUCCESS : INVALID_CONTEXT; }
-
-int cuMemAlloc_v2(DevicePointer *pointer, size_t bytes) {
-    *pointer = (DevicePointer)malloc(bytes);
-    return current_context ? SUCCESS : INVALID_CONTEXT;
+int cuMemFree_v2(void *pointer) {
+    free(pointer);
+    return in_context();
 }
 
-int cuMemFree_v2(DevicePointer pointer) {
-    free((void *)pointer);
-    return SUCCESS;
+int cuMemAllocAsync(void **pointer, size_t bytes, void *stream) { return (void)stream, cuMemAlloc_v2(pointer, bytes); }
+
+int cuMemFreeAsync(void *pointer, void *stream) {
+    fake_cuda_enqueue(free, pointer);
+    return (void)stream, in_context();
 }
 
-int cuMemcpyHtoD_v2(DevicePointer to, const void *from, size_t bytes) {
-    memcpy((void *)to, from, bytes);
-    return current_context ? SUCCESS : INVALID_CONTEXT;
+typedef struct {
+    void *to;
+    const void *from;
+    size_t bytes;
+} Copy;
+
+static void do_copy(void *argument) {
+    Copy *copy = argument;
+    memcpy(copy->to, copy->from, copy->bytes);
+    free(copy);
 }
 
-int cuMemcpyDtoH_v2(void *to, DevicePointer from, size_t bytes) {
-    memcpy(to, (void *)from, bytes);
-    return current_context ? SUCCESS : INVALID_CONTEXT;
+int cuMemcpyDtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream) {
+    Copy *copy = malloc(sizeof *copy);
+    *copy = (Copy){to, from, bytes};
+    fake_cuda_enqueue(do_copy, copy);
+    return (void)stream, in_context();
+}
+
+int cuMemcpyHtoDAsync_v2(void *to, const void *from, size_t bytes, void *stream) {
+    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
+}
+
+int cuMemcpyDtoHAsync_v2(void *to, const void *from, size_t bytes, void *stream) {
+    return cuMemcpyDtoDAsync_v2(to, from, bytes, stream);
 }

@@ -1,12 +1,13 @@
-/* A fake NVML. FAKE_MACHINE picks its GPUs: mesh, switch, fabric, mig, pcie or none. Built with
+/* A fake NVML. FAKE_MACHINE picks its GPUs: mesh, switch, fabric, mig, pcie, single or none. Built with
  * OLD_DRIVER, it lacks the newer calls. Files in FAKE_DIR stage faults: while `lost-N` exists GPU N
- * has fallen off the bus, and the number in `xid-N` is raised on it once. */
+ * has fallen off the bus, while `busy-N` exists it has a process, and the number in `xid-N` is raised
+ * on it once. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, TIMEOUT = 10, GPU_IS_LOST = 15 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
 enum { SINGLE = 10, MULTIPLE = 20, HOST_BRIDGE = 30, NODE = 40, SYSTEM = 50 };
 enum { REMOTE_GPU = 0, REMOTE_SWITCH = 2 };
 
@@ -21,7 +22,7 @@ typedef struct {
 
 static int machine_is(const char *name) { return strcmp(getenv("FAKE_MACHINE"), name) == 0; }
 static int has_switch(void) { return machine_is("switch") || machine_is("fabric") || machine_is("mig"); }
-static unsigned gpu_count(void) { return machine_is("none") ? 0 : has_switch() ? 4 : 8; }
+static unsigned gpu_count(void) { return machine_is("none") ? 0 : machine_is("single") ? 1 : has_switch() ? 4 : 8; }
 static unsigned link_count(void) { return machine_is("mesh") ? 6 : has_switch() ? 18 : 0; }
 
 static const char *fault_file(const char *kind, void *gpu) {
@@ -54,6 +55,12 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
 int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned length) {
     snprintf(uuid, length, "GPU-fake-%u", INDEX(gpu));
     return status(gpu);
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *gpu, unsigned *count, void *processes) {
+    (void)processes;
+    *count = access(fault_file("busy", gpu), F_OK) == 0;
+    return *count ? INSUFFICIENT_SIZE : status(gpu);
 }
 
 int nvmlDeviceGetName(void *gpu, char *name, unsigned length) {

@@ -10,6 +10,8 @@ pub const OLD_NVML: (&str, &str) = ("old_nvml.c", NVML.1);
 pub const CUDA: (&str, &str) = ("cuda.c", "libcuda.so.1");
 pub const NCCL: (&str, &str) = ("nccl.c", "libnccl.so.2");
 
+pub const OLD_NCCL: (&str, &str) = ("old_nccl.c", NCCL.1);
+
 pub struct Fakes(TempDir);
 
 impl Fakes {
@@ -22,6 +24,7 @@ impl Fakes {
                 "-shared",
                 "-fPIC",
                 "-O1",
+                "-pthread",
                 "-Wall",
                 "-Wextra",
                 "-Werror",

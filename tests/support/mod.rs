@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test file uses a part")]
 
 pub mod fakes;
+pub mod ranks;
 mod service;
 
 use std::io::{Read, Write};

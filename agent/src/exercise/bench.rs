@@ -168,7 +168,7 @@ impl Plan {
             Operation::Collective(collective) => return tensors(Some(collective)),
             Operation::SendReceive => return tensors(None),
             Operation::Memcpy => {
-                return Ok((Box::new(Memcpy { from: vec![1; bytes], to: vec![2; bytes] }), bytes));
+                return Ok((Box::new(Memcpy::new(bytes)), bytes));
             }
             Operation::Barrier => (ObjectCase::Barrier(None), 0, 0),
             Operation::GatherObjects(root) => {
@@ -213,19 +213,34 @@ pub fn pin(rank: usize, ranks: usize) {
 }
 
 struct Memcpy {
-    from: Vec<u8>,
-    to: Vec<u8>,
+    memory: Vec<u8>,
+    bytes: usize,
+}
+
+impl Memcpy {
+    /// Both ends lie alike within a page: some processors copy far more slowly if they nearly do.
+    fn new(bytes: usize) -> Self {
+        Self { memory: vec![1; 2 * bytes.next_multiple_of(4096)], bytes }
+    }
+
+    fn ends(&mut self) -> (&mut [u8], &mut [u8]) {
+        let (from, to) = self.memory.split_at_mut(self.bytes.next_multiple_of(4096));
+        (&mut from[..self.bytes], &mut to[..self.bytes])
+    }
 }
 
 impl Exercise for Memcpy {
     fn run(&mut self, _: &mut Clique) -> Result<(), Error> {
-        black_box(&mut self.to).copy_from_slice(black_box(&self.from));
+        let (from, to) = black_box(self.ends());
+        to.copy_from_slice(from);
         Ok(())
     }
 
     fn verify(&mut self, clique: &mut Clique) -> Result<bool, Error> {
-        self.to.fill(2);
-        self.run(clique).map(|()| self.to == self.from)
+        self.ends().1.fill(2);
+        self.run(clique)?;
+        let (from, to) = self.ends();
+        Ok(from == to)
     }
 }
 

@@ -9,7 +9,7 @@ use super::tensors::TensorCase;
 /// In a larger clique the roots are this many, spread from the first rank to the last.
 const MAX_ROOTS: usize = 8;
 /// Odd sizes past what the algorithms take in one round, and in one chunk.
-const MEDIUM_BYTES: usize = 40_009;
+const MEDIUM_BYTES: usize = 70_001;
 const CHUNK_BYTES: usize = 128 << 10;
 
 /// Returns how many cases ran, and a description of each that gave this rank a wrong result.

@@ -1,5 +1,7 @@
 //! Tensor operations on values that every type holds exactly, whatever the order of combining.
 
+use std::ops::Range;
+
 use tightknit_collectives::{
     Buffer, Clique, Collective, DataType, Element, Error, ReduceOp, bf16, f16,
 };
@@ -8,6 +10,8 @@ use super::{Exercise, noise};
 
 /// What an output holds before an operation, and no result is.
 const UNTOUCHED: f64 = 254.0;
+/// Values repeat after this many, which saves working them out. It is a prime, so no chunk is a multiple.
+const PERIOD: usize = 1021;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct TensorCase {
@@ -51,8 +55,8 @@ impl TensorCase {
 
     fn starting_values<T: Copy>(&self, clique: &Clique, narrow: fn(f64) -> T) -> (Vec<T>, Vec<T>) {
         let (rank, size) = (clique.rank(), clique.size());
-        let given = |places: std::ops::Range<usize>| {
-            places.map(|place| narrow(self.given(rank, size, place))).collect()
+        let given = |places: Range<usize>| {
+            periodic(places, |place| narrow(self.given(rank, size, place))).collect()
         };
         let (input_blocks, output_blocks) =
             self.collective.map_or((1, 1), |collective| collective.blocks(rank, size));
@@ -83,7 +87,7 @@ impl TensorCase {
 
     /// What `rank` has at `place` of its whole array. All results stay under 254 in size.
     fn given(&self, rank: usize, size: usize, place: usize) -> f64 {
-        let (noise, is_signed) = (noise(rank, place), self.data_type != DataType::U8);
+        let (noise, is_signed) = (noise(rank, place % PERIOD), self.data_type != DataType::U8);
         let magnitude = match self.op() {
             Some(ReduceOp::Sum | ReduceOp::Average) if rank < 250 => {
                 noise % (250 / size.min(250) + 1)
@@ -148,6 +152,10 @@ impl TensorCase {
     }
 }
 
+fn periodic<T: Copy>(places: Range<usize>, value: impl Fn(usize) -> T) -> impl Iterator<Item = T> {
+    Vec::from_iter(places.clone().take(PERIOD).map(value)).into_iter().cycle().take(places.len())
+}
+
 struct Prepared<T> {
     case: TensorCase,
     input: Buffer<T>,
@@ -180,11 +188,16 @@ impl<T: Element> Exercise for Prepared<T> {
         clique.write(&mut self.output, &output)?;
         self.run(clique)?;
         let tolerance = case.tolerance(clique);
-        let is_right = |(place, value): (usize, T)| {
-            (widen(value) - widen(narrow(case.expected(rank, size, place)))).abs() <= tolerance
+        let mut expected = (0..output.len() / case.count.max(1)).flat_map(|block| {
+            periodic(block * case.count..(block + 1) * case.count, |place| {
+                widen(narrow(case.expected(rank, size, place)))
+            })
+        });
+        let is_right = |value: T| {
+            expected.next().is_some_and(|expected| (widen(value) - expected).abs() <= tolerance)
         };
-        let input_is_whole =
-            clique.read(&self.input)?.into_iter().map(widen).eq(input.into_iter().map(widen));
-        Ok(clique.read(&self.output)?.into_iter().enumerate().all(is_right) && input_is_whole)
+        let input_is_whole = bytemuck::cast_slice::<T, u8>(&clique.read(&self.input)?)
+            == bytemuck::cast_slice::<T, u8>(&input);
+        Ok(clique.read(&self.output)?.into_iter().all(is_right) && input_is_whole)
     }
 }

@@ -13,6 +13,9 @@ use crate::post::{Post, TICK, Verdict, Vigil};
 use crate::tensor::Call;
 use crate::{Error, Transport};
 
+/// How far sending may run ahead of receiving. Data that queues up any longer leaves the cache.
+const LEAD_BYTES: usize = 1 << 20;
+
 pub(crate) struct Lane {
     /// By rank, with none for this rank itself.
     links: Vec<Option<Link>>,
@@ -63,7 +66,10 @@ impl Channel for Turn<'_> {
         let (mut patience, mut vigil) = (Patience::new(self.pace), None);
         loop {
             let mut moved = 0;
-            let sending = to.filter(|_| head_sent + sent < head.len() + body_bytes);
+            let is_far_ahead =
+                from.is_some() && received < into.len() && sent >= received + LEAD_BYTES;
+            let sending =
+                to.filter(|_| head_sent + sent < head.len() + body_bytes && !is_far_ahead);
             if let Some(to) = sending {
                 let body = &outgoing.unwrap_or(into)[sent..];
                 moved =

@@ -26,7 +26,7 @@ use channel::Channel;
 /// on, and all the memory that an operation needs of its own.
 const CHUNK_BYTES: usize = 128 << 10;
 /// Up to here, few rounds matter more than few bytes.
-const DOUBLING_BYTES: usize = 32 << 10;
+const DOUBLING_BYTES: usize = 64 << 10;
 
 /// With no `input`, `output` is worked on in place. The lengths have been checked.
 pub(crate) fn collective(

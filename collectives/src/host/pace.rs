@@ -16,7 +16,7 @@ const QUICK_LOOKS: u32 = 32;
 const LOOKS_A_YIELD: u32 = 32;
 const EAGER_TIME: Duration = Duration::from_micros(500);
 /// A rank that is ready to run gets the processor more cheaply this way than by a wake-up.
-const CROWDED_YIELDS: u32 = 4;
+const CROWDED_YIELDS: u32 = 16;
 
 /// One wait.
 pub(crate) struct Patience {

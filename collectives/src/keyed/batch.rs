@@ -17,7 +17,8 @@ use super::operation::Operation;
 use super::partial::Partial;
 use crate::post::TICK;
 use crate::reduce::Reducer;
-use crate::{Element, Error, ReduceOp};
+use crate::tensor::Place;
+use crate::{Element, Error, ReduceOp, Tensor};
 
 const MAX_TASKS: usize = 1 << 16;
 const QUEUE_BYTES: usize = 1 << 20;
@@ -171,7 +172,9 @@ impl<T: Element> Batch<T> {
             match self.combined.recv_timeout(TICK) {
                 Ok(Ok(partial)) => return Ok(partial),
                 Ok(Err(source)) => {
-                    return give_up(format!("source {source} was dropped; call its `finish` first"));
+                    return give_up(format!(
+                        "source {source} was dropped; call its `finish` first"
+                    ));
                 }
                 Err(RecvTimeoutError::Disconnected) => {
                     return give_up("its thread has ended".into());
@@ -205,13 +208,13 @@ impl<T: Element> Source<T> {
     }
 
     /// Sends a message, waiting while the queue is full. The queue never waits for another rank.
-    pub fn send(&mut self, message: &[T]) -> Result<(), Error> {
+    pub fn send(&mut self, message: &(impl Tensor + ?Sized)) -> Result<(), Error> {
         let event = self.event(message)?;
         self.queue().send(event).map_err(|_| batch_is_over())
     }
 
     /// Sends a message unless the queue is full, and says whether it did.
-    pub fn try_send(&mut self, message: &[T]) -> Result<bool, Error> {
+    pub fn try_send(&mut self, message: &(impl Tensor + ?Sized)) -> Result<bool, Error> {
         match self.queue().try_send(self.event(message)?) {
             Ok(()) => Ok(true),
             Err(TrySendError::Full(_)) => Ok(false),
@@ -228,15 +231,23 @@ impl<T: Element> Source<T> {
         self.queue.as_ref().expect("only finishing takes it")
     }
 
-    fn event(&self, message: &[T]) -> Result<Event, Error> {
-        if message.len() != self.len {
-            return Err(Error::Argument(format!(
-                "the message has {} values; the plan says {}",
-                message.len(),
-                self.len
-            )));
+    fn event(&self, message: &(impl Tensor + ?Sized)) -> Result<Event, Error> {
+        let message = message.view();
+        match message.place {
+            Place::Host(bytes) if (message.len, message.data_type) == (self.len, T::DATA_TYPE) => {
+                Ok(Event::Message(self.number, bytes.to_vec()))
+            }
+            Place::Host(_) => Err(Error::Argument(format!(
+                "the message has {} {} values; the plan says {} {}",
+                message.len,
+                message.data_type,
+                self.len,
+                T::DATA_TYPE
+            ))),
+            Place::Gpu(_) => Err(Error::Argument(
+                "a batch works on host memory; read the message from the GPU first".into(),
+            )),
         }
-        Ok(Event::Message(self.number, bytemuck::cast_slice(message).to_vec()))
     }
 }
 

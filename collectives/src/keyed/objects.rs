@@ -53,6 +53,10 @@ impl Clique {
 }
 
 impl Context {
+    /// The same clique's context of another name.
+    pub fn renamed(&self, name: &str) -> Self {
+        Self { name: name.into(), ..self.clone() }
+    }
     /// Waits for every rank, and tells all the same: whether every rank said `ok`.
     pub fn barrier(&self, name: &str, ok: bool) -> Result<bool, Error> {
         let operation = self.begin(name, "barrier")?;

@@ -9,7 +9,7 @@ use super::{Closed, Socket};
 use crate::Error;
 
 /// The most that one call sends, so that receiving gets its turn while the data is in the cache.
-const SEND_BYTES: usize = 256 << 10;
+const SEND_BYTES: usize = 1 << 20;
 const SMALLEST_BUFFER_BYTES: usize = 4 << 10;
 const LARGEST_BUFFER_BYTES: usize = 256 << 10;
 

@@ -95,7 +95,9 @@ fn behind(waiter: Progress, answers: &[Answer]) -> Option<usize> {
         _ => None,
     });
     let silent = answers.iter().position(|answer| matches!(answer, Answer::Silent));
-    silent.or_else(|| progress.min().filter(|(least, _)| *least < waiter).map(|(_, rank)| rank))
+    let ((least, rank), (most, _)) = (progress.clone().min()?, progress.max()?);
+    // The waiter itself is to blame if it is stuck in a call that another has got past.
+    silent.or((least < waiter || !least.is_queued && least < most).then_some(rank))
 }
 
 #[cfg(test)]

@@ -1,0 +1,26 @@
+"""Cliques and collectives on NumPy arrays and torch tensors, and Tightknit's allocation calls.
+
+Start a script with `tightknit run --gpus K -- python train.py`:
+
+    with tightknit.join() as clique:
+        clique.allreduce(gradient, op="average")
+"""
+
+from .client import Allocation, Client, Container
+from .clique import Clique, join
+from .errors import CliqueError, ServiceError
+from .keyed import Batch, Commands, Context, Source
+
+__all__ = [
+    "Allocation",
+    "Batch",
+    "Client",
+    "Clique",
+    "CliqueError",
+    "Commands",
+    "Container",
+    "Context",
+    "ServiceError",
+    "Source",
+    "join",
+]

@@ -1,0 +1,97 @@
+"""The service's allocation calls."""
+
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import _native
+
+
+@dataclass(frozen=True)
+class Container:
+    """One container's share of a grant. Start each rank with `env`, plus LOCAL_RANK."""
+
+    node: str
+    gpus: list[int]
+    simulated: bool
+    env: dict[str, str] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """`state` is "queued", "granted", "expired" or "released"; `reason` says why it waits."""
+
+    id: str
+    state: str
+    cost: int | None
+    optimal: bool | None
+    reason: str | None
+    containers: list[Container]
+
+
+def _allocation(reply: Any) -> Allocation:
+    containers = [
+        Container(each["node"], each["gpus"], each["simulated"], each["env"])
+        for each in reply["containers"]
+    ]
+    facts = (reply.get(name) for name in ("id", "state", "cost", "optimal", "reason"))
+    identity, state, cost, optimal, reason = facts
+    return Allocation(identity, state, cost, optimal, reason, containers)
+
+
+class Client:
+    """Calls the service at `url`, by default $TIGHTKNIT_URL or this machine's."""
+
+    def __init__(self, url: str | None = None, *, timeout: float = 40) -> None:
+        url = url or os.environ.get("TIGHTKNIT_URL") or "http://127.0.0.1:7450"
+        self._native = _native.Client(url, timeout)
+
+    def allocate(
+        self,
+        gpus: int,
+        *,
+        containers: int | None = None,
+        node: str | None = None,
+        queue: str | None = None,
+        priority: int | None = None,
+        require: Literal["nvlink", "socket"] | None = None,
+        policy: Literal["pack", "spread"] | None = None,
+        ttl_seconds: int | None = None,
+        wait: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Allocation:
+        """Asks for GPUs. With `wait`, one that does not fit now is queued, and not refused."""
+        request = {
+            "gpus": gpus,
+            "containers": containers,
+            "node": node,
+            "queue": queue,
+            "priority": priority,
+            "require": require,
+            "policy": policy,
+            "ttl_seconds": ttl_seconds,
+            "wait": wait,
+        }
+        return _allocation(json.loads(self._native.allocate(json.dumps(request), idempotency_key)))
+
+    def allocation(self, allocation_id: str) -> Allocation:
+        return _allocation(json.loads(self._native.allocation(allocation_id)))
+
+    def allocations(self) -> Iterator[Allocation]:
+        """The live allocations, oldest first, without their secrets."""
+        cursor = None
+        while True:
+            page = json.loads(self._native.allocations(cursor))
+            yield from map(_allocation, page["items"])
+            if (cursor := page["next"]) is None:
+                return
+
+    def renew(self, allocation_id: str) -> Allocation:
+        """Starts the lease afresh."""
+        return _allocation(json.loads(self._native.renew(allocation_id)))
+
+    def release(self, allocation_id: str) -> None:
+        """Ends an allocation. Repeating it is safe."""
+        self._native.release(allocation_id)

@@ -1,0 +1,206 @@
+"""Joining, and the operations on arrays."""
+
+import atexit
+import os
+import weakref
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _native
+from ._arrays import Array, Memory, Op, check_apart, memory_of
+from .keyed import Commands, Context, checked_count
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def join(
+    *,
+    root: str | None = None,
+    service: str | None = None,
+    name: str | None = None,
+    secret: str | None = None,
+    rank: int | None = None,
+    size: int | None = None,
+    device: int | None = None,
+    transport: Literal["auto", "shm", "tcp", "nccl"] | None = None,
+    timeout: float | None = None,
+) -> "Clique":
+    """Waits for every rank and connects to them.
+
+    Under `tightknit run` it needs no arguments. Each stands in for a variable of the environment:
+    `root` (rank 0's `host:port`), or `service` (a URL) and `name`; then `secret`, `rank` and
+    `size`. `device` is the CUDA ordinal of this rank's GPU, and `timeout` is in seconds.
+    """
+    given = {
+        "TIGHTKNIT_ROOT": root,
+        "TIGHTKNIT_URL": service,
+        "TIGHTKNIT_CLIQUE": name,
+        "TIGHTKNIT_CLIQUE_SECRET": secret,
+        "RANK": rank,
+        "TIGHTKNIT_CLIQUE_SIZE": size,
+        "TIGHTKNIT_CUDA_DEVICE": device,
+        "TIGHTKNIT_TRANSPORT": transport,
+        "TIGHTKNIT_TIMEOUT_SECONDS": timeout,
+    }
+    if root is not None and (service is not None or name is not None):
+        raise ValueError("give either `root`, or `service` and `name`")
+    ours = ("TIGHTKNIT_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+    overruled = ["TIGHTKNIT_ROOT"] if service is not None or name is not None else []
+    overruled += ["TIGHTKNIT_RANKS", "TIGHTKNIT_LINK_WEIGHTS"] if rank is not None else []
+    variables = {
+        key: value
+        for key, value in os.environ.items()
+        if key.startswith(ours) and key not in overruled
+    }
+    variables |= {key: str(value) for key, value in given.items() if value is not None}
+    return Clique(_native.Clique(variables))
+
+
+class Clique:
+    """This process's membership of a formed clique. `join` makes one.
+
+    Every rank must make the same calls in the same order. Each works on `data` in place, or reads
+    it and writes `out`. Those that gather or scatter see an array as one equal block for each rank.
+    On host memory a call returns when it is done; on a GPU, when it is queued on the current stream.
+    If a rank dies, stalls or calls something else, the others get a `CliqueError` that names it.
+    """
+
+    def __init__(self, native: _native.Clique) -> None:
+        self._native = native
+        _open.add(self)
+
+    @property
+    def rank(self) -> int:
+        return self._native.rank
+
+    @property
+    def size(self) -> int:
+        return self._native.size
+
+    @property
+    def generation(self) -> int:
+        """Counts the times that the clique has formed, from 1."""
+        return self._native.generation
+
+    @property
+    def transport(self) -> str:
+        """`nccl`, or else `tcp` if any of this rank's links is that, or else `shm`."""
+        return self._native.transport
+
+    @property
+    def device(self) -> str:
+        """Where to put torch tensors: this rank's GPU under NCCL, such as "cuda:0", or "cpu"."""
+        return "cpu" if self._native.device is None else f"cuda:{self._native.device}"
+
+    @property
+    def nccl_id(self) -> bytes | None:
+        return self._native.nccl_id
+
+    def allreduce(self, data: Array, op: Op = "sum", *, out: Array | None = None) -> None:
+        """Gives every rank all ranks' values combined."""
+        self._run("allreduce", data, out, op=op)
+
+    def reduce(
+        self, data: Array, op: Op = "sum", *, root: int = 0, out: Array | None = None
+    ) -> None:
+        """Gives the root all ranks' values combined."""
+        self._run("reduce", data, out, op=op, root=root)
+
+    def broadcast(self, data: Array, *, root: int = 0, out: Array | None = None) -> None:
+        """Gives every rank the root's values."""
+        self._run("broadcast", data, out, root=root)
+
+    def allgather(self, data: Array, *, out: Array | None = None) -> None:
+        """Gives every rank each rank's block. With `out`, `data` is this rank's block alone."""
+        self._run("allgather", data, out)
+
+    def gather(self, data: Array, *, root: int = 0, out: Array | None = None) -> None:
+        """Gives the root each rank's block. With `out`, `data` is this rank's block alone.
+
+        Without `out`, `data` is the whole array, so pass an empty `out` on the other ranks.
+        """
+        self._run("gather", data, out, root=root)
+
+    def scatter(self, data: Array, *, root: int = 0, out: Array | None = None) -> None:
+        """Gives each rank its block of the root's `data`. `out` is one block."""
+        self._run("scatter", data, out, root=root)
+
+    def reduce_scatter(self, data: Array, op: Op = "sum", *, out: Array | None = None) -> None:
+        """Gives each rank its block of all ranks' `data` combined. `out` is one block."""
+        self._run("reduce_scatter", data, out, op=op)
+
+    def all_to_all(self, data: Array, *, out: Array | None = None) -> None:
+        """Makes block j of rank i block i of rank j."""
+        self._run("all_to_all", data, out)
+
+    def send(self, data: Array, to: int) -> None:
+        """Waits for `receive` on the other rank, so ranks that do both need `send_receive`."""
+        self._native.send(self._memory(data, written=False), checked_count("to", to))
+
+    def receive(self, data: Array, source: int) -> None:
+        self._native.receive(self._memory(data, written=True), checked_count("source", source))
+
+    def send_receive(self, data: Array, to: int, out: Array, source: int) -> None:
+        """Sends and receives at once. If `to` is `source`, that rank must make this call too."""
+        sent, received = self._pair(data, out)
+        to, source = checked_count("to", to), checked_count("source", source)
+        self._native.send_receive(sent, to, received, source)
+
+    def synchronize(self) -> None:
+        """Waits until the GPU has done all that is queued, and raises if the clique has failed."""
+        self._native.synchronize()
+
+    def context(self, name: str = "default") -> Context:
+        """A name space for barriers, objects and batches."""
+        return Context(self._native.context(name), self.rank)
+
+    def commands(self) -> Commands[Any]:
+        """This rank's end of the queue of rank 0's commands."""
+        return Commands(self._native.commands())
+
+    def set_timeout(self, seconds: float) -> None:
+        """Sets how long a wait may last in which nothing moves."""
+        self._native.set_timeout(seconds)
+
+    def rejoin(self) -> None:
+        """Leaves this generation and joins the next. Contexts and commands must be taken anew."""
+        self._native = self._native.rejoin()
+
+    def close(self) -> None:
+        """Leaves the clique, once the others have all that this rank sent."""
+        self._native.close()
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Clique({self._native.picked})"
+
+    def _run(
+        self, name: str, data: Array, out: Array | None, op: Op = "sum", root: int = 0
+    ) -> None:
+        root = checked_count("root", root)
+        if out is None or out is data:
+            self._native.run(name, op, root, None, self._memory(data, written=True))
+        else:
+            self._native.run(name, op, root, *self._pair(data, out))
+
+    def _memory(self, array: Array, *, written: bool) -> Memory:
+        return memory_of(array, self._native.device, written=written)
+
+    def _pair(self, data: Array, out: Array) -> tuple[Memory, Memory]:
+        source, target = self._memory(data, written=False), self._memory(out, written=True)
+        check_apart(source, target)
+        return source, target
+
+
+_open: "weakref.WeakSet[Clique]" = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    for clique in list(_open):
+        clique.close()
