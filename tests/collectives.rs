@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use support::ranks::*;
 use support::*;
-use tightknit_collectives::{BatchPlan, Error, ReduceOp, Route, Transport, f16};
+use tightknit_collectives::{BatchPlan, Error, ReduceOp, Route, Transport, bf16, f16};
 
 fn sweep_every_size(transport: Transport) {
     for size in 1..=8 {
@@ -236,6 +236,41 @@ fn a_batch_pushes_back_and_averages_every_message() {
     assert!(results.iter().any(|(_, refusals)| *refusals > 0));
     let targets = Vec::from_iter(results.into_iter().map(|(targets, _)| targets));
     assert!(targets == [vec![(0, vec![3.0; 1 << 18])], vec![(1, vec![3.0; 1 << 18])], vec![]]);
+}
+
+#[test]
+fn a_batch_outlasts_the_timeout_while_a_source_sends_and_loses_no_small_addend() {
+    let results = Meeting::new(3, Transport::Shm).run(|mut clique| {
+        clique.set_timeout(Duration::from_secs(2));
+        let plan = BatchPlan::new(2, 1, 1, ReduceOp::Sum);
+        let (batch, sources) = clique.context("c").batch_allreduce::<bf16>("b", plan).unwrap();
+        for mut source in sources {
+            for _ in 0..512 {
+                source.send(&[bf16::ONE]).unwrap();
+                std::thread::sleep(Duration::from_millis(7) * source.number() as u32);
+            }
+            source.finish();
+        }
+        batch.results().unwrap()
+    });
+    assert_eq!(results[0], [(0, vec![bf16::from_f32(1024.0)])]);
+}
+
+#[test]
+fn a_send_receive_does_not_wait_for_one_partner_to_serve_the_other() {
+    for transport in ON_HOST {
+        let results = Meeting::new(3, transport).run(|mut clique| {
+            let (rank, mut data) = (clique.rank(), vec![0u8; 9 << 20]);
+            match rank {
+                0 => clique.send_receive(&vec![7u8; data.len()], 1, &mut data, 2),
+                _ => clique
+                    .receive(&mut data, rank - 1)
+                    .and_then(|()| clique.send(&data, (rank + 1) % 3)),
+            }
+            .map(|()| data.iter().all(|&byte| byte == 7))
+        });
+        assert_eq!(results, vec![Ok(true); 3]);
+    }
 }
 
 #[test]

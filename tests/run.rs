@@ -150,6 +150,10 @@ fn one_failure_stops_all_and_gives_its_code() {
     machine
         .run("--gpus 8", "[ $RANK != 5 ] || kill -SEGV $$; sleep 600")
         .failed(139, "rank 5 on GPU");
+    machine.run("--gpus 1", "kill -40 $$").failed(168, "rank 0 on GPU");
+    // The others fail too, for want of it.
+    let leaves = "[ $RANK = 2 ] || exec \"$0\" rank --sweep; \"$0\" rank; exit 3";
+    machine.run("--gpus 3", leaves).failed(3, "rank 2 on GPU");
 }
 
 #[test]

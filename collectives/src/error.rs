@@ -28,6 +28,9 @@ pub enum Error {
     #[error("the clique did not form within {timeout:?}: {} did not join", ranks(.missing))]
     #[non_exhaustive]
     Missing { missing: Vec<usize>, timeout: Duration },
+    #[error("cannot reach rank {rank}: {problem}")]
+    #[non_exhaustive]
+    Unreachable { rank: usize, problem: String },
     #[error("rank {rank} exited or left the clique")]
     #[non_exhaustive]
     RankGone { rank: usize },
@@ -81,7 +84,7 @@ impl Error {
             | Self::RankFailed { rank }
             | Self::Garbled { rank }
             | Self::Mismatch { rank, .. }
-            | Self::Decode { rank, .. } => Some(rank),
+            | Self::Unreachable { rank, .. } => Some(rank),
             Self::Missing { ref missing, .. } => missing.first().copied(),
             Self::NoRoot { .. } => Some(0),
             _ => None,

@@ -1,6 +1,6 @@
 /* A fake NCCL that moves data between processes through a file in FAKE_DIR, which the id names.
  * Like the real one it sees no mismatch, waits for ever unless aborted, and takes a buffer as in
- * place only at the documented offset. Built with OLD_NCCL, it cannot split.
+ * place only at the documented offset. Built with OLD_NCCL, it can neither split nor revoke.
  *
  * FAKE_FAULT makes rank 1 misbehave: wrong-sum, error (in NCCL's own threads), freeze (inside a
  * call) or hang (on the GPU). Rank R makes the file `running-R` at its first operation, which holds
@@ -29,7 +29,7 @@ typedef struct { int is_send, peer; char *at; size_t left; } Leg;
 typedef struct Comm {
     Shared *shared;
     int rank, size, blocking, has_run;
-    atomic_int aborted, error;
+    atomic_int aborted, revoked, is_inside, error;
     /* What a non-blocking call has left for the next look at its state. */
     struct Task *unqueued;
     struct Comm **child_handle, *child;
@@ -105,11 +105,16 @@ int ncclCommSplit(Comm *comm, int color, int key, Comm **handle, Config *config)
     *handle = NULL, comm->child_handle = handle;
     return IN_PROGRESS;
 }
+
+int ncclCommRevoke(Comm *comm, int flags) {
+    comm->revoked = 1;
+    return flags ? INVALID_ARGUMENT : SUCCESS;
+}
 #endif
 
-/* The communicator is not freed, so that a use after this is an error and not chance. */
+/* The communicator is not freed, so that a use during or after this is an error and not chance. */
 int ncclCommAbort(Comm *comm) {
-    if (atomic_exchange(&comm->aborted, 1)) abort();
+    if (atomic_exchange(&comm->aborted, 1) || comm->is_inside) abort();
     return SUCCESS;
 }
 
@@ -158,8 +163,9 @@ int ncclCommGetAsyncError(Comm *comm, int *status) {
 
 static int launch(Task *task) {
     Comm *comm = task->comm;
-    while (fault_is(comm, "freeze") && !comm->aborted) usleep(1000);
-    if (comm->aborted || comm->unqueued || comm->shared->arrived != comm->size) return INVALID_USAGE;
+    for (comm->is_inside = 1; fault_is(comm, "freeze") && !comm->revoked;) usleep(1000);
+    comm->is_inside = 0;
+    if (comm->aborted || comm->revoked || comm->unqueued || comm->shared->arrived != comm->size) return INVALID_USAGE;
     if (!comm->blocking) return comm->unqueued = task, IN_PROGRESS;
     return fake_cuda_enqueue(run, task), SUCCESS;
 }

@@ -77,6 +77,15 @@ fn tensor_cases(size: usize, roots: &[usize]) -> Vec<TensorCase> {
             cases.push(case(data_type, (bytes / data_type.bytes()) | 1));
         }
     }
+    // Past what the allreduce's ring takes in one stretch.
+    let (collective, count) =
+        (Some(Collective::Allreduce(ReduceOp::Sum)), size.min(MAX_ROOTS) * CHUNK_BYTES + 5);
+    cases.extend([false, true].map(|in_place| TensorCase {
+        collective,
+        data_type: DataType::F32,
+        count,
+        in_place,
+    }));
     cases
 }
 

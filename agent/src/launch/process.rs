@@ -5,9 +5,11 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
 
+use nix::errno::Errno;
+use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{Signal, killpg};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+
 use nix::unistd::Pid;
 use tightknit_client::env;
 
@@ -55,13 +57,19 @@ impl Process {
     }
 
     /// How it ended, if it has. It is not reaped, so that no other process can get its number.
+    #[allow(unsafe_code)]
     pub fn status(&self) -> io::Result<Option<ExitStatus>> {
-        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
-        Ok(match waitid(Id::Pid(Pid::from_raw(self.group())), flags)? {
-            WaitStatus::Exited(_, code) => Some(ExitStatus::from_raw(code << 8)),
-            WaitStatus::Signaled(_, signal, _) => Some(ExitStatus::from_raw(signal as i32)),
-            _ => None,
-        })
+        let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+        // SAFETY: zeros are a valid `siginfo_t`, and `waitid` leaves them or fills in a child's
+        // fields. nix's wrapper would fail on a real-time signal.
+        let (code, process, status) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            Errno::result(libc::waitid(libc::P_PID, self.child.id(), &mut info, flags))?;
+            (info.si_code, info.si_pid(), info.si_status())
+        };
+        Ok((process != 0).then(|| {
+            ExitStatus::from_raw(if code == libc::CLD_EXITED { status << 8 } else { status })
+        }))
     }
 }
 

@@ -1,9 +1,11 @@
 //! Allreduce: in few rounds for short data, and with few bytes for long.
 
-use super::CHUNK_BYTES;
 use super::channel::{Channel, Step, apart};
 use crate::reduce::Reducer;
 use crate::{DataType, Error, ReduceOp};
+
+/// Longer than a chunk, since all ranks of the ring must take each step together.
+const SEGMENT_BYTES: usize = 512 << 10;
 
 /// Returns once every rank has made the same call.
 pub(crate) fn agree(channel: &mut impl Channel) -> Result<(), Error> {
@@ -53,8 +55,8 @@ pub(super) fn by_ring(
 ) -> Result<(), Error> {
     let (rank, size, (previous, next)) = (channel.rank(), channel.size(), channel.neighbours());
     let unit = reducer.data_type.bytes();
-    for (index, output) in output.chunks_mut(size * CHUNK_BYTES).enumerate() {
-        let input = input.map(|input| &input[index * size * CHUNK_BYTES..]);
+    for (index, output) in output.chunks_mut(size * SEGMENT_BYTES).enumerate() {
+        let input = input.map(|input| &input[index * size * SEGMENT_BYTES..]);
         let count = output.len() / unit;
         let segment = |steps_back: usize| {
             let index = (rank + 2 * size - steps_back) % size;

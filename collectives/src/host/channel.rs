@@ -35,8 +35,10 @@ pub(crate) struct Step<'a> {
     pub into: &'a mut [u8],
     /// Without it, what arrives is copied.
     pub merge: Option<Merge<'a>>,
-    /// Goes ahead of what is sent, and must fit the one ahead of what arrives.
-    pub header: Option<Call>,
+    /// Goes ahead of what is sent.
+    pub told: Option<Call>,
+    /// Must fit the call that is ahead of what arrives.
+    pub expected: Option<Call>,
 }
 
 #[derive(Clone, Copy)]
@@ -78,7 +80,7 @@ impl<'a> Step<'a> {
     }
 
     pub fn headed(self, call: Call) -> Self {
-        Self { header: Some(call), ..self }
+        Self { told: Some(call), expected: Some(call), ..self }
     }
 }
 

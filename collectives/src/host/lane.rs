@@ -25,7 +25,12 @@ pub(crate) struct Lane {
 
 impl Lane {
     pub fn new(links: Vec<Option<Link>>, post: Arc<Post>, pace: Pace) -> Self {
-        Self { links, post, pace }
+        let has_tcp = links.iter().flatten().any(|link| link.transport() == Transport::Tcp);
+        Self {
+            links,
+            post,
+            pace: if has_tcp && pace == Pace::Crowded { Pace::CrowdedTcp } else { pace },
+        }
     }
 
     pub fn transport_to(&self, rank: usize) -> Option<Transport> {
@@ -58,16 +63,17 @@ impl Channel for Turn<'_> {
     }
 
     fn step(&mut self, step: Step<'_>) -> Result<(), Error> {
-        let Step { to, outgoing, from, into, merge, header } = step;
-        let head = header.map(Call::to_header);
+        let Step { to, outgoing, from, into, merge, told, expected } = step;
+        let head = told.map(Call::to_header);
         let head = head.as_ref().map_or(&[][..], |head| head);
-        let (body_bytes, mut unchecked) = (outgoing.unwrap_or(into).len(), header);
+        let (body_bytes, mut unchecked) = (outgoing.unwrap_or(into).len(), expected);
+        // A send and a receive with two other ranks must not wait for each other.
+        let is_in_step = from.is_some() && (to == from || self.call.partner().is_none());
         let (mut head_sent, mut sent, mut received) = (0, 0, 0);
         let (mut patience, mut vigil) = (Patience::new(self.pace), None);
         loop {
             let mut moved = 0;
-            let is_far_ahead =
-                from.is_some() && received < into.len() && sent >= received + LEAD_BYTES;
+            let is_far_ahead = is_in_step && received < into.len() && sent >= received + LEAD_BYTES;
             let sending =
                 to.filter(|_| head_sent + sent < head.len() + body_bytes && !is_far_ahead);
             if let Some(to) = sending {

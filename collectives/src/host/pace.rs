@@ -8,6 +8,8 @@ pub(crate) enum Pace {
     Eager,
     /// Ranks share processors, so the awaited one may need this one's.
     Crowded,
+    /// The same over TCP, where each look is a system call.
+    CrowdedTcp,
 }
 
 /// Looks before the clock is first read, which takes as long as a short message.
@@ -49,6 +51,7 @@ impl Patience {
         self.is_spent = match self.pace {
             Pace::Eager => since.elapsed() >= EAGER_TIME,
             Pace::Crowded => self.looks >= CROWDED_YIELDS,
+            Pace::CrowdedTcp => true,
         };
         std::thread::yield_now();
         None

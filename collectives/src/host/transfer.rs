@@ -1,4 +1,4 @@
-//! Send and receive. Both ends tell what they called before any data moves.
+//! Send and receive. Both ends tell what they called ahead of the data.
 
 use super::channel::{Channel, Step};
 use crate::Error;
@@ -17,12 +17,18 @@ pub(crate) fn transfer(
         into.copy_from_slice(outgoing.unwrap_or_default());
         return Ok(());
     }
-    for (partner, header) in [(to, send), (from, receive)] {
-        channel.step(Step { to: partner, header, ..Step::default() })?;
+    let hear = |from, expected| Step { from, expected, ..Step::default() };
+    let data = Step { to, outgoing, from, into, ..Step::default() };
+    for (partner, told) in [(to, send), (from, receive)] {
+        channel.step(Step { to: partner, told, ..Step::default() })?;
+    }
+    if to.is_some() && from.is_some() && to != from {
+        // Either partner may come only once the other has been served.
+        channel.step(Step { expected: receive, ..data })?;
+        return channel.step(hear(to, send));
     }
     // A rank that is both partners has told its send first, which this rank's receive must fit.
-    for (partner, header) in [(from, receive), (to, send)] {
-        channel.step(Step { from: partner, header, ..Step::default() })?;
-    }
-    channel.step(Step { to, outgoing, from, into, ..Step::default() })
+    channel.step(hear(from, receive))?;
+    channel.step(hear(to, send))?;
+    channel.step(data)
 }

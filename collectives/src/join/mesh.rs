@@ -208,8 +208,7 @@ impl Builder<'_> {
                 .transport
                 .is_none_or(|wanted| wanted == transport || wanted == Transport::Nccl)
         };
-        let unreachable =
-            |problem: String| Error::host("reach another rank")(format!("rank {rank} {problem}"));
+        let unreachable = |problem: String| Error::Unreachable { rank, problem };
         let local = address.local.as_ref().filter(|_| allows(Transport::Shm));
         match (local.map(|name| door::dial_local(name, self.deadline())), address.tcp.filter(|_| allows(Transport::Tcp))) {
             (Some(Ok(socket)), _) => Ok((socket, Transport::Shm)),
@@ -217,15 +216,15 @@ impl Builder<'_> {
             (_, Some(tcp)) => match route::dial_rank(tcp, &self.options.venue, self.deadline()) {
                 Ok(socket) => Ok((socket, Transport::Tcp)),
                 Err(error) => Err(unreachable(format!(
-                    "at {tcp}: {error}; it has exited, a firewall is in the way, or it needs {} set to an \
+                    "{tcp}: {error}; it has exited, a firewall is in the way, or it needs {} set to an \
                      address that the others can reach",
                     env::ADDRESS
                 ))),
             },
             (Some(Err(_)), None) => Err(unreachable(
-                "has exited, or is on another host or in another network namespace, where shared memory cannot reach".into(),
+                "it has exited, or is on another host or in another network namespace, where shared memory cannot reach".into(),
             )),
-            (None, None) => Err(unreachable("asked for another transport; ask for the same on every rank".into())),
+            (None, None) => Err(unreachable("it asked for another transport; ask for the same on every rank".into())),
         }
     }
 
@@ -242,6 +241,6 @@ fn lost(rank: usize, error: &io::Error) -> Error {
     match error.kind() {
         ErrorKind::TimedOut | ErrorKind::WouldBlock => Error::RankStalled { rank },
         ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => Error::RankGone { rank },
-        _ => Error::host("reach another rank")(format!("rank {rank}: {error}")),
+        _ => Error::Unreachable { rank, problem: error.to_string() },
     }
 }

@@ -14,11 +14,11 @@ use std::time::Instant;
 
 use super::Context;
 use super::operation::Operation;
-use super::partial::Partial;
-use crate::post::TICK;
-use crate::reduce::Reducer;
+use super::partial::{self, Partial};
+use crate::post::{Stopwatch, TICK};
+
 use crate::tensor::Place;
-use crate::{Element, Error, ReduceOp, Tensor};
+use crate::{DataType, Element, Error, ReduceOp, Tensor};
 
 const MAX_TASKS: usize = 1 << 16;
 const QUEUE_BYTES: usize = 1 << 20;
@@ -103,8 +103,8 @@ impl Context {
         let ((queue, events), (report, combined)) = (mpsc::sync_channel(capacity), mpsc::channel());
         let unfinished = Mutex::new(numbers.clone().collect());
         let local = Arc::new(Local { events: AtomicU64::new(0), unfinished });
-        let shared = Arc::clone(&local);
-        let work = move || report.send(combine(Reducer { data_type, op }, &events, &shared));
+        let (shared, pulse) = (Arc::clone(&local), operation.pulse());
+        let work = move || report.send(combine(data_type, op, &events, &shared, pulse));
         let thread = std::thread::Builder::new().name("tightknit-batch".into()).spawn(work);
         thread.map_err(Error::host("start the batch's thread"))?;
         let sources = numbers.map(|number| Source {
@@ -120,14 +120,24 @@ impl Context {
 }
 
 /// Runs until every source is gone.
-fn combine(reducer: Reducer, events: &Receiver<Event>, local: &Local) -> Result<Partial, usize> {
+fn combine(
+    data_type: DataType,
+    op: ReduceOp,
+    events: &Receiver<Event>,
+    local: &Local,
+    mut pulse: impl FnMut(),
+) -> Result<Partial, usize> {
+    let reducer = partial::reducer(data_type, op);
     let mut by_source = BTreeMap::<usize, Partial>::new();
     for event in events {
         local.events.fetch_add(1, Relaxed);
+        pulse();
         match event {
-            Event::Message(source, values) => {
-                by_source.entry(source).or_default().absorb(reducer, &values, 1)
-            }
+            Event::Message(source, values) => by_source.entry(source).or_default().absorb(
+                reducer,
+                &partial::widened(data_type, values),
+                1,
+            ),
             Event::Finished(source) => {
                 _ = local.unfinished.lock().unwrap_or_else(PoisonError::into_inner).remove(&source)
             }
@@ -146,9 +156,9 @@ impl<T: Element> Batch<T> {
     /// its number and the result. The result is empty if no source sent anything.
     pub fn results(self) -> Result<Vec<(usize, Vec<T>)>, Error> {
         let Self { context, operation, plan, .. } = &self;
-        let reducer = Reducer { data_type: T::DATA_TYPE, op: plan.op };
+        let reducer = partial::reducer(T::DATA_TYPE, plan.op);
         let read = |bytes| {
-            Partial::from_bytes(bytes, plan.len * size_of::<T>())
+            Partial::from_bytes(bytes, plan.len * reducer.data_type.bytes())
                 .ok_or_else(|| operation.garbled(0))
         };
         let merge = |own, theirs| {
@@ -159,14 +169,16 @@ impl<T: Element> Batch<T> {
         let mut whole =
             read(context.up_and_down(operation, self.local_part()?.into_bytes(), merge)?)?;
         reducer.finish(&mut whole.values, whole.messages);
+        let result: Vec<T> =
+            bytemuck::pod_collect_to_vec(&partial::narrowed(T::DATA_TYPE, whole.values));
         let targets = (context.post.rank..plan.targets).step_by(context.post.size);
-        Ok(targets.map(|target| (target, bytemuck::pod_collect_to_vec(&whole.values))).collect())
+        Ok(targets.map(|target| (target, result.clone())).collect())
     }
 
     fn local_part(&self) -> Result<Partial, Error> {
         let post = &self.operation.post;
         let give_up = |problem: String| Err(post.fail(Error::host("finish the batch")(problem)));
-        let (mut events, mut since) = (0, Instant::now());
+        let (mut events, mut silence) = (0, Stopwatch::since(Instant::now()));
         loop {
             self.operation.check()?;
             match self.combined.recv_timeout(TICK) {
@@ -182,7 +194,7 @@ impl<T: Element> Batch<T> {
                 Err(RecvTimeoutError::Timeout) => post.check_interrupt()?,
             }
             if std::mem::replace(&mut events, self.local.events.load(Relaxed)) != events {
-                since = Instant::now();
+                silence = Stopwatch::since(Instant::now());
             }
             let silent = self
                 .local
@@ -191,7 +203,7 @@ impl<T: Element> Batch<T> {
                 .unwrap_or_else(PoisonError::into_inner)
                 .first()
                 .copied();
-            if let Some(source) = silent.filter(|_| since.elapsed() >= post.timeout()) {
+            if let Some(source) = silent.filter(|_| silence.tick() >= post.timeout()) {
                 return give_up(format!(
                     "source {source} has neither sent nor finished for {:?}",
                     post.timeout()

@@ -1,7 +1,7 @@
 //! One keyed operation in flight: whole messages between two ranks, and along a tree.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
@@ -9,6 +9,8 @@ use super::decode;
 use crate::Error;
 use crate::post::{Key, PIECE_BYTES, Piece, Post, Verdict};
 use crate::tree::Branch;
+
+const LONGEST_PULSE: Duration = Duration::from_secs(10);
 
 pub(super) struct Operation {
     pub post: Arc<Post>,
@@ -78,6 +80,18 @@ impl Operation {
 
     pub fn garbled(&self, sender: usize) -> Error {
         self.post.declare(Verdict::Garbled(sender), &self.call)
+    }
+
+    /// Gives a pulse that tells the other ranks, a few times a timeout, that this one is still at work.
+    pub fn pulse(&self) -> impl FnMut() + Send + use<> {
+        let (post, call, mut last) = (Arc::clone(&self.post), self.call.clone(), Instant::now());
+        let interval = (post.timeout() / 4).min(LONGEST_PULSE);
+        move || {
+            if last.elapsed() >= interval {
+                last = Instant::now();
+                post.tell_at_work(&call);
+            }
+        }
     }
 
     pub fn check(&self) -> Result<(), Error> {

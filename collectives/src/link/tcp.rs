@@ -10,7 +10,11 @@ use crate::Error;
 
 /// The most that one call sends, so that receiving gets its turn while the data is in the cache.
 const SEND_BYTES: usize = 1 << 20;
-const SMALLEST_BUFFER_BYTES: usize = 4 << 10;
+const PAGE_BYTES: usize = 4 << 10;
+/// Where in a page data is received. AMD's Zen 3 copies 15 times more slowly from the start of one
+/// page to just past the start of another, which is where an allocator puts a buffer.
+const MID_PAGE: usize = 2112;
+const SMALLEST_BUFFER_BYTES: usize = 2 * PAGE_BYTES;
 const LARGEST_BUFFER_BYTES: usize = 256 << 10;
 
 pub(crate) struct TcpLink {
@@ -23,6 +27,12 @@ pub(crate) struct TcpLink {
 impl TcpLink {
     pub fn new(socket: Socket) -> Result<Self, Error> {
         socket.set_tcp_nodelay(true).map_err(Error::host("set up a socket"))?;
+        let [own, peer] = [socket.local_addr(), socket.peer_addr()]
+            .map(|address| Some(address.ok()?.as_socket()?.ip()));
+        if own == peer || peer.is_some_and(|peer| peer.is_loopback()) {
+            // Within a host nothing congests, and the pacing of BBR only costs time.
+            let _ = socket.set_tcp_congestion(b"reno");
+        }
         Ok(Self { socket, buffer: Vec::new(), arrived: 0..0 })
     }
 
@@ -38,8 +48,9 @@ impl TcpLink {
                     (2 * self.buffer.len()).clamp(SMALLEST_BUFFER_BYTES, LARGEST_BUFFER_BYTES);
                 self.buffer.resize(len, 0);
             }
-            self.buffer.copy_within(self.arrived.clone(), 0);
-            self.arrived = 0..self.arrived.len();
+            let start = MID_PAGE.wrapping_sub(self.buffer.as_ptr().addr()) % PAGE_BYTES;
+            self.buffer.copy_within(self.arrived.clone(), start);
+            self.arrived = start..start + self.arrived.len();
             self.arrived.end += moved((&*self.socket).read(&mut self.buffer[self.arrived.end..]))?;
         }
         Ok(&self.buffer[self.arrived.clone()])

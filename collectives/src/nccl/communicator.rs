@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use super::cuda::Device;
@@ -14,7 +14,7 @@ use crate::post::Post;
 use crate::{Error, Nccl, NcclId};
 
 /// How long an abort waits for a call in progress.
-const CALL_GRACE: Duration = Duration::from_millis(500);
+const CALL_GRACE: Duration = Duration::from_secs(1);
 
 pub(super) struct Communicator {
     pub nccl: &'static Nccl,
@@ -26,13 +26,18 @@ pub(super) struct Communicator {
 
 impl Communicator {
     /// Starts without blocking, so that the wait can be watched. A non-blocking communicator starts
-    /// a thread for every later call, though, so where NCCL can (2.18 on), a blocking one is split off.
+    /// a thread for every later call, though. So where NCCL can revoke, and thus free a call that is
+    /// blocked, a blocking one is split off.
     pub fn start(
         id: &NcclId,
         ordinal: usize,
         post: &Post,
         agree: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Arc<Self>, Error> {
+        if std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|flag| flag == "1") {
+            let problem = "is 1, with which NCCL could hang past every deadline; unset it".into();
+            return Err(Error::Environment { variable: "NCCL_COMM_BLOCKING", problem });
+        }
         let (nccl, device) = (Nccl::load()?, Arc::new(Device::open(ordinal)?));
         let _current = device.enter()?;
         let empty = || {
@@ -55,7 +60,12 @@ impl Communicator {
         await_start("ncclCommInitRankConfig", unsafe {
             (nccl.init_rank)(first.handle.as_ptr(), size, *id, rank, &mut Config::new(false))
         })?;
-        let Some(split) = nccl.split else { return Ok(first) };
+        // A child that shares its parent's resources would be aborted with it.
+        let shares =
+            std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|flag| flag != "0");
+        let Some(split) = nccl.split.filter(|_| nccl.revoke.is_some() && !shares) else {
+            return Ok(first);
+        };
         // SAFETY: the first has started; NCCL copies the config, and writes the new handle atomically
         // before the first has settled or been aborted.
         await_start("ncclCommSplit", unsafe {
@@ -105,17 +115,34 @@ impl Communicator {
 
     /// Ends all work, which lets the streams go on. Unlike destroying, it needs no peer.
     pub fn abort(&self) {
-        let (handle, since) = (self.handle.swap(null_mut(), SeqCst), Instant::now());
+        let handle = self.handle.swap(null_mut(), SeqCst);
         if handle.is_null() {
             return;
         }
-        while self.in_use.try_lock().is_err() && since.elapsed() < CALL_GRACE {
+        let _current = self.device.enter();
+        if !self.is_left_within(CALL_GRACE / 10)
+            && let Some(revoke) = self.nccl.revoke
+        {
+            // SAFETY: the handle is live. Revoking ends what is in flight, and frees nothing.
+            unsafe { revoke(handle, 0) };
+        }
+        if !self.is_left_within(CALL_GRACE) {
+            tracing::error!("a call does not come back from NCCL; aborting it may crash this rank");
+        }
+        // SAFETY: no call starts on the handle after the swap, and the last has come back. If it has
+        // not, NCCL gives no guarantee, but the only other course is to hang for ever.
+        unsafe { (self.nccl.abort)(handle) };
+    }
+
+    fn is_left_within(&self, patience: Duration) -> bool {
+        let since = Instant::now();
+        while matches!(self.in_use.try_lock(), Err(TryLockError::WouldBlock)) {
+            if since.elapsed() >= patience {
+                return false;
+            }
             std::thread::sleep(Duration::from_millis(1));
         }
-        let _current = self.device.enter();
-        // SAFETY: no call starts on the handle after the swap. One that is still inside NCCL is
-        // blocked on a peer, and an abort from another thread is NCCL's only way to free it.
-        unsafe { (self.nccl.abort)(handle) };
+        true
     }
 
     fn is_settled(&self, call: &'static str, handle: Comm) -> Result<bool, Error> {

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::ptr::null;
 use std::sync::{Arc, OnceLock};
 
+use super::watch::Deadline;
 use super::{function, load_forever, text};
 use crate::Error;
 use crate::link::Lineage;
@@ -223,16 +224,20 @@ pub(crate) struct GpuMemory {
     device: Arc<Device>,
     address: DevicePointer,
     bytes: usize,
+    deadline: Deadline,
 }
 
 impl GpuMemory {
-    pub(super) fn new(device: &Arc<Device>, bytes: usize) -> Result<Self, Error> {
+    pub(super) fn new(
+        device: &Arc<Device>,
+        bytes: usize,
+        deadline: Deadline,
+    ) -> Result<Self, Error> {
         let (_current, mut address) = (device.enter()?, 0);
         // SAFETY: the driver writes one address. It refuses a size of 0.
-        device
-            .cuda
-            .check("cuMemAlloc", unsafe { (device.cuda.allocate)(&mut address, bytes.max(1)) })?;
-        Ok(Self { device: Arc::clone(device), address, bytes })
+        let status = unsafe { (device.cuda.allocate)(&mut address, bytes.max(1)) };
+        device.cuda.check("cuMemAlloc", status)?;
+        Ok(Self { device: Arc::clone(device), address, bytes, deadline })
     }
 
     pub fn span(&self) -> GpuSpan {
@@ -271,8 +276,7 @@ impl GpuMemory {
 impl Drop for GpuMemory {
     fn drop(&mut self) {
         let Ok(_current) = self.device.enter() else { return };
-        // If the work on it hangs, the clique's deadline aborts that.
-        let _ = self.device.synchronize(self.device.stream);
+        let _ = self.deadline.keep(|| self.device.synchronize(self.device.stream));
         // SAFETY: it is ours, and nothing is queued on it any more.
         unsafe { (self.device.cuda.free)(self.address) };
     }

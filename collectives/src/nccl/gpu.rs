@@ -51,7 +51,8 @@ impl Gpu {
 
     pub fn allocate(&self, bytes: usize) -> Result<GpuMemory, Error> {
         self.post.check(&"buffer")?;
-        GpuMemory::new(&self.communicator.device, bytes).map_err(|error| self.post.fail(error))
+        GpuMemory::new(&self.communicator.device, bytes, self.watch.deadline())
+            .map_err(|error| self.post.fail(error))
     }
 
     /// With no `input`, `output` is worked on in place. The lengths have been checked.

@@ -81,6 +81,7 @@ pub struct Nccl {
     pub(super) async_error: unsafe extern "C" fn(Comm, *mut Status) -> Status,
     pub(super) split:
         Option<unsafe extern "C" fn(Comm, c_int, c_int, *mut Comm, *mut Config) -> Status>,
+    pub(super) revoke: Option<unsafe extern "C" fn(Comm, c_int) -> Status>,
     pub(super) all_reduce: Exchange,
     pub(super) reduce: unsafe extern "C" fn(
         DevicePointer,
@@ -144,6 +145,7 @@ impl Nccl {
                     init_rank: function(library, "ncclCommInitRankConfig")?,
                     async_error: function(library, "ncclCommGetAsyncError")?,
                     split: function(library, "ncclCommSplit").ok(),
+                    revoke: function(library, "ncclCommRevoke").ok(),
                     all_reduce: function(library, "ncclAllReduce")?,
                     reduce: function(library, "ncclReduce")?,
                     broadcast: function(library, "ncclBroadcast")?,

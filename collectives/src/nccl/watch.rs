@@ -6,7 +6,7 @@
 
 use std::fmt::Display;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -38,6 +38,19 @@ pub(super) struct Watch {
     thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
+/// Puts a wait for the GPU under the watch, for what may outlive the clique.
+pub(super) struct Deadline(Weak<Shared>);
+
+impl Deadline {
+    /// Once the clique is gone, NCCL is aborted and holds nothing up.
+    pub fn keep(&self, wait: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
+        match self.0.upgrade() {
+            Some(shared) => shared.during(None, wait),
+            None => wait(),
+        }
+    }
+}
+
 struct Shared {
     post: Arc<Post>,
     communicator: Arc<Communicator>,
@@ -57,29 +70,22 @@ impl Watch {
         })
     }
 
-    /// Does `work`, which makes `calls`, under the deadline.
     #[inline]
     pub fn during(
         &self,
         calls: impl IntoIterator<Item = Call>,
         work: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut log = self.shared.log();
-        for call in calls {
-            log.untold.push(call);
-            log.last = Some(call);
-            log.collectives += u64::from(call.partner().is_none());
-        }
-        (log.made, log.is_inside, log.is_busy) = (log.made + 1, true, true);
-        drop(log);
-        let outcome = work();
-        self.shared.log().is_inside = false;
-        outcome.map_err(|error| self.shared.post.fail_unless_explained(error, &self.last_call()))
+        self.shared.during(calls, work)
+    }
+
+    pub fn deadline(&self) -> Deadline {
+        Deadline(Arc::downgrade(&self.shared))
     }
 
     /// Waits until `is_idle` holds and the ranks that this one checks have made the same calls.
     pub fn until_idle(&self, is_idle: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
-        let (post, call) = (&self.shared.post, self.last_call());
+        let (post, call) = (&self.shared.post, self.shared.last_call());
         post.check(&call)?;
         self.shared.tell();
         let is_done = || Ok(is_idle()? && post.audit(Duration::ZERO, true));
@@ -97,10 +103,6 @@ impl Watch {
     pub fn tell(&self) {
         self.shared.tell();
     }
-
-    fn last_call(&self) -> Call {
-        self.shared.log().last.unwrap_or(Call::JOIN)
-    }
 }
 
 impl Drop for Watch {
@@ -113,6 +115,30 @@ impl Drop for Watch {
 }
 
 impl Shared {
+    /// Does `work`, which makes `calls`, under the deadline.
+    #[inline]
+    fn during(
+        &self,
+        calls: impl IntoIterator<Item = Call>,
+        work: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut log = self.log();
+        for call in calls {
+            log.untold.push(call);
+            log.last = Some(call);
+            log.collectives += u64::from(call.partner().is_none());
+        }
+        (log.made, log.is_inside, log.is_busy) = (log.made + 1, true, true);
+        drop(log);
+        let outcome = work();
+        self.log().is_inside = false;
+        outcome.map_err(|error| self.post.fail_unless_explained(error, &self.last_call()))
+    }
+
+    fn last_call(&self) -> Call {
+        self.log().last.unwrap_or(Call::JOIN)
+    }
+
     fn watch(&self, dropped: &mpsc::Receiver<()>) {
         let (mut last_round, mut last_made, mut stuck) = (Instant::now(), 0, Duration::ZERO);
         while !self.post.has_failed()

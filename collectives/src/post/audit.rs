@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::inquiry::Wait;
 use super::peer::Frame;
 use super::state::State;
-use super::{NEWS_TIME, Post, Verdict};
+use super::{NEWS_TIME, Post, TICK, Verdict};
 
 use crate::tensor::Call;
 
@@ -145,6 +145,12 @@ impl Post {
     /// their GPUs may still be taking data from this one's.
     pub fn linger(&self) {
         self.change(|state| state.send_to_all(&Frame::NoMoreCalls));
+        // One that has yet to make a call may need this end to be there for it. The watch times that out.
+        let is_awaited = |state: &mut State| {
+            state.verdict.is_none() && state.peers.iter().any(|peer| !peer.ledger.own.is_empty())
+        };
+        while self.check_interrupt().is_ok() && is_awaited(&mut self.wait_while(TICK, is_awaited)) {
+        }
         let at_work = |state: &mut State| {
             state.verdict.is_none()
                 && state.peers.iter().any(|peer| peer.is_here() && !peer.ledger.is_closed)

@@ -15,7 +15,7 @@ mod vigil;
 pub(crate) use audit::Progress;
 pub(crate) use mail::{Key, PIECE_BYTES, Piece};
 pub(crate) use verdict::Verdict;
-pub(crate) use vigil::{Interrupt, TICK, Vigil};
+pub(crate) use vigil::{Interrupt, Stopwatch, TICK, Vigil};
 
 use std::fmt::Display;
 use std::io;
@@ -37,6 +37,7 @@ use state::State;
 const FAREWELL_TIME: Duration = Duration::from_secs(10);
 /// How long the news of a failure may lag behind its effects.
 const NEWS_TIME: Duration = Duration::from_millis(500);
+const HEAD_START: Duration = Duration::from_millis(250);
 const WAKER: Token = Token(usize::MAX);
 
 pub(crate) struct Post {
@@ -173,6 +174,11 @@ impl Post {
     pub fn leave(&self) {
         if self.lineage.is_forked() {
             return;
+        }
+        // A launcher takes the first rank to exit for the cause, so the culprit gets a head start.
+        if matches!(self.lock().verdict, Some(Verdict::Gone(rank) | Verdict::Failed(rank)) if rank != self.rank)
+        {
+            std::thread::sleep(HEAD_START);
         }
         let patience = if self.has_failed() { NEWS_TIME } else { FAREWELL_TIME };
         self.change(|state| state.send_to_all(&Frame::Goodbye));

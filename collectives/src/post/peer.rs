@@ -23,6 +23,8 @@ pub(super) enum Frame {
     /// What the sender has called on its GPU since the last such frame.
     Calls(Vec<Call>),
     NoMoreCalls,
+    /// The sender's part in this call is still moving.
+    AtWork(String),
     Probe,
     Report(Report),
     Verdict(Verdict),

@@ -23,6 +23,8 @@ pub(super) struct State {
     pub first_crash: Option<usize>,
     /// This rank's long waits, by a number of their own.
     pub waits: BTreeMap<u64, Wait>,
+    /// Those whose time starts afresh.
+    pub renewed: BTreeSet<u64>,
     pub in_flight: HashSet<Key>,
     pub progress: Progress,
     pub closed: bool,
@@ -39,6 +41,7 @@ impl State {
             told: None,
             first_crash: None,
             waits: BTreeMap::new(),
+            renewed: BTreeSet::new(),
             in_flight: HashSet::new(),
             progress: Progress::default(),
             closed: false,
@@ -106,6 +109,14 @@ impl State {
             Frame::Unwant(key) => peer.mailbox.handle_unwant(&key),
             Frame::Calls(calls) => peer.ledger.handle_calls(calls),
             Frame::NoMoreCalls => peer.ledger.is_closed = true,
+            Frame::AtWork(call) => {
+                self.renewed.extend(
+                    self.waits
+                        .iter()
+                        .filter(|(_, wait)| wait.call == call)
+                        .map(|(&number, _)| number),
+                );
+            }
             Frame::Probe => {
                 let report = Report::new(self.waits.values(), self.progress);
                 self.send(from, &Frame::Report(report));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::inquiry::Wait;
+use super::peer::Frame;
 use super::state::State;
 use super::{NEWS_TIME, Post, Verdict};
 use crate::Error;
@@ -17,13 +18,31 @@ const LONGEST_TICK: Duration = Duration::from_secs(1);
 /// Asked during long waits whether the program wants to give up.
 pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
+/// Counts time, less that in which this process was suspended.
+pub(crate) struct Stopwatch {
+    counted: Duration,
+    last_tick: Instant,
+}
+
+impl Stopwatch {
+    pub fn since(start: Instant) -> Self {
+        Self { counted: Duration::ZERO, last_tick: start }
+    }
+
+    /// The time so far. It must be read about once a `TICK`.
+    pub fn tick(&mut self) -> Duration {
+        self.counted +=
+            std::mem::replace(&mut self.last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
+        self.counted
+    }
+}
+
 /// While it lives, a rank that asks is told what this one waits for.
 pub(crate) struct Vigil<'a> {
     post: &'a Post,
     number: u64,
     wait: Wait,
-    waited: Duration,
-    last_tick: Instant,
+    waited: Stopwatch,
 }
 
 impl<'a> Vigil<'a> {
@@ -33,21 +52,23 @@ impl<'a> Vigil<'a> {
         let mut state = post.lock();
         let number = state.waits.last_key_value().map_or(0, |(last, _)| last + 1);
         state.waits.insert(number, wait.clone());
-        Self { post, number, wait, waited: Duration::ZERO, last_tick: since }
+        Self { post, number, wait, waited: Stopwatch::since(since) }
     }
 
     /// Due about once a `TICK`. An error means that the wait, and the clique, are over.
     pub fn tick(&mut self) -> Result<(), Error> {
-        let (post, now) = (self.post, Instant::now());
-        self.waited += (now - self.last_tick).min(LONGEST_TICK);
-        self.last_tick = now;
+        let post = self.post;
+        if post.lock().renewed.remove(&self.number) {
+            self.waited = Stopwatch::since(Instant::now());
+        }
+        let waited = self.waited.tick();
         post.check_interrupt()?;
         post.check(&self.wait.call)?;
         let State { first_crash, timeout, .. } = *post.lock();
         let verdict = match first_crash {
             // A rank may exit without a goodbye while slower ones finish the last operation.
-            Some(rank) if self.waited >= NEWS_TIME => Verdict::Gone(rank),
-            _ if self.waited >= timeout => post.inquire(&self.wait),
+            Some(rank) if waited >= NEWS_TIME => Verdict::Gone(rank),
+            _ if waited >= timeout => post.inquire(&self.wait),
             _ => return Ok(()),
         };
         Err(post.declare(verdict, &self.wait.call))
@@ -56,11 +77,18 @@ impl<'a> Vigil<'a> {
 
 impl Drop for Vigil<'_> {
     fn drop(&mut self) {
-        self.post.lock().waits.remove(&self.number);
+        let mut state = self.post.lock();
+        state.waits.remove(&self.number);
+        state.renewed.remove(&self.number);
     }
 }
 
 impl Post {
+    /// Keeps the other ranks' waits in `call` from timing out.
+    pub fn tell_at_work(&self, call: &str) {
+        self.change(|state| state.send_to_all(&Frame::AtWork(call.into())));
+    }
+
     pub fn check_interrupt(&self) -> Result<(), Error> {
         match &self.interrupt {
             Some(interrupt) if interrupt() => Err(self.fail(Error::Interrupted)),
