@@ -174,6 +174,13 @@ fn with_rank_0_as_host_the_absent_and_the_duplicate_are_named() {
     eventually(|| join(2, 100).to_string().ends_with(": rank 3 did not join"));
     assert!(join(1, 10_000).to_string().contains("another process is joining as rank 1"));
     assert!(join(0, 100).to_string().contains("stop the other rank 0"));
+
+    // Rank 0 gives up first, and takes the rendezvous with it.
+    let meeting = Meeting::new(3, Transport::Shm);
+    let join = |rank| {
+        Clique::join(&meeting.options(rank).with_timeout(Duration::from_secs(2 + rank as u64 / 2)))
+    };
+    assert_eq!(on_threads([0, 2], |rank| join(rank).unwrap_err().culprit()), [Some(1); 2]);
 }
 
 #[test]

@@ -152,7 +152,7 @@ fn one_failure_stops_all_and_gives_its_code() {
         .failed(139, "rank 5 on GPU");
     machine.run("--gpus 1", "kill -40 $$").failed(168, "rank 0 on GPU");
     // The others fail too, for want of it.
-    let leaves = "[ $RANK = 2 ] || exec \"$0\" rank --sweep; \"$0\" rank; exit 3";
+    let leaves = "[ $RANK = 2 ] || exec \"$0\" rank --sweep; \"$0\" rank; sleep 1; exit 3";
     machine.run("--gpus 3", leaves).failed(3, "rank 2 on GPU");
 }
 
@@ -174,6 +174,28 @@ fn a_signal_reaches_the_ranks_and_they_decide_the_code() {
         );
         assert!(are_gone(&processes));
     }
+}
+
+#[test]
+fn ranks_save_their_work_although_the_same_ctrl_c_ends_the_reader() {
+    let machine = Machine::new();
+    let script = "trap 'seq 99999; seq 99999 && touch saved; exit' INT; touch ready; while :; do sleep 0.1; done";
+    let mut job = machine
+        .command("--gpus 1", script)
+        .stdout(std::process::Stdio::piped())
+        .stderr(std::process::Stdio::null())
+        .spawn()
+        .unwrap();
+    eventually(|| machine.path("ready").exists());
+    drop(job.stdout.take());
+    nix::sys::signal::kill(nix::unistd::Pid::from_raw(job.id() as i32), Signal::SIGINT).unwrap();
+    job.wait().unwrap();
+    assert!(machine.path("saved").exists());
+}
+
+#[test]
+fn a_job_can_start_a_clique_of_its_own() {
+    Machine::new().run("--gpus 1", "\"$0\" bench barrier --ranks 3 --iterations 1").succeeded();
 }
 
 #[test]

@@ -33,6 +33,15 @@ pub const ADDRESS: &str = "TIGHTKNIT_ADDRESS";
 /// The CUDA ordinal of this rank's GPU, where that is not its local index.
 pub const CUDA_DEVICE: &str = "TIGHTKNIT_CUDA_DEVICE";
 
+/// Marks every process of one `tightknit run`.
+pub const RUN_ID: &str = "TIGHTKNIT_RUN_ID";
+
+/// The abstract Unix socket at which that run's launcher hears which rank a clique has lost, as a
+/// datagram of its number. The rank that fails first is often not the first to exit.
+pub fn launcher_socket(run_id: &str) -> String {
+    format!("tightknit/run/{run_id}")
+}
+
 /// The variables that list one item for each local index.
 pub const BY_LOCAL_INDEX: &[&str] = &[GPUS, RANKS, CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES];
 

@@ -47,7 +47,7 @@ impl Clique {
     fn form(options: JoinOptions, root_host: Option<RootHost>) -> Result<Self, Error> {
         let Formed { generation, nccl_id, mesh } = join::form(&options)?;
         let (rank, Mesh { cards, lanes: [tensor_links, post_links] }) = (options.rank, mesh);
-        let post = Post::start(rank, post_links, options.timeout, options.interrupt.clone())?;
+        let post = Post::start(&options, post_links)?;
         let mut clique = Self {
             gpu: None,
             lane: Lane::new(tensor_links, Arc::clone(&post), join::pace(rank, &cards)),

@@ -22,9 +22,10 @@ pub enum Error {
     #[error("cannot join the clique: {reason}")]
     #[non_exhaustive]
     Refused { code: String, reason: String },
-    #[error("no answer from rank 0 at {address}: {cause}")]
+    /// Rank 0 also stops answering when it gives up on the `missing`.
+    #[error("no answer from rank 0 at {address}: {cause}{}", last_missing(.missing))]
     #[non_exhaustive]
-    NoRoot { address: String, cause: String },
+    NoRoot { address: String, cause: String, missing: Vec<usize> },
     #[error("the clique did not form within {timeout:?}: {} did not join", ranks(.missing))]
     #[non_exhaustive]
     Missing { missing: Vec<usize>, timeout: Duration },
@@ -86,7 +87,7 @@ impl Error {
             | Self::Mismatch { rank, .. }
             | Self::Unreachable { rank, .. } => Some(rank),
             Self::Missing { ref missing, .. } => missing.first().copied(),
-            Self::NoRoot { .. } => Some(0),
+            Self::NoRoot { ref missing, .. } => missing.first().copied().or(Some(0)),
             _ => None,
         }
     }
@@ -106,7 +107,15 @@ pub(crate) fn check_rank(role: &str, rank: usize, size: usize) -> Result<(), Err
     Err(Error::Argument(format!("the {role} is {rank}; it must be a rank from 0 to {}", size - 1)))
 }
 
-pub(crate) fn ranks(ranks: &[usize]) -> String {
+fn last_missing(missing: &[usize]) -> String {
+    if missing.is_empty() {
+        String::new()
+    } else {
+        format!("; when it last answered, {} had not joined", ranks(missing))
+    }
+}
+
+fn ranks(ranks: &[usize]) -> String {
     let named = ranks.iter().take(MAX_NAMED_RANKS).map(|rank| format!("rank {rank}"));
     let more = ranks.len().saturating_sub(MAX_NAMED_RANKS);
     named.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")

@@ -14,7 +14,7 @@ use crate::output::{self, counted};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "Each rank gets torchrun's variables and those of its clique. The exit code is that of the first rank to fail."
+    after_help = "Each rank gets torchrun's variables and those of its clique. The exit code is that of the rank that failed."
 )]
 pub struct Args {
     /// How many GPUs each container has; a process starts for each

@@ -52,6 +52,9 @@ def test_torch_tensors_and_views_change_where_they_lie(ranks):
     clique.allreduce(torch.empty(0))
     with pytest.raises(ValueError, match="contiguous"):
         clique.allreduce(torch.ones(2, 2).t())
+    clique.allreduce((loss := weight.exp()).detach())
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
     """
     ranks(2, script)
 
@@ -97,6 +100,8 @@ def test_bad_arguments_say_why_and_the_clique_goes_on(ranks):
         (ValueError, "one of sum, product", lambda: clique.allreduce(data, "mean")),
         (ValueError, "root", lambda: clique.broadcast(data, root=-1)),
         (ValueError, "needs 4", lambda: clique.allreduce(data, out=np.ones(5))),
+        (TypeError, "single dict", lambda: clique.context().allgather("a", {"loss": 1})),
+        (ValueError, "also needs `name`", lambda: tightknit.join(service="http://127.0.0.1:1")),
         (ValueError, "timeout", lambda: clique.set_timeout(float("nan"))),
     ]:
         with pytest.raises(kind, match=cause):

@@ -1,6 +1,7 @@
 //! A job on this machine, from its allocation to its release.
 
-use std::io::{self, IsTerminal};
+use std::io;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,8 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use signal_hook::iterator::Signals;
-use tightknit_client::{self as wire, AllocationRequest, Client, Container};
+use tightknit_client::{self as wire, AllocationRequest, Client, Container, env};
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
@@ -17,9 +17,9 @@ use super::local::{self, Lock};
 use super::process::{Process, with_grant};
 use super::random_token;
 use super::relay::{Sink, relay};
-use super::remains::{Guard, RUN_ID, Remains, persist};
+use super::remains::{Guard, Remains, persist};
 use super::seats::{Seat, seats};
-use super::supervise::{Ending, ROUND, catch_signals, ending_signal, supervise};
+use super::supervise::{Ending, Inbox, ROUND, supervise};
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
 
@@ -87,18 +87,17 @@ impl Job {
         guard: Command,
         granted: impl FnOnce(&Container),
     ) -> Result<Ending, JobError> {
-        let (mut signals, mut relays) =
-            (catch_signals().map_err(JobError::host("catch signals"))?, Relays::default());
+        let run_id = random_token().map_err(JobError::host("get random bytes"))?;
+        let mut inbox = Inbox::open(&run_id).map_err(JobError::host("catch signals"))?;
         let mut guard = Guard::start(guard).map_err(JobError::host("start the job's guard"))?;
-        let mut remains = Remains {
-            run_id: random_token().map_err(JobError::host("get random bytes"))?,
-            ..Remains::default()
-        };
+        let mut remains = Remains { run_id, ..Remains::default() };
+        let mut relays =
+            Relays { was_told_to_end: Arc::clone(&inbox.was_told_to_end), ..Relays::default() };
         let (mut ranks, mut _locks) = (Vec::new(), Vec::new());
         let outcome = (|| {
             let container;
             (container, _locks) = self.allocate(&mut remains, &mut guard)?;
-            if let Some(signal) = ending_signal(&mut signals) {
+            if let Some(signal) = inbox.ending_signal() {
                 return Ok(Ending::Interrupted(signal));
             }
             granted(&container);
@@ -117,15 +116,15 @@ impl Job {
                     .expect("they were asked for");
                 ranks.push((seat.gpu, process));
                 let [to_stdout, to_stderr] = [&sinks; 2].map(Arc::clone);
-                relays.start(move |has_ended| relay(rank, stdout, &to_stdout.0, has_ended))?;
-                relays.start(move |has_ended| relay(rank, stderr, &to_stderr.1, has_ended))?;
+                relays.start(move |ended, told| relay(rank, stdout, &to_stdout.0, ended, told))?;
+                relays.start(move |ended, told| relay(rank, stderr, &to_stderr.1, ended, told))?;
             }
-            supervise(&ranks, &mut signals, self.grace.map(|grace| grace.min(MAX_GRACE)))
+            supervise(&ranks, &mut inbox, self.grace.map(|grace| grace.min(MAX_GRACE)))
                 .map_err(JobError::host("watch the ranks"))
         })();
-        let cleared = remains.clear();
+        let cleared = remains.clear(|| inbox.ending_signal().is_some());
         drop((guard, ranks, _locks));
-        let relayed = relays.finish(&mut signals);
+        let relayed = relays.finish(&mut inbox);
         cleared.and(outcome).and_then(|ending| relayed.map(|()| ending))
     }
 
@@ -189,14 +188,17 @@ impl Job {
             _ => wire::Require::Nvlink,
         });
         // A service that is down is reported at once. Only a request that it may have granted is repeated.
-        let outcome = client
-            .allocations(None)
-            .and_then(|_| persist(&client, |client| client.allocate(&request, Some(key))));
+        client.allocations(None).map_err(|error| {
+            JobError::host("allocate")(format!(
+                "{error}; check that {url} is the service's URL, with no path"
+            ))
+        })?;
+        let outcome = persist(|| client.allocate(&request, Some(key)), || false);
         outcome.map_err(|error| match error {
             wire::Error::Refused(problem) if problem.status == 409 => JobError::NoFit(format!("on node {node}, {}", problem.detail)),
             wire::Error::Refused(problem) if problem.code == "not_found" => JobError::BadRequest(format!(
                 "the service has no node {node}; name this machine's with --node, or register it: \
-                 tightknit topo --format json | curl -T - {url}/v1/nodes/{node}"
+                 tightknit topo [FILE] --format json | curl -T - {url}/v1/nodes/{node}"
             )),
             wire::Error::Refused(problem) if problem.status == 422 => JobError::BadRequest(problem.detail),
             other => JobError::host("allocate")(other),
@@ -210,16 +212,20 @@ fn start(
     mut command: Command,
     run_id: &str,
 ) -> Result<Process, JobError> {
-    // Reading the terminal from outside its foreground group would stop the rank.
-    let stdin =
-        if rank == 0 && !io::stdin().is_terminal() { Stdio::inherit() } else { Stdio::null() };
+    let stdin = if rank == 0 { Stdio::inherit() } else { Stdio::null() };
     with_grant(&mut command, &seat.env)
-        .env(RUN_ID, run_id)
+        .env(env::RUN_ID, run_id)
         .stdin(stdin)
         .stdout(Stdio::piped())
         .stderr(Stdio::piped());
     Process::start(&mut command, seat.cpus).map_err(|error| {
-        JobError::BadRequest(format!("cannot run {:?}: {error}", command.get_program()))
+        let program = Path::new(command.get_program());
+        let hint = match error.kind() == io::ErrorKind::NotFound && program.is_file() {
+            true if program.components().count() == 1 => "; put ./ before a program in this folder",
+            true => "; the interpreter on its first line is missing",
+            false => "",
+        };
+        JobError::BadRequest(format!("cannot run {program:?}: {error}{hint}"))
     })
 }
 
@@ -227,24 +233,25 @@ fn start(
 struct Relays {
     threads: Vec<JoinHandle<io::Result<()>>>,
     job_has_ended: Arc<AtomicBool>,
+    was_told_to_end: Arc<AtomicBool>,
 }
 
 impl Relays {
     fn start(
         &mut self,
-        relay: impl FnOnce(&AtomicBool) -> io::Result<()> + Send + 'static,
+        relay: impl FnOnce(&AtomicBool, &AtomicBool) -> io::Result<()> + Send + 'static,
     ) -> Result<(), JobError> {
-        let has_ended = Arc::clone(&self.job_has_ended);
-        let thread = thread::Builder::new().spawn(move || relay(&has_ended));
+        let [has_ended, was_told] = [&self.job_has_ended, &self.was_told_to_end].map(Arc::clone);
+        let thread = thread::Builder::new().spawn(move || relay(&has_ended, &was_told));
         self.threads.push(thread.map_err(JobError::host("start a thread"))?);
         Ok(())
     }
 
     /// The GPUs are free by now, so a slow reader such as a pager may take its time.
-    fn finish(self, signals: &mut Signals) -> Result<(), JobError> {
+    fn finish(self, inbox: &mut Inbox) -> Result<(), JobError> {
         self.job_has_ended.store(true, Relaxed);
         while !self.threads.iter().all(JoinHandle::is_finished) {
-            if ending_signal(signals).is_some() {
+            if inbox.ending_signal().is_some() {
                 return Ok(());
             }
             thread::sleep(ROUND / 10);

@@ -1,4 +1,5 @@
-//! One rank's process, in a group of its own so that what it starts can be signalled with it.
+//! One rank's process, in a session of its own. What it starts can be signalled with it, and no
+//! terminal can stop it for asking a question.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,14 +9,20 @@ use std::process::{Child, Command, ExitStatus};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
-use nix::sys::signal::{Signal, killpg};
+use nix::sys::signal::{Signal, kill, killpg};
 
 use nix::unistd::Pid;
 use tightknit_client::env;
 
 /// What an outer grant or torchrun may have left, and would mislead the ranks.
-const INHERITED: [&str; 5] =
-    [env::ROOT, env::CLIQUE, env::SIMULATED, env::CUDA_DEVICE, "TORCHELASTIC_USE_AGENT_STORE"];
+const INHERITED: [&str; 6] = [
+    env::ROOT,
+    env::LINK_WEIGHTS,
+    env::CLIQUE,
+    env::SIMULATED,
+    env::CUDA_DEVICE,
+    "TORCHELASTIC_USE_AGENT_STORE",
+];
 
 pub(super) fn with_grant<'a>(
     command: &'a mut Command,
@@ -34,6 +41,7 @@ impl Process {
     pub fn start(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
         let parent = nix::unistd::getpid();
         let prepare = move || {
+            nix::unistd::setsid()?;
             // Running anywhere is better than not running.
             let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
@@ -44,8 +52,8 @@ impl Process {
                 Err(io::ErrorKind::Interrupted.into())
             }
         };
-        // SAFETY: between fork and exec the closure makes three system calls and allocates nothing.
-        unsafe { command.process_group(0).pre_exec(prepare) }.spawn().map(|child| Self { child })
+        // SAFETY: between fork and exec the closure makes four system calls and allocates nothing.
+        unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self { child })
     }
 
     pub fn group(&self) -> i32 {
@@ -54,6 +62,10 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         let _ = killpg(Pid::from_raw(self.group()), signal);
+    }
+
+    pub fn signal_alone(&self, signal: Signal) {
+        let _ = kill(Pid::from_raw(self.group()), signal);
     }
 
     /// How it ended, if it has. It is not reaped, so that no other process can get its number.

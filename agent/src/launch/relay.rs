@@ -47,12 +47,14 @@ impl<W: Write> Sink<W> {
     }
 }
 
-/// Runs until the pipe ends. If the sink fails it closes the pipe, as a reader that left would.
+/// Runs until the pipe ends. If the sink fails it closes the pipe, as a reader that left would. Not so
+/// once the job `was_told_to_end`: the same Ctrl-C ends `tee`, and the ranks must get to save their work.
 pub(super) fn relay(
     rank: usize,
     mut pipe: impl Read + AsFd,
     sink: &Mutex<Sink<impl Write>>,
     job_has_ended: &AtomicBool,
+    was_told_to_end: &AtomicBool,
 ) -> io::Result<()> {
     let sink = || sink.lock().unwrap_or_else(PoisonError::into_inner);
     let (mut held, mut chunk, mut bytes_after_end) = (Vec::new(), vec![0; 64 << 10], 0);
@@ -74,7 +76,10 @@ pub(super) fn relay(
                     }
                 },
             };
-        sink().write(rank, held.drain(..complete).as_slice())?;
+        let written = sink().write(rank, held.drain(..complete).as_slice());
+        if !was_told_to_end.load(Relaxed) {
+            written?;
+        }
     }
     let mut sink = sink();
     sink.write(rank, &held).and_then(|()| sink.end_line(rank))

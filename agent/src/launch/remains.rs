@@ -14,12 +14,11 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use tightknit_client::env::RUN_ID;
 use tightknit_client::{Client, Error as CallError};
 
 use super::JobError;
 
-/// Marks every process of a job, even one that left its rank's group.
-pub(super) const RUN_ID: &str = "TIGHTKNIT_RUN_ID";
 /// Freeing a large GPU context takes a killed process many seconds.
 const DYING_TIME: Duration = Duration::from_secs(120);
 /// Enough for the service to restart.
@@ -34,7 +33,8 @@ pub(super) struct Remains {
 }
 
 impl Remains {
-    pub fn clear(&self) -> Result<(), JobError> {
+    /// `give_up` is asked while the service does not answer.
+    pub fn clear(&self, give_up: impl FnMut() -> bool) -> Result<(), JobError> {
         let since = Instant::now();
         while let living @ [first, ..] = &self.processes()[..] {
             if since.elapsed() >= DYING_TIME {
@@ -47,7 +47,7 @@ impl Remains {
             std::thread::sleep(Duration::from_millis(10));
         }
         let Some((url, id)) = &self.allocation else { return Ok(()) };
-        match Client::new(url).and_then(|client| persist(&client, |client| client.release(id))) {
+        match Client::new(url).and_then(|client| persist(|| client.release(id), give_up)) {
             Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
             outcome => outcome.map_err(|error| {
                 JobError::host("release the GPUs")(format!(
@@ -86,19 +86,24 @@ impl Remains {
 
 /// Repeats a call that is safe to repeat, for as long as the service may be restarting.
 pub(super) fn persist<T>(
-    client: &Client,
-    call: impl Fn(&Client) -> Result<T, CallError>,
+    call: impl Fn() -> Result<T, CallError>,
+    mut give_up: impl FnMut() -> bool,
 ) -> Result<T, CallError> {
-    let since = Instant::now();
+    let (since, mut is_first) = (Instant::now(), true);
     loop {
-        let outcome = call(client);
+        let outcome = call();
         let may_pass = match &outcome {
             Err(CallError::Unreachable { .. }) => true,
             Err(CallError::Refused(problem)) => problem.status >= 500,
             _ => false,
         };
-        if !may_pass || since.elapsed() >= SERVICE_TIME {
+        if !may_pass || since.elapsed() >= SERVICE_TIME || give_up() {
             return outcome;
+        }
+        if let Err(error) = outcome
+            && std::mem::take(&mut is_first)
+        {
+            let _ = writeln!(io::stderr(), "warning: {error}; trying again for {SERVICE_TIME:?}");
         }
         std::thread::sleep(Duration::from_millis(200));
     }
@@ -137,5 +142,5 @@ pub fn guard() -> Result<(), JobError> {
         .filter_map(|line| serde_json::from_str::<Remains>(&line).ok())
         .last()
         .unwrap_or_default()
-        .clear()
+        .clear(|| false)
 }

@@ -35,8 +35,10 @@ impl Client {
         request: &str,
         idempotency_key: Option<&str>,
     ) -> PyResult<String> {
-        let request = serde_json::from_str(request)
-            .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))?;
+        let request = serde_path_to_error::deserialize(
+            serde_json::from_str::<serde_json::Value>(request).unwrap_or_default(),
+        )
+        .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))?;
         json(py, || self.0.allocate(&request, idempotency_key))
     }
 

@@ -32,6 +32,7 @@ pub fn waiting<T: Send>(
 pub fn raised(error: Error) -> PyErr {
     match error {
         Error::Argument(problem) => PyValueError::new_err(problem),
+        Error::Environment { .. } => PyValueError::new_err(error.to_string()),
         error => CliqueError::new_err((error.to_string(), error.culprit())),
     }
 }

@@ -6,6 +6,7 @@ Start a script with `tightknit run --gpus K -- python train.py`:
         clique.allreduce(gradient, op="average")
 """
 
+from ._arrays import Array, Op
 from .client import Allocation, Client, Container
 from .clique import Clique, join
 from .errors import CliqueError, ServiceError
@@ -13,6 +14,7 @@ from .keyed import Batch, Commands, Context, Source
 
 __all__ = [
     "Allocation",
+    "Array",
     "Batch",
     "Client",
     "Clique",
@@ -20,6 +22,7 @@ __all__ = [
     "Commands",
     "Container",
     "Context",
+    "Op",
     "ServiceError",
     "Source",
     "join",

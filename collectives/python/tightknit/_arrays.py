@@ -43,13 +43,15 @@ def memory_of(array: Array, device: int | None, *, written: bool) -> Memory:
     """`device` is the CUDA ordinal of the clique's GPU, if it has one."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
-        return _of_tensor(torch, array, device)
+        return _of_tensor(torch, array, device, written)
     if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
         _check_device(getattr(getattr(array, "device", None), "id", device), device)
         # The interface numbers the default streams as CUDA does.
         return _of_interface(array, interface, interface.get("stream") or 0, written)
     if (interface := getattr(array, "__array_interface__", None)) is not None:
         return _of_interface(array, interface, None, written)
+    if array is None:
+        raise TypeError("None is no array; pass an empty one where this rank has none")
     raise TypeError(f"a {type(array).__name__} is no array; pass a NumPy array or a torch tensor")
 
 
@@ -59,10 +61,13 @@ def check_apart(source: Memory, target: Memory) -> None:
         raise ValueError("the input and the output overlap; leave `out` out to work in place")
 
 
-def _of_tensor(torch: Any, tensor: Any, device: int | None) -> Memory:
+def _of_tensor(torch: Any, tensor: Any, device: int | None, written: bool) -> Memory:
     dtype = _BY_TORCH.get(str(tensor.dtype)) or _refuse_type(tensor)
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
-        raise ValueError("the tensor is not plain and contiguous; pass `tensor.contiguous()`")
+        _refuse_layout("tensor.contiguous()", written)
+    if written and not tensor.is_inference():
+        # So that autograd refuses to go on with a value that it had saved.
+        torch.autograd.graph.increment_version(tensor)
     if tensor.is_cpu:
         return Memory(tensor.data_ptr(), tensor.numel(), dtype, None)
     if not tensor.is_cuda:
@@ -78,7 +83,7 @@ def _of_interface(array: Any, interface: Any, stream: int | None, written: bool)
         raise TypeError(f"a {type(array).__name__} has no memory of its own; wrap it in an array")
     address, is_read_only = interface["data"]
     if interface.get("strides") is not None:
-        raise ValueError("the array is not C-contiguous; pass `ascontiguousarray(array)`")
+        _refuse_layout("ascontiguousarray(array)", written)
     if written and is_read_only:
         raise ValueError("the array is read-only; pass a copy, or another array as `out`")
     return Memory(address, math.prod(interface["shape"]), dtype, stream)
@@ -87,6 +92,11 @@ def _of_interface(array: Any, interface: Any, stream: int | None, written: bool)
 def _check_device(found: int | None, device: int | None) -> None:
     if device is not None and found != device:
         raise ValueError(f"the array is on GPU {found}, and this rank's is {device}; move it")
+
+
+def _refuse_layout(copy: str, written: bool) -> None:
+    fix = f"keep `{copy}` in a variable, which gets the result" if written else f"pass `{copy}`"
+    raise ValueError(f"the array is not C-contiguous; {fix}")
 
 
 def _refuse_type(array: Any) -> str:

@@ -1,6 +1,7 @@
 """The service's allocation calls."""
 
 import json
+import operator
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -74,7 +75,8 @@ class Client:
             "ttl_seconds": ttl_seconds,
             "wait": wait,
         }
-        return _allocation(json.loads(self._native.allocate(json.dumps(request), idempotency_key)))
+        body = json.dumps(request, default=operator.index)
+        return _allocation(json.loads(self._native.allocate(body, idempotency_key)))
 
     def allocation(self, allocation_id: str) -> Allocation:
         return _allocation(json.loads(self._native.allocation(allocation_id)))

@@ -53,7 +53,14 @@ def join(
         if key.startswith(ours) and key not in overruled
     }
     variables |= {key: str(value) for key, value in given.items() if value is not None}
-    return Clique(_native.Clique(variables))
+    needed = {"secret": ["TIGHTKNIT_CLIQUE_SECRET"], "rank": ["RANK", "TIGHTKNIT_RANKS"]}
+    needed["size"] = ["TIGHTKNIT_CLIQUE_SIZE", "WORLD_SIZE"]
+    if root is None:
+        needed |= {"service": ["TIGHTKNIT_URL"], "name": ["TIGHTKNIT_CLIQUE"]}
+    missing = [f"`{each}`" for each, keys in needed.items() if variables.keys().isdisjoint(keys)]
+    if missing and (root or service or name):
+        raise ValueError(f"joining this way also needs {' and '.join(missing)}")
+    return Clique(variables)
 
 
 class Clique:
@@ -65,8 +72,8 @@ class Clique:
     If a rank dies, stalls or calls something else, the others get a `CliqueError` that names it.
     """
 
-    def __init__(self, native: _native.Clique) -> None:
-        self._native = native
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._native, self._variables, self._has_left = _native.Clique(variables), variables, False
         _open.add(self)
 
     @property
@@ -152,19 +159,24 @@ class Clique:
 
     def context(self, name: str = "default") -> Context:
         """A name space for barriers, objects and batches."""
-        return Context(self._native.context(name), self.rank)
+        return Context(self._native.context(name), self)
 
     def commands(self) -> Commands[Any]:
         """This rank's end of the queue of rank 0's commands."""
-        return Commands(self._native.commands())
+        return Commands(self._native.commands(), self)
 
     def set_timeout(self, seconds: float) -> None:
         """Sets how long a wait may last in which nothing moves."""
         self._native.set_timeout(seconds)
 
     def rejoin(self) -> None:
-        """Leaves this generation and joins the next. Contexts and commands must be taken anew."""
-        self._native = self._native.rejoin()
+        """Leaves this generation and joins the next. Contexts and commands must be taken anew.
+
+        If it fails, it can be called again.
+        """
+        had_left, self._has_left = self._has_left, True
+        self._native = _native.Clique(self._variables) if had_left else self._native.rejoin()
+        self._has_left = False
 
     def close(self) -> None:
         """Leaves the clique, once the others have all that this rank sent."""

@@ -5,11 +5,14 @@ Objects travel pickled, so the members of a clique must trust each other.
 
 import ctypes
 import pickle
-from collections.abc import Iterable
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar
 
 from . import _native
 from ._arrays import Array, Op, memory_of
+
+if TYPE_CHECKING:
+    from .clique import Clique
 
 T = TypeVar("T")
 A = TypeVar("A", bound=Array)
@@ -26,6 +29,13 @@ def _pickled(value: object) -> bytes:
     return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
 
 
+def _pickled_each(objects: Iterable[object]) -> list[bytes]:
+    if isinstance(objects, str | bytes | bytearray | Mapping):
+        kind = type(objects).__name__
+        raise TypeError(f"this takes a list of objects; put a single {kind} in a list")
+    return [_pickled(value) for value in objects]
+
+
 def _unpickled(lists: list[list[bytes]]) -> list[list[Any]]:
     return [[pickle.loads(value) for value in values] for values in lists]
 
@@ -33,8 +43,9 @@ def _unpickled(lists: list[list[bytes]]) -> list[list[Any]]:
 class Context:
     """A name space. Operations of different names may run at once, on threads, and in any order."""
 
-    def __init__(self, native: _native.Context, rank: int) -> None:
-        self._native, self._rank = native, rank
+    def __init__(self, native: _native.Context, clique: "Clique") -> None:
+        # Holding the clique keeps this rank in it.
+        self._native, self._clique = native, clique
 
     def barrier(self, name: str, ok: bool = True) -> bool:
         """Waits for every rank, and tells all the same: whether every rank said `ok`."""
@@ -42,21 +53,20 @@ class Context:
 
     def gather(self, name: str, objects: Iterable[T], *, root: int = 0) -> list[list[T]] | None:
         """Gives the root every rank's list, in rank order, and the others None."""
-        pickles = [_pickled(value) for value in objects]
-        lists = self._native.gather(name, pickles, checked_count("root", root))
+        lists = self._native.gather(name, _pickled_each(objects), checked_count("root", root))
         return None if lists is None else _unpickled(lists)
 
     def allgather(self, name: str, objects: Iterable[T]) -> list[list[T]]:
         """Gives every rank every rank's list, in rank order."""
-        return _unpickled(self._native.allgather(name, [_pickled(value) for value in objects]))
+        return _unpickled(self._native.allgather(name, _pickled_each(objects)))
 
     def broadcast(
         self, name: str, value: object = None, *, root: int = 0, route: Route = "tree"
     ) -> Any:
         """Gives every rank the root's `value`. The root returns once every rank has it."""
-        own = _pickled(value) if self._rank == root else None
+        own = _pickled(value) if self._clique.rank == root else None
         received = self._native.broadcast(name, own, checked_count("root", root), route)
-        return value if self._rank == root else pickle.loads(received)
+        return value if self._clique.rank == root else pickle.loads(received)
 
     def send_broadcast(self, name: str, value: object, *, route: Route = "tree") -> None:
         """Returns once `value` is on its way. The others call `broadcast` when they are ready."""
@@ -119,8 +129,8 @@ class Batch(Generic[A]):
 class Commands(Generic[T]):
     """The queue that carries rank 0's commands to every other rank, in order and once each."""
 
-    def __init__(self, native: _native.Commands) -> None:
-        self._native = native
+    def __init__(self, native: _native.Commands, clique: "Clique") -> None:
+        self._native, self._clique = native, clique
 
     def send(self, command: T) -> None:
         """On rank 0: sends `command` to all others."""

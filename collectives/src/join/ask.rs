@@ -8,7 +8,7 @@ use tightknit_client::{Error as CallError, JoinReply, JoinRequest, Offer};
 use super::{random_token, root};
 use crate::options::Venue;
 use crate::rendezvous::{JoinRefusal, LONGEST_HOLD, PRESENCE};
-use crate::{Error, JoinOptions, error};
+use crate::{Error, JoinOptions};
 
 /// How long a reply may take on top of its hold.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -27,7 +27,7 @@ pub(super) fn until_formed(
     (request.attempt, request.offer) = (random_token()?, offer);
 
     let duplicate = JoinRefusal::DuplicateRank { rank: options.rank }.code();
-    let (mut first_called_duplicate, mut last_missing) = (None, Vec::new());
+    let (mut called_duplicate, mut last_missing) = (None::<(Instant, Error)>, Vec::new());
     let mut pause = FIRST_PAUSE;
     loop {
         options.check_interrupt()?;
@@ -42,28 +42,25 @@ pub(super) fn until_formed(
                 return Err(Error::Missing { missing, timeout: options.timeout });
             }
             Ok(JoinReply { missing, .. }) => {
-                (last_missing, pause) = (missing, FIRST_PAUSE);
+                (last_missing, called_duplicate, pause) = (missing, None, FIRST_PAUSE);
                 continue;
             }
             Err(error) => error,
         };
-        let may_pass = match &mut error {
+        let may_pass = match (&mut error, &called_duplicate) {
             // The other claimant may be this rank's dead predecessor, who soon lapses.
-            Error::Refused { code, .. } if code == duplicate => {
-                first_called_duplicate.get_or_insert_with(Instant::now).elapsed()
-                    < PRESENCE + LONGEST_HOLD
+            (Error::Refused { code, .. }, _) if code == duplicate => {
+                let (since, _) =
+                    called_duplicate.get_or_insert_with(|| (Instant::now(), error.clone()));
+                since.elapsed() < PRESENCE + LONGEST_HOLD
             }
-            Error::NoRoot { cause, .. } => {
-                // Rank 0 stops answering at its own deadline, which may be the earlier.
-                if !last_missing.is_empty() {
-                    *cause += &format!(
-                        "; when it last answered, {} had not joined",
-                        error::ranks(&last_missing)
-                    );
-                }
+            // The clique has come and gone with the other claimant.
+            (Error::NoRoot { .. }, Some((_, refusal))) => return Err(refusal.clone()),
+            (Error::NoRoot { missing, .. }, None) => {
+                missing.clone_from(&last_missing);
                 true
             }
-            Error::Service(CallError::Unreachable { .. } | CallError::Refused(_)) => true,
+            (Error::Service(CallError::Unreachable { .. } | CallError::Refused(_)), _) => true,
             _ => false,
         };
         let left = deadline.saturating_duration_since(Instant::now());

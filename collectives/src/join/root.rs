@@ -115,6 +115,10 @@ pub(super) fn ask(
         door::tell(&socket, request, None, deadline)?;
         door::hear::<Reply>(&socket, MAX_REPLY_BYTES, deadline)
     });
-    let reply = reply.map_err(|error| Error::NoRoot { address, cause: error.to_string() })?;
+    let reply = reply.map_err(|error| Error::NoRoot {
+        address,
+        cause: error.to_string(),
+        missing: Vec::new(),
+    })?;
     reply.map_err(|(code, reason)| Error::Refused { code, reason })
 }

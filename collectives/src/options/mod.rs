@@ -97,6 +97,8 @@ pub struct JoinOptions {
     pub(crate) address: Option<IpAddr>,
     pub(crate) timeout: Duration,
     pub(crate) interrupt: Option<Interrupt>,
+    /// Where `tightknit run` hears of a lost rank.
+    pub(crate) launcher: Option<String>,
 }
 
 impl JoinOptions {
@@ -145,6 +147,7 @@ impl JoinOptions {
             address: None,
             timeout: DEFAULT_TIMEOUT,
             interrupt: None,
+            launcher: None,
         })
     }
 

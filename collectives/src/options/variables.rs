@@ -54,6 +54,7 @@ impl JoinOptions {
                 env::weights_to_lower_ranks(text, rank)
             })?
             .unwrap_or_default();
+        options.launcher = variables.get(env::RUN_ID).map(|run_id| env::launcher_socket(&run_id));
         options.address =
             variables.optional(env::ADDRESS, "an IP address of this host", |ip| ip.parse().ok())?;
         let seconds = format!("a number of seconds above 0 and up to {}", MAX_TIMEOUT.as_secs());

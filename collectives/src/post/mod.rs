@@ -28,8 +28,8 @@ use std::time::Duration;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Token, Waker};
 
-use crate::Error;
 use crate::link::{Lineage, Link};
+use crate::{Error, JoinOptions};
 use peer::Frame;
 use state::State;
 
@@ -37,7 +37,7 @@ use state::State;
 const FAREWELL_TIME: Duration = Duration::from_secs(10);
 /// How long the news of a failure may lag behind its effects.
 const NEWS_TIME: Duration = Duration::from_millis(500);
-const HEAD_START: Duration = Duration::from_millis(250);
+
 const WAKER: Token = Token(usize::MAX);
 
 pub(crate) struct Post {
@@ -45,6 +45,7 @@ pub(crate) struct Post {
     pub size: usize,
     pub lineage: Lineage,
     interrupt: Option<Interrupt>,
+    launcher: Option<String>,
     state: Mutex<State>,
     changed: Condvar,
     /// Whether there is a verdict, for those who cannot afford the lock.
@@ -54,12 +55,8 @@ pub(crate) struct Post {
 
 impl Post {
     /// `links` is by rank, with none for this rank itself.
-    pub fn start(
-        rank: usize,
-        links: Vec<Option<Link>>,
-        timeout: Duration,
-        interrupt: Option<Interrupt>,
-    ) -> Result<Arc<Self>, Error> {
+    pub fn start(options: &JoinOptions, links: Vec<Option<Link>>) -> Result<Arc<Self>, Error> {
+        let JoinOptions { rank, timeout, interrupt, launcher, .. } = options.clone();
         let start = || -> io::Result<Arc<Self>> {
             let poll = Poll::new()?;
             for (peer, link) in links.iter().enumerate() {
@@ -77,6 +74,7 @@ impl Post {
                 size: links.len(),
                 lineage: Lineage::current(),
                 interrupt,
+                launcher,
                 state: Mutex::new(State::new(rank, links, timeout)),
                 changed: Condvar::new(),
                 failed: AtomicBool::new(false),
@@ -175,11 +173,6 @@ impl Post {
         if self.lineage.is_forked() {
             return;
         }
-        // A launcher takes the first rank to exit for the cause, so the culprit gets a head start.
-        if matches!(self.lock().verdict, Some(Verdict::Gone(rank) | Verdict::Failed(rank)) if rank != self.rank)
-        {
-            std::thread::sleep(HEAD_START);
-        }
         let patience = if self.has_failed() { NEWS_TIME } else { FAREWELL_TIME };
         self.change(|state| state.send_to_all(&Frame::Goodbye));
         // Each answers by closing. Closing first could reset a connection with data still on it.
@@ -215,7 +208,12 @@ impl Post {
 
     fn publish(&self, state: &mut State) {
         state.serve_due();
-        self.failed.store(state.verdict.is_some(), Relaxed);
+        if let Some(verdict) = &state.verdict
+            && !self.failed.swap(true, Relaxed)
+            && let Some(launcher) = self.launcher.as_ref().filter(|_| !state.closed)
+        {
+            verdict.tell_launcher(launcher);
+        }
         self.changed.notify_all();
     }
 

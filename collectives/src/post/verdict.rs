@@ -1,4 +1,6 @@
 use std::fmt::Display;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -25,6 +27,18 @@ impl Verdict {
         other_call: impl Display,
     ) -> Self {
         Self::Mismatch([(rank, call.to_string()), (other, other_call.to_string())])
+    }
+
+    pub(super) fn tell_launcher(&self, socket_name: &str) {
+        let (Self::Gone(rank) | Self::Failed(rank)) = self else { return };
+        // Untold, it blames the first rank to exit.
+        let _ = UnixDatagram::unbound().and_then(|socket| {
+            socket.set_nonblocking(true)?;
+            socket.send_to_addr(
+                rank.to_string().as_bytes(),
+                &SocketAddr::from_abstract_name(socket_name)?,
+            )
+        });
     }
 
     /// The error for `own_rank`, which is making `call`.

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use tightknit_agent::bench::{Operation, Plan};
+use tightknit_client::env;
 use tightknit_collectives::{Collective, DataType, ReduceOp, Route, Transport};
 use tightknit_topology::MAX_GPUS;
 
@@ -108,7 +109,7 @@ pub enum Format {
 impl Args {
     pub fn transport(&self) -> Option<Transport> {
         match self.transport {
-            TransportArg::Auto => None,
+            TransportArg::Auto => std::env::var(env::TRANSPORT).ok()?.trim().parse().ok(),
             TransportArg::Shm => Some(Transport::Shm),
             TransportArg::Tcp => Some(Transport::Tcp),
             TransportArg::Nccl => Some(Transport::Nccl),

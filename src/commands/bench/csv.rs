@@ -93,7 +93,7 @@ fn open(path: &Path) -> io::Result<(File, Style)> {
         let mut reader =
             csv::ReaderBuilder::new().delimiter(delimiter).trim(csv::Trim::All).from_reader(text);
         reader.byte_headers().is_ok_and(|header| {
-            header.len() == COLUMNS.len()
+            header.len() >= COLUMNS.len()
                 && header
                     .iter()
                     .zip(COLUMNS)
@@ -111,10 +111,10 @@ fn open(path: &Path) -> io::Result<(File, Style)> {
     } else {
         b",;\t".iter().copied().find(is_header).ok_or_else(foreign)?
     };
-    let terminator = if text.windows(2).any(|pair| pair == b"\r\n") {
-        csv::Terminator::CRLF
-    } else {
-        csv::Terminator::Any(b'\n')
+    let terminator = match text.iter().position(|byte| b"\r\n".contains(byte)).map(|at| &text[at..])
+    {
+        Some([b'\r', b'\n', ..]) => csv::Terminator::CRLF,
+        end => csv::Terminator::Any(end.map_or(b'\n', |end| end[0])),
     };
     let ends_a_line = text.is_empty() || b"\r\n".contains(&last[0]);
     Ok((file, Style { has_header: !text.is_empty(), delimiter, terminator, ends_a_line }))

@@ -53,7 +53,7 @@ pub fn on_ranks(
     let arguments = Vec::from_iter(arguments);
     let command = || {
         let mut command = super::this_program();
-        command.args(["bench", "--as-rank"]).args(&arguments).env_remove(env::TRANSPORT);
+        command.args(["bench", "--as-rank"]).args(&arguments);
         command
     };
     let outputs =
