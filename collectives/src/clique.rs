@@ -9,7 +9,7 @@ use crate::options::MAX_TIMEOUT;
 use crate::post::Post;
 use crate::tensor::Call;
 use crate::tree::Trees;
-use crate::{Error, JoinOptions, NcclId, ReduceOp, Transport};
+use crate::{Error, JoinOptions, NcclId, Transport};
 
 /// This process's membership of a formed clique. Dropping it leaves the clique.
 ///
@@ -60,9 +60,7 @@ impl Clique {
             root_host,
         };
         clique.start_gpu()?;
-        let mut has_tcp = [u8::from(clique.links_over(Transport::Tcp) > 0)];
-        clique.allreduce(&mut has_tcp, ReduceOp::Max)?;
-        clique.lane.clique_has_tcp = has_tcp == [1];
+        host::agree(&mut clique.lane.during(Call::JOIN))?;
         tracing::info!(generation, "joined: {clique}");
         Ok(clique)
     }

@@ -4,6 +4,9 @@ use super::channel::{Channel, Step, apart};
 use crate::reduce::Reducer;
 use crate::{DataType, Error, ReduceOp};
 
+/// Longer than a chunk, since all ranks of the ring must take each step together.
+const SEGMENT_BYTES: usize = 512 << 10;
+
 /// Returns once every rank has made the same call.
 pub(crate) fn agree(channel: &mut impl Channel) -> Result<(), Error> {
     by_doubling(channel, Reducer { data_type: DataType::U8, op: ReduceOp::Sum }, None, &mut [])
@@ -51,9 +54,9 @@ pub(super) fn by_ring(
     output: &mut [u8],
 ) -> Result<(), Error> {
     let (rank, size, (previous, next)) = (channel.rank(), channel.size(), channel.neighbours());
-    let (unit, stretch) = (reducer.data_type.bytes(), size * channel.ring_step_bytes());
-    for (index, output) in output.chunks_mut(stretch).enumerate() {
-        let input = input.map(|input| &input[index * stretch..]);
+    let unit = reducer.data_type.bytes();
+    for (index, output) in output.chunks_mut(size * SEGMENT_BYTES).enumerate() {
+        let input = input.map(|input| &input[index * size * SEGMENT_BYTES..]);
         let count = output.len() / unit;
         let segment = |steps_back: usize| {
             let index = (rank + 2 * size - steps_back) % size;

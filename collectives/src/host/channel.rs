@@ -11,8 +11,6 @@ pub(crate) trait Channel {
     fn rank(&self) -> usize;
     fn size(&self) -> usize;
     fn call(&self) -> Call;
-    /// How much a step round the ring should move. It is the same on every rank.
-    fn ring_step_bytes(&self) -> usize;
     /// Sends and receives at once, until both are done.
     fn step(&mut self, step: Step<'_>) -> Result<(), Error>;
 

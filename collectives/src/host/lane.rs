@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::CHUNK_BYTES;
 use super::channel::{Channel, Merge, Step};
 use super::pace::{Pace, Patience};
 use crate::link::{Closed, Interest, Link};
@@ -17,16 +16,11 @@ use crate::{Error, Transport};
 /// How far sending may run ahead of receiving. Data that queues up any longer leaves the cache.
 const LEAD_BYTES: usize = 1 << 20;
 
-/// Over TCP a step costs more than a miss in the cache.
-const TCP_RING_STEP_BYTES: usize = 4 * CHUNK_BYTES;
-
 pub(crate) struct Lane {
     /// By rank, with none for this rank itself.
     links: Vec<Option<Link>>,
     post: Arc<Post>,
     pace: Pace,
-    /// Whether any two ranks of the clique are linked by TCP.
-    pub clique_has_tcp: bool,
 }
 
 impl Lane {
@@ -36,7 +30,6 @@ impl Lane {
             links,
             post,
             pace: if has_tcp && pace == Pace::Crowded { Pace::CrowdedTcp } else { pace },
-            clique_has_tcp: true,
         }
     }
 
@@ -45,8 +38,7 @@ impl Lane {
     }
 
     pub fn during(&mut self, call: Call) -> impl Channel {
-        let ring_step_bytes = if self.clique_has_tcp { TCP_RING_STEP_BYTES } else { CHUNK_BYTES };
-        Turn { links: &mut self.links, post: &self.post, pace: self.pace, ring_step_bytes, call }
+        Turn { links: &mut self.links, post: &self.post, pace: self.pace, call }
     }
 }
 
@@ -54,7 +46,6 @@ struct Turn<'a> {
     links: &'a mut [Option<Link>],
     post: &'a Post,
     pace: Pace,
-    ring_step_bytes: usize,
     call: Call,
 }
 
@@ -69,10 +60,6 @@ impl Channel for Turn<'_> {
 
     fn call(&self) -> Call {
         self.call
-    }
-
-    fn ring_step_bytes(&self) -> usize {
-        self.ring_step_bytes
     }
 
     fn step(&mut self, step: Step<'_>) -> Result<(), Error> {
