@@ -7,7 +7,7 @@ use tightknit_topology::{Finding, Severity, Topology};
 use super::place::link_summary;
 use crate::failure::Failure;
 use crate::input::{self, Source};
-use crate::output::{self, counted};
+use crate::output::{self, Format, counted};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,12 +19,6 @@ pub struct Args {
     /// How to print the findings
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
     format: Format,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Table,
-    Json,
 }
 
 #[derive(Serialize)]

@@ -63,8 +63,7 @@ pub fn verify_ranks(
     let outputs =
         tightknit_agent::run_ranks(container, command, LAUNCH_TIMEOUT).map_err(Failure::failed)?;
     let check = |(output, rank): (&String, &str)| {
-        // With NCCL_DEBUG set, NCCL prints around the report.
-        let report = output.lines().find_map(|line| serde_json::from_str::<Report>(line).ok());
+        let report = super::report_in::<Report>(output);
         let right = |Report { allreduce: report, .. }: &Report| {
             report.verified && report.rank.to_string() == rank && report.size == outputs.len()
         };

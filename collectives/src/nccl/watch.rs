@@ -12,12 +12,10 @@ use std::time::{Duration, Instant};
 
 use super::communicator::Communicator;
 use crate::Error;
-use crate::post::{Post, Progress, TICK, Vigil};
+use crate::post::{Post, Progress, Stopwatch, TICK, Vigil};
 use crate::tensor::Call;
 
 const ROUND: Duration = Duration::from_millis(10);
-/// A longer round means that this process was suspended.
-const LONGEST_ROUND: Duration = Duration::from_secs(1);
 const SPIN_TIME: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_micros(500);
 
@@ -140,12 +138,12 @@ impl Shared {
     }
 
     fn watch(&self, dropped: &mpsc::Receiver<()>) {
-        let (mut last_round, mut last_made, mut stuck) = (Instant::now(), 0, Duration::ZERO);
+        let (mut rounds, mut last_made, mut stuck) =
+            (Stopwatch::since(Instant::now()), 0, Duration::ZERO);
         while !self.post.has_failed()
             && dropped.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout)
         {
-            let elapsed =
-                std::mem::replace(&mut last_round, Instant::now()).elapsed().min(LONGEST_ROUND);
+            let elapsed = rounds.lap();
             self.tell();
             let Log { last, made, is_inside, is_busy, .. } = *self.log();
             let last = last.unwrap_or(Call::JOIN);

@@ -31,9 +31,16 @@ impl Stopwatch {
 
     /// The time so far. It must be read about once a `TICK`.
     pub fn tick(&mut self) -> Duration {
-        self.counted +=
-            std::mem::replace(&mut self.last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
+        self.lap();
         self.counted
+    }
+
+    /// The time since it was last read.
+    pub fn lap(&mut self) -> Duration {
+        let lap =
+            std::mem::replace(&mut self.last_tick, Instant::now()).elapsed().min(LONGEST_TICK);
+        self.counted += lap;
+        lap
     }
 }
 

@@ -8,6 +8,7 @@ use tightknit_collectives::{Collective, DataType, ReduceOp, Route, Transport};
 use tightknit_topology::MAX_GPUS;
 
 use crate::failure::Failure;
+use crate::output::Format;
 
 const MAX_BYTES: usize = 16 << 30;
 const MAX_SIZES: usize = 64;
@@ -98,12 +99,6 @@ enum TransportArg {
     Shm,
     Tcp,
     Nccl,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Format {
-    Table,
-    Json,
 }
 
 impl Args {

@@ -58,11 +58,7 @@ pub fn on_ranks(
     };
     let outputs =
         tightknit_agent::run_ranks(container, command, LAUNCH_TIMEOUT).map_err(Failure::failed)?;
-    // With NCCL_DEBUG set, NCCL prints around the report.
-    let report = outputs
-        .iter()
-        .flat_map(|output| output.lines())
-        .find_map(|line| serde_json::from_str(line).ok());
+    let report = outputs.iter().find_map(|output| super::report_in(output));
     report.ok_or_else(|| Failure::failed("rank 0 gave no report"))
 }
 

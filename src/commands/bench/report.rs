@@ -2,9 +2,9 @@ use serde::{Deserialize, Serialize};
 use tightknit_agent::bench::{Measurement, Operation, Plan};
 use tightknit_collectives::{Clique, Collective};
 
-use super::args::{Args, Format};
+use super::args::Args;
 use crate::failure::Failure;
-use crate::output::{self, counted, line};
+use crate::output::{self, Format, counted, line};
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
