@@ -45,14 +45,14 @@ impl Process {
             // Running anywhere is better than not running.
             let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
             nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            // The parent may have died before the signal was armed.
-            if nix::unistd::getppid() == parent {
-                Ok(())
-            } else {
-                Err(io::ErrorKind::Interrupted.into())
+            // The parent may have died before the signal was armed. An error would have nobody to
+            // go to, and the standard library would abort aloud.
+            if nix::unistd::getppid() != parent {
+                kill(nix::unistd::getpid(), Signal::SIGKILL)?;
             }
+            Ok(())
         };
-        // SAFETY: between fork and exec the closure makes four system calls and allocates nothing.
+        // SAFETY: between fork and exec the closure only makes system calls and allocates nothing.
         unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self { child })
     }
 
