@@ -1,7 +1,11 @@
 //! An allocation as callers see it, with the environment that each container needs.
 
+use std::time::Duration;
+
 use tightknit_client::{self as wire, env};
-use tightknit_scheduler::cluster::{Allocation, Cluster, Container, State};
+use tightknit_scheduler::cluster::{Allocation, Container, State};
+
+use crate::ledger::Ledger;
 
 /// How the allocation's ranks reach their clique. Lists leave the secret out.
 pub(crate) struct Access<'a> {
@@ -10,28 +14,43 @@ pub(crate) struct Access<'a> {
 }
 
 pub(crate) fn view(
-    cluster: &Cluster,
+    ledger: &Ledger,
     allocation: &Allocation,
-    access: &Access,
-    reason: Option<String>,
+    access: Option<&Access>,
 ) -> wire::Allocation {
-    let containers = &allocation.containers;
+    let (cluster, Allocation { containers, demand, .. }) = (&ledger.cluster, allocation);
     let mut view = wire::Allocation::default();
     view.id = allocation.id.to_string();
     view.state = match allocation.state {
         State::Queued => wire::State::Queued,
         State::Granted => wire::State::Granted,
         State::Expired => wire::State::Expired,
+        State::Preempted => wire::State::Preempted,
         State::Released => wire::State::Released,
         _ => wire::State::Unknown,
     };
-    view.reason = reason;
-    if !containers.is_empty() {
-        let optimal = containers.iter().all(|container| container.optimal);
-        view.cost = Some(containers.iter().map(|container| container.cost).sum());
-        view.optimal = Some(optimal);
-        view.lower_bound =
-            (!optimal).then(|| containers.iter().map(|container| container.lower_bound).sum());
+    (view.queue, view.user) = (demand.queue_name().into(), demand.user.as_deref().map(Into::into));
+    (view.priority, view.total_gpus) = (demand.priority, demand.total_gpus());
+    (view.position, view.reason) = match cluster.wait_of(allocation, ledger.now) {
+        Some(wait) => (Some(wait.position), Some(wait.reason)),
+        None => (None, cluster.ending_of(allocation, ledger.now)),
+    };
+    let notice = allocation.notice.as_ref().filter(|_| allocation.state == State::Granted);
+    view.notice_seconds = notice
+        .map(|notice| Duration::from_millis(notice.due_ms).saturating_sub(ledger.now).as_secs());
+    // An allocation that was stored without grounds has one container.
+    let grounds = allocation.grounds.as_deref();
+    let cost = grounds.map(|grounds| (grounds.cost, grounds.optimal, grounds.lower_bound));
+    if let Some((cost, optimal, lower_bound)) =
+        cost.or(containers.first().map(|only| (only.cost, only.optimal, only.lower_bound)))
+    {
+        (view.cost, view.optimal, view.lower_bound) =
+            (Some(cost), Some(optimal), (!optimal).then_some(lower_bound));
+    }
+    if let Some(grounds) = grounds {
+        (view.level, view.place) =
+            (Some(grounds.level.to_string()), grounds.place.as_deref().map(Into::into));
+        view.ideal_cost = Some(grounds.ideal_cost);
     }
 
     let size = clique_size(allocation);
@@ -43,7 +62,7 @@ pub(crate) fn view(
         shown.gpus = container.gpus.iter().collect();
         shown.simulated = container.simulated;
         // Once a grant has ended, nothing should be started on its GPUs.
-        if allocation.state == State::Granted {
+        if let Some(access) = access.filter(|_| allocation.state == State::Granted) {
             let devices = devices(container, first_rank);
             let clique = [
                 (env::URL, access.url.to_owned()),
@@ -60,6 +79,21 @@ pub(crate) fn view(
         }
         first_rank += container.gpus.len();
         view.containers.push(shown);
+    }
+    view
+}
+
+/// The view with why a grant is where it is, and without what would start a job.
+pub(crate) fn explained(ledger: &Ledger, allocation: &Allocation) -> wire::Allocation {
+    let mut view = view(ledger, allocation, None);
+    if let Some(account) = ledger.cluster.account_of(allocation) {
+        view.explanation = Some(account.summary);
+        view.runner_up = account.runner_up.map(|rival| {
+            let mut shown = wire::RunnerUp::default();
+            (shown.place, shown.gpus) = (rival.place, rival.gpus.map(|gpus| gpus.iter().collect()));
+            (shown.cost, shown.lost_because) = (rival.cost, rival.because.into());
+            shown
+        });
     }
     view
 }

@@ -25,7 +25,7 @@ pub(crate) struct Ledger {
     cliques: Cliques,
     uncommitted: Vec<Change>,
     /// The time at which the current call is decided.
-    now: Duration,
+    pub now: Duration,
 }
 
 #[derive(Clone)]
@@ -48,9 +48,24 @@ impl Ledger {
             uncommitted: Vec::new(),
             now,
         };
-        for (name, topology) in snapshot.nodes {
-            ledger.cluster.apply(Event::Node(name, Arc::new(topology)));
-        }
+        let settings = snapshot
+            .queues
+            .map(|queues| Event::Queues(Arc::new(queues)))
+            .into_iter()
+            .chain([Event::Domains(snapshot.domains.map(Arc::new))])
+            .chain(
+                snapshot
+                    .nodes
+                    .into_iter()
+                    .map(|(name, topology)| Event::Node(name, Arc::new(topology))),
+            )
+            .chain(
+                snapshot
+                    .node_settings
+                    .into_iter()
+                    .map(|(name, settings)| Event::NodeSettings(name, settings)),
+            );
+        settings.for_each(|event| ledger.cluster.apply(event));
         for AllocationRecord { allocation, secret, idempotency_key } in snapshot.allocations {
             ledger.remember(&allocation.id, Credentials { secret, idempotency_key });
             ledger.cluster.apply(Event::Allocation(allocation));
@@ -75,8 +90,10 @@ impl Ledger {
     /// Moves the clock on to `now`, and expires the leases that were due at `heard_until`. A
     /// renewal that came later than that may still be waiting for its turn.
     pub fn handle_time(&mut self, heard_until: Duration, now: Duration) {
-        self.now = heard_until;
-        self.execute(Command::Tick).expect("a tick is never refused");
+        if self.cluster.poll_deadline().is_some_and(|due| due <= heard_until) {
+            self.now = heard_until;
+            self.execute(Command::Tick).expect("a tick is never refused");
+        }
         self.now = now;
     }
 
@@ -86,8 +103,9 @@ impl Ledger {
     }
 
     pub fn execute(&mut self, command: Command) -> Result<(), Refusal> {
-        let events = self.cluster.decide(command, self.now)?;
-        events.into_iter().for_each(|event| self.apply(event));
+        let mut events = Vec::new();
+        self.cluster.handle(command, self.now, |event| events.push(event.clone()))?;
+        events.into_iter().for_each(|event| self.record(event));
         Ok(())
     }
 
@@ -107,9 +125,11 @@ impl Ledger {
                 .is_some_and(|allocation| allocation.demand == demand);
             return if same { Ok(earlier.clone()) } else { Err(Problem::key_reused()) };
         }
-        let events = self.cluster.decide(Command::Allocate(id.clone(), demand), self.now)?;
+        if self.credentials.contains_key(&id) {
+            return Err(Refusal::IdTaken(id).into());
+        }
         self.remember(&id, credentials);
-        events.into_iter().for_each(|event| self.apply(event));
+        self.execute(Command::Allocate(id.clone(), demand)).inspect_err(|_| self.forget(&id))?;
         Ok(id)
     }
 
@@ -143,15 +163,36 @@ impl Ledger {
         self.credentials.insert(id.clone(), credentials);
     }
 
-    fn apply(&mut self, event: Event) {
+    fn forget(&mut self, id: &AllocationId) {
+        if let Some(key) =
+            self.credentials.remove(id).and_then(|credentials| credentials.idempotency_key)
+        {
+            self.by_idempotency_key.remove(&key);
+        }
+    }
+
+    fn record(&mut self, event: Event) {
         match &event {
             Event::Node(name, topology) => {
                 tracing::info!(node = %name, gpus = topology.gpu_count(), simulated = topology.is_simulated(), "node registered");
                 self.uncommitted.push(Change::node(name, topology));
             }
+            Event::NodeSettings(name, settings) => {
+                tracing::info!(node = %name, admission = ?settings.admission, "node changed");
+                self.uncommitted.push(Change::node_settings(name, Some(settings)));
+            }
+            Event::Domains(domains) => {
+                tracing::info!("domains replaced");
+                self.uncommitted.push(Change::domains(domains.as_deref()));
+            }
+            Event::Queues(queues) => {
+                tracing::info!("queues replaced");
+                self.uncommitted.push(Change::queues(queues));
+            }
             Event::NodeRemoved(name) => {
                 tracing::info!(node = %name, "node removed");
-                self.uncommitted.push(Change::node_removed(name));
+                self.uncommitted
+                    .extend([Change::node_removed(name), Change::node_settings(name, None)]);
             }
             Event::Allocation(allocation) => {
                 log(allocation);
@@ -165,23 +206,19 @@ impl Ledger {
                 }
             }
             Event::Forgotten(id) => {
-                if let Some(key) =
-                    self.credentials.remove(id).and_then(|credentials| credentials.idempotency_key)
-                {
-                    self.by_idempotency_key.remove(&key);
-                }
+                self.forget(id);
                 self.uncommitted.push(Change::allocation_removed(id));
             }
             _ => {}
         }
-        self.cluster.apply(event);
     }
 }
 
-fn log(Allocation { id, state, containers, .. }: &Allocation) {
+fn log(Allocation { id, state, containers, notice, .. }: &Allocation) {
+    let notice = notice.as_ref().map(|notice| tracing::field::debug(&notice.cause));
     match containers.first() {
         Some(first) => {
-            tracing::info!(%id, ?state, node = %first.node, gpus = %first.gpus, "allocation")
+            tracing::info!(%id, ?state, node = %first.node, gpus = %first.gpus, containers = containers.len(), notice, "allocation")
         }
         None => tracing::info!(%id, ?state, "allocation"),
     }

@@ -5,6 +5,7 @@
 
 mod cliques;
 mod config;
+mod demand;
 mod grant;
 mod ledger;
 mod problem;
@@ -14,4 +15,4 @@ mod store;
 mod writer;
 
 pub use config::Config;
-pub use server::{Error, Server};
+pub use server::{Error, Reloader, Server};

@@ -13,7 +13,7 @@ const MAX_DETAIL_CHARS: usize = 1000;
 pub(crate) struct Problem {
     status: StatusCode,
     code: &'static str,
-    detail: String,
+    pub detail: String,
 }
 
 impl Problem {
@@ -63,6 +63,8 @@ impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
         let (status, code) = match refusal {
             Refusal::NoFit(_) => (StatusCode::CONFLICT, "no_fit"),
+            Refusal::OverLimit(_) => (StatusCode::CONFLICT, "over_limit"),
+            Refusal::QueueInUse { .. } => (StatusCode::CONFLICT, "queue_in_use"),
             Refusal::NeverFits(_) => (StatusCode::CONFLICT, "never_fits"),
             Refusal::NotGranted(..) => (StatusCode::CONFLICT, "not_granted"),
             Refusal::GpuInUse { .. } => (StatusCode::CONFLICT, "gpu_in_use"),
@@ -70,7 +72,7 @@ impl From<Refusal> for Problem {
             Refusal::UnknownAllocation | Refusal::UnknownNode => {
                 (StatusCode::NOT_FOUND, "not_found")
             }
-            Refusal::TooManyWaiting | Refusal::TooManyNodes => {
+            Refusal::TooManyWaiting | Refusal::TooManyNodes | Refusal::TooManyModels => {
                 (StatusCode::TOO_MANY_REQUESTS, "full")
             }
             _ => return Self::invalid(refusal),

@@ -1,12 +1,16 @@
 use std::io;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_client::Client;
+use tightknit_scheduler::cluster::{Command, Queues};
+use tightknit_topology::Domains;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::oneshot;
 
 use crate::Config;
+use crate::ledger::Ledger;
 use crate::routes::{self, App};
 use crate::store::Redb;
 use crate::writer::{Writer, WriterThread};
@@ -34,6 +38,8 @@ pub enum Error {
     AdvertiseUrl(tightknit_client::Error),
     #[error("{0}")]
     Store(String),
+    #[error("{0}")]
+    Settings(String),
     #[error(
         "the service stopped because its writer failed; what it acknowledged is stored, so start it again"
     )]
@@ -80,6 +86,11 @@ impl Server {
         self.address
     }
 
+    /// A way to replace the queues and domains from within this process, before or while it serves.
+    pub fn reloader(&self) -> Reloader {
+        Reloader(self.app.writer.clone())
+    }
+
     /// Serves until `stop` completes, then finishes open requests and closes the store.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let Self { listener, address, app, mut thread } = self;
@@ -101,6 +112,33 @@ impl Server {
         }
         tracing::info!("stopped");
         outcome
+    }
+}
+
+/// Replaces the settings of a [`Server`].
+#[derive(Clone)]
+pub struct Reloader(Writer);
+
+impl Reloader {
+    /// Stores and uses what is given. If either is refused, both stay as they were.
+    pub async fn load(
+        &self,
+        queues: Option<Queues>,
+        domains: Option<Domains>,
+    ) -> Result<(), Error> {
+        let queues = queues.map(|queues| Command::SetQueues(Arc::new(queues)));
+        let commands = Vec::from_iter(
+            queues
+                .into_iter()
+                .chain(domains.map(|domains| Command::SetDomains(Some(Arc::new(domains))))),
+        );
+        let load = |ledger: &mut Ledger| {
+            commands.iter().try_for_each(|command| {
+                ledger.cluster.decide(command.clone(), ledger.now).map(drop)
+            })?;
+            Ok(commands.into_iter().try_for_each(|command| ledger.execute(command))?)
+        };
+        self.0.call(load).await.map_err(|problem| Error::Settings(problem.detail))
     }
 }
 

@@ -3,7 +3,7 @@
 //! Reads go the same way, so nothing is shown before it is durable.
 
 use std::sync::mpsc::{self, RecvTimeoutError, TrySendError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tightknit_topology::Weights;
 use tokio::sync::oneshot;
@@ -43,8 +43,9 @@ impl Writer {
         store: Box<dyn Store>,
         weights: Option<Weights>,
     ) -> Result<(Self, WriterThread), StoreError> {
-        let mut state = State { store, weights, epoch: Instant::now(), ledger: None };
-        state.ledger = Some(state.recover()?);
+        let mut state = State { store, weights, clock: Clock::start(), ledger: None };
+        // What recovery decides for those who wait is stored before anything else happens.
+        state.run_batch(Vec::new())?;
         let (sender, inbox) = mpsc::sync_channel(MAX_QUEUED_CALLS);
         let (alive_sender, alive) = oneshot::channel();
         let run = move || {
@@ -100,10 +101,34 @@ impl WriterThread {
     }
 }
 
+/// The time since 1970, so that stored times hold across a restart. It is read from the system
+/// once and then runs steadily, so that a step of the system's clock ends no lease.
+struct Clock {
+    started: Instant,
+    at_start: Duration,
+}
+
+impl Clock {
+    fn start() -> Self {
+        Self {
+            started: Instant::now(),
+            at_start: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+        }
+    }
+
+    fn at(&self, instant: Instant) -> Duration {
+        self.at_start + (instant - self.started)
+    }
+
+    fn now(&self) -> Duration {
+        self.at(Instant::now())
+    }
+}
+
 struct State {
     store: Box<dyn Store>,
     weights: Option<Weights>,
-    epoch: Instant,
+    clock: Clock,
     /// `None` while memory may be ahead of the store.
     ledger: Option<Ledger>,
 }
@@ -111,14 +136,14 @@ struct State {
 impl State {
     fn recover(&mut self) -> Result<Ledger, StoreError> {
         let snapshot = Snapshot::decode(self.store.load()?)?;
-        Ledger::recover(snapshot, self.weights.clone(), self.epoch.elapsed())
+        Ledger::recover(snapshot, self.weights.clone(), self.clock.now())
     }
 
     fn run(mut self, inbox: &mpsc::Receiver<Message>) {
         let mut stopping = false;
         while !stopping {
-            let lease_end = self.ledger.as_ref().and_then(|ledger| ledger.cluster.poll_deadline());
-            let wait = lease_end.map_or(IDLE_TIME, |end| end.saturating_sub(self.epoch.elapsed()));
+            let deadline = self.ledger.as_ref().and_then(|ledger| ledger.cluster.poll_deadline());
+            let wait = deadline.map_or(IDLE_TIME, |end| end.saturating_sub(self.clock.now()));
             let first = match inbox.recv_timeout(wait) {
                 Err(RecvTimeoutError::Disconnected) => return,
                 received => received.ok(),
@@ -140,10 +165,10 @@ impl State {
     fn run_batch(&mut self, calls: Vec<(Instant, Call)>) -> Result<(), StoreError> {
         let mut ledger = self.ledger.take().map_or_else(|| self.recover(), Ok)?;
         if calls.is_empty() {
-            ledger.handle_time(self.epoch.elapsed(), self.epoch.elapsed());
+            ledger.handle_time(self.clock.now(), self.clock.now());
         }
         let run = |(queued, call): (Instant, Call)| {
-            ledger.handle_time(queued - self.epoch, self.epoch.elapsed());
+            ledger.handle_time(self.clock.at(queued), self.clock.now());
             call(&mut ledger)
         };
         let replies: Vec<Reply> = calls.into_iter().map(run).collect();

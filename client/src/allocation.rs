@@ -3,7 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::env;
+use crate::{Conditions, env};
 
 /// The body of `POST /v1/allocations`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,12 +21,21 @@ pub struct AllocationRequest {
     /// The queue; `default` if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
-    /// Among waiting allocations, a higher priority is served first; 0 if left out.
+    /// Within a queue, a higher priority is served first; 0 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
-    /// A condition on the links of the set.
+    /// Whose it is, for a queue's limit on each user.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub require: Option<Require>,
+    pub user: Option<String>,
+    /// Conditions without which it does not fit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub require: Option<Conditions>,
+    /// Conditions that it gets if they can be had.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prefer: Option<Conditions>,
+    /// Whether a gang may have GPUs of several models; not if left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mix_models: Option<bool>,
     /// Pack if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
@@ -36,6 +45,12 @@ pub struct AllocationRequest {
     /// Whether to wait in line when nothing fits now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wait: Option<bool>,
+    /// How long it waits for an ideal set before it takes the best there is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold_out_seconds: Option<u32>,
+    /// How long after its grant it expires, however it is renewed. This lets it backfill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_run_seconds: Option<u32>,
 }
 
 impl AllocationRequest {
@@ -47,10 +62,15 @@ impl AllocationRequest {
             node: None,
             queue: None,
             priority: None,
+            user: None,
             require: None,
+            prefer: None,
+            mix_models: None,
             policy: None,
             ttl_seconds: None,
             wait: None,
+            hold_out_seconds: None,
+            max_run_seconds: None,
         }
     }
 }
@@ -68,17 +88,6 @@ pub enum Policy {
     Spread,
 }
 
-/// A condition without which a set does not fit at all.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Require {
-    /// The set is connected over NVLink.
-    Nvlink,
-    /// No pair's link crosses CPU sockets.
-    Socket,
-}
-
 /// Where an allocation is in its life.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -88,8 +97,10 @@ pub enum State {
     Queued,
     /// Holding its GPUs.
     Granted,
-    /// Its lease ran out. It keeps its GPUs until it is released.
+    /// Its lease or its time ran out. It keeps its GPUs until it is released.
     Expired,
+    /// Its notice ran out. It too keeps its GPUs until it is released.
+    Preempted,
     /// Ended.
     Released,
     /// A state that a newer service has and this client does not.
@@ -106,18 +117,66 @@ pub struct Allocation {
     pub id: String,
     /// Where it is in its life.
     pub state: State,
-    /// The sum of the weights of its GPUs' pairs; `None` until granted.
+    /// Its queue.
+    #[serde(default)]
+    pub queue: String,
+    /// Whose it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// Its priority.
+    #[serde(default)]
+    pub priority: i32,
+    /// The GPUs that it asks for, in all its containers.
+    #[serde(default)]
+    pub total_gpus: usize,
+    /// The sum of the weights of its GPUs' pairs, between containers too; `None` until granted.
     pub cost: Option<u64>,
-    /// Whether the cost is proven best for its node; `None` until granted.
+    /// Whether the cost is proven best at its level; `None` until granted.
     pub optimal: Option<bool>,
     /// If it is not: the best set costs at least this.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lower_bound: Option<u64>,
-    /// Why it is waiting.
+    /// What holds all its GPUs: `nvlink`, `node`, `rack`, `spine` or `anywhere`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<String>,
+    /// The name of that node or domain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub place: Option<String>,
+    /// What it would cost in an empty cluster.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ideal_cost: Option<u64>,
+    /// While it waits: its place in line, from 1.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub position: Option<usize>,
+    /// While it has notice: the seconds until it is preempted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub notice_seconds: Option<u64>,
+    /// Why it waits, has notice or has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// From `explain` and dry runs: why a grant is where it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<String>,
+    /// From `explain` and dry runs: the next best placement at its level.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub runner_up: Option<RunnerUp>,
     /// What it holds.
     pub containers: Vec<Container>,
+}
+
+/// A placement that was not chosen.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunnerUp {
+    /// Its node or domain.
+    pub place: String,
+    /// Its GPUs, if it is another set of the same node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpus: Option<Vec<usize>>,
+    /// Its cost.
+    pub cost: u64,
+    /// Why it lost, for people.
+    pub lost_because: String,
 }
 
 /// One container's share of a grant.

@@ -15,15 +15,19 @@
 
 mod allocation;
 mod clique;
+mod conditions;
 pub mod env;
 mod node;
 mod problem;
+mod queue;
 mod rest;
 
 pub use allocation::{
-    Allocation, AllocationPage, AllocationRequest, Container, Policy, Require, State,
+    Allocation, AllocationPage, AllocationRequest, Container, Policy, RunnerUp, State,
 };
 pub use clique::{JoinReply, JoinRequest, Offer};
-pub use node::RegisteredNode;
+pub use conditions::{Conditions, Level, Require};
+pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};
 pub use problem::Problem;
+pub use queue::{Queue, QueueList};
 pub use rest::{Client, Error};

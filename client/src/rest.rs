@@ -7,7 +7,8 @@ use ureq::Agent;
 use ureq::http::{Method, Request, Uri, request};
 
 use crate::{
-    Allocation, AllocationPage, AllocationRequest, JoinReply, JoinRequest, Problem, RegisteredNode,
+    Allocation, AllocationPage, AllocationRequest, JoinReply, JoinRequest, LoadedDomains, Node,
+    NodeChange, NodePage, Problem, QueueList, RegisteredNode,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(40);
@@ -82,6 +83,36 @@ impl Client {
         self.json(self.request(Method::PUT, &format!("nodes/{}", escaped(name))), topology)
     }
 
+    /// A node as it stands.
+    pub fn node(&self, name: &str) -> Result<Node, Error> {
+        self.bodiless(Method::GET, &format!("nodes/{}", escaped(name)))
+    }
+
+    /// A page of nodes: the first, or the one that an earlier page's `next` names.
+    pub fn nodes(&self, cursor: Option<&str>) -> Result<NodePage, Error> {
+        self.page("nodes", cursor)
+    }
+
+    /// Labels, cordons, drains or opens a node.
+    pub fn change_node(&self, name: &str, change: &NodeChange) -> Result<Node, Error> {
+        self.json(self.request(Method::PATCH, &format!("nodes/{}", escaped(name))), change)
+    }
+
+    /// The queues as they stand.
+    pub fn queues(&self) -> Result<QueueList, Error> {
+        self.bodiless(Method::GET, "queues")
+    }
+
+    /// Replaces the queues with those of a YAML file. If it is refused, the old ones stay.
+    pub fn set_queues(&self, file: &[u8]) -> Result<QueueList, Error> {
+        self.parse(&self.send(self.request(Method::PUT, "queues"), file.into())?)
+    }
+
+    /// Replaces the domains with those of a YAML file or of Slurm's `topology.conf`.
+    pub fn set_domains(&self, file: &[u8]) -> Result<LoadedDomains, Error> {
+        self.parse(&self.send(self.request(Method::PUT, "domains"), file.into())?)
+    }
+
     /// Removes a node, none of whose GPUs may be allocated.
     pub fn remove_node(&self, name: &str) -> Result<(), Error> {
         self.send(self.request(Method::DELETE, &format!("nodes/{}", escaped(name))), Vec::new())
@@ -101,6 +132,16 @@ impl Client {
         )
     }
 
+    /// What [`Self::allocate`] would answer now, with its explanation. Nothing is allocated.
+    pub fn dry_run(&self, request: &AllocationRequest) -> Result<Allocation, Error> {
+        self.json(self.request(Method::POST, "allocations?dry_run=true"), request)
+    }
+
+    /// An allocation with its explanation and runner-up, and without its secret.
+    pub fn explain(&self, id: &str) -> Result<Allocation, Error> {
+        self.bodiless(Method::GET, &format!("allocations/{}/explain", escaped(id)))
+    }
+
     /// An allocation as it stands.
     pub fn allocation(&self, id: &str) -> Result<Allocation, Error> {
         self.bodiless(Method::GET, &format!("allocations/{}", escaped(id)))
@@ -108,8 +149,7 @@ impl Client {
 
     /// A page of live allocations: the first, or the one that an earlier page's `next` names.
     pub fn allocations(&self, cursor: Option<&str>) -> Result<AllocationPage, Error> {
-        let query = cursor.map(|cursor| format!("?cursor={}", escaped(cursor)));
-        self.bodiless(Method::GET, &format!("allocations{}", query.unwrap_or_default()))
+        self.page("allocations", cursor)
     }
 
     /// Starts an allocation's lease afresh.
@@ -130,6 +170,11 @@ impl Client {
 
     fn request(&self, method: Method, path: &str) -> request::Builder {
         Request::builder().method(method).uri(format!("{}/v1/{path}", self.url))
+    }
+
+    fn page<T: DeserializeOwned>(&self, list: &str, cursor: Option<&str>) -> Result<T, Error> {
+        let query = cursor.map(|cursor| format!("?cursor={}", escaped(cursor)));
+        self.bodiless(Method::GET, &format!("{list}{}", query.unwrap_or_default()))
     }
 
     fn bodiless<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T, Error> {

@@ -1,4 +1,4 @@
-//! Every decision that Tightknit makes: which GPUs of a node, which node, and when a lease ends.
+//! Every decision that Tightknit makes: which GPUs, on which nodes, for whom, and until when.
 //!
 //! Nothing here does I/O, runs async or reads a clock, so the same input gives the same answer
 //! everywhere. Storing and serving decisions is left to `tightknit-api`.
@@ -15,6 +15,7 @@
 
 pub mod cluster;
 mod gpu_set;
+pub mod simulation;
 mod solver;
 
 pub use gpu_set::{GpuSet, ParseGpuSetError};

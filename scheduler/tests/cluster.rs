@@ -2,78 +2,14 @@
 
 mod support;
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use proptest::prelude::*;
+use support::driver::*;
 use support::*;
 use tightknit_scheduler::Require;
-use tightknit_scheduler::cluster::{
-    Allocation, AllocationId, Cluster, Command, Demand, Event, NodeName, Refusal, State,
-};
+use tightknit_scheduler::cluster::{Admission, Command, Demand, Event, NodeName, Refusal, State};
 use tightknit_topology::Topology;
 
-#[derive(Default)]
-struct Driver {
-    cluster: Cluster,
-    now: Duration,
-    stored: Vec<Event>,
-}
-
-fn id(name: &str) -> AllocationId {
-    name.to_owned().into()
-}
-
-fn demand(gpus: usize, change: impl FnOnce(&mut Demand)) -> Demand {
-    let mut demand = Demand::new(gpus);
-    change(&mut demand);
-    demand
-}
-
 fn with_uuids(uuids: &[&str]) -> Topology {
-    let mut document = serde_json::to_value(tree(uuids.len(), &[])).unwrap();
-    for (gpu, uuid) in uuids.iter().enumerate() {
-        document["gpus"][gpu]["uuid"] = (*uuid).into();
-    }
-    serde_json::from_value(document).unwrap()
-}
-
-impl Driver {
-    fn send(&mut self, command: Command) -> Result<(), Refusal> {
-        for event in self.cluster.decide(command, self.now)? {
-            self.stored.push(event.clone());
-            self.cluster.apply(event);
-            self.cluster.check().unwrap();
-        }
-        Ok(())
-    }
-
-    fn register(&mut self, name: &str, topology: Topology) -> Result<(), Refusal> {
-        self.send(Command::Register(NodeName::new(name)?, Arc::new(topology)))
-    }
-
-    fn allocate(&mut self, name: &str, demand: Demand) -> Result<Allocation, Refusal> {
-        self.send(Command::Allocate(id(name), demand))?;
-        Ok(self.cluster.allocation(&id(name)).unwrap().clone())
-    }
-
-    fn state(&self, name: &str) -> State {
-        self.cluster.allocation(&id(name)).unwrap().state
-    }
-
-    fn pass(&mut self, seconds: u64) {
-        self.now += Duration::from_secs(seconds);
-        self.send(Command::Tick).unwrap();
-    }
-
-    fn restart(&mut self, downtime_seconds: u64) {
-        self.cluster = Cluster::default();
-        for event in self.stored.iter().filter(|event| !matches!(event, Event::Lease(..))) {
-            self.cluster.apply(event.clone());
-        }
-        self.now += Duration::from_secs(downtime_seconds);
-        self.send(Command::Resume).unwrap();
-    }
+    with_gpu_field(&tree(uuids.len(), &[]), "uuid", |gpu| uuids[gpu].into())
 }
 
 #[test]
@@ -191,50 +127,53 @@ fn only_the_latest_releases_are_remembered() {
     assert_eq!(driver.send(Command::Release(id("1"))), Ok(()));
 }
 
-proptest! {
-    #![proptest_config(seeded(200))]
+#[test]
+fn a_run_limit_ends_a_job_however_it_is_renewed() {
+    let mut driver = Driver::with("a", &tree(1, &[]));
+    driver.ask("job", r#""ttl_seconds": 10, "max_run_seconds": 15"#);
+    driver.pass(9);
+    driver.send(Command::Renew(id("job"))).unwrap();
+    driver.restart(5);
+    assert_eq!(driver.state("job"), State::Granted);
+    driver.pass(1);
+    let ending = driver.cluster.ending_of(driver.get("job"), driver.now).unwrap();
+    assert_eq!(ending, "its `max_run_seconds` have passed; it keeps its GPUs until it is released");
+}
 
-    #[test]
-    fn any_history_keeps_the_invariants(steps in prop::collection::vec((0u8..10, 0usize..64, any::<bool>()), 1..120)) {
-        let machines = [Topology::simulated_mesh(), pairs_on_two_sockets(), tree(3, &[(3, "PIX")])];
-        let mut driver = Driver::default();
-        for (step, (action, number, flag)) in steps.into_iter().enumerate() {
-            let before: Vec<Allocation> = driver.cluster.live_from(0).cloned().collect();
-            let target = before.get(number % before.len().max(1)).map_or(id("none"), |job| job.id.clone());
-            let outcome = match action {
-                0 if number >= 48 => driver.send(Command::Remove(NodeName::new("a").unwrap())),
-                0 => driver.register(["a", "b"][usize::from(flag)], machines[number % 3].clone()),
-                1..=4 => driver.send(Command::Allocate(id(&step.to_string()), demand(number % 6, |demand| {
-                    demand.wait = flag;
-                    demand.ttl_seconds = (action == 1).then_some(20);
-                    demand.require = (action == 2).then_some(Require::Nvlink);
-                }))),
-                5 | 6 => driver.send(Command::Release(target.clone())),
-                7 => driver.send(Command::Renew(target.clone())),
-                8 => {
-                    driver.pass(number as u64);
-                    Ok(())
-                }
-                _ => {
-                    driver.restart(number as u64);
-                    Ok(())
-                }
-            };
-            let after: Vec<Allocation> = driver.cluster.live_from(0).cloned().collect();
-            if outcome.is_err() || action == 9 {
-                prop_assert_eq!(&before, &after);
-            }
-            for job in before.iter().filter(|job| job.state != State::Queued) {
-                let now = driver.cluster.allocation(&job.id).unwrap();
-                prop_assert_eq!(&now.containers, &job.containers, "a running job moved");
-                prop_assert!(now.state != State::Released || job.id == target);
-            }
-            for job in &after {
-                match job.state {
-                    State::Queued => prop_assert!(driver.cluster.misfits(&job.demand).is_some(), "{job:?} fits"),
-                    _ => prop_assert_eq!(job.containers[0].gpus.len(), job.demand.gpus),
-                }
-            }
-        }
-    }
+#[test]
+fn a_cordoned_node_keeps_its_jobs_and_takes_no_more() {
+    let mut driver = Driver::with("a", &tree(2, &[]));
+    driver.ask("running", "");
+    driver.admit("a", Admission::Cordoned);
+    driver.register("a", tree(3, &[])).unwrap();
+    assert_eq!(driver.refusal(""), "0 of 1 nodes fit: 1 is cordoned");
+    assert_eq!(driver.ask("waiting", r#""wait": true"#), State::Queued);
+    driver.restart(0);
+    assert_eq!((driver.state("running"), driver.noticed()), (State::Granted, String::new()));
+    driver.admit("a", Admission::Open);
+    assert_eq!(driver.state("waiting"), State::Granted);
+}
+
+#[test]
+fn a_drain_gives_notice_to_whole_gangs_and_can_be_called_off() {
+    let mut driver = Driver::with("a b", &tree(2, &[]));
+    driver.ask("gang", r#""gpus": 2, "containers": 2"#);
+    driver.admit("a", Admission::Draining(30));
+    driver.admit("b", Admission::Draining(90));
+    driver.admit("a", Admission::Open);
+    assert_eq!(driver.noticed(), "gang");
+    driver.admit("b", Admission::Cordoned);
+    assert_eq!(driver.noticed(), "");
+
+    driver.admit("a", Admission::Draining(30));
+    driver.pass(29);
+    driver.restart(1000);
+    driver.pass(29);
+    assert_eq!(driver.state("gang"), State::Granted);
+    driver.pass(1);
+    assert_eq!(driver.state("gang"), State::Preempted);
+    let remove = || Command::Remove(NodeName::new("a").unwrap());
+    assert!(matches!(driver.send(remove()), Err(Refusal::GpuInUse { .. })));
+    driver.release("gang");
+    driver.send(remove()).unwrap();
 }

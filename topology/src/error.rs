@@ -105,7 +105,7 @@ impl fmt::Display for Warning {
 }
 
 /// Shortens and escapes a piece of input so that a message can quote it safely.
-pub(crate) fn excerpt(text: &str) -> String {
+pub fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 40;
     let mut shown: String = text.chars().take(MAX_CHARS).flat_map(char::escape_debug).collect();
     if text.chars().nth(MAX_CHARS).is_some() {

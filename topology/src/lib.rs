@@ -19,6 +19,8 @@ mod dump;
 mod error;
 mod graph;
 mod id_list;
+#[doc(hidden)]
+pub mod input;
 mod link;
 mod nccl_xml;
 mod nvml;

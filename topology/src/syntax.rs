@@ -11,8 +11,8 @@ const MAX_MESSAGE_CHARS: usize = 400;
 /// Reads JSON or YAML, also from inside a Markdown code fence.
 pub(crate) fn from_document<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let inside = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-    let text =
-        inside.and_then(|inside| inside.split_once('\n')).map_or(text, |(_language, body)| body);
+    // The fence's own line stays, empty, so that lines keep their numbers.
+    let text = inside.and_then(|inside| Some(&inside[inside.find('\n')?..])).unwrap_or(text);
     if text.trim_start().starts_with('{') {
         // YAML also takes the trailing commas and single quotes of hand-written JSON.
         return from_json(text).or_else(|error| from_yaml(text).or(Err(error)));

@@ -5,18 +5,21 @@ use crate::error::Error;
 /// The largest input that any reader takes.
 pub const MAX_INPUT_BYTES: usize = 8 << 20;
 
-/// Decodes UTF-8, UTF-16 or a Western code page; drops invisible characters; ends lines with `\n`.
 pub(crate) fn decode(input: &[u8]) -> Result<String, Error> {
     if input.len() > MAX_INPUT_BYTES {
         return Err(Error::TooLarge);
     }
+    Ok(plain_text(input))
+}
+
+/// Decodes UTF-8, UTF-16 or a Western code page; drops invisible characters; ends lines with `\n`.
+pub fn plain_text(input: &[u8]) -> String {
     let text = match input {
         [0xFF, 0xFE, ..] | [1..=255, 0, ..] => utf16(input, u16::from_le_bytes),
         [0xFE, 0xFF, ..] | [0, 1..=255, ..] => utf16(input, u16::from_be_bytes),
         _ => utf8_or_latin1(input),
     };
-    let plain = text.replace("\r\n", "\n").chars().filter_map(plain_char).collect();
-    Ok(plain)
+    text.replace("\r\n", "\n").chars().filter_map(plain_char).collect()
 }
 
 fn utf16(input: &[u8], unit: fn([u8; 2]) -> u16) -> String {

@@ -96,7 +96,7 @@ fn bad_domains_are_refused_by_place() {
         ("domains: [{name: a, level: row}]", "unknown variant `row`"),
         (
             "domains: [{name: a, level: rack}, {name: b, level: nvlink, domains: a}]",
-            "domains[1]: the nvlink `b` cannot hold the rack `a`",
+            "line 1: the nvlink `b` cannot hold the rack `a`",
         ),
         ("domains: []", "there are 0"),
         (

@@ -184,8 +184,8 @@ impl Job {
         request.node = Some(node.into());
         request.policy = (self.policy == Policy::Spread).then_some(wire::Policy::Spread);
         request.require = self.require.map(|require| match require {
-            Require::Socket => wire::Require::Socket,
-            _ => wire::Require::Nvlink,
+            Require::Socket => wire::Require::Socket.into(),
+            _ => wire::Require::Nvlink.into(),
         });
         // A service that is down is reported at once. Only a request that it may have granted is repeated.
         client.allocations(None).map_err(|error| {

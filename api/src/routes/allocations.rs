@@ -1,35 +1,43 @@
-use std::collections::HashMap;
-
 use axum::Json;
 use axum::body::Body;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
-use axum::response::IntoResponse;
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
-use tightknit_client::{self as wire, AllocationPage, AllocationRequest};
-use tightknit_scheduler::cluster::{
-    self, Allocation, AllocationId, Command, Demand, NodeName, Refusal,
-};
-use tightknit_scheduler::{Policy, Require};
+use tightknit_client::{self as wire, AllocationPage};
+use tightknit_scheduler::cluster::{AllocationId, Command, Demand, Event, Refusal};
 
+use super::page::{self, PageQuery};
 use super::{App, Name, body};
+use crate::demand::demand;
 use crate::grant::{self, Access};
 use crate::ledger::{Credentials, Ledger};
 use crate::problem::Problem;
 
-const DEFAULT_PAGE_ITEMS: usize = 100;
-const MAX_PAGE_ITEMS: usize = 1000;
+/// A page ends early once it has this many, so that large gangs keep it within a reply's limit.
+const MAX_PAGE_CONTAINERS: usize = 16_384;
 const MAX_KEY_BYTES: usize = 255;
 const ID_BYTES: usize = 8;
 const SECRET_BYTES: usize = 16;
 
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct CreateQuery {
+    #[serde(default)]
+    dry_run: bool,
+}
+
 pub(super) async fn create(
     State(app): State<App>,
+    query: Result<Query<CreateQuery>, QueryRejection>,
     headers: HeaderMap,
     body: Body,
-) -> Result<impl IntoResponse, Problem> {
+) -> Result<Response, Problem> {
     let demand = demand(body::json(body).await?)?;
+    if query?.dry_run {
+        return Ok(Json(app.writer.call(|ledger| dry_run(ledger, demand)).await?).into_response());
+    }
     let id = random_hex::<ID_BYTES>()?.into();
     let credentials = Credentials {
         secret: random_hex::<SECRET_BYTES>()?,
@@ -49,7 +57,8 @@ pub(super) async fn create(
         status,
         [(header::LOCATION, format!("/v1/allocations/{}", allocation.id))],
         Json(allocation),
-    ))
+    )
+        .into_response())
 }
 
 pub(super) async fn show(
@@ -78,43 +87,36 @@ pub(super) async fn release(State(app): State<App>, id: Name) -> Result<StatusCo
     Ok(StatusCode::NO_CONTENT)
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct PageQuery {
-    cursor: Option<String>,
-    limit: Option<usize>,
+pub(super) async fn explain(
+    State(app): State<App>,
+    id: Name,
+) -> Result<Json<wire::Allocation>, Problem> {
+    let id = id?.0.into();
+    let explain = move |ledger: &mut Ledger| {
+        Ok(grant::explained(
+            ledger,
+            ledger.cluster.allocation(&id).ok_or(Refusal::UnknownAllocation)?,
+        ))
+    };
+    app.writer.call(explain).await.map(Json)
 }
 
 pub(super) async fn list(
     State(app): State<App>,
-    query: Result<Query<PageQuery>, QueryRejection>,
+    query: PageQuery,
 ) -> Result<Json<AllocationPage>, Problem> {
-    let Query(PageQuery { cursor, limit }) = query?;
-    let first = cursor.filter(|cursor| !cursor.is_empty()).map_or(Ok(0), |cursor| cursor.parse());
-    let first =
-        first.map_err(|_| Problem::malformed("`cursor` must be the `next` of an earlier page"))?;
-    let limit = limit.unwrap_or(DEFAULT_PAGE_ITEMS);
-    if !(1..=MAX_PAGE_ITEMS).contains(&limit) {
-        return Err(Problem::malformed(format!("`limit` must be from 1 to {MAX_PAGE_ITEMS}")));
-    }
+    let (first, limit) = page::bounds(query, |cursor| cursor.parse().ok())?;
     let page = move |ledger: &mut Ledger| {
         let access = Access { url: &app.url, secret: None };
-        // A reason takes a look at every node, and waiting jobs are much alike.
-        let mut reasons = HashMap::new();
-        let mut view = |allocation: &Allocation| {
-            let likeness = (
-                allocation.state == cluster::State::Queued,
-                allocation.demand.gpus,
-                allocation.demand.require,
-                allocation.demand.node.clone(),
-            );
-            let reason = reasons.entry(likeness).or_insert_with(|| reason(ledger, allocation));
-            grant::view(&ledger.cluster, allocation, &access, reason.clone())
-        };
-        let mut live = ledger.cluster.live_from(first);
-        let mut page = AllocationPage::default();
-        page.items = live.by_ref().take(limit).map(&mut view).collect();
-        page.next = live.next().map(|allocation| allocation.sequence.to_string());
+        let (mut page, mut containers) = (AllocationPage::default(), 0);
+        for allocation in ledger.cluster.live_from(first.unwrap_or(0)) {
+            if page.items.len() == limit || containers >= MAX_PAGE_CONTAINERS {
+                page.next = Some(allocation.sequence.to_string());
+                break;
+            }
+            containers += allocation.containers.len();
+            page.items.push(grant::view(ledger, allocation, Some(&access)));
+        }
         Ok(page)
     };
     app.writer.call(page).await.map(Json)
@@ -127,45 +129,19 @@ pub(super) fn is_allocation_id(name: &str) -> bool {
 fn with_secret(ledger: &Ledger, id: &AllocationId, url: &str) -> Result<wire::Allocation, Problem> {
     let allocation = ledger.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
     let access = Access { url, secret: Some(ledger.secret(allocation)) };
-    Ok(grant::view(&ledger.cluster, allocation, &access, reason(ledger, allocation)))
+    Ok(grant::view(ledger, allocation, Some(&access)))
 }
 
-fn reason(ledger: &Ledger, allocation: &Allocation) -> Option<String> {
-    let misfits = (allocation.state == cluster::State::Queued)
-        .then(|| ledger.cluster.misfits(&allocation.demand));
-    Some(misfits??.to_string())
-}
-
-fn demand(request: AllocationRequest) -> Result<Demand, Problem> {
-    if let Some(count) = request.containers.filter(|&count| count != 1) {
-        return Err(Problem::invalid(format!(
-            "`containers` is {count}; this service grants 1 container an allocation"
-        )));
+/// Decides without applying. The allocation that it shows has no id.
+fn dry_run(ledger: &Ledger, demand: Demand) -> Result<wire::Allocation, Problem> {
+    match ledger
+        .cluster
+        .decide(Command::Allocate(String::new().into(), demand), ledger.now)?
+        .first()
+    {
+        Some(Event::Allocation(allocation)) => Ok(grant::explained(ledger, allocation)),
+        _ => Err(Problem::unavailable("the request led to no allocation")),
     }
-    if let Some(queue) = request.queue.filter(|queue| queue != "default") {
-        return Err(Problem::invalid(format!("the only queue is `default`, not {queue:?}")));
-    }
-    let mut demand = Demand::new(request.gpus);
-    demand.policy = match request.policy {
-        None | Some(wire::Policy::Pack) => Policy::Pack,
-        Some(wire::Policy::Spread) => Policy::Spread,
-        Some(other) => {
-            return Err(Problem::invalid(format!("this service lacks the policy {other:?}")));
-        }
-    };
-    demand.require = match request.require {
-        None => None,
-        Some(wire::Require::Nvlink) => Some(Require::Nvlink),
-        Some(wire::Require::Socket) => Some(Require::Socket),
-        Some(other) => {
-            return Err(Problem::invalid(format!("this service cannot require {other:?}")));
-        }
-    };
-    demand.node = request.node.as_deref().map(NodeName::new).transpose()?;
-    demand.priority = request.priority.unwrap_or(0);
-    demand.ttl_seconds = request.ttl_seconds;
-    demand.wait = request.wait.unwrap_or(false);
-    Ok(demand)
 }
 
 fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Problem> {

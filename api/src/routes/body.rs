@@ -7,12 +7,14 @@ use axum::body::{Body, Bytes, HttpBody};
 use axum::http::StatusCode;
 use serde::de::{DeserializeOwned, IgnoredAny};
 
+use tightknit_topology::{Error, MAX_INPUT_BYTES};
+
 use crate::problem::Problem;
 
 const MAX_JSON_BYTES: usize = 64 << 10;
 const DEADLINE: Duration = Duration::from_secs(30);
 
-pub(super) async fn bytes(body: Body, limit_bytes: usize) -> Result<Bytes, Problem> {
+async fn bytes(body: Body, limit_bytes: usize) -> Result<Bytes, Problem> {
     let too_large = || {
         let detail = format!(
             "the body is over this route's limit of {} KiB, or it broke off",
@@ -31,6 +33,25 @@ pub(super) async fn bytes(body: Body, limit_bytes: usize) -> Result<Bytes, Probl
         .await
         .map_err(late)?
         .map_err(|_| too_large())
+}
+
+/// Reads a file such as a topology, off the threads that serve.
+pub(super) async fn file<T: Send + 'static>(
+    body: Body,
+    parse: fn(&[u8]) -> Result<T, Error>,
+) -> Result<T, Problem> {
+    let input = bytes(body, MAX_INPUT_BYTES).await?;
+    let is_one_line =
+        !input.trim_ascii().contains(&b'\n') && !input.trim_ascii_start().starts_with(b"{");
+    let hint = if is_one_line {
+        "; the body has no line breaks, so with curl use --data-binary, not -d"
+    } else {
+        ""
+    };
+    let parsed = tokio::task::spawn_blocking(move || parse(&input)).await;
+    parsed
+        .map_err(|_| Problem::unavailable("the body could not be read"))?
+        .map_err(|error| Problem::invalid(format!("{error}{hint}")))
 }
 
 pub(super) async fn json<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {

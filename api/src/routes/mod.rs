@@ -4,6 +4,8 @@ mod allocations;
 mod body;
 mod cliques;
 mod nodes;
+mod page;
+mod settings;
 
 use std::sync::Arc;
 
@@ -11,7 +13,7 @@ use axum::Router;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{Method, StatusCode};
-use axum::routing::{get, post, put};
+use axum::routing::{get, post};
 
 use crate::problem::Problem;
 use crate::writer::Writer;
@@ -29,9 +31,19 @@ pub(crate) struct App {
 pub(crate) fn router(app: App) -> Router {
     Router::new()
         .route("/healthz", get(health))
-        .route("/v1/nodes/{name}", put(nodes::register).delete(nodes::remove))
+        .route("/v1/nodes", get(nodes::list))
+        .route(
+            "/v1/nodes/{name}",
+            get(nodes::show).put(nodes::register).patch(nodes::change).delete(nodes::remove),
+        )
+        .route("/v1/queues", get(settings::show_queues).put(settings::set_queues))
+        .route(
+            "/v1/domains",
+            get(settings::show_domains).put(settings::set_domains).delete(settings::remove_domains),
+        )
         .route("/v1/allocations", post(allocations::create).get(allocations::list))
         .route("/v1/allocations/{id}", get(allocations::show).delete(allocations::release))
+        .route("/v1/allocations/{id}/explain", get(allocations::explain))
         .route("/v1/allocations/{id}/renew", post(allocations::renew))
         .route("/v1/cliques/{name}/join", post(cliques::join))
         .fallback(no_such_route)
@@ -47,7 +59,7 @@ async fn no_such_route() -> Problem {
     Problem::new(
         StatusCode::NOT_FOUND,
         "not_found",
-        "no such route; try /v1/allocations or /v1/nodes/{name}",
+        "no such route; try /v1/allocations, /v1/nodes or /v1/queues",
     )
 }
 

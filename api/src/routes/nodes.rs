@@ -1,15 +1,22 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
-use tightknit_client::RegisteredNode;
-use tightknit_scheduler::cluster::{Command, NodeName};
-use tightknit_topology::{MAX_INPUT_BYTES, Reading};
+use tightknit_client::{Node, NodeChange, NodePage, NodeState, RegisteredNode};
+use tightknit_scheduler::cluster::{
+    Admission, Command, NodeName, NodeSettings, NodeStatus, Refusal,
+};
+use tightknit_topology::Reading;
 
+use super::page::{self, PageQuery};
 use super::{App, Name, body};
+use crate::ledger::Ledger;
 use crate::problem::Problem;
+
+const DEFAULT_GRACE_SECONDS: u32 = 60;
 
 pub(super) async fn register(
     State(app): State<App>,
@@ -17,24 +24,13 @@ pub(super) async fn register(
     body: Body,
 ) -> Result<(StatusCode, Json<RegisteredNode>), Problem> {
     let name = NodeName::new(&name?)?;
-    let input = body::bytes(body, MAX_INPUT_BYTES).await?;
-    let is_one_line =
-        !input.trim_ascii().contains(&b'\n') && !input.trim_ascii_start().starts_with(b"{");
-    let hint = if is_one_line {
-        "; the body has no line breaks, so with curl use --data-binary, not -d"
-    } else {
-        ""
-    };
-    let parsed = tokio::task::spawn_blocking(move || tightknit_topology::parse(&input)).await;
-    let Reading { topology, warnings, .. } = parsed
-        .map_err(|_| Problem::unavailable("the topology could not be read"))?
-        .map_err(|error| Problem::invalid(format!("{error}{hint}")))?;
+    let Reading { topology, warnings, .. } = body::file(body, tightknit_topology::parse).await?;
 
     let mut node = RegisteredNode::default();
     node.name = name.to_string();
     (node.gpu_count, node.simulated) = (topology.gpu_count(), topology.is_simulated());
     node.warnings = warnings.iter().map(ToString::to_string).collect();
-    let register = move |ledger: &mut crate::ledger::Ledger| {
+    let register = move |ledger: &mut Ledger| {
         let status =
             if ledger.cluster.has_node(&name) { StatusCode::OK } else { StatusCode::CREATED };
         ledger.execute(Command::Register(name, Arc::new(topology)))?;
@@ -47,4 +43,89 @@ pub(super) async fn remove(State(app): State<App>, name: Name) -> Result<StatusC
     let name = NodeName::new(&name?)?;
     app.writer.call(move |ledger| Ok(ledger.execute(Command::Remove(name))?)).await?;
     Ok(StatusCode::NO_CONTENT)
+}
+
+pub(super) async fn show(State(app): State<App>, name: Name) -> Result<Json<Node>, Problem> {
+    let name = NodeName::new(&name?)?;
+    app.writer.call(move |ledger| Ok(view(status(ledger, &name)?))).await.map(Json)
+}
+
+pub(super) async fn list(
+    State(app): State<App>,
+    query: PageQuery,
+) -> Result<Json<NodePage>, Problem> {
+    let (first, limit) = page::bounds(query, |cursor| NodeName::new(cursor).ok())?;
+    let page = move |ledger: &mut Ledger| {
+        let (mut nodes, mut page) =
+            (ledger.cluster.nodes_from(first.as_ref()), NodePage::default());
+        page.items = nodes.by_ref().take(limit).map(view).collect();
+        page.next = nodes.next().map(|node| node.name.to_string());
+        Ok(page)
+    };
+    app.writer.call(page).await.map(Json)
+}
+
+pub(super) async fn change(
+    State(app): State<App>,
+    name: Name,
+    body: Body,
+) -> Result<Json<Node>, Problem> {
+    let (name, change) = (NodeName::new(&name?)?, body::json(body).await?);
+    let change = move |ledger: &mut Ledger| {
+        let settings = changed(status(ledger, &name)?.settings.clone(), change)?;
+        ledger.execute(Command::Configure(name.clone(), settings))?;
+        Ok(view(status(ledger, &name)?))
+    };
+    app.writer.call(change).await.map(Json)
+}
+
+fn status<'a>(ledger: &'a Ledger, name: &NodeName) -> Result<NodeStatus<'a>, Refusal> {
+    ledger.cluster.node(name).ok_or(Refusal::UnknownNode)
+}
+
+fn changed(mut settings: NodeSettings, change: NodeChange) -> Result<NodeSettings, Problem> {
+    let admission = match (change.state, change.grace_seconds) {
+        (None, None) => settings.admission,
+        (Some(NodeState::Open), None) => Admission::Open,
+        (Some(NodeState::Cordoned), None) => Admission::Cordoned,
+        (Some(NodeState::Draining), grace) => {
+            Admission::Draining(grace.unwrap_or(DEFAULT_GRACE_SECONDS))
+        }
+        (_, None) => {
+            return Err(Problem::invalid("`state` must be `open`, `cordoned` or `draining`"));
+        }
+        _ => return Err(Problem::invalid("`grace_seconds` goes with the `state` `draining`")),
+    };
+    let old_note = settings.note.filter(|_| admission == settings.admission);
+    (settings.admission, settings.note) =
+        (admission, change.note.or(old_note).filter(|note| !note.is_empty()));
+    for (name, value) in change.labels {
+        match value {
+            Some(value) => settings.labels.insert(name, value),
+            None => settings.labels.remove(&name),
+        };
+    }
+    Ok(settings)
+}
+
+fn view(status: NodeStatus) -> Node {
+    let NodeStatus { topology, settings, .. } = status;
+    let mut node = Node::default();
+    node.name = status.name.to_string();
+    node.state = match settings.admission {
+        Admission::Open => NodeState::Open,
+        Admission::Cordoned => NodeState::Cordoned,
+        Admission::Draining(_) if status.holders.is_empty() => NodeState::Drained,
+        Admission::Draining(_) => NodeState::Draining,
+        _ => NodeState::Unknown,
+    };
+    (node.note, node.labels) = (settings.note.clone(), settings.labels.clone());
+    (node.gpu_count, node.simulated) = (topology.gpu_count(), topology.is_simulated());
+    node.models =
+        Vec::from_iter(BTreeSet::from_iter(topology.gpus().filter_map(|gpu| gpu.model.clone())));
+    (node.free, node.reserved) = (status.free.iter().collect(), status.reserved.iter().collect());
+    node.allocations =
+        status.holders.iter().map(|(id, gpus)| (id.to_string(), gpus.iter().collect())).collect();
+    node.domains = status.domains.iter().map(ToString::to_string).collect();
+    node
 }

@@ -5,14 +5,17 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tightknit_collectives::Generation;
-use tightknit_scheduler::cluster::{Allocation, AllocationId, NodeName};
-use tightknit_topology::Topology;
+use tightknit_scheduler::cluster::{Allocation, AllocationId, NodeName, NodeSettings, Queues};
+use tightknit_topology::{Domains, Topology};
 
 use super::{Entries, StoreError};
 
 const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "format";
 const NODE: &str = "node";
+const NODE_SETTINGS: &str = "node-settings";
+const QUEUES_KEY: &str = "settings/queues";
+const DOMAINS_KEY: &str = "settings/domains";
 const ALLOCATION: &str = "allocation";
 const CLIQUE: &str = "clique";
 const NAMED_CLIQUE: &str = "named-clique";
@@ -50,6 +53,18 @@ impl Change {
         Self { key: format!("{NODE}/{name}"), value: None }
     }
 
+    pub fn node_settings(name: &NodeName, settings: Option<&NodeSettings>) -> Self {
+        Self::put_or_remove(format!("{NODE_SETTINGS}/{name}"), settings)
+    }
+
+    pub fn queues(queues: &Queues) -> Self {
+        Self::put(QUEUES_KEY.into(), queues)
+    }
+
+    pub fn domains(domains: Option<&Domains>) -> Self {
+        Self::put_or_remove(DOMAINS_KEY.into(), domains)
+    }
+
     pub fn allocation(record: &AllocationRecord) -> Self {
         Self::put(format!("{ALLOCATION}/{}", record.allocation.id), record)
     }
@@ -74,6 +89,13 @@ impl Change {
         Self { key: format!("{NAMED_CLIQUE}/{name}"), value: None }
     }
 
+    fn put_or_remove(key: String, value: Option<&impl Serialize>) -> Self {
+        match value {
+            Some(value) => Self::put(key, value),
+            None => Self { key, value: None },
+        }
+    }
+
     fn put(key: String, value: &impl Serialize) -> Self {
         Self { key, value: Some(serde_json::to_vec(value).expect("records have only string keys")) }
     }
@@ -83,6 +105,9 @@ impl Change {
 #[derive(Default)]
 pub(crate) struct Snapshot {
     pub nodes: Vec<(NodeName, Topology)>,
+    pub node_settings: Vec<(NodeName, NodeSettings)>,
+    pub queues: Option<Queues>,
+    pub domains: Option<Domains>,
     pub allocations: Vec<AllocationRecord>,
     pub cliques: Vec<(AllocationId, Generation)>,
     pub named_cliques: Vec<(String, NamedCliqueRecord)>,
@@ -104,6 +129,11 @@ impl Snapshot {
                 (NODE, name) => snapshot
                     .nodes
                     .push((NodeName::new(name).map_err(|_| unknown())?, decode(key, value)?)),
+                (NODE_SETTINGS, name) => snapshot
+                    .node_settings
+                    .push((NodeName::new(name).map_err(|_| unknown())?, decode(key, value)?)),
+                _ if key == QUEUES_KEY => snapshot.queues = Some(decode(key, value)?),
+                _ if key == DOMAINS_KEY => snapshot.domains = Some(decode(key, value)?),
                 (ALLOCATION, _) => snapshot.allocations.push(decode(key, value)?),
                 (CLIQUE, id) => snapshot.cliques.push((id.to_owned().into(), decode(key, value)?)),
                 (NAMED_CLIQUE, name) => {
@@ -148,7 +178,14 @@ mod tests {
                     .iter()
                     .map(|(name, record)| Change::named_clique(name, record)),
             )
-            .chain([Change::format()]);
+            .chain(
+                snapshot
+                    .node_settings
+                    .iter()
+                    .map(|(name, settings)| Change::node_settings(name, Some(settings))),
+            )
+            .chain(snapshot.queues.iter().map(Change::queues))
+            .chain([Change::domains(snapshot.domains.as_ref()), Change::format()]);
         let written: Map<_, _> = changes
             .map(|change| (change.key, serde_json::from_slice(&change.value.unwrap()).unwrap()))
             .collect();

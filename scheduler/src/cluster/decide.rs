@@ -3,114 +3,199 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_topology::{MAX_GPUS, Topology};
+use tightknit_topology::{Domains, Topology};
 
-use super::state::{Node, uuids};
+use super::allocation::millis;
+use super::apply::by_node;
+use super::grant::lease;
+use super::placing::{Ask, Basis, MAX_DOMAIN_DEPTH, domain_depth};
+use super::queues::Shares;
+use super::serving::{Job, Limits, Step};
+use super::timers::Timer;
 use super::{
-    Allocation, AllocationId, Cluster, Command, Container, Demand, Event, Misfits, NodeName,
-    Refusal, State,
+    Admission, Allocation, AllocationId, Cause, Cluster, Command, Demand, Event, NodeName,
+    NodeSettings, Notice, Queues, Refusal, State,
 };
-use crate::{GpuSet, PlaceError, Placement, Policy, Solver};
 
-pub(super) const MAX_NODES: usize = 200_000;
+pub(crate) const MAX_NODES: usize = 200_000;
+pub(crate) const MAX_MODELS: usize = 256;
 pub(super) const MAX_WAITING: usize = 100_000;
 /// How many released allocations are remembered, for repeated requests.
 const MAX_RELEASED: usize = 100_000;
 
+type Decision = Result<Vec<Event>, Refusal>;
+
 impl Cluster {
+    /// Decides and applies a command, then serves those who wait. `observe` sees each event just
+    /// before it is applied.
+    pub fn handle(
+        &mut self,
+        command: Command,
+        now: Duration,
+        mut observe: impl FnMut(&Event),
+    ) -> Result<(), Refusal> {
+        let mut events = self.decide(command, now)?;
+        loop {
+            for event in events {
+                observe(&event);
+                self.apply(event);
+            }
+            events = self.serve(now);
+            if events.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
     /// What a command leads to at time `now`. No events means that there was nothing to do.
-    pub fn decide(&self, command: Command, now: Duration) -> Result<Vec<Event>, Refusal> {
+    /// Deciding [`Command::Allocate`] without applying its events is a dry run.
+    pub fn decide(&self, command: Command, now: Duration) -> Decision {
+        let known = |id| self.allocation(id).ok_or(Refusal::UnknownAllocation);
         match command {
-            Command::Register(name, topology) => self.register(name, topology, now),
+            Command::Register(name, topology) => self.register(name, topology),
+            Command::Configure(name, settings) => self.configure(name, settings, now),
             Command::Remove(node) => {
-                match self.nodes.get(&node).ok_or(Refusal::UnknownNode)?.held.lowest() {
+                match self.inventory.get(&node).ok_or(Refusal::UnknownNode)?.held.lowest() {
                     Some(gpu) => Err(Refusal::GpuInUse { node, gpu }),
                     None => Ok(vec![Event::NodeRemoved(node)]),
                 }
             }
+            Command::SetDomains(domains) => self.replace_domains(domains),
+            Command::SetQueues(queues) => self.replace_queues(queues),
             Command::Allocate(id, demand) => self.allocate(id, demand, now),
-            Command::Renew(id) => match self.allocation(&id).ok_or(Refusal::UnknownAllocation)? {
+            Command::Renew(ref id) => match known(id)? {
                 allocation if allocation.state == State::Granted => {
                     Ok(Vec::from_iter(lease(allocation, now)))
                 }
-                allocation => Err(Refusal::NotGranted(id, allocation.state)),
+                allocation => Err(Refusal::NotGranted(id.clone(), allocation.state)),
             },
-            Command::Release(id) => {
-                Ok(self.release(self.allocation(&id).ok_or(Refusal::UnknownAllocation)?, now))
-            }
-            Command::Tick => {
-                let due = self.leases.iter().take_while(|&&(end, _)| end <= now);
-                let expire = |(_, id): &(_, _)| Allocation {
-                    state: State::Expired,
-                    ..self.indexed(id).clone()
-                };
-                Ok(due.map(expire).map(Event::Allocation).collect())
-            }
+            Command::Release(ref id) => Ok(self.release(known(id)?)),
+            Command::Tick => Ok(self
+                .timers
+                .due_at(now)
+                .into_iter()
+                .flat_map(|(sequence, timer)| self.ring(sequence, timer))
+                .collect()),
             Command::Resume => {
                 let granted =
                     self.live_from(0).filter(|allocation| allocation.state == State::Granted);
-                Ok(granted.filter_map(|allocation| lease(allocation, now)).collect())
+                let afresh = |allocation: &Allocation| {
+                    let notice = allocation
+                        .notice
+                        .as_ref()
+                        .map(|old| Notice::new(old.cause.clone(), old.grace_seconds, now));
+                    let noticed = notice
+                        .map(|notice| Event::Allocation(allocation.with_notice(Some(notice))));
+                    noticed.into_iter().chain(lease(allocation, now))
+                };
+                Ok(granted.flat_map(afresh).collect())
             }
+            Command::Serve => Ok(self.serve(now)),
         }
     }
 
-    /// Why a demand does not fit now; `None` if it does.
-    pub fn misfits(&self, demand: &Demand) -> Option<Misfits> {
-        self.best_node(demand, Node::free).err()
-    }
-
-    fn register(
-        &self,
-        name: NodeName,
-        topology: Arc<Topology>,
-        now: Duration,
-    ) -> Result<Vec<Event>, Refusal> {
-        let old = self.nodes.get(&name);
+    fn register(&self, name: NodeName, topology: Arc<Topology>) -> Decision {
+        let old = self.inventory.get(&name);
         match old {
             Some(old) if old.topology == topology => return Ok(Vec::new()),
-            None if self.nodes.len() >= MAX_NODES => return Err(Refusal::TooManyNodes),
+            None if self.inventory.by_name().len() >= MAX_NODES => {
+                return Err(Refusal::TooManyNodes);
+            }
+            _ if self.inventory.models_with(&topology) > MAX_MODELS => {
+                return Err(Refusal::TooManyModels);
+            }
             _ => {}
         }
-        for (_, uuid) in uuids(&topology) {
-            if let Some(node) =
-                self.uuids.get(&uuid.to_ascii_lowercase()).filter(|&node| *node != name)
-            {
-                return Err(Refusal::UuidTaken { uuid: uuid.into(), node: node.clone() });
+        for uuid in topology.gpus().filter_map(|gpu| gpu.uuid.as_ref()) {
+            if let Some(other) = self.inventory.with_uuid(uuid).filter(|other| other.name != name) {
+                return Err(Refusal::UuidTaken { uuid: uuid.clone(), node: other.name.clone() });
             }
         }
-        let held = old.map_or(GpuSet::EMPTY, |old| old.held);
         let stays =
             |&gpu: &usize| match (old.and_then(|old| old.topology.gpu(gpu)), topology.gpu(gpu)) {
                 (Some(before), Some(after)) => before.uuid.is_none() || before.uuid == after.uuid,
                 _ => false,
             };
-        if let Some(gpu) = held.iter().find(|gpu| !stays(gpu)) {
-            return Err(Refusal::GpuInUse { node: name, gpu });
+        match old.and_then(|old| old.held.iter().find(|gpu| !stays(gpu))) {
+            Some(gpu) => Err(Refusal::GpuInUse { node: name, gpu }),
+            None => Ok(vec![Event::Node(name, topology)]),
         }
-        let mut events = vec![Event::Node(name.clone(), Arc::clone(&topology))];
-        if !self.waiting.is_empty() {
-            let solver = Arc::new(Solver::new(&self.weighed(&topology)));
-            self.serve_waiting(&name, Node { topology, solver, held }, now, &mut events);
-        }
-        Ok(events)
     }
 
-    fn allocate(
-        &self,
-        id: AllocationId,
-        demand: Demand,
-        now: Duration,
-    ) -> Result<Vec<Event>, Refusal> {
-        if !(1..=MAX_GPUS).contains(&demand.gpus) {
-            return Err(Refusal::BadGpuCount(demand.gpus));
-        } else if demand.ttl_seconds == Some(0) {
-            return Err(Refusal::ZeroTtl);
-        } else if demand.node.as_ref().is_some_and(|node| !self.has_node(node)) {
+    /// Draining gives notice to the node's allocations, and stopping it withdraws that.
+    fn configure(&self, name: NodeName, settings: NodeSettings, now: Duration) -> Decision {
+        settings.check()?;
+        let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
+        if node.settings == settings {
+            return Ok(Vec::new());
+        }
+        let is_draining = |other: &NodeName| {
+            *other != name
+                && self
+                    .inventory
+                    .get(other)
+                    .is_some_and(|other| matches!(other.settings.admission, Admission::Draining(_)))
+        };
+        let review = |allocation: &Allocation| {
+            let old = allocation.notice.as_deref();
+            let notice = match settings.admission {
+                Admission::Draining(grace_seconds) => {
+                    let new = Notice::new(Cause::Drain, grace_seconds, now);
+                    Some(
+                        old.filter(|old| old.due_ms <= new.due_ms)
+                            .map_or(new, |old| Notice { cause: Cause::Drain, ..old.clone() }),
+                    )
+                }
+                _ => old
+                    .filter(|old| {
+                        old.cause != Cause::Drain
+                            || by_node(allocation.held()).any(|(node, _)| is_draining(node))
+                    })
+                    .cloned(),
+            };
+            (allocation.state == State::Granted && notice.as_ref() != old)
+                .then(|| Event::Allocation(allocation.with_notice(notice)))
+        };
+        let notices =
+            node.holders.iter().filter_map(|holder| review(&self.allocations[&holder.id]));
+        Ok([Event::NodeSettings(name.clone(), settings.clone())]
+            .into_iter()
+            .chain(notices)
+            .collect())
+    }
+
+    fn replace_domains(&self, domains: Option<Arc<Domains>>) -> Decision {
+        if domains.as_ref().is_some_and(|domains| domain_depth(domains) > MAX_DOMAIN_DEPTH) {
+            return Err(Refusal::Invalid(format!(
+                "the domains nest over {MAX_DOMAIN_DEPTH} deep, which is the limit"
+            )));
+        }
+        Ok(Vec::from_iter((self.domains() != domains.as_ref()).then_some(Event::Domains(domains))))
+    }
+
+    fn replace_queues(&self, queues: Arc<Queues>) -> Decision {
+        if self.shares.settings == queues {
+            return Ok(Vec::new());
+        }
+        let shares = Shares::new(Arc::clone(&queues), 0);
+        match self.live_from(0).find(|allocation| shares.find(&allocation.demand).is_none()) {
+            Some(Allocation { id, demand, .. }) => {
+                let queue = self.shares[self.shares.id_of(demand)].status.name.to_string();
+                Err(Refusal::QueueInUse { queue, allocation: id.clone() })
+            }
+            None => Ok(vec![Event::Queues(queues)]),
+        }
+    }
+
+    /// All who wait have been served as far as they can be, so a newcomer passes none who could go.
+    fn allocate(&self, id: AllocationId, demand: Demand, now: Duration) -> Decision {
+        demand.check()?;
+        self.shares.resolve(&demand)?;
+        if demand.node.as_ref().is_some_and(|node| !self.has_node(node)) {
             return Err(Refusal::UnknownNode);
-        } else if self.allocation(&id).is_some() {
+        } else if self.allocations.contains_key(&id) {
             return Err(Refusal::IdTaken(id));
         }
-        let best = self.best_node(&demand, Node::free);
         let queued = Allocation {
             id,
             sequence: self.last_sequence + 1,
@@ -118,121 +203,64 @@ impl Cluster {
             state: State::Queued,
             containers: Vec::new(),
             release_sequence: None,
+            submitted_ms: Some(millis(now)),
+            granted_ms: None,
+            grounds: None,
+            notice: None,
         };
-        match best {
-            Ok((name, placement)) => {
-                Ok(grant(queued, name, &self.nodes[name], placement, now).collect())
-            }
-            Err(misfits) if !queued.demand.wait => Err(Refusal::NoFit(misfits)),
-            Err(_) if self.waiting.len() >= MAX_WAITING => Err(Refusal::TooManyWaiting),
-            Err(_) => {
-                self.best_node(&queued.demand, |node| node.solver.gpus())
-                    .map_err(Refusal::NeverFits)?;
-                Ok(vec![Event::Allocation(queued)])
-            }
+        let (job, limits) = (Job::of(&queued, &self.shares), Limits::new(self));
+        let backfills = job.max_run_seconds.is_some() && job.ends_within(self.backfill_window(now));
+        let is_within_limits = limits.check(&job, backfills).is_ok();
+        let basis = self.basis_for(&job, self.holder().as_ref(), backfills);
+        if let Some(events) = is_within_limits.then(|| self.grant(&queued, basis, now)).flatten() {
+            return Ok(events);
+        }
+        if !queued.demand.wait {
+            let reason = self.obstacle(&queued, now);
+            Err(if is_within_limits { Refusal::NoFit(reason) } else { Refusal::OverLimit(reason) })
+        } else if let Some(reason) =
+            self.never_fits(&Ask::of(&queued.demand), Basis::Empty).or_else(|| limits.never(&job))
+        {
+            Err(Refusal::NeverFits(reason))
+        } else if self.line.len() >= MAX_WAITING {
+            Err(Refusal::TooManyWaiting)
+        } else {
+            Ok(vec![Event::Allocation(queued)])
         }
     }
 
-    /// The node with the best set, real before simulated; among equals the fullest, which keeps whole nodes free.
-    fn best_node(
-        &self,
-        demand: &Demand,
-        free: impl Fn(&Node) -> GpuSet,
-    ) -> Result<(&NodeName, Placement), Misfits> {
-        let mut misfits = Misfits::new(demand.gpus);
-        let offers =
-            self.nodes.iter().filter(|(name, _)| demand.admits(name)).filter_map(|(name, node)| {
-                let free = free(node);
-                match node.solver.place(&demand.among(free)) {
-                    Ok(placement) => {
-                        return Some((name, placement, node.topology.is_simulated(), free.len()));
-                    }
-                    Err(PlaceError::NoFit(reason)) => misfits.count(reason),
-                    Err(PlaceError::BadRequest(_)) => {}
-                }
-                None
-            });
-        let best = offers.min_by_key(|&(_, placement, simulated, free)| match demand.policy {
-            Policy::Pack => (simulated, placement.cost, free),
-            Policy::Spread => (simulated, u64::MAX - placement.cost, free),
-        });
-        best.map(|(name, placement, ..)| (name, placement)).ok_or(misfits)
-    }
-
-    fn release(&self, allocation: &Allocation, now: Duration) -> Vec<Event> {
+    fn release(&self, allocation: &Allocation) -> Vec<Event> {
         if allocation.state == State::Released {
             return Vec::new();
         }
         let release_sequence = Some(self.released.last_key_value().map_or(1, |(last, _)| last + 1));
-        let mut events = vec![Event::Allocation(Allocation {
-            state: State::Released,
-            release_sequence,
-            ..allocation.clone()
-        })];
+        let released =
+            Allocation { state: State::Released, release_sequence, ..allocation.clone() };
         // The newest allocation stays, so that recovery finds the last sequence number.
-        let mut oldest =
-            self.released.values().filter(|id| self.indexed(id).sequence != self.last_sequence);
-        if self.released.len() >= MAX_RELEASED {
-            events.extend(oldest.next().cloned().map(Event::Forgotten));
-        }
-        for container in allocation.held() {
-            let mut node = self.nodes[&container.node].clone();
-            node.held -= container.gpus;
-            self.serve_waiting(&container.node, node, now, &mut events);
-        }
-        events
-    }
-
-    /// Offers a node that has just gained room to the waiting allocations, in their order.
-    /// They fit nowhere before, so no other node needs a look.
-    fn serve_waiting(
-        &self,
-        name: &NodeName,
-        mut node: Node,
-        now: Duration,
-        events: &mut Vec<Event>,
-    ) {
-        for allocation in self
-            .waiting
+        let mut oldest = self
+            .released
             .values()
-            .map(|id| self.indexed(id))
-            .filter(|waiting| waiting.demand.admits(name))
-        {
-            if node.free().is_empty() {
-                break;
+            .filter(|&id| self.allocations[id].sequence != self.last_sequence);
+        let forgotten = (self.released.len() >= MAX_RELEASED).then(|| oldest.next()).flatten();
+        [Event::Allocation(released)]
+            .into_iter()
+            .chain(forgotten.cloned().map(Event::Forgotten))
+            .collect()
+    }
+
+    fn ring(&self, sequence: u64, timer: Timer) -> Vec<Event> {
+        let allocation = self.live(sequence);
+        let ended = |state| Event::Allocation(Allocation { state, ..allocation.clone() });
+        let is_reserved =
+            |(node, _)| self.inventory.get(node).is_some_and(|node| !node.reserved.is_empty());
+        match timer {
+            Timer::HoldOut => vec![Step::StopHoldingOut(sequence).into()],
+            Timer::Notice => vec![ended(State::Preempted)],
+            // Its holder may never come back, so the head of the line had better wait elsewhere.
+            Timer::Lease if by_node(allocation.held()).any(is_reserved) => {
+                vec![ended(State::Expired), Step::Reserve(None).into()]
             }
-            if let Ok(placement) = node.solver.place(&allocation.demand.among(node.free())) {
-                events.extend(grant(allocation.clone(), name, &node, placement, now));
-                node.held |= placement.gpus;
-            }
+            Timer::Lease | Timer::RunLimit => vec![ended(State::Expired)],
         }
     }
-}
-
-fn grant(
-    queued: Allocation,
-    name: &NodeName,
-    node: &Node,
-    placement: Placement,
-    now: Duration,
-) -> impl Iterator<Item = Event> + use<> {
-    let Placement { gpus, cost, optimal, lower_bound, .. } = placement;
-    let container = Container {
-        node: name.clone(),
-        gpus,
-        uuids: gpus.iter().map(|gpu| node.topology.gpu(gpu)?.uuid.clone()).collect(),
-        simulated: node.topology.is_simulated(),
-        cost,
-        optimal,
-        lower_bound,
-        ring: Some(node.solver.ring(gpus)).filter(|ring| !ring.is_sorted()).unwrap_or_default(),
-    };
-    let granted = Allocation { state: State::Granted, containers: vec![container], ..queued };
-    let lease = lease(&granted, now);
-    std::iter::once(Event::Allocation(granted)).chain(lease)
-}
-
-fn lease(allocation: &Allocation, now: Duration) -> Option<Event> {
-    let ttl = Duration::from_secs(allocation.demand.ttl_seconds?.into());
-    Some(Event::Lease(allocation.id.clone(), now.saturating_add(ttl)))
 }

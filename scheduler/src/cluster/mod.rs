@@ -1,21 +1,45 @@
-//! The pure core: nodes, allocations and leases.
+//! The pure core: nodes, domains, queues, allocations and leases.
 //!
 //! [`Cluster::decide`] turns a command into events without changing anything, and
-//! [`Cluster::apply`] changes the state by one event. The caller applies a decision's events in
-//! order before it asks for the next, and makes them durable before it tells anyone.
+//! [`Cluster::apply`] changes the state by one event. After any command, [`Command::Serve`] is
+//! decided and applied until it gives no more events. [`Cluster::handle`] does all of that. The
+//! caller makes the events durable before it tells anyone.
 //!
-//! To recover, apply the last stored event of each node, then of each allocation, and decide
-//! [`Command::Resume`]. Nothing is placed again, so a new version cannot move a running job.
+//! To recover, apply the last stored event of the queues, the domains, each node and its settings,
+//! then of each allocation, and handle [`Command::Resume`]. Nothing is placed again, so a new
+//! version cannot move a running job.
 //!
-//! Time is a [`Duration`](std::time::Duration) since any instant that the caller keeps fixed.
+//! Time is a [`Duration`](std::time::Duration) since an instant that stays fixed across restarts.
+//!
+//! `placing` finds where a demand fits, `queues` what each queue may have, and `serving` who is next.
 
 mod allocation;
+mod apply;
+mod check;
 mod command;
 mod decide;
+mod demand;
+mod grant;
+pub(crate) mod names;
+pub(crate) mod node;
+pub(crate) mod placing;
+mod queues;
+mod reasons;
 mod refusal;
+mod serving;
 mod state;
+mod timers;
 
-pub use allocation::{Allocation, AllocationId, Container, Demand, NodeName, State};
-pub use command::{Command, Event};
-pub use refusal::{Misfits, Refusal};
-pub use state::{BrokenInvariant, Cluster};
+pub use allocation::{Allocation, Cause, Container, Grounds, LostOn, Notice, RunnerUp, State};
+pub(crate) use apply::by_node;
+pub use check::BrokenInvariant;
+pub use command::{Command, Event, Plan};
+pub(crate) use decide::{MAX_MODELS, MAX_NODES};
+pub use demand::{Conditions, Demand, Level};
+pub use names::{AllocationId, NodeName};
+pub use node::{Admission, NodeSettings, NodeStatus};
+
+pub use queues::{QueueStatus, Queues};
+pub use reasons::{Account, Rival, Wait};
+pub use refusal::Refusal;
+pub use state::Cluster;

@@ -18,6 +18,7 @@ mod fallback;
 mod few;
 mod goal;
 mod nvlink;
+mod packing;
 mod ranking;
 mod request;
 mod ring;
@@ -40,6 +41,7 @@ use shape::Shape;
 use tree::Tree;
 
 pub use explain::{Alternative, Explanation};
+pub(crate) use packing::{Load, Packing};
 pub use ranking::Criterion;
 pub use request::{BadRequest, NoFit, PlaceError, Placement, Policy, Request, Require};
 
@@ -56,6 +58,7 @@ pub struct Solver {
     ideal: OnceLock<Option<IdealCosts>>,
     answers: Mutex<Answers>,
     rings: Mutex<FxHashMap<GpuSet, Vec<usize>>>,
+    packings: Mutex<FxHashMap<Load, Result<Packing, NoFit>>>,
 }
 
 /// The sets of the best cost that a search found.
@@ -82,6 +85,7 @@ impl Solver {
             ideal: OnceLock::new(),
             answers: Mutex::default(),
             rings: Mutex::default(),
+            packings: Mutex::default(),
         }
     }
 

@@ -14,7 +14,7 @@ use super::shape::Shape;
 use crate::GpuSet;
 
 /// The sizes that the look-ahead expects of later jobs.
-const LATER_SIZES: [usize; 3] = [2, 4, 8];
+pub(super) const LATER_SIZES: [usize; 3] = [2, 4, 8];
 
 type ForLaterSizes<T> = [T; LATER_SIZES.len()];
 /// What each later size costs at best on an empty node.

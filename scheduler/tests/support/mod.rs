@@ -1,13 +1,21 @@
 //! Machines for the solver's tests.
 #![allow(dead_code, reason = "each test file uses a part")]
 
+pub mod driver;
+
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
 use tightknit_scheduler::GpuSet;
 use tightknit_topology::{LinkType, Topology};
 
 pub fn seeded(cases: u32) -> Config {
-    Config { cases, rng_seed: RngSeed::Fixed(7450), failure_persistence: None, ..Config::default() }
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(7450),
+        failure_persistence: None,
+        max_shrink_iters: 20,
+        ..Config::default()
+    }
 }
 
 pub fn set(list: &str) -> GpuSet {
@@ -98,4 +106,19 @@ pub fn nvlink_connects(topology: &Topology, gpus: &[usize]) -> bool {
         reached.push(next);
     }
     reached.len() == gpus.len()
+}
+
+/// The same machine with one field of each GPU set.
+pub fn with_gpu_field(
+    topology: &Topology,
+    field: &str,
+    value: impl Fn(usize) -> serde_json::Value,
+) -> Topology {
+    let mut document = serde_json::to_value(topology).unwrap();
+    (0..topology.gpu_count()).for_each(|gpu| document["gpus"][gpu][field] = value(gpu));
+    serde_json::from_value(document).unwrap()
+}
+
+pub fn of_model(topology: &Topology, model: &str) -> Topology {
+    with_gpu_field(topology, "model", |_| json!(model))
 }

@@ -5,7 +5,8 @@ use serde::Deserialize;
 use super::{Domain, Domains, Draft, Level, hosts};
 use crate::dump;
 use crate::error::Error;
-use crate::syntax::{self, Scalar};
+use crate::input::Located;
+use crate::syntax;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,7 +17,7 @@ struct Document {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Entry {
-    name: Scalar,
+    name: Located,
     level: Level,
     nodes: Option<Lists>,
     domains: Option<Lists>,
@@ -30,24 +31,31 @@ enum Lists {
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<Draft>, Error> {
+    syntax::from_document(text).map(drafts)
+}
+
+/// Reads what `Serialize` writes.
+impl<'de> Deserialize<'de> for Domains {
+    fn deserialize<D: serde::Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        let drafts = drafts(Document::deserialize(input)?);
+        Self::from_drafts(&drafts).map_err(serde::de::Error::custom)
+    }
+}
+
+fn drafts(document: Document) -> Vec<Draft> {
     let lists = |lists| match lists {
         Some(Lists::One(list)) => vec![list],
         Some(Lists::Many(lists)) => lists,
         None => Vec::new(),
     };
     let draft = |(at, entry): (usize, Entry)| Draft {
-        place: format!("domains[{at}]"),
-        name: entry.name.0,
+        place: entry.name.place(|| format!("domains[{at}]")),
+        name: entry.name.text().into(),
         level: entry.level,
         nodes: lists(entry.nodes),
         domains: lists(entry.domains),
     };
-    Ok(syntax::from_document::<Document>(text)?
-        .domains
-        .into_iter()
-        .enumerate()
-        .map(draft)
-        .collect())
+    document.domains.into_iter().enumerate().map(draft).collect()
 }
 
 // Names hold only letters, digits, `-`, `_` and `.`, so quotes are all the escaping that they need.

@@ -83,6 +83,12 @@ impl Domains {
         } else {
             document::read(&text)
         }?;
+        let domains = Self::from_drafts(&drafts)?;
+        warnings.extend(domains.warn_of_shared_nodes());
+        Ok((domains, warnings))
+    }
+
+    fn from_drafts(drafts: &[Draft]) -> Result<Self, Error> {
         if !(1..=MAX_DOMAINS).contains(&drafts.len()) {
             return Err(Error::invalid(
                 "domains",
@@ -91,7 +97,7 @@ impl Domains {
         }
         // Counting comes first, so that a range that blows up costs nothing.
         let mut allowance = Allowance::default();
-        for draft in &drafts {
+        for draft in drafts {
             let mut lists = draft.nodes.iter().chain(&draft.domains);
             hosts::check_name(&draft.name)
                 .and_then(|()| lists.try_for_each(|list| allowance.take(list)))
@@ -107,8 +113,7 @@ impl Domains {
         domains
             .check_nesting()
             .map_err(|(at, problem)| Error::invalid(&drafts[at].place, problem))?;
-        warnings.extend(domains.warn_of_shared_nodes());
-        Ok((domains, warnings))
+        Ok(domains)
     }
 
     /// The domains, in the order of their source.

@@ -6,4 +6,5 @@ mod outline;
 mod svg;
 mod table;
 
-pub(crate) use table::{SIMULATED_BANNER, aligned, withheld_in_table};
+pub use table::aligned;
+pub(crate) use table::{SIMULATED_BANNER, withheld_in_table};

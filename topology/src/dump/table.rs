@@ -137,7 +137,8 @@ fn titled(title: &str, rows: &[Vec<String>]) -> String {
     format!("{title}:\n{body}")
 }
 
-pub(crate) fn aligned(rows: &[Vec<String>]) -> String {
+/// Lines up the columns of rows of equal length.
+pub fn aligned(rows: &[Vec<String>]) -> String {
     aligned_and_painted(rows, |_, _, _| None)
 }
 

@@ -1,0 +1,158 @@
+//! One node: what an operator sets on it, and who has which of its GPUs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+use tightknit_topology::{Fabric, LinkType, Topology};
+
+use super::names::check_text;
+use super::{AllocationId, NodeName, Refusal};
+use crate::{GpuSet, Solver};
+
+const MAX_LABELS: usize = 64;
+
+/// What an operator sets on a node. It outlasts a new topology.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeSettings {
+    /// For demands to select it by.
+    pub labels: BTreeMap<String, String>,
+    /// Whether it takes jobs.
+    pub admission: Admission,
+    /// Why it does not, for people.
+    pub note: Option<String>,
+}
+
+/// Whether a node takes jobs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Admission {
+    /// It does.
+    #[default]
+    Open,
+    /// It takes no new ones.
+    Cordoned,
+    /// It takes no new ones, and those on it have notice of this many seconds.
+    Draining(u32),
+}
+
+impl NodeSettings {
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        self.note.iter().try_for_each(|note| check_text("`note`", note))?;
+        check_labels(&self.labels)
+    }
+}
+
+pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Refusal> {
+    if labels.len() > MAX_LABELS {
+        return Err(Refusal::Invalid(format!("there are over {MAX_LABELS} labels, the limit")));
+    }
+    labels.iter().try_for_each(|(name, value)| {
+        if name.is_empty() || name.contains(['=', ',', ' ']) {
+            let problem = "a label needs a name, without `=`, `,` or spaces";
+            return Err(Refusal::Invalid(problem.into()));
+        }
+        check_text("a label's name", name).and(check_text("a label's value", value))
+    })
+}
+
+/// A node as it stands.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct NodeStatus<'a> {
+    /// Its name.
+    pub name: &'a NodeName,
+    /// Its GPUs and links, as registered.
+    pub topology: &'a Topology,
+    /// What an operator set.
+    pub settings: &'a NodeSettings,
+    /// The GPUs that are neither allocated nor withheld.
+    pub free: GpuSet,
+    /// Those of them that are kept for a waiting allocation.
+    pub reserved: GpuSet,
+    /// The allocations on it, with their GPUs.
+    pub holders: Vec<(&'a AllocationId, GpuSet)>,
+    /// The domains that it counts in, innermost first.
+    pub domains: Vec<Arc<str>>,
+}
+
+pub(crate) type Model = Option<Arc<str>>;
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub name: NodeName,
+    pub topology: Arc<Topology>,
+    pub solver: Arc<Solver>,
+    pub settings: NodeSettings,
+    pub models: SmallVec<[(Model, GpuSet); 1]>,
+    pub near_nic: GpuSet,
+    pub simulated: bool,
+    pub held: GpuSet,
+    /// What preemption is clearing for waiting allocations.
+    pub promised: GpuSet,
+    /// What is kept for the head of the line.
+    pub reserved: GpuSet,
+    pub holders: Vec<Holder>,
+}
+
+/// An allocation's part of one node.
+#[derive(Debug)]
+pub(crate) struct Holder {
+    pub id: AllocationId,
+    pub gpus: GpuSet,
+    /// When it must have left, if that is known.
+    pub end: Option<Duration>,
+    /// Its lease ran out, so it may never leave by itself.
+    pub is_silent: bool,
+}
+
+impl Node {
+    pub fn new(name: NodeName, topology: Arc<Topology>, solver: Arc<Solver>) -> Self {
+        let mut models = SmallVec::<[(Model, GpuSet); 1]>::new();
+        for (index, gpu) in topology.gpus().enumerate() {
+            match models.iter_mut().find(|(model, _)| model.as_deref() == gpu.model.as_deref()) {
+                Some((_, gpus)) => *gpus = gpus.with(index),
+                None => models.push((gpu.model.as_deref().map(Arc::from), GpuSet::one(index))),
+            }
+        }
+        // Farther than this, NCCL by default does not use GPUDirect RDMA.
+        let is_near = |gpu| topology.nearest_nic(gpu).is_some_and(|to| to <= LinkType::MultiSwitch);
+        Self {
+            name,
+            models,
+            near_nic: solver.gpus().filter(is_near),
+            simulated: topology.is_simulated(),
+            settings: NodeSettings::default(),
+            held: GpuSet::EMPTY,
+            promised: GpuSet::EMPTY,
+            reserved: GpuSet::EMPTY,
+            holders: Vec::new(),
+            topology,
+            solver,
+        }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.settings.admission == Admission::Open
+    }
+
+    pub fn free(&self) -> GpuSet {
+        self.solver.usable_gpus() - self.held
+    }
+
+    /// The multi-node NVLink fabric that all its GPUs are on.
+    pub fn fabric(&self) -> Option<&Fabric> {
+        let mut fabrics = self.topology.gpus().map(|gpu| gpu.fabric.as_ref());
+        fabrics.next().flatten().filter(|&first| fabrics.all(|other| other == Some(first)))
+    }
+
+    /// The known UUIDs of its GPUs, in lower case.
+    pub fn uuids(&self) -> impl Iterator<Item = String> {
+        self.topology.gpus().filter_map(|gpu| Some(gpu.uuid.as_ref()?.to_ascii_lowercase()))
+    }
+}

@@ -1,0 +1,269 @@
+//! In words: why an allocation waits, and why a grant is where it is.
+
+use std::fmt::Write;
+use std::time::Duration;
+
+use super::apply::by_node;
+use super::names::{counted, listed};
+use super::placing::{Ask, Basis};
+use super::serving::{Job, Limits};
+use super::{Admission, Allocation, Cause, Cluster, Grounds, Level, LostOn, NodeName, State};
+use crate::{Criterion, GpuSet, Request};
+
+/// Why an allocation waits.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Wait {
+    /// Its place in line, from 1.
+    pub position: usize,
+    /// What is in its way.
+    pub reason: String,
+}
+
+/// Why a grant is where it is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Account {
+    /// Its place and cost, beside what an empty cluster offers.
+    pub summary: String,
+    /// The next best placement at its level, if there was one.
+    pub runner_up: Option<Rival>,
+}
+
+/// A placement that was not chosen.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rival {
+    /// Its node or domain.
+    pub place: String,
+    /// Its GPUs, if it is another set of the same node.
+    pub gpus: Option<GpuSet>,
+    /// Its cost.
+    pub cost: u64,
+    /// Completes "it lost because …".
+    pub because: &'static str,
+}
+
+impl Cluster {
+    /// Why an allocation waits, or would if it joined the line now; `None` if it is not queued.
+    pub fn wait_of(&self, allocation: &Allocation, now: Duration) -> Option<Wait> {
+        if allocation.state != State::Queued {
+            return None;
+        }
+        let job = Job::of(allocation, &self.shares);
+        let standing = self.shares.standing(job.queue);
+        let ahead = self.line.queues().map(|(queue, turns)| {
+            match self.shares.standing(queue).cmp(&standing) {
+                std::cmp::Ordering::Less => turns.len(),
+                std::cmp::Ordering::Equal => turns.range(..job.turn).count(),
+                std::cmp::Ordering::Greater => 0,
+            }
+        });
+        let ask = Ask::of(&allocation.demand);
+        let reason = (self.promise_to(allocation, now))
+            .or_else(|| self.never_fits(&ask, Basis::Soonest))
+            .or_else(|| Limits::new(self).never(&job))
+            .unwrap_or_else(|| self.obstacle(allocation, now));
+        Some(Wait { position: 1 + ahead.sum::<usize>(), reason })
+    }
+
+    pub(super) fn never_fits(&self, ask: &Ask, basis: Basis) -> Option<String> {
+        (!self.inventory.fits(ask, basis))
+            .then(|| format!("even with every GPU free, {}", self.inventory.misfits(ask, basis)))
+    }
+
+    /// What keeps a queued allocation from being granted now.
+    pub(super) fn obstacle(&self, allocation: &Allocation, now: Duration) -> String {
+        let (job, limits, holder) =
+            (Job::of(allocation, &self.shares), Limits::new(self), self.holder());
+        let backfills = job.ends_within(self.backfill_window(now));
+        if let Err(excess) = limits.check(&job, backfills) {
+            return limits.describe(&excess, &job);
+        }
+        let (ask, basis) =
+            (self.ask_of(allocation), self.basis_for(&job, holder.as_ref(), backfills));
+        let mut reason = self.inventory.misfits(&ask, basis);
+        if let Some(end) =
+            allocation.hold_out_end().filter(|_| self.line.holds_out(allocation, &job))
+        {
+            let _ = write!(
+                reason,
+                "; it holds out for an ideal set for another {}",
+                span(end.saturating_sub(now))
+            );
+        }
+        let Some((holder, reservation)) = holder.zip(self.claims.reservation.as_ref()) else {
+            return reason;
+        };
+        let start = self.backfill_window(now);
+        if holder.turn == job.turn {
+            let nodes = listed(reservation.nodes.keys().map(|&id| &self.inventory[id].name));
+            let start = start.map(|start| format!(", due to be free within {}", span(start)));
+            let _ = write!(
+                reason,
+                "; it holds the reservation on {nodes}{}",
+                start.unwrap_or_default()
+            );
+        } else if basis == Basis::Open && self.inventory.fits(&ask, Basis::ReservedToo) {
+            let backfill = start.filter(|start| start.as_secs() > 0);
+            let backfill = backfill.map(|start| {
+                format!(
+                    ", and only a `max_run_seconds` of at most {} may backfill",
+                    start.as_secs()
+                )
+            });
+            let _ = write!(
+                reason,
+                "; allocation {} holds the reservation{}",
+                self.in_line(&holder).id,
+                backfill.unwrap_or_default()
+            );
+        }
+        reason
+    }
+
+    fn promise_to(&self, allocation: &Allocation, now: Duration) -> Option<String> {
+        let promise = self.claims.promises.get(&allocation.sequence)?;
+        let victims = || promise.victims.iter().map(|&victim| self.live(victim));
+        let due = victims()
+            .filter(|victim| victim.state == State::Granted)
+            .filter_map(|victim| victim.notice.as_ref());
+        let when = match due.map(|notice| Duration::from_millis(notice.due_ms)).max() {
+            Some(due) => format!("the notice ends in {}", span(due.saturating_sub(now))),
+            None => "the notice has ended, so release what no longer runs".into(),
+        };
+        let (count, ids) = (
+            counted(promise.victims.len(), "allocation"),
+            listed(victims().map(|victim| &victim.id)),
+        );
+        Some(format!("it waits for the release of {count} that it preempts ({ids}); {when}"))
+    }
+
+    /// Why an allocation has notice, or has ended while it still holds its GPUs.
+    pub fn ending_of(&self, allocation: &Allocation, now: Duration) -> Option<String> {
+        let is_draining = |name: &&NodeName| {
+            self.inventory
+                .get(name)
+                .is_some_and(|node| matches!(node.settings.admission, Admission::Draining(_)))
+        };
+        let cause = allocation.notice.as_ref().map(|notice| match &notice.cause {
+            Cause::Drain => {
+                match listed(by_node(allocation.held()).map(|(name, _)| name).filter(is_draining))
+                    .as_str()
+                {
+                    "" => "its node was drained".into(),
+                    nodes => format!("node {nodes} is being drained"),
+                }
+            }
+            Cause::Priority(id) => format!("allocation {id} has a higher priority"),
+            Cause::Share(id) => {
+                format!("the queue of allocation {id} takes back a share that it lent")
+            }
+        });
+        let cause = match (allocation.state, &allocation.notice) {
+            (State::Granted, Some(notice)) => {
+                let left = Duration::from_millis(notice.due_ms).saturating_sub(now);
+                return Some(format!(
+                    "{}; stop the job and release it within {}",
+                    cause?,
+                    span(left)
+                ));
+            }
+            (State::Preempted, _) => cause?,
+            (State::Expired, _) if allocation.run_end().is_some_and(|end| end <= now) => {
+                "its `max_run_seconds` have passed".into()
+            }
+            (State::Expired, _) => "its lease was not renewed in time".into(),
+            _ => return None,
+        };
+        Some(format!("{cause}; it keeps its GPUs until it is released"))
+    }
+
+    /// Why a grant is where it is. For one container this searches its node again.
+    pub fn account_of(&self, allocation: &Allocation) -> Option<Account> {
+        let grounds = allocation.grounds.as_deref()?;
+        let elsewhere = grounds.runner_up.as_ref().map(|other| Rival {
+            place: other.place.as_deref().unwrap_or("the cluster").into(),
+            gpus: None,
+            cost: other.cost,
+            because: match other.lost_on {
+                LostOn::Simulated => "its GPUs are simulated",
+                LostOn::Cost => BY_COST,
+                LostOn::Room => "it would leave less room in one piece for later jobs",
+                LostOn::Order => "it is as good, and comes later by name",
+            },
+        });
+        let rivals = self.rival_on_node(allocation, grounds).into_iter().chain(elsewhere);
+        Some(Account {
+            summary: summary(grounds),
+            runner_up: rivals.min_by_key(|rival| rival.cost.abs_diff(grounds.cost)),
+        })
+    }
+
+    fn rival_on_node(&self, allocation: &Allocation, grounds: &Grounds) -> Option<Rival> {
+        let (container, demand) = (allocation.containers.first()?, &allocation.demand);
+        let request = Request {
+            policy: demand.policy,
+            require: demand.require,
+            ..Request::new(demand.gpus, grounds.choice?)
+        };
+        // The node may have had another topology since.
+        let why = self
+            .solver(&container.node)?
+            .explain(&request)
+            .ok()
+            .filter(|why| why.placement.gpus == container.gpus)?;
+        let because = match why.decided_by? {
+            Criterion::Cost => BY_COST,
+            Criterion::NvlinkCut => "its narrowest NVLink cut is narrower",
+            Criterion::LookAhead => "it leaves worse sets for later jobs",
+            Criterion::Nearness => "it spans more NUMA nodes or is farther from the NICs",
+            Criterion::Index => "it is as good, and has higher indices",
+        };
+        why.runner_up.map(|other| Rival {
+            place: container.node.to_string(),
+            gpus: Some(other.gpus),
+            cost: other.cost,
+            because,
+        })
+    }
+}
+
+const BY_COST: &str = "its cost suits the policy less";
+
+fn summary(grounds: &Grounds) -> String {
+    let Grounds { cost, level, ideal_cost, ideal_level, .. } = *grounds;
+    let place = grounds.place.as_deref().unwrap_or_default();
+    let mut text = match level {
+        Level::Nvlink => format!("it is connected over NVLink in {place}"),
+        Level::Anywhere => "it spans the cluster, since no one domain held it".into(),
+        _ => format!("it lies in {} {place}", level.noun()),
+    };
+    let _ = match (cost == ideal_cost, level == ideal_level) {
+        (true, _) => write!(text, "; its cost of {cost} is what an empty cluster offers"),
+        (false, true) => write!(text, "; it costs {cost}, and {ideal_cost} in an empty cluster"),
+        (false, false) => write!(
+            text,
+            "; it costs {cost}, and {ideal_cost} at level {ideal_level} in an empty cluster"
+        ),
+    };
+    if !grounds.optimal {
+        let _ = write!(
+            text,
+            "; it is not proven the best, which costs at least {}",
+            grounds.lower_bound
+        );
+    }
+    if !grounds.unmet.is_empty() {
+        let _ = write!(text, "; it could not have the preferred {}", grounds.unmet.join(", "));
+    }
+    text
+}
+
+fn span(time: Duration) -> String {
+    match time.as_millis().div_ceil(1000) {
+        seconds @ ..120 => format!("{seconds} s"),
+        seconds @ ..7200 => format!("{} min", seconds.div_ceil(60)),
+        seconds => format!("{} h", seconds.div_ceil(3600)),
+    }
+}

@@ -1,0 +1,108 @@
+//! Who is next: one step at a time, until nothing more can be done for those who wait.
+//!
+//! 1. An allocation that preemption has cleared GPUs for gets them.
+//! 2. The head of the line gets a reservation if it does not fit.
+//! 3. The first in line that fits, within its `limits` and beside the reservation, is granted.
+//! 4. Now and then, `preemption` looks for victims.
+//!
+//! The `line` keeps allocations that ask alike together, so a step costs as many checks as there
+//! are kinds of request, however many wait.
+
+mod claims;
+mod limits;
+mod line;
+mod preemption;
+mod reservation;
+mod victims;
+
+use std::time::Duration;
+
+pub(super) use claims::{Claims, Step};
+pub(super) use limits::Limits;
+pub(super) use line::{Job, Line, Wish};
+
+use super::placing::{Ask, Basis};
+use super::{Cluster, Event};
+
+impl Cluster {
+    pub(super) fn serve(&self, now: Duration) -> Vec<Event> {
+        if let Some(events) = self.keep_a_promise(now) {
+            return events;
+        }
+        let limits = Limits::new(self);
+        let next = self.next_that_fits(&limits, now);
+        if let Some(step) = self.move_reservation(&limits, next.as_ref().map(|(job, _)| job)) {
+            return vec![step.into()];
+        }
+        let granted = next.and_then(|(job, basis)| self.grant(self.in_line(&job), basis, now));
+        granted.unwrap_or_else(|| self.preempt(&limits, now))
+    }
+
+    fn keep_a_promise(&self, now: Duration) -> Option<Vec<Event>> {
+        self.claims.promises.iter().find_map(|(&sequence, promise)| {
+            let allocation = self.live(sequence);
+            if promise.gpus.is_empty() {
+                // The cluster may have shrunk, and the queue's maximum with it.
+                let has_room = Limits::new(self).has_room_for_held(allocation);
+                let granted =
+                    has_room.then(|| self.grant(allocation, Basis::ReservedToo, now)).flatten();
+                return granted.or_else(|| Some(vec![Step::Dissolve(sequence).into()]));
+            } else if promise.victims.is_empty() {
+                return Some(vec![Step::Loosen(sequence).into()]);
+            }
+            // GPUs that come free elsewhere spare the victims.
+            let ask = Ask::of(&allocation.demand);
+            let fits =
+                promise.memo.fits(&self.inventory, &ask, &ask.least_on_a_node(), Basis::Open)
+                    && Limits::new(self).has_room_for_held(allocation);
+            fits.then(|| self.grant(allocation, Basis::Open, now))?
+        })
+    }
+
+    /// The first in line that can be granted now, with the GPUs that it may have.
+    fn next_that_fits<'a>(&'a self, limits: &Limits, now: Duration) -> Option<(Job<'a>, Basis)> {
+        let mut best: Option<(Job, Basis)> = None;
+        let (holder, window) = (self.holder(), self.backfill_window(now));
+        for kind in self.line.kinds().filter(|kind| kind.may_fit(&self.inventory)) {
+            let mut consider = |job: Job<'a>| {
+                let backfills = job.ends_within(window);
+                if best.as_ref().is_none_or(|(best, _)| self.is_ahead(&job, best))
+                    && limits.check(&job, backfills).is_ok()
+                {
+                    let basis = self.basis_for(&job, holder.as_ref(), backfills);
+                    if kind.fits(&self.inventory, basis) {
+                        best = Some((job, basis));
+                    }
+                }
+            };
+            for group in kind.groups() {
+                consider(group.first());
+                window
+                    .and_then(|window| group.first_ending_within(window))
+                    .into_iter()
+                    .for_each(&mut consider);
+            }
+            holder.filter(|holder| kind.has(holder)).into_iter().for_each(consider);
+        }
+        best
+    }
+
+    /// Reserved GPUs are for their holder, for those that outrank it, and for those that backfill.
+    pub(super) fn basis_for(&self, job: &Job, holder: Option<&Job>, backfills: bool) -> Basis {
+        match holder {
+            Some(holder) if backfills || job.turn == holder.turn || self.outranks(job, holder) => {
+                Basis::ReservedToo
+            }
+            _ => Basis::Open,
+        }
+    }
+
+    /// By fair share, then priority, then age.
+    pub(super) fn is_ahead(&self, job: &Job, other: &Job) -> bool {
+        if job.queue == other.queue {
+            return job.turn < other.turn;
+        }
+        (self.shares.standing(job.queue), job.turn)
+            < (self.shares.standing(other.queue), other.turn)
+    }
+}

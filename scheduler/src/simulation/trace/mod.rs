@@ -1,0 +1,106 @@
+//! Lists of nodes and of jobs: Alibaba's trace, Slurm's `sacct`, or a plain CSV.
+
+mod jobs;
+mod nodes;
+mod sacct;
+mod table;
+mod values;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tightknit_topology::{Domains, Topology};
+
+use crate::cluster::{Demand, NodeName};
+
+/// The largest list of nodes or jobs.
+pub const MAX_TRACE_BYTES: usize = 512 << 20;
+
+/// Why a list could not be read.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}{problem}", line.map(|line| format!("line {line}: ")).unwrap_or_default())]
+#[non_exhaustive]
+pub struct TraceError {
+    /// The line at fault, counted from 1, if one is.
+    pub line: Option<usize>,
+    /// What is wrong, and the fix.
+    pub problem: String,
+}
+
+impl TraceError {
+    fn whole(problem: impl Into<String>) -> Self {
+        Self { line: None, problem: problem.into() }
+    }
+}
+
+/// The nodes of a simulated cluster.
+#[derive(Debug, Clone)]
+pub struct Fleet {
+    pub(super) nodes: Vec<(NodeName, Arc<Topology>)>,
+    pub(super) domains: Option<Arc<Domains>>,
+    notes: Vec<String>,
+}
+
+impl Fleet {
+    /// How many nodes.
+    pub fn nodes(&self) -> usize {
+        self.nodes.len()
+    }
+
+    /// How many GPUs.
+    pub fn gpus(&self) -> usize {
+        self.nodes.iter().map(|(_, topology)| topology.gpu_count()).sum()
+    }
+
+    /// What was assumed or left out. Show it to the user.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+}
+
+/// The jobs of a simulation, in order of submission.
+#[derive(Debug, Clone)]
+pub struct Jobs {
+    pub(super) jobs: Vec<Job>,
+    pub(super) notes: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Job {
+    /// Since the first submission.
+    pub submit: Duration,
+    /// `None` never ends, and does not wait either.
+    pub run: Option<Duration>,
+    pub demand: Demand,
+}
+
+impl Jobs {
+    /// How many.
+    pub fn count(&self) -> usize {
+        self.jobs.len()
+    }
+
+    /// What was assumed or left out. Show it to the user.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// Whether they end. If not, they fill the cluster.
+    pub fn are_timed(&self) -> bool {
+        self.jobs.first().is_some_and(|job| job.run.is_some())
+    }
+
+    /// The same jobs without their times: each is offered once, in order, and none ends.
+    #[must_use]
+    pub fn into_filling(mut self) -> Self {
+        let note = "no job ends or waits: each is offered once, in order, to fill the cluster";
+        if !self.notes.iter().any(|known| known == note) {
+            self.notes.push(note.into());
+        }
+        for (position, job) in self.jobs.iter_mut().enumerate() {
+            (job.submit, job.run, job.demand.max_run_seconds) =
+                (Duration::from_secs(position as u64), None, None);
+        }
+        self
+    }
+}

@@ -1,0 +1,160 @@
+//! On small clusters, a placement's level and cost beside those of every placement there is.
+
+mod support;
+
+use proptest::prelude::*;
+use support::driver::*;
+use support::*;
+use tightknit_scheduler::Require;
+use tightknit_scheduler::cluster::{Level, NodeName};
+use tightknit_topology::{LinkType, Topology};
+
+/// A node with its NVLink domain, rack and spine, if it has them.
+struct Node {
+    topology: Topology,
+    model: usize,
+    domains: [Option<usize>; 3],
+    free: Vec<usize>,
+}
+
+type Gpu = (usize, usize);
+
+fn random_nodes(rng: &mut fastrand::Rng) -> Vec<Node> {
+    let mut node = |_| {
+        let links =
+            random_links(rng.usize(1..=5), &["NV1", "NV2", "NV18", "PIX", "NODE", "SYS"], rng);
+        let model = usize::from(rng.u8(..6) == 0);
+        let rack = Some(rng.usize(..4)).filter(|_| rng.u8(..8) > 0);
+        let domains = [
+            rack.filter(|_| rng.u8(..3) == 0),
+            rack,
+            rack.filter(|&rack| rack < 3).map(|rack| rack / 2),
+        ];
+        Node { topology: of_model(&links, ["A", "B"][model]), model, domains, free: Vec::new() }
+    };
+    (0..6).map(&mut node).collect()
+}
+
+fn domains_file(nodes: &[Node]) -> String {
+    let entry = |level: usize, number: usize| {
+        let members =
+            nodes.iter().enumerate().filter(|(_, node)| node.domains[level] == Some(number));
+        let names = Vec::from_iter(members.map(|(at, _)| format!("n{at}"))).join(",");
+        let level = ["nvlink", "rack", "spine"][level];
+        format!("- {{name: {level}{number}, level: {level}, nodes: [{names}]}}\n")
+    };
+    format!("domains:\n{}", (0..12).map(|at| entry(at / 4, at % 4)).collect::<String>())
+}
+
+fn shared_domain(nodes: &[Node], gpus: &[Gpu]) -> Option<usize> {
+    let first = &nodes[gpus[0].0];
+    (0..3).find(|&level| {
+        first.domains[level].is_some()
+            && gpus.iter().all(|gpu| nodes[gpu.0].domains[level] == first.domains[level])
+    })
+}
+
+fn level_and_cost(nodes: &[Node], gpus: &[Gpu]) -> (Level, u64) {
+    let weight = |(a, b): (Gpu, Gpu)| match a.0 == b.0 {
+        true => cost(&nodes[a.0].topology, &[a.1, b.1]),
+        false => {
+            shared_domain(nodes, &[a, b]).map_or(333_334, |level| [2778, 200_000, 250_000][level])
+        }
+    };
+    let cost =
+        (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (gpus[a], gpus[b]))).map(weight).sum();
+    let (node, domain) = (&nodes[gpus[0].0], shared_domain(nodes, gpus));
+    let is_one_node = gpus.iter().all(|gpu| gpu.0 == gpus[0].0);
+    let is_linked = is_one_node
+        && nvlink_connects(&node.topology, &Vec::from_iter(gpus.iter().map(|gpu| gpu.1)));
+    let level = match domain {
+        _ if is_linked => Level::Nvlink,
+        Some(0) => Level::Nvlink,
+        _ if is_one_node => Level::Node,
+        Some(1) => Level::Rack,
+        Some(_) => Level::Spine,
+        None => Level::Anywhere,
+    };
+    (level, cost)
+}
+
+fn meets(topology: &Topology, set: &[usize], require: Option<Require>) -> bool {
+    match require {
+        Some(Require::Nvlink) => nvlink_connects(topology, set),
+        Some(_) => {
+            pairs(set).all(|(a, b)| topology.link(a, b).unwrap().kind() != LinkType::CrossSocket)
+        }
+        None => true,
+    }
+}
+
+fn each_choice(
+    sets: &[Vec<Gpu>],
+    containers: usize,
+    chosen: &[Gpu],
+    visit: &mut impl FnMut(&[Gpu]),
+) {
+    if containers == 0 {
+        return visit(chosen);
+    }
+    for (at, set) in
+        sets.iter().enumerate().filter(|(_, set)| set.iter().all(|gpu| !chosen.contains(gpu)))
+    {
+        each_choice(&sets[at + 1..], containers - 1, &[chosen, set].concat(), visit);
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(1500))]
+
+    #[test]
+    fn level_and_cost_equal_brute_force(seed: u64, gpus in 1usize..=3, containers in 1usize..=5, mix_models: bool) {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut nodes = random_nodes(&mut rng);
+        let mut driver = Driver::default();
+        driver.domains(&domains_file(&nodes)).unwrap();
+        for (at, node) in nodes.iter_mut().enumerate() {
+            let name = format!("n{at}");
+            driver.register(&name, node.topology.clone()).unwrap();
+            let jobs = Vec::from_iter((0..node.topology.gpu_count()).map(|gpu| format!("{name}-{gpu}")));
+            jobs.iter().for_each(|job| drop(driver.ask(job, &format!(r#""node": "{name}""#))));
+            jobs.iter().filter(|_| rng.u8(..4) > 0).for_each(|job| driver.release(job));
+            node.free = driver.cluster.node(&NodeName::new(&name).unwrap()).unwrap().free.iter().collect();
+        }
+        let require = rng.choice([None, None, Some(Require::Nvlink), Some(Require::Socket)]).unwrap();
+        let widest = rng.choice([None, None, None, Some(Level::Rack), Some(Level::Spine)]).unwrap();
+
+        let sets_on = |(at, node): (usize, &Node)| {
+            let allowed = subsets(&node.free, gpus).into_iter().filter(|set| meets(&node.topology, set, require));
+            Vec::from_iter(allowed.map(|set| Vec::from_iter(set.into_iter().map(|gpu| (at, gpu)))))
+        };
+        let mut best = None;
+        each_choice(&Vec::from_iter(nodes.iter().enumerate().flat_map(sets_on)), containers, &[], &mut |chosen| {
+            let (level, cost) = level_and_cost(&nodes, chosen);
+            // One container goes by cost alone.
+            let rank = ((containers > 1).then_some(level), cost);
+            if (mix_models || chosen.iter().all(|gpu| nodes[gpu.0].model == nodes[chosen[0].0].model)) && widest.is_none_or(|widest| level <= widest) {
+                best = best.into_iter().chain([rank]).min();
+            }
+        });
+
+        let granted = driver.allocate("gang", demand(gpus, |demand| {
+            (demand.containers, demand.require, demand.mix_models) = (containers, require, mix_models);
+            demand.needs = conditions(|needs| needs.level = widest);
+        }));
+        prop_assert_eq!(granted.is_ok(), best.is_some(), "{:?}", granted);
+        if let Ok(granted) = granted {
+            let mut chosen = Vec::new();
+            for container in &granted.containers {
+                let at: usize = container.node.to_string()[1..].parse().unwrap();
+                prop_assert!(meets(&nodes[at].topology, &Vec::from_iter(container.gpus.iter()), require));
+                chosen.extend(container.gpus.iter().map(|gpu| (at, gpu)));
+            }
+            let (level, cost) = level_and_cost(&nodes, &chosen);
+            let grounds = granted.grounds.unwrap();
+            prop_assert_eq!(Some(((containers > 1).then_some(level), cost)), best);
+            prop_assert_eq!((grounds.cost, grounds.optimal), (cost, true));
+            prop_assert!(containers == 1 || grounds.level == level, "{:?} {}", grounds, level);
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Seeded random histories of every command, with the invariants checked between them.
+
+mod support;
+
+use std::collections::HashMap;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+use support::driver::*;
+use support::*;
+use tightknit_scheduler::cluster::{
+    Admission, Allocation, Cause, Cluster, Command, Demand, Event, Level, NodeName, Refusal, State,
+};
+use tightknit_scheduler::{Policy, Require};
+use tightknit_topology::Topology;
+
+const NODES: [&str; 5] = ["a", "b", "c", "d", "e"];
+const QUEUES: [&str; 4] = [
+    "preemption: false\nqueues: [{name: x}, {name: y}, {name: z}]",
+    "grace_seconds: 5\nqueues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 30%, maximum: 60%}, {name: z, user_limit: 6}]",
+    "grace_seconds: 0\nqueues: [{name: p, guaranteed: 60%, maximum: 70%, user_limit: 9, queues: [{name: x, guaranteed: 70%}, {name: y, guaranteed: 30%}]},
+      {name: z, guaranteed: 8, preemptible: false}]",
+    "queues: [{name: x, guaranteed: 100%}, {name: y}]",
+];
+const DOMAINS: [&str; 2] = [
+    "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, {name: s, level: spine, domains: 'r[0-1]'}]",
+    "domains: [{name: v, level: nvlink, nodes: 'a,e'}, {name: r, level: rack, nodes: 'b,c', domains: v}]",
+];
+
+fn any_demand(rng: &mut Rng) -> Demand {
+    let mut demand = Demand::new(rng.choice([1, 1, 2, 2, 3, 4, 8]).unwrap());
+    demand.containers = rng.choice([1, 1, 1, 2, 3]).unwrap();
+    demand.queue = rng.choice(["x", "y", "z"]).map(Into::into);
+    demand.user = rng.choice([None, Some("u".into()), Some("v".into())]).unwrap();
+    (demand.priority, demand.wait, demand.mix_models) =
+        (rng.i32(-1..3), rng.u8(..5) > 0, rng.bool());
+    for _ in 0..2 {
+        match rng.u8(..16) {
+            0 => demand.require = rng.choice([Require::Nvlink, Require::Socket]),
+            1 => demand.policy = Policy::Spread,
+            2 => demand.node = NodeName::new(rng.choice(NODES).unwrap()).ok(),
+            3 => demand.ttl_seconds = Some(20),
+            4..8 => demand.max_run_seconds = Some(rng.u32(1..60)),
+            8 => demand.hold_out_seconds = Some(rng.u32(..30)),
+            9 => {
+                demand.needs = conditions(|needs| {
+                    needs.level = rng.choice([Level::Nvlink, Level::Node, Level::Rack])
+                })
+            }
+            10 => {
+                demand.needs =
+                    conditions(|needs| drop(needs.labels.insert("pool".into(), "1".into())))
+            }
+            11 => {
+                demand.prefers = conditions(|prefers| {
+                    (prefers.model, prefers.level) = (Some("new".into()), Some(Level::Rack))
+                })
+            }
+            _ => {}
+        }
+    }
+    demand
+}
+
+fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refusal> {
+    let machines = [
+        meshes(1),
+        pairs_on_two_sockets(),
+        of_model(&tree(8, &[(8, "NV18")]), "new"),
+        tree(3, &[(3, "PIX")]),
+        Topology::simulated_mesh(),
+    ];
+    let live = Vec::from_iter(driver.cluster.live_from(0).map(|job| job.id.clone()));
+    let (target, node) =
+        (rng.choice(live).unwrap_or(id("none")), NodeName::new(rng.choice(NODES).unwrap())?);
+    match if step < 4 { 0 } else { rng.u8(..40) } {
+        0 | 1 => driver.register(&node.to_string(), rng.choice(machines).unwrap()),
+        2 => driver.send(Command::Remove(node)),
+        3 | 4 => {
+            let mut settings =
+                driver.cluster.node(&node).ok_or(Refusal::UnknownNode)?.settings.clone();
+            settings.admission = rng
+                .choice([
+                    Admission::Open,
+                    Admission::Open,
+                    Admission::Cordoned,
+                    Admission::Draining(7),
+                ])
+                .unwrap();
+            settings.labels.insert("pool".into(), rng.u8(..2).to_string());
+            driver.send(Command::Configure(node, settings))
+        }
+        5 => driver.queues(rng.choice(QUEUES).unwrap()),
+        6 if rng.u8(..4) == 0 => driver.send(Command::SetDomains(None)),
+        6 => driver.domains(rng.choice(DOMAINS).unwrap()),
+        7 => Ok(driver.restart(rng.u64(..50))),
+        8 => driver.send(Command::Renew(target)),
+        9..15 => Ok(driver.pass(rng.u64(..12))),
+        15..24 => driver.send(Command::Release(target)),
+        _ => driver.send(Command::Allocate(id(&step.to_string()), any_demand(rng))),
+    }
+}
+
+fn queue_of(allocation: &Allocation) -> &str {
+    allocation.demand.queue.as_deref().unwrap()
+}
+
+/// Follows the stored events on a cluster of its own, and checks each grant and notice as it is made.
+fn audit(auditor: &mut Cluster, event: &Event) {
+    let before = if let Event::Allocation(job) = event {
+        auditor.allocation(&job.id).cloned()
+    } else {
+        None
+    };
+    auditor.apply(event.clone());
+    let Event::Allocation(job) = event else { return };
+    if let Some(before) = before.as_ref().filter(|before| before.state != State::Queued) {
+        assert_eq!(before.containers, job.containers, "a running job moved");
+    } else if job.state == State::Granted {
+        let queues =
+            HashMap::<_, _>::from_iter(auditor.queues().map(|queue| (&*queue.name, queue)));
+        for queue in std::iter::successors(Some(queues[queue_of(job)]), |queue| {
+            Some(queues[queue.parent.as_deref()?])
+        }) {
+            assert!(queue.held <= queue.maximum, "{queue:?}");
+        }
+        let is_same_user = |other: &&Allocation| {
+            queue_of(other) == queue_of(job) && other.demand.user == job.demand.user
+        };
+        let held: usize = auditor
+            .live_from(0)
+            .filter(is_same_user)
+            .map(|other| other.containers.len() * other.demand.gpus)
+            .sum();
+        assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= limit));
+        for container in &job.containers {
+            assert_eq!(auditor.node(&container.node).unwrap().settings.admission, Admission::Open);
+        }
+    }
+    if let Some(Cause::Priority(by) | Cause::Share(by)) =
+        job.notice.as_ref().map(|notice| &notice.cause)
+        && before.is_some_and(|before| before.notice.is_none())
+    {
+        let by = auditor.allocation(by).unwrap();
+        let queue = auditor.queues().find(|queue| *queue.name == *queue_of(job)).unwrap();
+        let has_a_right = if queue_of(by) == queue_of(job) {
+            by.demand.priority > job.demand.priority
+        } else {
+            queue.held > queue.guaranteed
+        };
+        assert!(
+            by.state == State::Queued && queue.preemptible && has_a_right,
+            "{by:?} preempts {job:?}"
+        );
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(400))]
+
+    #[test]
+    fn any_history_keeps_the_invariants(seed: u64) {
+        let (mut rng, mut driver, mut auditor) = (Rng::with_seed(seed), Driver::default(), Cluster::default());
+        driver.queues(QUEUES[rng.usize(..3)]).unwrap();
+        for step in 0..200 {
+            let stored = driver.stored.len();
+            if any_step(&mut driver, &mut rng, step).is_err() {
+                prop_assert_eq!(stored, driver.stored.len());
+            }
+            let waiting = Vec::from_iter(driver.cluster.live_from(0).filter_map(|job| driver.cluster.wait_of(job, driver.now)));
+            let mut positions = Vec::from_iter(waiting.iter().map(|wait| wait.position));
+            positions.sort_unstable();
+            prop_assert_eq!(positions, Vec::from_iter(1..=waiting.len()));
+            for wait in waiting {
+                // A reason that finds a node for one container would be a job left waiting for nothing.
+                let fits = wait.reason.contains("nodes fit:") || wait.reason.contains("nodes fit,");
+                prop_assert!(!fits || wait.reason.contains("0 of"), "{}", wait.reason);
+            }
+        }
+
+        // Jobs end one by one, with new small ones arriving all the while.
+        let waiting = Vec::from_iter(driver.cluster.live_from(0).filter(|job| job.state == State::Queued).map(|job| job.id.clone()));
+        for round in 0..1500 {
+            let running = driver.cluster.live_from(0).filter(|job| job.state != State::Queued).min_by_key(|job| job.granted_ms);
+            running.map(|job| job.id.to_string()).inspect(|job| driver.release(job));
+            if waiting.iter().all(|job| driver.cluster.allocation(job).unwrap().state != State::Queued) {
+                break;
+            } else if driver.cluster.live_from(0).count() < waiting.len() + 20 {
+                let _ = driver.allocate(&format!("small{round}"), asks(r#""queue": "x", "wait": true, "priority": -1"#));
+            }
+            driver.pass(1);
+        }
+        for job in waiting.iter().map(|job| driver.cluster.allocation(job).unwrap()) {
+            if let Some(wait) = driver.cluster.wait_of(job, driver.now) {
+                prop_assert!(wait.reason.starts_with("even with every GPU free") || wait.reason.contains(" may have "), "{}: {:?}", wait.reason, job);
+            }
+        }
+        driver.stored.iter().filter(|event| !matches!(event, Event::Plan(_))).for_each(|event| audit(&mut auditor, event));
+    }
+}

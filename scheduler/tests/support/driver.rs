@@ -1,0 +1,148 @@
+//! The core on a fake clock, with its invariants checked after every command.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tightknit_scheduler::cluster::{
+    Admission, Allocation, AllocationId, Cluster, Command, Conditions, Demand, Event, NodeName,
+    NodeSettings, Queues, Refusal, State,
+};
+use tightknit_topology::{Domains, Topology};
+
+#[derive(Default)]
+pub struct Driver {
+    pub cluster: Cluster,
+    pub now: Duration,
+    pub stored: Vec<Event>,
+}
+
+pub fn id(name: &str) -> AllocationId {
+    name.to_owned().into()
+}
+
+pub fn demand(gpus: usize, change: impl FnOnce(&mut Demand)) -> Demand {
+    let mut demand = Demand::new(gpus);
+    change(&mut demand);
+    demand
+}
+
+pub fn gang(containers: usize, gpus: usize) -> Demand {
+    demand(gpus, |demand| demand.containers = containers)
+}
+
+/// A demand from its stored fields, as in `"gpus": 2, "wait": true`.
+pub fn asks(fields: &str) -> Demand {
+    let mut all = serde_json::to_value(Demand::new(1)).unwrap();
+    let given: serde_json::Map<_, _> = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
+    all.as_object_mut().unwrap().extend(given);
+    serde_json::from_value(all).unwrap()
+}
+
+pub fn conditions(change: impl FnOnce(&mut Conditions)) -> Option<Arc<Conditions>> {
+    let mut conditions = Conditions::default();
+    change(&mut conditions);
+    Some(Arc::new(conditions))
+}
+
+impl Driver {
+    /// With nodes of these names, all alike.
+    pub fn with(names: &str, topology: &Topology) -> Self {
+        let mut driver = Self::default();
+        names.split(' ').for_each(|name| driver.register(name, topology.clone()).unwrap());
+        driver
+    }
+
+    pub fn send(&mut self, command: Command) -> Result<(), Refusal> {
+        let mut steps = 0;
+        self.cluster.handle(command, self.now, |event| {
+            steps += 1;
+            assert!(steps < 10_000, "serving does not come to rest: {event:?}");
+            self.stored.push(event.clone());
+        })?;
+        self.cluster.check().unwrap();
+        Ok(())
+    }
+
+    pub fn register(&mut self, name: &str, topology: Topology) -> Result<(), Refusal> {
+        self.send(Command::Register(NodeName::new(name)?, Arc::new(topology)))
+    }
+
+    pub fn configure(&mut self, name: &str, change: impl FnOnce(&mut NodeSettings)) {
+        let name = NodeName::new(name).unwrap();
+        let mut settings = self.cluster.node(&name).unwrap().settings.clone();
+        change(&mut settings);
+        self.send(Command::Configure(name, settings)).unwrap();
+    }
+
+    pub fn admit(&mut self, name: &str, admission: Admission) {
+        self.configure(name, |settings| settings.admission = admission);
+    }
+
+    pub fn queues(&mut self, yaml: &str) -> Result<(), Refusal> {
+        self.send(Command::SetQueues(Arc::new(Queues::parse(yaml.as_bytes()).unwrap())))
+    }
+
+    pub fn domains(&mut self, text: &str) -> Result<(), Refusal> {
+        self.send(Command::SetDomains(Some(Arc::new(Domains::parse(text.as_bytes()).unwrap().0))))
+    }
+
+    pub fn allocate(&mut self, name: &str, demand: Demand) -> Result<Allocation, Refusal> {
+        self.send(Command::Allocate(id(name), demand))?;
+        Ok(self.get(name).clone())
+    }
+
+    /// Allocates by [`asks`], and gives the state.
+    pub fn ask(&mut self, name: &str, fields: &str) -> State {
+        self.allocate(name, asks(fields)).unwrap().state
+    }
+
+    pub fn refusal(&mut self, fields: &str) -> String {
+        self.allocate("refused", asks(fields)).unwrap_err().to_string()
+    }
+
+    pub fn release(&mut self, name: &str) {
+        self.send(Command::Release(id(name))).unwrap();
+    }
+
+    pub fn get(&self, name: &str) -> &Allocation {
+        self.cluster.allocation(&id(name)).unwrap()
+    }
+
+    pub fn state(&self, name: &str) -> State {
+        self.get(name).state
+    }
+
+    /// As in `a:0,1 b:4,5`.
+    pub fn place(&self, name: &str) -> String {
+        Vec::from_iter(
+            self.get(name).containers.iter().map(|each| format!("{}:{}", each.node, each.gpus)),
+        )
+        .join(" ")
+    }
+
+    pub fn reason(&self, name: &str) -> String {
+        self.cluster.wait_of(self.get(name), self.now).unwrap().reason
+    }
+
+    /// The live allocations that have notice, oldest first.
+    pub fn noticed(&self) -> String {
+        let noticed = self.cluster.live_from(0).filter(|allocation| allocation.notice.is_some());
+        Vec::from_iter(noticed.map(|allocation| allocation.id.to_string())).join(" ")
+    }
+
+    pub fn pass(&mut self, seconds: u64) {
+        self.now += Duration::from_secs(seconds);
+        self.send(Command::Tick).unwrap();
+    }
+
+    pub fn restart(&mut self, downtime_seconds: u64) {
+        self.cluster = Cluster::default();
+        for event in
+            self.stored.iter().filter(|event| !matches!(event, Event::Lease(..) | Event::Plan(_)))
+        {
+            self.cluster.apply(event.clone());
+        }
+        self.now += Duration::from_secs(downtime_seconds);
+        self.send(Command::Resume).unwrap();
+    }
+}

@@ -1,0 +1,39 @@
+//! What the project's other readers share with this crate's. It is no part of the public interface.
+
+use serde::de::DeserializeOwned;
+
+use crate::Error;
+
+/// A value as written, so that the name `no` is no boolean, with its line if the parser knows it.
+#[derive(Debug, serde::Deserialize)]
+#[serde(transparent)]
+pub struct Located(serde_saphyr::Spanned<String>);
+
+impl Located {
+    /// The value, as text.
+    pub fn text(&self) -> &str {
+        &self.0.value
+    }
+
+    /// `line 3`, or `otherwise` in JSON, whose parser keeps no lines.
+    pub fn place(&self, otherwise: impl FnOnce() -> String) -> String {
+        match self.0.referenced.line() {
+            0 => otherwise(),
+            line => format!("line {line}"),
+        }
+    }
+}
+
+/// Reads JSON or YAML, however it was saved.
+pub fn document<T: DeserializeOwned>(input: &[u8]) -> Result<T, Error> {
+    crate::syntax::from_document(&crate::text::decode(input)?)
+}
+
+/// The refusal of a value that is well formed but cannot be right.
+pub fn invalid(place: impl Into<String>, problem: impl Into<String>) -> Error {
+    Error::invalid(place, problem)
+}
+
+pub use crate::dump::aligned;
+pub use crate::error::excerpt;
+pub use crate::text::plain_text;
