@@ -36,6 +36,11 @@ impl Failure {
         Self { code, message: message.to_string() }
     }
 
+    /// Says what it is about.
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { message: format!("{subject}: {}", self.message), ..self }
+    }
+
     pub fn report(self) -> ExitCode {
         output::remark("error", &self.message);
         ExitCode::from(self.code)

@@ -1,9 +1,10 @@
-//! Topologies and weights, from wherever the arguments point.
+//! Topologies, weights, domains and queues, from wherever the arguments point.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::{Domains, Error, MAX_INPUT_BYTES, Reading, Topology, Warning, Weights};
 
 use crate::failure::Failure;
@@ -51,10 +52,7 @@ impl Source {
                 let input = read(path)?;
                 match tightknit_topology::parse(&input) {
                     Err(Error::NotANode) => {
-                        let (domains, warnings) =
-                            Domains::parse(&input).map_err(|error| in_file(path, error))?;
-                        warn(&warnings);
-                        return Ok(Subject::Domains(domains));
+                        return parse_domains(path, &input).map(Subject::Domains);
                     }
                     reading => reading.map_err(|error| in_file(path, error))?,
                 }
@@ -84,6 +82,20 @@ pub fn read_node(path: &Path) -> Result<Reading, Failure> {
     Ok(reading)
 }
 
+pub fn read_queues(path: &Path) -> Result<Queues, Failure> {
+    Queues::parse(&read(path)?).map_err(|error| in_file(path, error))
+}
+
+pub fn read_domains(path: &Path) -> Result<Domains, Failure> {
+    parse_domains(path, &read(path)?)
+}
+
+fn parse_domains(path: &Path, input: &[u8]) -> Result<Domains, Failure> {
+    let (domains, warnings) = Domains::parse(input).map_err(|error| in_file(path, error))?;
+    warn(&warnings);
+    Ok(domains)
+}
+
 impl WeightsArg {
     pub fn load(&self) -> Result<Option<Weights>, Failure> {
         let Some(path) = &self.weights else { return Ok(None) };
@@ -104,8 +116,12 @@ pub fn warn(warnings: &[Warning]) {
     warnings.iter().for_each(|warning| output::remark("warning", warning));
 }
 
+pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+    read_up_to(path, MAX_INPUT_BYTES)
+}
+
 /// Reads one byte past the limit at most, so that the reader can refuse an endless input.
-fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+pub fn read_up_to(path: &Path, limit_bytes: usize) -> Result<Vec<u8>, Failure> {
     let source: io::Result<Box<dyn Read>> = if path == Path::new("-") {
         Ok(Box::new(io::stdin()))
     } else {
@@ -113,12 +129,22 @@ fn read(path: &Path) -> Result<Vec<u8>, Failure> {
     };
     let mut input = Vec::new();
     source
-        .and_then(|source| source.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut input))
+        .and_then(|source| source.take(limit_bytes as u64 + 1).read_to_end(&mut input))
         .map_err(|error| Failure::bad_input(format!("cannot read {}: {error}", name(path))))?;
     Ok(input)
 }
 
-fn in_file(path: &Path, error: Error) -> Failure {
+/// The service's answer to a file.
+pub fn refused(path: &Path, error: tightknit_client::Error) -> Failure {
+    match error {
+        tightknit_client::Error::Refused(_) => {
+            Failure::from(error).about(format!("{} is not loaded", name(path)))
+        }
+        _ => error.into(),
+    }
+}
+
+pub fn in_file(path: &Path, error: impl std::fmt::Display) -> Failure {
     Failure::bad_input(format!("{}: {error}", name(path)))
 }
 

@@ -4,12 +4,16 @@ mod commands;
 mod failure;
 mod input;
 mod output;
+mod service;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use commands::{bench, demo, doctor, health, place, rank, run, selftest, serve, topo};
+use commands::allocations::{allocate, explain, list, release};
+use commands::{
+    bench, demo, doctor, health, nodes, place, queues, rank, run, selftest, serve, simulate, topo,
+};
 
 /// A topology-aware GPU scheduler: the cheapest set of GPUs for each job, and a clique on it.
 #[derive(Parser)]
@@ -36,6 +40,20 @@ enum Command {
     Health(health::Args),
     /// Run the service
     Serve(serve::Args),
+    /// List, add, label, cordon, drain or remove the service's nodes
+    Nodes(nodes::Args),
+    /// Show or replace the service's queues
+    Queues(queues::Args),
+    /// Ask the service for GPUs
+    Allocate(allocate::Args),
+    /// End allocations
+    Release(release::Args),
+    /// List the allocations that hold GPUs or wait for them
+    List(list::Args),
+    /// Say why an allocation waits, or why it is where it is
+    Explain(explain::Args),
+    /// Replay jobs on a simulated cluster, under our placement rule and four others
+    Simulate(simulate::Args),
     /// Allocate GPUs of this machine, and run a command once for each
     Run(run::Args),
     /// Time a collective operation, and verify its result
@@ -57,6 +75,13 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::run(args),
         Command::Health(args) => health::run(args),
         Command::Serve(args) => serve::run(args),
+        Command::Nodes(args) => nodes::run(args),
+        Command::Queues(args) => queues::run(args),
+        Command::Allocate(args) => allocate::run(args),
+        Command::Release(args) => release::run(args),
+        Command::List(args) => list::run(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Simulate(args) => simulate::run(args),
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Rank(args) => rank::run(args),

@@ -59,6 +59,33 @@ pub fn takes_colour(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && !unwanted && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
+/// Lines up rows under their headings. A column with nothing in it is left out.
+pub fn table<const N: usize>(
+    headings: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) -> String {
+    let rows = Vec::from_iter(rows.map(Vec::from));
+    let heading = |column: usize| {
+        if rows.iter().all(|row| row[column].is_empty()) { "" } else { headings[column] }
+    };
+    let headings = (0..N).map(heading).map(String::from).collect();
+    tightknit_topology::input::aligned(&[vec![headings], rows].concat())
+}
+
+/// A state by its name in JSON.
+pub fn word(state: impl Serialize) -> String {
+    serde_json::to_string(&state).unwrap_or_default().replace('"', "")
+}
+
+/// Indices as in `0,1,4`, or `-` for none.
+pub fn gpu_list(gpus: &[usize]) -> String {
+    if gpus.is_empty() {
+        "-".into()
+    } else {
+        Vec::from_iter(gpus.iter().map(ToString::to_string)).join(",")
+    }
+}
+
 /// Counts things in words: "1 GPU", "2 GPUs".
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })

@@ -1,7 +1,8 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use tightknit_topology::Weights;
+use tightknit_scheduler::cluster::Queues;
+use tightknit_topology::{Domains, Weights};
 
 /// How to run the service.
 #[derive(Debug, Clone)]
@@ -13,6 +14,10 @@ pub struct Config {
     pub data_dir: Option<PathBuf>,
     /// Weights for all nodes, in place of those that their topologies carry.
     pub weights: Option<Weights>,
+    /// Queues in place of the stored ones.
+    pub queues: Option<Queues>,
+    /// Domains in place of the stored ones.
+    pub domains: Option<Domains>,
     /// The URL that grants give their ranks, if it is not that of `listen`.
     pub advertise_url: Option<String>,
     /// Allows an address off loopback, where anyone who reaches it can book and release GPUs.
@@ -31,6 +36,8 @@ impl Config {
             listen,
             data_dir: None,
             weights: None,
+            queues: None,
+            domains: None,
             advertise_url: None,
             allow_unauthenticated: false,
         }

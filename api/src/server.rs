@@ -57,7 +57,15 @@ pub struct Server {
 impl Server {
     /// Claims the port, recovers the state, and only then starts to listen.
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let Config { listen, data_dir, weights, advertise_url, allow_unauthenticated } = config;
+        let Config {
+            listen,
+            data_dir,
+            weights,
+            queues,
+            domains,
+            advertise_url,
+            allow_unauthenticated,
+        } = config;
         if !listen.ip().to_canonical().is_loopback() && !allow_unauthenticated {
             return Err(Error::Exposed(listen));
         }
@@ -75,6 +83,8 @@ impl Server {
         })?;
         let (writer, thread) = recovered.map_err(|error| Error::Store(error.to_string()))?;
 
+        Reloader(writer.clone()).load(queues, domains).await?;
+
         let listener = socket.listen(BACKLOG).map_err(cannot_listen)?;
         let url = advertise_url
             .map_or_else(|| own_url(address), |url| url.trim().trim_end_matches('/').into());
@@ -86,7 +96,7 @@ impl Server {
         self.address
     }
 
-    /// A way to replace the queues and domains from within this process, before or while it serves.
+    /// A way to replace the queues and domains from within this process, while it serves.
     pub fn reloader(&self) -> Reloader {
         Reloader(self.app.writer.clone())
     }

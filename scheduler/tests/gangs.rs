@@ -170,7 +170,7 @@ fn containers_on_one_node_each_meet_the_requirement() {
 #[test]
 fn a_request_holds_out_for_an_ideal_set_and_then_takes_what_there_is() {
     let mut driver = Driver::with("a", &tree(4, &[(2, "NV4")]));
-    (0..4).for_each(|job| drop(driver.ask(&job.to_string(), "")));
+    (0..4).for_each(|job| _ = driver.ask(&job.to_string(), ""));
     let holder = |driver: &Driver, gpu| {
         (0..4)
             .map(|job| job.to_string())

@@ -117,7 +117,7 @@ proptest! {
             let name = format!("n{at}");
             driver.register(&name, node.topology.clone()).unwrap();
             let jobs = Vec::from_iter((0..node.topology.gpu_count()).map(|gpu| format!("{name}-{gpu}")));
-            jobs.iter().for_each(|job| drop(driver.ask(job, &format!(r#""node": "{name}""#))));
+            jobs.iter().for_each(|job| _ = driver.ask(job, &format!(r#""node": "{name}""#)));
             jobs.iter().filter(|_| rng.u8(..4) > 0).for_each(|job| driver.release(job));
             node.free = driver.cluster.node(&NodeName::new(&name).unwrap()).unwrap().free.iter().collect();
         }

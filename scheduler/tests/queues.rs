@@ -142,7 +142,7 @@ fn the_order_is_fair_share_then_priority_then_age() {
 #[test]
 fn a_stream_of_small_jobs_does_not_starve_a_large_one() {
     let mut driver = Driver::with("a b", &pairs_on_two_sockets());
-    (0..16).for_each(|at| drop(driver.ask(&at.to_string(), "")));
+    (0..16).for_each(|at| _ = driver.ask(&at.to_string(), ""));
     driver.ask("large", &job("default", 8, ""));
     let mut ended = 0;
     while driver.state("large") == Queued {
@@ -239,7 +239,7 @@ fn victims_are_the_least_harmful_that_free_a_good_set() {
     driver.queues("queues: [{name: default}]").unwrap();
     [("3a", 3), ("4", 4), ("3b", 3)]
         .into_iter()
-        .for_each(|(name, gpus)| drop(driver.ask(name, &job("default", gpus, ""))));
+        .for_each(|(name, gpus)| _ = driver.ask(name, &job("default", gpus, "")));
     driver.ask("urgent", &job("default", 4, r#", "priority": 5"#));
     assert_eq!(driver.noticed(), "4");
 }
@@ -277,7 +277,7 @@ fn victims_are_spared_when_room_comes_free_elsewhere() {
 fn several_jobs_preempt_at_once_and_share_a_large_victim() {
     let mut driver = eight(HALVES);
     driver.ask("large", &job("a", 8, ""));
-    (0..4).for_each(|at| drop(driver.ask(&at.to_string(), &job("b", 1, ""))));
+    (0..4).for_each(|at| _ = driver.ask(&at.to_string(), &job("b", 1, "")));
     driver.pass(1);
     driver.release("0");
     driver.pass(29);

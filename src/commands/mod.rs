@@ -1,13 +1,17 @@
+pub mod allocations;
 pub mod bench;
 pub mod demo;
 pub mod doctor;
 pub mod health;
 mod local_service;
+pub mod nodes;
 pub mod place;
+pub mod queues;
 pub mod rank;
 pub mod run;
 pub mod selftest;
 pub mod serve;
+pub mod simulate;
 pub mod topo;
 
 use std::os::unix::process::CommandExt;

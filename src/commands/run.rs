@@ -4,13 +4,14 @@ use std::process::Command;
 use std::time::Duration;
 
 use tightknit_agent::{Ending, Job, Venue};
-use tightknit_client::{Container, env};
+use tightknit_client::Container;
 use tightknit_topology::Topology;
 
 use super::place::Wishes;
 use crate::failure::Failure;
 use crate::input::{self, WeightsArg};
-use crate::output::{self, counted};
+use crate::output::{self, counted, gpu_list};
+use crate::service;
 
 #[derive(clap::Args)]
 #[command(
@@ -36,6 +37,12 @@ pub struct Args {
     /// This machine's name at the service [default: its host name]
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
+    /// The queue at the service [default: default]
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
+    /// The priority within that queue [default: 0]
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    priority: Option<i32>,
     /// How long ranks that were told to stop may take [default: 30 after a signal, 5 after a failure]
     #[arg(long, value_name = "SECONDS", value_parser = clap::value_parser!(u64).range(..=86_400))]
     grace_seconds: Option<u64>,
@@ -48,13 +55,14 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let mut job = Job::new(venue(&args)?, args.gpus);
     (job.containers, job.grace) = (args.containers, args.grace_seconds.map(Duration::from_secs));
     (job.policy, job.require) = (args.wishes.policy(), args.wishes.require());
+    (job.queue, job.priority, job.user) = (args.queue.clone(), args.priority, service::user());
     let command = || {
         let mut command = Command::new(&args.command[0]);
         command.args(&args.command[1..]);
         command
     };
     let announce = |Container { gpus, simulated, .. }: &Container| {
-        let list = gpus.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        let list = gpu_list(gpus);
         let kind = if *simulated { "simulated GPU" } else { "GPU" };
         output::remark(
             "tightknit",
@@ -79,15 +87,15 @@ fn venue(args: &Args) -> Result<Venue, Failure> {
     let simulated = args.topology.as_deref().map(input::read_node).transpose()?;
     let simulated = simulated.map(|reading| reading.topology.into_simulated());
     let weights = args.weights.load()?;
-    let url = args
-        .service
-        .clone()
-        .or_else(|| std::env::var(env::URL).ok())
-        .filter(|url| !url.trim().is_empty());
-    let Some(url) = url else {
+    let Some(url) = service::url(args.service.as_deref()) else {
         if args.node.is_some() {
             return Err(Failure::bad_input(
                 "--node is this machine's name at a service; add --service",
+            ));
+        }
+        if args.queue.is_some() || args.priority.is_some() {
+            return Err(Failure::bad_input(
+                "only a service has queues and priorities; add --service",
             ));
         }
         let topology = simulated.map_or_else(discover, Ok)?;

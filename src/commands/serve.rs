@@ -2,12 +2,14 @@ use std::env;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 
-use tightknit_api::{Config, Server};
+use tightknit_api::{Config, Reloader, Server};
+use tightknit_scheduler::cluster::Queues;
+use tightknit_topology::Domains;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::failure::Failure;
-use crate::input::WeightsArg;
+use crate::input::{self, WeightsArg};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -20,12 +22,40 @@ pub struct Args {
     data_dir: Option<PathBuf>,
     #[command(flatten)]
     weights: WeightsArg,
+    #[command(flatten)]
+    files: Files,
     /// The URL at which ranks reach this service [default: that of --listen]
     #[arg(long, value_name = "URL")]
     advertise_url: Option<String>,
     /// Listen off loopback, although anyone who reaches the port can then book and release GPUs
     #[arg(long)]
     allow_unauthenticated: bool,
+}
+
+/// What SIGHUP reads again.
+#[derive(Clone, clap::Args)]
+struct Files {
+    /// A YAML tree of queues, read again on SIGHUP [default: those last loaded]
+    #[arg(long, value_name = "FILE")]
+    queues: Option<PathBuf>,
+    /// Slurm's topology.conf or our YAML of domains, read again on SIGHUP [default: those last loaded]
+    #[arg(long, value_name = "FILE")]
+    domains: Option<PathBuf>,
+}
+
+impl Files {
+    fn read(&self) -> Result<(Option<Queues>, Option<Domains>), Failure> {
+        Ok((
+            self.queues.as_deref().map(input::read_queues).transpose()?,
+            self.domains.as_deref().map(input::read_domains).transpose()?,
+        ))
+    }
+
+    async fn reload(self, reloader: &Reloader) -> Result<(), Failure> {
+        let (queues, domains) =
+            tokio::task::spawn_blocking(move || self.read()).await.map_err(Failure::failed)??;
+        reloader.load(queues, domains).await.map_err(Failure::bad_input)
+    }
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
@@ -39,8 +69,23 @@ pub fn run(args: Args) -> Result<(), Failure> {
     (config.advertise_url, config.allow_unauthenticated) =
         (args.advertise_url, args.allow_unauthenticated);
 
+    let (queues, domains) = args.files.read()?;
+    (config.queues, config.domains) = (queues, domains);
+
     Runtime::new().map_err(Failure::failed)?.block_on(async {
+        let mut hangup = signal(SignalKind::hangup()).map_err(Failure::failed)?;
         let server = Server::start(config).await.map_err(Failure::bad_input)?;
+        let reloader = server.reloader();
+        tokio::spawn(async move {
+            while hangup.recv().await.is_some() {
+                match args.files.clone().reload(&reloader).await {
+                    Ok(()) => tracing::info!("reloaded"),
+                    Err(failure) => {
+                        tracing::error!("the settings stay as they were: {}", failure.message)
+                    }
+                }
+            }
+        });
         let mut terminate = signal(SignalKind::terminate()).map_err(Failure::failed)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(Failure::failed)?;
         let stop = async {

@@ -34,6 +34,7 @@ pub fn invalid(place: impl Into<String>, problem: impl Into<String>) -> Error {
     Error::invalid(place, problem)
 }
 
+pub use crate::domains::host_names;
 pub use crate::dump::aligned;
 pub use crate::error::excerpt;
 pub use crate::text::plain_text;

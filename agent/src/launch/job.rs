@@ -14,6 +14,7 @@ use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
 use super::local::{self, Lock};
+use super::notice::NoticeWatch;
 use super::process::{Process, with_grant};
 use super::random_token;
 use super::relay::{Sink, relay};
@@ -67,6 +68,12 @@ pub struct Job {
     pub policy: Policy,
     /// A condition on the links among all its GPUs.
     pub require: Option<Require>,
+    /// At a service: its queue.
+    pub queue: Option<String>,
+    /// At a service: whose it is.
+    pub user: Option<String>,
+    /// At a service: its priority within the queue.
+    pub priority: Option<i32>,
     /// How long ranks that were told to stop may take: by default 30 s after a signal, 5 s after a failure.
     pub grace: Option<Duration>,
 }
@@ -74,7 +81,17 @@ pub struct Job {
 impl Job {
     /// One container of the cheapest `gpus` GPUs.
     pub fn new(venue: Venue, gpus: usize) -> Self {
-        Self { venue, gpus, containers: 1, policy: Policy::Pack, require: None, grace: None }
+        Self {
+            venue,
+            gpus,
+            containers: 1,
+            policy: Policy::Pack,
+            require: None,
+            queue: None,
+            user: None,
+            priority: None,
+            grace: None,
+        }
     }
 
     /// Allocates, tells `granted`, runs `command` for each GPU, and releases.
@@ -101,6 +118,8 @@ impl Job {
                 return Ok(Ending::Interrupted(signal));
             }
             granted(&container);
+            let watch = remains.allocation.as_ref().map(|(url, id)| NoticeWatch::start(url, id));
+            let _watch = watch.transpose().map_err(JobError::host("watch the allocation"))?;
             let seats = seats(&container, self.gpus, &remains.run_id, self.topology())
                 .map_err(JobError::host("find a free port"))?;
             let sinks = Arc::new((Sink::new(io::stdout()), Sink::new(io::stderr())));
@@ -181,14 +200,15 @@ impl Job {
     ) -> Result<wire::Allocation, JobError> {
         let client = Client::new(url).map_err(|error| JobError::BadRequest(error.to_string()))?;
         let mut request = AllocationRequest::new(count);
-        request.node = Some(node.into());
+        (request.node, request.priority) = (Some(node.into()), self.priority);
+        (request.queue, request.user) = (self.queue.clone(), self.user.clone());
         request.policy = (self.policy == Policy::Spread).then_some(wire::Policy::Spread);
         request.require = self.require.map(|require| match require {
             Require::Socket => wire::Require::Socket.into(),
             _ => wire::Require::Nvlink.into(),
         });
         // A service that is down is reported at once. Only a request that it may have granted is repeated.
-        client.allocations(None).map_err(|error| {
+        client.queues().map_err(|error| {
             JobError::host("allocate")(format!(
                 "{error}; check that {url} is the service's URL, with no path"
             ))
@@ -198,7 +218,7 @@ impl Job {
             wire::Error::Refused(problem) if problem.status == 409 => JobError::NoFit(format!("on node {node}, {}", problem.detail)),
             wire::Error::Refused(problem) if problem.code == "not_found" => JobError::BadRequest(format!(
                 "the service has no node {node}; name this machine's with --node, or register it: \
-                 tightknit topo [FILE] --format json | curl -T - {url}/v1/nodes/{node}"
+                 tightknit nodes add {node} [FILE] --service {url}"
             )),
             wire::Error::Refused(problem) if problem.status == 422 => JobError::BadRequest(problem.detail),
             other => JobError::host("allocate")(other),

@@ -3,6 +3,7 @@
 mod capture;
 mod job;
 mod local;
+mod notice;
 mod process;
 mod relay;
 mod remains;

@@ -47,7 +47,7 @@ impl Allowance {
             self.bytes = self.bytes.saturating_add(names.saturating_mul(longest.len() as u64));
             if self.names > MAX_NAMES || self.bytes > MAX_EXPANDED_BYTES {
                 return Err(format!(
-                    "with `{}` the file lists over {MAX_NAMES} names or {} MiB of them, which is the limit",
+                    "with `{}` there are over {MAX_NAMES} names or {} MiB of them, which is the limit",
                     excerpt(pattern),
                     MAX_EXPANDED_BYTES >> 20
                 ));
@@ -67,6 +67,12 @@ fn bad_name(name: &str) -> String {
         "`{}` is not a name; use 1 to {MAX_NAME_BYTES} letters, digits, `-`, `_` or `.`",
         excerpt(name)
     )
+}
+
+/// The names in one list.
+pub fn host_names(list: &str) -> Result<Vec<String>, String> {
+    Allowance::default().take(list)?;
+    Some(expand(&[list.into()])).filter(|names| !names.is_empty()).ok_or_else(|| bad_name(list))
 }
 
 /// The names of lists that an `Allowance` has taken, in order and each once.

@@ -4,6 +4,8 @@ mod document;
 mod hosts;
 mod slurm;
 
+pub use hosts::host_names;
+
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 

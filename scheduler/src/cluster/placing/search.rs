@@ -260,7 +260,7 @@ impl Inventory {
                 break;
             }
         }
-        let (best, _) = &tried[0];
+        let (best, area) = &tried[0];
         let need = &Need { policy: ask.policy, ..need.clone() };
         let share = |&(node, count): &(NodeId, usize)| {
             self.share(need, node, need.choice(&self[node], basis), count)
@@ -274,6 +274,10 @@ impl Inventory {
             }
         }
         found.tier = Some(tier);
+        // One node of an NVLink domain, whose own matrix shows no NVLink between the GPUs.
+        if area.level < found.level {
+            (found.level, found.place) = (area.level, area.name.clone());
+        }
         found.runner_up =
             tried.get(1).filter(|_| ask.policy == Policy::Pack).map(|(other, area)| RunnerUp {
                 place: area.name.clone(),

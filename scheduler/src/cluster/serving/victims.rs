@@ -264,7 +264,9 @@ impl<'a> Hunt<'a> {
             };
             let gone: usize = taken.iter().filter(is_newly_gone).map(gpus).sum();
             let itself = if victim.allocation.is_leaving() { gpus(victim) } else { 0 };
-            shares[queue].staying() + itself > shares[queue].status.guaranteed + gone
+            // What it is promised is no reason to take what it holds.
+            let staying = shares[queue].status.held - shares[queue].leaving;
+            staying + itself > shares[queue].status.guaranteed + gone
         };
         own[shared..].iter().all(|&queue| shares.is_owed(queue, self.job.gpus))
             && theirs[shared..].iter().all(borrows)

@@ -1,0 +1,58 @@
+use serde_json::json;
+use tightknit_client::Allocation;
+
+use super::text;
+use crate::failure::Failure;
+use crate::output::{self, Format, word};
+use crate::service::{self, Remote};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Only those of this queue
+    #[arg(long, value_name = "NAME")]
+    queue: Option<String>,
+    /// Only those of this user
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Only those in this state
+    #[arg(long, value_parser = ["queued", "granted", "expired", "preempted"])]
+    state: Option<String>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+pub fn run(Args { queue, user, state, remote }: Args) -> Result<(), Failure> {
+    let client = remote.client()?;
+    let mut allocations = service::all_pages(|cursor| {
+        client.allocations(cursor).map(|page| (page.items, page.next))
+    })?;
+    allocations.retain(|allocation| {
+        queue.as_ref().is_none_or(|queue| *queue == allocation.queue)
+            && (user.is_none() || user == allocation.user)
+            && state.as_ref().is_none_or(|state| *state == word(allocation.state))
+    });
+    allocations.sort_by_key(|allocation| allocation.position);
+    let headings =
+        ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "IDEAL", "REASON"];
+    match remote.format {
+        Format::Json => output::json(&json!({"items": allocations})),
+        Format::Table if allocations.is_empty() => output::line("No allocations."),
+        Format::Table => output::print(output::table(headings, allocations.iter().map(row))),
+    }
+}
+
+fn row(allocation: &Allocation) -> [String; 10] {
+    let number = |number: Option<u64>| number.map(|number| number.to_string()).unwrap_or_default();
+    [
+        allocation.id.clone(),
+        word(allocation.state),
+        allocation.queue.clone(),
+        allocation.user.clone().unwrap_or_default(),
+        allocation.priority.to_string(),
+        text::gpu_count(allocation),
+        text::place(allocation),
+        number(allocation.cost),
+        number(allocation.ideal_cost),
+        allocation.reason.clone().unwrap_or_default(),
+    ]
+}

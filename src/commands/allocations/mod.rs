@@ -1,0 +1,7 @@
+//! `allocate`, `release`, `list` and `explain`.
+
+pub mod allocate;
+pub mod explain;
+pub mod list;
+pub mod release;
+mod text;

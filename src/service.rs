@@ -1,0 +1,65 @@
+//! The way to a running service.
+
+use tightknit_client::{Client, Error, env};
+
+use crate::failure::Failure;
+use crate::output::Format;
+
+const DEFAULT_URL: &str = "http://127.0.0.1:7450";
+
+/// What every command that calls the service takes.
+#[derive(clap::Args)]
+pub struct Remote {
+    /// The service [default: $TIGHTKNIT_URL, or else http://127.0.0.1:7450]
+    #[arg(long, value_name = "URL", global = true)]
+    service: Option<String>,
+    /// How to print the answer
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table, global = true)]
+    pub format: Format,
+}
+
+impl Remote {
+    pub fn client(&self) -> Result<Client, Failure> {
+        Ok(Client::new(url(self.service.as_deref()).as_deref().unwrap_or(DEFAULT_URL))?)
+    }
+}
+
+/// The URL that a flag or else the environment gives.
+pub fn url(flag: Option<&str>) -> Option<String> {
+    let url = flag.map(Into::into).or_else(|| std::env::var(env::URL).ok());
+    url.filter(|url| !url.trim().is_empty())
+}
+
+/// Whose allocations these are, unless a flag says otherwise.
+pub fn user() -> Option<String> {
+    std::env::var("USER").ok()
+}
+
+/// All items of a list. `page` gives those at a cursor, and the next cursor.
+pub fn all_pages<T>(
+    page: impl Fn(Option<&str>) -> Result<(Vec<T>, Option<String>), Error>,
+) -> Result<Vec<T>, Failure> {
+    let (mut items, mut cursor) = page(None)?;
+    while let Some(current) = cursor {
+        let (more, next) = page(Some(&current))?;
+        items.extend(more);
+        cursor = next.filter(|next| *next != current);
+    }
+    Ok(items)
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Refused(problem) if matches!(problem.status, 409 | 429 | 500..) => {
+                Self::failed(problem.detail)
+            }
+            Error::Refused(problem) => Self::bad_input(problem.detail),
+            Error::Unreachable { .. } => Self::failed(format!(
+                "{error}; start it with `tightknit serve`, or name it with --service"
+            )),
+            Error::BadCall(_) => Self::bad_input(error),
+            _ => Self::failed(error),
+        }
+    }
+}
