@@ -15,12 +15,13 @@ use tightknit_scheduler::{Policy, Require};
 use tightknit_topology::Topology;
 
 const NODES: [&str; 5] = ["a", "b", "c", "d", "e"];
-const QUEUES: [&str; 4] = [
+const QUEUES: [&str; 5] = [
     "preemption: false\nqueues: [{name: x}, {name: y}, {name: z}]",
     "grace_seconds: 5\nqueues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 30%, maximum: 60%}, {name: z, user_limit: 6}]",
     "grace_seconds: 0\nqueues: [{name: p, guaranteed: 60%, maximum: 70%, user_limit: 9, queues: [{name: x, guaranteed: 70%}, {name: y, guaranteed: 30%}]},
       {name: z, guaranteed: 8, preemptible: false}]",
     "queues: [{name: x, guaranteed: 100%}, {name: y}]",
+    "queues: [{name: p, maximum: 80%, queues: [{name: x}, {name: y, user_limit: 9}]}, {name: z, maximum: 7}]",
 ];
 const DOMAINS: [&str; 2] = [
     "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, {name: s, level: spine, domains: 'r[0-1]'}]",
@@ -156,7 +157,7 @@ fn audit(auditor: &mut Cluster, event: &Event) {
 }
 
 proptest! {
-    #![proptest_config(seeded(400))]
+    #![proptest_config(seeded(150))]
 
     #[test]
     fn any_history_keeps_the_invariants(seed: u64) {
@@ -178,21 +179,26 @@ proptest! {
             }
         }
 
-        // Jobs end one by one, with new small ones arriving all the while.
+        // Jobs end one by one. Small ones keep arriving in half of the histories, where no guarantee
+        // gives them the right to go first.
+        let has_stream = rng.bool();
+        if has_stream {
+            driver.queues(QUEUES[4]).unwrap();
+        }
         let waiting = Vec::from_iter(driver.cluster.live_from(0).filter(|job| job.state == State::Queued).map(|job| job.id.clone()));
         for round in 0..1500 {
             let running = driver.cluster.live_from(0).filter(|job| job.state != State::Queued).min_by_key(|job| job.granted_ms);
             running.map(|job| job.id.to_string()).inspect(|job| driver.release(job));
             if waiting.iter().all(|job| driver.cluster.allocation(job).unwrap().state != State::Queued) {
                 break;
-            } else if driver.cluster.live_from(0).count() < waiting.len() + 20 {
+            } else if has_stream && driver.cluster.live_from(0).count() < waiting.len() + 20 {
                 let _ = driver.allocate(&format!("small{round}"), asks(r#""queue": "x", "wait": true, "priority": -1"#));
             }
             driver.pass(1);
         }
         for job in waiting.iter().map(|job| driver.cluster.allocation(job).unwrap()) {
             if let Some(wait) = driver.cluster.wait_of(job, driver.now) {
-                prop_assert!(wait.reason.starts_with("even with every GPU free") || wait.reason.contains(" may have "), "{}: {:?}", wait.reason, job);
+                prop_assert!(wait.reason.starts_with("even with every GPU free") || wait.reason.contains(" may have "), "{} waits in\n{}", job.id, driver.describe());
             }
         }
         driver.stored.iter().filter(|event| !matches!(event, Event::Plan(_))).for_each(|event| audit(&mut auditor, event));

@@ -124,6 +124,18 @@ impl Driver {
         self.cluster.wait_of(self.get(name), self.now).unwrap().reason
     }
 
+    /// The nodes and live allocations, a line each.
+    pub fn describe(&self) -> String {
+        let nodes = self.cluster.nodes_from(None).map(|node| {
+            format!("{} {:?} {:?}\n", node.name, node.settings.admission, node.holders)
+        });
+        let jobs = self.cluster.live_from(0).map(|job| {
+            let demand = serde_json::to_string(&job.demand).unwrap();
+            format!("{} {} {demand} {:?}\n", job.id, job.state, self.cluster.wait_of(job, self.now))
+        });
+        nodes.chain(jobs).collect()
+    }
+
     /// The live allocations that have notice, oldest first.
     pub fn noticed(&self) -> String {
         let noticed = self.cluster.live_from(0).filter(|allocation| allocation.notice.is_some());
