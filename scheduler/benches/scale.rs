@@ -27,6 +27,8 @@ struct Site {
     submitted: usize,
     running: Vec<AllocationId>,
     grants: usize,
+    /// Larger requests would be refused, and so not be placements.
+    largest_free: usize,
     now: Duration,
 }
 
@@ -34,19 +36,29 @@ fn main() {
     if let Some(nodes) = std::env::args().skip_while(|argument| argument != FOOTPRINT_FLAG).nth(1) {
         return print_footprint(nodes.parse().unwrap());
     }
-    let mut sites = [125, 12_500].map(Site::busy);
+    let (mut sites, mut scattered) =
+        ([125, 12_500].map(Site::busy), [125, 12_500].map(Site::scattered));
     println!(
         "| Cycle | 125 nodes | 12,500 nodes | Ratio | Placements a second, 12,500 nodes |\n|---|---|---|---|---|"
     );
-    time_cycle("Allocate and release", &mut sites, Site::allocate_and_release);
+    time_cycle(
+        "Allocate and release; the line waits for its share",
+        &mut sites,
+        Site::allocate_and_release,
+    );
+    time_cycle(
+        "Allocate and release; the line waits for whole nodes",
+        &mut scattered,
+        Site::allocate_and_release,
+    );
     time_cycle("Release, serve the line, rejoin it", &mut sites, Site::turn_over);
 
     println!(
         "\n| 1,024 GPUs as | Free GPUs | Level | Cost / lower bound | First of its kind | Later |\n|---|---|---|---|---|---|"
     );
-    let [_, mut large] = sites;
+    let ([_, mut large], [_, mut scattered]) = (sites, scattered);
     [8, 4, 1].into_iter().for_each(|gpus| time_gang(&mut large, gpus, "as left by the jobs"));
-    let mut scattered = Site::scattered(12_500);
+
     [2, 1].into_iter().for_each(|gpus| time_gang(&mut scattered, gpus, "scattered"));
 
     println!(
@@ -61,6 +73,9 @@ fn main() {
 /// The sites take turns, so that a change in the machine's load strikes both.
 fn time_cycle(name: &str, sites: &mut [Site; 2], cycle: fn(&mut Site)) {
     let time = |site: &mut Site| {
+        let most_free =
+            site.cluster.nodes_from(None).map(|node| (node.free - node.reserved).len()).max();
+        site.largest_free = most_free.unwrap();
         let (start, grants) = (Instant::now(), site.grants);
         (0..CYCLES_PER_ROUND).for_each(|_| cycle(site));
         start.elapsed().as_secs_f64() / (site.grants - grants) as f64
@@ -181,6 +196,7 @@ impl Site {
             submitted: 0,
             running: Vec::new(),
             grants: 0,
+            largest_free: 1,
             now: Duration::ZERO,
         }
     }
@@ -195,30 +211,31 @@ impl Site {
         site
     }
 
-    /// Full of one-GPU jobs, a random tenth of which have ended.
+    /// Full of one-GPU jobs, a random tenth of which have ended. Those waiting want 8 GPUs.
     fn scattered(nodes: usize) -> Self {
         let mut site = Self::empty();
         settings(nodes).for_each(|event| site.cluster.apply(event));
         (0..8 * nodes).for_each(|_| drop(site.submit("spare", 1, 1, false)));
         (0..8 * nodes / 10).for_each(|_| site.release_any());
+        (0..WAITING).for_each(|job| drop(site.submit(&format!("team{}", job % TEAMS), 8, 1, true)));
         site
     }
 
     fn assert_is_busy(&self) {
         let teams = self.cluster.queues().find(|queue| &*queue.name == "teams").unwrap();
+        let held = teams.held + self.cluster.queues().next().unwrap().held;
         assert!(
-            teams.waiting == WAITING && 100 * teams.held >= 89 * self.cluster.usable_gpus(),
+            teams.waiting == WAITING && 100 * held >= 89 * self.cluster.usable_gpus(),
             "{teams:?}"
         );
         self.cluster.check().unwrap();
     }
 
     fn allocate_and_release(&mut self) {
-        let gpus = SIZES[self.rng.usize(..SIZES.len())];
-        if let Some(id) = self.submit("spare", gpus, 1, false) {
-            self.running.pop();
-            self.send(Command::Release(id));
-        }
+        let gpus = SIZES[self.rng.usize(..SIZES.len())].min(self.largest_free);
+        let id = self.submit("spare", gpus, 1, false).unwrap();
+        self.running.pop();
+        self.send(Command::Release(id));
     }
 
     fn turn_over(&mut self) {

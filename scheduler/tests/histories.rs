@@ -116,7 +116,10 @@ fn audit(auditor: &mut Cluster, event: &Event) {
     auditor.apply(event.clone());
     let Event::Allocation(job) = event else { return };
     if let Some(before) = before.as_ref().filter(|before| before.state != State::Queued) {
-        assert_eq!(before.containers, job.containers, "a running job moved");
+        assert!(
+            before.containers == job.containers || job.state == State::Released,
+            "a running job moved"
+        );
     } else if job.state == State::Granted {
         let queues =
             HashMap::<_, _>::from_iter(auditor.queues().map(|queue| (&*queue.name, queue)));

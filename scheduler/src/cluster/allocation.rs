@@ -50,7 +50,7 @@ pub struct Allocation {
     pub demand: Demand,
     /// Where it is in its life.
     pub state: State,
-    /// What it was granted, in the order of ranks; empty until then.
+    /// What it was granted, in the order of ranks; empty until then, and once released.
     pub containers: Vec<Container>,
     /// Once released: rises with each release.
     pub release_sequence: Option<u64>,

@@ -36,13 +36,16 @@ impl Cluster {
             }
             Event::Queues(queues) => self.set_queues(queues),
             Event::Allocation(allocation) => {
+                let concerns_notices = allocation.notice.is_some() || self.claims.has_victims();
                 let (sequence, mut slot) = (allocation.sequence, self.take_out(&allocation.id));
                 match &mut slot {
                     Some(old) => **old = allocation,
                     None => slot = Some(Box::new(allocation)),
                 }
                 slot.into_iter().for_each(|allocation| self.put_in(allocation));
-                self.review_notice(sequence);
+                if concerns_notices {
+                    self.review_notice(sequence);
+                }
             }
             Event::Lease(id, end) => {
                 self.allocations

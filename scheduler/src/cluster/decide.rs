@@ -234,8 +234,16 @@ impl Cluster {
             return Vec::new();
         }
         let release_sequence = Some(self.released.last_key_value().map_or(1, |(last, _)| last + 1));
-        let released =
-            Allocation { state: State::Released, release_sequence, ..allocation.clone() };
+        let released = Allocation {
+            id: allocation.id.clone(),
+            demand: allocation.demand.clone(),
+            state: State::Released,
+            containers: Vec::new(),
+            release_sequence,
+            grounds: allocation.grounds.clone(),
+            notice: None,
+            ..*allocation
+        };
         // The newest allocation stays, so that recovery finds the last sequence number.
         let mut oldest = self
             .released

@@ -51,14 +51,13 @@ impl Cluster {
             return None;
         }
         let job = Job::of(allocation, &self.shares);
-        let standing = self.shares.standing(job.queue);
-        let ahead = self.line.queues().map(|(queue, turns)| {
-            match self.shares.standing(queue).cmp(&standing) {
+
+        let ahead =
+            self.line.queues().map(|(queue, turns)| match self.shares.compare(queue, job.queue) {
                 std::cmp::Ordering::Less => turns.len(),
                 std::cmp::Ordering::Equal => turns.range(..job.turn).count(),
                 std::cmp::Ordering::Greater => 0,
-            }
-        });
+            });
         let ask = Ask::of(&allocation.demand);
         let reason = (self.promise_to(allocation, now))
             .or_else(|| self.never_fits(&ask, Basis::Soonest))

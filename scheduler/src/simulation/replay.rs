@@ -151,16 +151,23 @@ impl<'a> Run<'a> {
     }
 
     fn send(&mut self, command: Command) {
-        let mut changed = Vec::new();
+        let (mut changed, mut nodes) = (Vec::new(), Vec::new());
+        let mut note_nodes = |allocation: &Allocation| {
+            nodes.extend(by_node(&allocation.containers).map(|(name, _)| name.clone()))
+        };
+        if let Command::Release(id) = &command {
+            self.cluster.allocation(id).into_iter().for_each(&mut note_nodes);
+        }
         let outcome = self.cluster.handle(command, self.now, |event| {
             if let Event::Allocation(allocation) = event {
                 changed.push((allocation.id.clone(), allocation.state));
+                note_nodes(allocation);
             }
         });
         if let Err(refusal) = outcome {
             self.first_refusal.get_or_insert_with(|| refusal.to_string());
         }
-        changed.iter().for_each(|(id, _)| self.count_nodes_of(id));
+        nodes.into_iter().for_each(|name| self.count_node(name));
         self.state.waiting_jobs = self
             .cluster
             .queues()
@@ -183,20 +190,13 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn count_nodes_of(&mut self, id: &AllocationId) {
-        for (name, _) in self
-            .cluster
-            .allocation(id)
-            .into_iter()
-            .flat_map(|allocation| by_node(&allocation.containers))
-        {
-            let Some(node) = self.cluster.inventory.get(name) else { continue };
-            let (usable, held) = (node.solver.usable_gpus().len(), node.held.len());
-            let stranded = |held: usize| if held == 0 { 0.0 } else { (usable - held) as f64 };
-            let before = self.held.insert(name.clone(), held).unwrap_or(0);
-            self.state.busy_gpus += held as f64 - before as f64;
-            self.state.stranded_gpus += stranded(held) - stranded(before);
-        }
+    fn count_node(&mut self, name: NodeName) {
+        let Some(node) = self.cluster.inventory.get(&name) else { return };
+        let (usable, held) = (node.solver.usable_gpus().len(), node.held.len());
+        let stranded = |held: usize| if held == 0 { 0.0 } else { (usable - held) as f64 };
+        let before = self.held.insert(name, held).unwrap_or(0);
+        self.state.busy_gpus += held as f64 - before as f64;
+        self.state.stranded_gpus += stranded(held) - stranded(before);
     }
 
     fn count_grant(&mut self, id: &AllocationId) {

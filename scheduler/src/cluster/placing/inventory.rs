@@ -32,6 +32,8 @@ pub(crate) struct Inventory {
     nodes: Vec<Option<Node>>,
     vacant: Vec<NodeId>,
     by_name: BTreeMap<NodeName, NodeId>,
+    /// The same, for lookups that do not slow down as the cluster grows.
+    ids: FxHashMap<NodeName, NodeId>,
     by_uuid: HashMap<String, NodeId>,
     /// How many nodes have each model.
     pub(super) families: BTreeMap<Family, usize>,
@@ -76,7 +78,7 @@ impl Inventory {
     }
 
     pub fn id(&self, name: &NodeName) -> Option<NodeId> {
-        self.by_name.get(name).copied()
+        self.ids.get(name).copied()
     }
 
     pub fn get(&self, name: &NodeName) -> Option<&Node> {
@@ -125,7 +127,8 @@ impl Inventory {
     /// The nodes that changed after change number `seen`; `None` if that is too long ago.
     pub fn changed_since(&self, seen: u64) -> Option<impl Iterator<Item = NodeId>> {
         let first = self.log.len().checked_sub(usize::try_from(self.changes - seen).ok()?)?;
-        Some(self.log.range(first..).copied())
+        let mut last = None;
+        Some(self.log.range(first..).copied().filter(move |&id| last.replace(id) != Some(id)))
     }
 
     pub fn set_domains(&mut self, domains: Option<Arc<Domains>>) {
@@ -148,6 +151,7 @@ impl Inventory {
             self.nodes.push(None);
             NodeId(self.nodes.len() as u32 - 1)
         });
+        self.ids.insert(name.clone(), id);
         self.by_name.insert(name, id);
         self.by_uuid.extend(node.uuids().map(|uuid| (uuid, id)));
         for (model, _) in &node.models {
@@ -160,7 +164,8 @@ impl Inventory {
     }
 
     pub fn remove(&mut self, name: &NodeName) -> Option<Node> {
-        let id = self.by_name.remove(name)?;
+        let id = self.ids.remove(name)?;
+        self.by_name.remove(name);
         let node = self.nodes[id.0 as usize].take()?;
         self.vacant.push(id);
         for uuid in node.uuids() {

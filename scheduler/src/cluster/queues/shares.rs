@@ -1,5 +1,6 @@
 //! What each queue may have in a cluster of today's size, and what it has.
 
+use std::cmp::Ordering;
 use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
@@ -14,8 +15,6 @@ use crate::cluster::{Allocation, Demand, Refusal, State};
 
 pub(crate) type QueueId = usize;
 pub(crate) type User = Option<Arc<str>>;
-/// How much of its guarantee a queue uses, after the same for each queue around it. Less goes first.
-pub(crate) type Standing = [u64; MAX_DEPTH];
 
 /// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
 #[derive(Debug, Clone, Default)]
@@ -48,8 +47,10 @@ pub(crate) struct Queue {
     pub status: QueueStatus,
     /// From the top of the tree down to itself.
     pub path: SmallVec<[QueueId; MAX_DEPTH]>,
-    /// Whether its maximum is below that of the queue around it.
-    pub is_limited: bool,
+    /// Those on its path whose maximum is below that of the queue around them, innermost first.
+    pub limited: SmallVec<[QueueId; MAX_DEPTH]>,
+    /// Rises with each change to what it holds or who waits in it.
+    pub version: u64,
     /// What preemption is clearing for it.
     pub promised: usize,
     /// What it holds under notice.
@@ -82,6 +83,7 @@ impl Queue {
 
     /// Queues under their guarantee go first. Those without one are ranked as if it were one GPU.
     fn rank(&mut self) {
+        self.version += 1;
         let (used, guaranteed) = (self.used() as u64, self.status.guaranteed as u64);
         self.standing = u64::from(used >= guaranteed) << 63 | ((used << 32) / guaranteed.max(1));
     }
@@ -150,10 +152,10 @@ impl Shares {
     /// Works out every share of a cluster of this many GPUs.
     pub fn resize(&mut self, gpus: usize) {
         let whole = Inherited { guaranteed: gpus as f64, maximum: gpus as f64, user_limit: None };
-        self.divide(&Arc::clone(&self.settings).queues, whole);
+        self.divide(&Arc::clone(&self.settings).queues, whole, &[]);
     }
 
-    fn divide(&mut self, siblings: &[settings::Queue], parent: Inherited) {
+    fn divide(&mut self, siblings: &[settings::Queue], parent: Inherited, around: &[QueueId]) {
         let asked = |queue: &settings::Queue| {
             queue.guaranteed.map_or(0.0, |amount| amount.of(parent.guaranteed))
         };
@@ -166,13 +168,17 @@ impl Shares {
                 .map_or(parent.maximum, |amount| amount.of(parent.maximum).min(parent.maximum));
             let guaranteed = (asked(settings) * scale).min(maximum);
             let user_limit = settings.user_limit.or(parent.user_limit);
-            let queue = &mut self.queues[self.by_name[&settings.name]];
+            let id = self.by_name[&settings.name];
+            let queue = &mut self.queues[id];
             (queue.status.guaranteed, queue.status.maximum) =
                 (whole_gpus(guaranteed), whole_gpus(maximum));
             queue.status.user_limit = user_limit.map(|amount| whole_gpus(amount.of(maximum)));
-            queue.is_limited = queue.status.maximum < whole_gpus(parent.maximum);
+            let is_limited = queue.status.maximum < whole_gpus(parent.maximum);
+            queue.limited =
+                is_limited.then_some(id).into_iter().chain(around.iter().copied()).collect();
+            let limited = queue.limited.clone();
             queue.rank();
-            self.divide(&settings.queues, Inherited { guaranteed, maximum, user_limit });
+            self.divide(&settings.queues, Inherited { guaranteed, maximum, user_limit }, &limited);
         }
     }
 
@@ -209,9 +215,13 @@ impl Shares {
         })
     }
 
-    pub fn standing(&self, id: QueueId) -> Standing {
-        let path = &self[id].path;
-        std::array::from_fn(|depth| self[path[depth.min(path.len() - 1)]].standing)
+    /// By how much of its guarantee each uses, after the same for each queue around it. Less goes first.
+    pub fn compare(&self, one: QueueId, other: QueueId) -> Ordering {
+        let (one, other) = (&*self[one].path, &*self[other].path);
+        let at = |path: &[QueueId], depth: usize| self[path[depth.min(path.len() - 1)]].standing;
+        let mut orders =
+            (0..one.len().max(other.len())).map(|depth| at(one, depth).cmp(&at(other, depth)));
+        orders.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
     /// Whether a queue stays within its guarantee with this many more GPUs.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Job;
+use super::limits::Firsts;
 use super::line::Memo;
 use crate::GpuSet;
 use crate::cluster::placing::{Need, NodeId};
@@ -31,6 +32,12 @@ pub(crate) struct Claims {
     /// Those whose notice no promise needs.
     pub needless_notices: BTreeSet<u64>,
     pub pass: Pass,
+}
+
+impl Claims {
+    pub fn has_victims(&self) -> bool {
+        !self.awaited_by.is_empty() || !self.needless_notices.is_empty()
+    }
 }
 
 /// Nodes that are kept for the head of the line.
@@ -88,6 +95,7 @@ impl Cluster {
                 let job = Job::of(allocation, &self.shares);
                 self.line.leave(allocation, &job);
                 self.line.join(allocation, &job, false);
+                self.line.firsts = Firsts::default();
                 self.timers.stop(allocation);
             }
         }

@@ -1,9 +1,10 @@
 //! The maximum of each queue and user. Under each, room is kept for the first in line, so that
 //! small jobs cannot hold a large one at the limit for ever.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::Job;
 use crate::cluster::names::counted;
@@ -11,58 +12,59 @@ use crate::cluster::queues::{QueueId, User};
 use crate::cluster::{Allocation, Cluster};
 
 /// Those whom one limit counts together: a queue, or one user in it.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Scope {
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Scope<'a> {
     queue: QueueId,
-    user: Option<User>,
+    user: Option<&'a User>,
     pub used: usize,
     pub limit: usize,
 }
 
 /// A limit that a job would pass.
-pub(crate) struct Excess {
-    scope: Scope,
+pub(crate) struct Excess<'a> {
+    scope: Scope<'a>,
     /// The sequence number and GPUs of the job that room is kept for, if that is why.
     kept: Option<(u64, usize)>,
 }
 
+/// The first in line under each queue's limit, for as long as nothing in that queue changes.
+#[derive(Debug, Default)]
+pub(crate) struct Firsts(RefCell<FxHashMap<QueueId, (Versions, Option<Job<'static>>)>>);
+
+/// Of the queue, and of the inventory.
+type Versions = (u64, u64);
+
 /// The limits as they stand during one step.
 pub(crate) struct Limits<'a> {
     cluster: &'a Cluster,
-    firsts: RefCell<FxHashMap<Scope, Option<Job<'static>>>>,
+    firsts_of_users: RefCell<FxHashMap<(QueueId, User), Option<Job<'static>>>>,
+    shut_queues: OnceCell<SmallVec<[QueueId; 16]>>,
 }
 
 impl<'a> Limits<'a> {
     pub fn new(cluster: &'a Cluster) -> Self {
-        Self { cluster, firsts: RefCell::default() }
+        Self { cluster, firsts_of_users: RefCell::default(), shut_queues: OnceCell::new() }
     }
 
     /// The limits on a job, innermost first.
-    pub fn scopes(&self, job: &Job) -> impl Iterator<Item = Scope> + use<'a> {
-        let shares = &self.cluster.shares;
-        let leaf = &shares[job.queue];
+    pub fn scopes<'b>(&self, job: &Job<'b>) -> impl Iterator<Item = Scope<'b>> + use<'a, 'b> {
+        let (cluster, leaf) = (self.cluster, &self.cluster.shares[job.queue]);
         let of_user = |limit| Scope {
             queue: job.queue,
-            user: Some(job.user.clone()),
+            user: Some(job.user),
             used: leaf.used_by(job.user),
             limit,
         };
-        let of_queue = |&queue: &QueueId| Scope {
-            queue,
-            user: None,
-            used: shares[queue].used(),
-            limit: shares[queue].status.maximum,
-        };
-        let limited = leaf.path.iter().rev().filter(|&&queue| shares[queue].is_limited);
-        leaf.status.user_limit.map(of_user).into_iter().chain(limited.map(of_queue))
+        let of_queues = leaf.limited.iter().map(move |&queue| scope_of(cluster, queue));
+        leaf.status.user_limit.map(of_user).into_iter().chain(of_queues)
     }
 
     pub fn covers(&self, scope: &Scope, job: &Job) -> bool {
         self.cluster.shares[job.queue].path.contains(&scope.queue)
-            && scope.user.as_ref().is_none_or(|user| user == job.user)
+            && scope.user.is_none_or(|user| user == job.user)
     }
 
-    pub fn check(&self, job: &Job, backfills: bool) -> Result<(), Excess> {
+    pub fn check<'b>(&self, job: &Job<'b>, backfills: bool) -> Result<(), Excess<'b>> {
         if let Some(scope) = self.scopes(job).find(|scope| scope.used + job.gpus > scope.limit) {
             return Err(Excess { scope, kept: None });
         }
@@ -74,14 +76,41 @@ impl<'a> Limits<'a> {
             self.scopes(job).filter(|scope| is_tight(scope) && holder != Some(job.sequence()))
         {
             if let Some(first) = self.first_in(&scope)
-                && self.cluster.is_ahead(&first, job)
                 && scope.used + job.gpus + first.gpus > scope.limit
+                && self.cluster.is_ahead(&first, job)
                 && !(backfills && holder == Some(first.sequence()))
             {
                 return Err(Excess { scope, kept: Some((first.sequence(), first.gpus)) });
             }
         }
         Ok(())
+    }
+
+    /// A quick check for a queue in which all wait behind one that is itself over a limit. The
+    /// holder of the reservation may pass all the same.
+    pub fn is_shut(&self, queue: QueueId) -> bool {
+        let find = || {
+            let mut last = None;
+            let mut is_full = |queue: QueueId| {
+                let verdict = last.filter(|&(known, _)| known == queue).unwrap_or_else(|| {
+                    let scope = scope_of(self.cluster, queue);
+                    let is_over = |gpus| scope.used + gpus > scope.limit;
+                    (
+                        queue,
+                        is_over(self.cluster.line.most_gpus())
+                            && self.first_in(&scope).is_some_and(|first| is_over(first.gpus)),
+                    )
+                });
+                last.insert(verdict).1
+            };
+            let waiting = self.cluster.line.queues().map(|(queue, _)| queue);
+            waiting
+                .filter(|&queue| {
+                    self.cluster.shares[queue].limited.iter().any(|&around| is_full(around))
+                })
+                .collect()
+        };
+        self.shut_queues.get_or_init(find).binary_search(&queue).is_ok()
     }
 
     /// For one with a promise: whether it stays within its limits beside what is held now.
@@ -131,7 +160,7 @@ impl<'a> Limits<'a> {
 
     fn name(&self, scope: &Scope) -> String {
         let queue = &self.cluster.shares[scope.queue].status.name;
-        match &scope.user {
+        match scope.user {
             None => format!("queue {queue}"),
             Some(Some(user)) => format!("user {user} in queue {queue}"),
             Some(None) => format!("the unnamed user in queue {queue}"),
@@ -148,16 +177,34 @@ impl<'a> Limits<'a> {
                     .take_while(|inner| inner != scope)
                     .any(|inner| inner.used + job.gpus > inner.limit)
         };
-        *self.firsts.borrow_mut().entry(scope.clone()).or_insert_with(|| {
-            cluster.first_waiting(|job| self.covers(scope, job) && !is_held_back(job)).map(
-                |(Job { queue, gpus, turn, max_run_seconds, .. }, _)| Job {
-                    queue,
-                    user: &None,
-                    gpus,
-                    turn,
-                    max_run_seconds,
-                },
-            )
-        })
+        let find = || {
+            let first = cluster.first_waiting(|job| self.covers(scope, job) && !is_held_back(job));
+            first.map(|(Job { queue, gpus, turn, max_run_seconds, .. }, _)| Job {
+                queue,
+                user: &None,
+                gpus,
+                turn,
+                max_run_seconds,
+            })
+        };
+        if let Some(user) = scope.user {
+            return *self
+                .firsts_of_users
+                .borrow_mut()
+                .entry((scope.queue, user.clone()))
+                .or_insert_with(find);
+        }
+        let versions = (cluster.shares[scope.queue].version, cluster.inventory.version());
+        let mut firsts = cluster.line.firsts.0.borrow_mut();
+        let known = firsts.get(&scope.queue).copied().filter(|&(known, _)| known == versions);
+        known.map_or_else(
+            || firsts.entry(scope.queue).insert_entry((versions, find())).get().1,
+            |(_, first)| first,
+        )
     }
+}
+
+fn scope_of(cluster: &Cluster, queue: QueueId) -> Scope<'static> {
+    let own = &cluster.shares[queue];
+    Scope { queue, user: None, used: own.used(), limit: own.status.maximum }
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::limits::Firsts;
 use crate::cluster::placing::{Ask, Basis, Inventory, Need, count_down};
 use crate::cluster::queues::{QueueId, Shares, User};
 use crate::cluster::{Allocation, Conditions};
@@ -64,6 +65,7 @@ pub(crate) struct Line {
     turns: BTreeMap<QueueId, BTreeSet<Turn>>,
     holding_out: FxHashSet<u64>,
     length: usize,
+    pub(super) firsts: Firsts,
 }
 
 /// What makes two requests fit alike.

@@ -15,6 +15,7 @@ mod preemption;
 mod reservation;
 mod victims;
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 pub(super) use claims::{Claims, Step};
@@ -30,6 +31,11 @@ impl Cluster {
             return events;
         }
         let limits = Limits::new(self);
+        if self.claims.reservation.is_none()
+            && self.line.queues().all(|(queue, _)| limits.is_shut(queue))
+        {
+            return self.preempt(&limits, now);
+        }
         let next = self.next_that_fits(&limits, now);
         if let Some(step) = self.move_reservation(&limits, next.as_ref().map(|(job, _)| job)) {
             return vec![step.into()];
@@ -75,7 +81,7 @@ impl Cluster {
                     }
                 }
             };
-            for group in kind.groups() {
+            for group in kind.groups().iter().filter(|group| !limits.is_shut(group.first().queue)) {
                 consider(group.first());
                 window
                     .and_then(|window| group.first_ending_within(window))
@@ -90,19 +96,26 @@ impl Cluster {
     /// Reserved GPUs are for their holder, for those that outrank it, and for those that backfill.
     pub(super) fn basis_for(&self, job: &Job, holder: Option<&Job>, backfills: bool) -> Basis {
         match holder {
-            Some(holder) if backfills || job.turn == holder.turn || self.outranks(job, holder) => {
-                Basis::ReservedToo
+            Some(holder)
+                if !backfills && job.turn != holder.turn && !self.outranks(job, holder) =>
+            {
+                Basis::Open
             }
-            _ => Basis::Open,
+            _ => Basis::ReservedToo,
         }
     }
 
     /// By fair share, then priority, then age.
+    fn order(&self, job: &Job, other: &Job) -> Ordering {
+        let by_share = if job.queue == other.queue {
+            Ordering::Equal
+        } else {
+            self.shares.compare(job.queue, other.queue)
+        };
+        by_share.then(job.turn.cmp(&other.turn))
+    }
+
     pub(super) fn is_ahead(&self, job: &Job, other: &Job) -> bool {
-        if job.queue == other.queue {
-            return job.turn < other.turn;
-        }
-        (self.shares.standing(job.queue), job.turn)
-            < (self.shares.standing(other.queue), other.turn)
+        self.order(job, other).is_lt()
     }
 }

@@ -97,7 +97,7 @@ impl Cluster {
                 firsts.filter(|job| has_a_claim(job) && kind.can_ever_fit(&self.inventory)),
             );
         }
-        claimants.sort_by_cached_key(|job| (self.shares.standing(job.queue), job.turn));
+        claimants.sort_by(|one, other| self.order(one, other));
         claimants
     }
 

@@ -81,8 +81,9 @@ impl Cluster {
             self.line.queues().find(|&queue| may_outrank(queue))?;
         }
         let (head, kind) = self.first_waiting(|job| {
-            holder.is_none_or(|holder| self.outranks(job, &holder))
-                && next.is_none_or(|next| self.is_ahead(job, next))
+            next.is_none_or(|next| self.is_ahead(job, next))
+                && !limits.is_shut(job.queue)
+                && holder.is_none_or(|holder| self.outranks(job, &holder))
                 && limits.check(job, false).is_ok()
         })?;
         let ask = kind.ask(&self.inventory);
