@@ -39,7 +39,8 @@ fn a_grant_is_made_shown_listed_and_released() {
         "TIGHTKNIT_CLIQUE_SECRET": secret, "TIGHTKNIT_CLIQUE_SIZE": "2", "TIGHTKNIT_LINK_WEIGHTS": "0:12500", "TIGHTKNIT_RANKS": "0,1",
     });
     let container = json!({"node": "a", "gpus": [0, 1], "simulated": false, "env": environment});
-    let expected = json!({"id": id, "state": "granted", "cost": 12_500, "optimal": true, "containers": [container]});
+    let expected = json!({"id": id, "state": "granted", "queue": "default", "priority": 0, "total_gpus": 2, "cost": 12_500,
+        "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500, "containers": [container]});
     assert_eq!((created.status, &grant), (201, &expected));
 
     let path = format!("/v1/allocations/{id}");
@@ -92,12 +93,18 @@ fn every_refusal_is_a_problem_that_names_its_cause_and_changes_nothing() {
         (allocate(r#"{"gpus": -1}"#), 422, "gpus: invalid value"),
         (allocate(r#"{"gpus": 1, "polcy": "pack"}"#), 422, "unknown field `polcy`"),
         (allocate(r#"{"gpus": 1, "gpus": 2}"#), 422, "duplicate field `gpus`"),
-        (allocate(r#"{"gpus": 1, "require": "rack"}"#), 422, "expected `nvlink` or `socket`"),
-        (allocate(r#"{"gpus": 1, "containers": 2}"#), 422, "`containers` is 2"),
-        (allocate(r#"{"gpus": 1, "queue": "other"}"#), 422, "the only queue is `default`"),
+        (allocate(r#"{"gpus": 1, "require": "row"}"#), 422, "expected one of `nvlink`, `socket`"),
+        (allocate(r#"{"gpus": 1, "require": {"modle": "A"}}"#), 422, "unknown field `modle`"),
+        (allocate(r#"{"gpus": 1, "prefer": "socket"}"#), 422, "always preferred"),
+        (allocate(r#"{"gpus": 1, "hold_out_seconds": 5}"#), 422, "add `wait`"),
+        (allocate(r#"{"gpus": 8, "containers": 2}"#), 409, "room for 1 of 2 containers"),
+        (("PATCH", "/v1/nodes/a", r#"{"state": "asleep"}"#), 422, "`state` must be"),
+        (("PUT", "/v1/queues", "queues:\n- name: a b\n"), 422, "line 2"),
+        (allocate(r#"{"gpus": 1, "containers": 0}"#), 422, "`containers` is 0"),
+        (allocate(r#"{"gpus": 1, "queue": "other"}"#), 422, "set `queue` to one of default"),
         (allocate(r#"{"gpus": 1, "ttl_seconds": 0}"#), 422, "`ttl_seconds` is 0"),
         (allocate(r#"{"gpus": 1"#), 400, "bad JSON"),
-        (allocate(r#"{"gpus": 1, "require": ["nvlink"]}"#), 422, "require: expected a string"),
+        (allocate(r#"{"gpus": 1, "require": ["nvlink"]}"#), 422, "expected a word"),
         (("PUT", "/v1/nodes/a", &PAIRS.replace('\n', "")), 422, "use --data-binary"),
         (("DELETE", "/v1/nodes/b", ""), 404, "no node has this name"),
         (allocate("[1]"), 400, "must be a JSON object"),
@@ -133,7 +140,10 @@ fn what_was_acknowledged_survives_a_kill() {
     let second = client.allocate(&waiting, None).unwrap();
     assert_eq!(
         (second.state, second.reason.as_deref()),
-        (State::Queued, Some("0 of 1 nodes fit: 1 has under 4 free GPUs"))
+        (
+            State::Queued,
+            Some("0 of 1 nodes fit: 1 has under 4 free GPUs; it holds the reservation on a")
+        )
     );
 
     let log = service.stop(Signal::SIGKILL).stderr;

@@ -94,7 +94,12 @@ fn time_cycle(name: &str, sites: &mut [Site; 2], cycle: fn(&mut Site)) {
 
 fn time_gang(site: &mut Site, gpus: usize, free: &str) {
     let mut grounds = None;
-    let mut place = |_| {
+    let mut place = |is_first: bool| {
+        if is_first {
+            // This drops all that is known about each kind of request.
+            site.cluster.apply(Event::Domains(site.cluster.domains().cloned()));
+            site.allocate_and_release();
+        }
         let start = Instant::now();
         let id = site.submit("spare", gpus, 1024 / gpus, false).unwrap();
         let seconds = start.elapsed().as_secs_f64();
@@ -103,7 +108,7 @@ fn time_gang(site: &mut Site, gpus: usize, free: &str) {
         site.send(Command::Release(id));
         seconds
     };
-    let (first, later) = (place(0), median((0..ROUNDS).map(place)));
+    let [first, later] = [true, false].map(|is_first| median((0..ROUNDS).map(|_| place(is_first))));
     let grounds = grounds.unwrap();
     let (level, gap) = (grounds.level, grounds.cost as f64 / grounds.lower_bound as f64);
     println!(

@@ -7,6 +7,7 @@ mod service;
 
 use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -76,7 +77,7 @@ impl Outcome {
 /// A child that is killed when the test ends.
 pub struct Process {
     child: Child,
-    outputs: Option<[JoinHandle<String>; 2]>,
+    outputs: Option<[Output; 2]>,
 }
 
 impl Process {
@@ -106,9 +107,17 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// What it has written to standard error so far.
+    pub fn log(&self) -> String {
+        text(&self.outputs.as_ref().unwrap()[1].0)
+    }
+
     pub fn finish(mut self) -> Outcome {
         let status = self.child.wait_timeout(DEADLINE).unwrap().expect("the command hangs");
-        let [stdout, stderr] = self.outputs.take().unwrap().map(|output| output.join().unwrap());
+        let [stdout, stderr] = self.outputs.take().unwrap().map(|(bytes, reader)| {
+            reader.join().unwrap();
+            text(&bytes)
+        });
         Outcome { code: status.code(), stdout, stderr }
     }
 }
@@ -119,12 +128,21 @@ impl Drop for Process {
     }
 }
 
-fn collect(mut pipe: impl Read + Send + 'static) -> JoinHandle<String> {
-    thread::spawn(move || {
-        let mut text = String::new();
-        pipe.read_to_string(&mut text).unwrap();
-        text
-    })
+type Output = (Arc<Mutex<Vec<u8>>>, JoinHandle<()>);
+
+fn collect(mut pipe: impl Read + Send + 'static) -> Output {
+    let (bytes, mut chunk) = (Arc::<Mutex<Vec<u8>>>::default(), [0; 4096]);
+    let shared = Arc::clone(&bytes);
+    let reader = thread::spawn(move || {
+        while let count @ 1.. = pipe.read(&mut chunk).unwrap() {
+            shared.lock().unwrap().extend(&chunk[..count]);
+        }
+    });
+    (bytes, reader)
+}
+
+fn text(bytes: &Mutex<Vec<u8>>) -> String {
+    String::from_utf8_lossy(&bytes.lock().unwrap()).into()
 }
 
 #[track_caller]

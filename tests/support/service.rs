@@ -60,6 +60,25 @@ impl Service {
         process.finish()
     }
 
+    pub fn log(&self) -> String {
+        self.process.as_ref().unwrap().log()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process.as_ref().unwrap().signal(signal);
+    }
+
+    /// Runs a command of the binary against this service.
+    pub fn cli(&self, arguments: &str, input: &str) -> Outcome {
+        super::run(&mut self.caller(arguments), input)
+    }
+
+    pub fn caller(&self, arguments: &str) -> std::process::Command {
+        let mut command = tightknit(arguments);
+        command.env(tightknit_client::env::URL, format!("http://{}", self.address));
+        command
+    }
+
     pub fn client(&self) -> Client {
         Client::new(&format!("http://{}", self.address)).unwrap()
     }

@@ -69,7 +69,7 @@ fn bad_domains_are_refused_by_place() {
     for (text, message) in [
         (
             "#\nSwitchName=a Nodes=n[1-999999999]",
-            "line 2: with `n[1-999999999]` the file lists over 500000 names",
+            "line 2: with `n[1-999999999]` there are over 500000 names",
         ),
         (
             "SwitchName=a Nodes=[0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9][0-9]",

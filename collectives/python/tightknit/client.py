@@ -4,10 +4,13 @@ import json
 import operator
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from . import _native
+
+# One word, or several conditions, as in {"model": "H100", "level": "rack"}.
+Conditions = Literal["nvlink", "socket", "node", "rack", "spine"] | dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,11 @@ class Container:
 
 @dataclass(frozen=True)
 class Allocation:
-    """`state` is "queued", "granted", "expired" or "released"; `reason` says why it waits."""
+    """`state` is "queued", "granted", "expired", "preempted" or "released".
+
+    `reason` says why it waits, has notice or has ended. With `notice_seconds`, stop the job and
+    release it within that time.
+    """
 
     id: str
     state: str
@@ -30,6 +37,10 @@ class Allocation:
     optimal: bool | None
     reason: str | None
     containers: list[Container]
+    level: str | None = None
+    ideal_cost: int | None = None
+    position: int | None = None
+    notice_seconds: int | None = None
 
 
 def _allocation(reply: Any) -> Allocation:
@@ -37,9 +48,8 @@ def _allocation(reply: Any) -> Allocation:
         Container(each["node"], each["gpus"], each["simulated"], each["env"])
         for each in reply["containers"]
     ]
-    facts = (reply.get(name) for name in ("id", "state", "cost", "optimal", "reason"))
-    identity, state, cost, optimal, reason = facts
-    return Allocation(identity, state, cost, optimal, reason, containers)
+    facts = {each.name: reply.get(each.name) for each in fields(Allocation)}
+    return Allocation(**{**facts, "containers": containers})
 
 
 class Client:
@@ -56,11 +66,16 @@ class Client:
         containers: int | None = None,
         node: str | None = None,
         queue: str | None = None,
+        user: str | None = None,
         priority: int | None = None,
-        require: Literal["nvlink", "socket"] | None = None,
+        require: Conditions | None = None,
+        prefer: Conditions | None = None,
+        mix_models: bool = False,
         policy: Literal["pack", "spread"] | None = None,
         ttl_seconds: int | None = None,
+        max_run_seconds: int | None = None,
         wait: bool = False,
+        hold_out_seconds: int | None = None,
         idempotency_key: str | None = None,
     ) -> Allocation:
         """Asks for GPUs. With `wait`, one that does not fit now is queued, and not refused."""
@@ -70,10 +85,15 @@ class Client:
             "node": node,
             "queue": queue,
             "priority": priority,
+            "user": user,
             "require": require,
+            "prefer": prefer,
+            "mix_models": mix_models,
             "policy": policy,
             "ttl_seconds": ttl_seconds,
+            "max_run_seconds": max_run_seconds,
             "wait": wait,
+            "hold_out_seconds": hold_out_seconds,
         }
         body = json.dumps(request, default=operator.index)
         return _allocation(json.loads(self._native.allocate(body, idempotency_key)))

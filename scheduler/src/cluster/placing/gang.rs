@@ -16,8 +16,8 @@ use super::layout::Area;
 use super::{Basis, Inventory, Need, NodeId, View};
 use crate::{GpuSet, Solver};
 
-/// For all the domains that one search tries: a few milliseconds.
-const MAX_STEPS: usize = 1_500_000;
+/// For all the domains that one search tries: about a millisecond.
+const MAX_STEPS: usize = 600_000;
 const STEPS_PER_TABLE: usize = 60;
 
 /// The cost, then the free GPUs of the nodes used, then those of the domains used. With the GPUs

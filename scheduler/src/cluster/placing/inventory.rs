@@ -154,8 +154,11 @@ impl Inventory {
         self.ids.insert(name.clone(), id);
         self.by_name.insert(name, id);
         self.by_uuid.extend(node.uuids().map(|uuid| (uuid, id)));
-        for (model, _) in &node.models {
-            *self.families.entry(Family::of(node.simulated, model.clone())).or_default() += 1;
+        for (model, _) in &mut node.models {
+            let family = self.families.entry(Family::of(node.simulated, model.clone()));
+            // With one copy of the name, a pass over all nodes finds it in the CPU's cache.
+            *model = family.key().model.clone().flatten();
+            *family.or_default() += 1;
         }
         *self.sizes.entry(node.topology.gpu_count()).or_default() += 1;
         self.usable_gpus += node.solver.usable_gpus().len();

@@ -1,0 +1,225 @@
+//! Gangs, queues and nodes, through the operator's commands and a real service.
+
+mod support;
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+use serde_json::{Value, json};
+use support::*;
+use tightknit_client::{State, env};
+
+const RACKS: &str =
+    "SwitchName=r0 Nodes=n[0-1]\nSwitchName=r1 Nodes=n[2-3]\nSwitchName=s Switches=r[0-1]\n";
+const TEAMS: &str = "grace_seconds: 1\nqueues:\n- {name: red, guaranteed: 50%}\n- {name: blue, guaranteed: 50%, user_limit: 6}\n";
+
+fn two_racks() -> Service {
+    let mut service = Service::stopped();
+    service.start("");
+    service.cli("nodes add n[0-3] - --simulated", PAIRS).succeeded();
+    assert_eq!(service.cli("nodes domains -", RACKS).succeeded(), "Loaded 3 domains.\n");
+    service
+}
+
+fn allocate(service: &Service, arguments: &str) -> (String, Value) {
+    let allocation = service.cli(&format!("allocate {arguments} --format json"), "").json();
+    (allocation["id"].as_str().unwrap().into(), allocation)
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    let squeezed = Vec::from_iter(text.split_whitespace()).join(" ");
+    assert!(parts.iter().all(|part| squeezed.contains(part)), "wanted {parts:?} in\n{text}");
+}
+
+#[test]
+fn a_gang_lands_in_one_rack_with_one_clique_and_says_why() {
+    let service = two_racks();
+    allocate(&service, "--gpus 1");
+    let dry_run = service.cli("allocate --gpus 8 --containers 2 --dry-run", "").succeeded();
+    assert_has(
+        &dry_run,
+        &["this is a dry run", "16 simulated", "n2:0,1,2,3,4,5,6,7 n3:0", "it lies in rack r1"],
+    );
+
+    let (id, gang) = allocate(&service, "--gpus 8 --containers 2");
+    let within = 4 * 12_500 + 8 * 125_000 + 16 * 166_667;
+    assert_eq!(
+        (&gang["level"], &gang["cost"]),
+        (&json!("rack"), &json!(2 * within + 64 * 200_000))
+    );
+    let variable =
+        |container: usize, name: &str| gang["containers"][container]["env"][name].as_str().unwrap();
+    let mut ranks = Vec::from_iter([0, 1].iter().flat_map(|&at| {
+        variable(at, env::RANKS).split(',').map(|rank| rank.parse::<u8>().unwrap())
+    }));
+    ranks.sort_unstable();
+    assert_eq!((ranks, variable(1, env::CLIQUE_SIZE)), (Vec::from_iter(0..16), "16"));
+
+    service
+        .cli("allocate --gpus 8 --containers 2", "")
+        .failed(1, "room for 1 of 2 containers of 8 GPUs");
+    service
+        .cli("allocate --gpus 8 --containers 3 --require rack --wait", "")
+        .failed(1, "waiting would not help");
+    let (waiting, _) = allocate(&service, "--gpus 8 --containers 2 --require rack --wait");
+    assert_has(
+        &service.cli(&format!("explain {waiting}"), "").succeeded(),
+        &["queued", "number 1", "holds the reservation"],
+    );
+    assert_has(&service.cli("list", "").succeeded(), &["2 containers in r1", "number 1 in line"]);
+    assert_eq!(
+        service.cli("list --state queued --format json", "").json()["items"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
+    assert_eq!(service.cli(&format!("release {id}"), "").succeeded(), format!("Released {id}.\n"));
+    assert_eq!(service.client().allocation(&waiting).unwrap().state, State::Granted);
+}
+
+#[test]
+fn a_grant_is_explained_beside_the_ideal_and_the_runner_up() {
+    let service = Service::with_node();
+    [1, 2, 2].into_iter().for_each(|gpus| drop(service.allocate(gpus)));
+    let (id, _) = allocate(&service, "--gpus 2 --policy SPREAD");
+    assert_has(
+        &service.cli(&format!("explain {id}"), "").succeeded(),
+        &["Cost 166667, ideal 166667", "Runner-up a:"],
+    );
+    let (id, _) = allocate(&service, "--gpus 1 --prefer model=H100,near-nic");
+    assert_has(
+        &service.cli(&format!("explain {id}"), "").succeeded(),
+        &["could not have the preferred model, near_nic"],
+    );
+}
+
+#[test]
+fn labels_cordons_and_drains_steer_jobs_and_outlast_a_kill() {
+    let mut service = two_racks();
+    service.cli("nodes label n3 pool=a old=1", "").succeeded();
+    service.cli("nodes label n3 old-", "").succeeded();
+    service.cli("nodes cordon n[0-1] --note firmware", "").succeeded();
+    let (id, grant) = allocate(&service, "--gpus 2 --require label:pool=a,nvlink");
+    assert_eq!(grant["place"], "n3");
+    service.cli("nodes drain n3 --grace-seconds 3600", "").succeeded();
+    service.stop(Signal::SIGKILL);
+    service.start("");
+
+    let table = service.cli("nodes", "").succeeded();
+    assert_has(
+        &table,
+        &[
+            "n0 cordoned 8 simulated",
+            "r0 < s firmware",
+            "n3 draining 8 simulated 2,3,4,5,6,7 1 r1 < s pool=a",
+        ],
+    );
+    assert!(service.client().allocation(&id).unwrap().notice_seconds.unwrap() > 3000);
+    service.cli("allocate --gpus 8 --containers 2", "").failed(1, "3 are cordoned");
+    service
+        .cli("nodes remove n[2-3]", "")
+        .failed(1, "stopped after 1 node at node n3: GPU 0 of node n3 is allocated");
+    service.client().release(&id).unwrap();
+    assert_eq!(
+        service.cli("nodes list n3 --format json", "").json()["items"][0]["state"],
+        "drained"
+    );
+    assert_has(&service.cli("nodes uncordon n0", "").succeeded(), &["n0 open"]);
+}
+
+#[test]
+fn a_lent_share_is_taken_back_and_the_preempted_job_is_stopped() {
+    let service = Service::with_node();
+    service.cli("queues load -", TEAMS).succeeded();
+    let mut job = Process::start(
+        &mut service.caller("run --gpus 6 --node a --queue red -- /bin/sleep 600"),
+        "",
+    );
+    eventually(|| service.client().queues().unwrap().items[0].held == 6 || job.has_ended());
+    assert_has(
+        &service.cli("queues", "").succeeded(),
+        &["red 4 8 6 2 -", "blue 4 8 6 0 0 -", "1 s of notice"],
+    );
+    service
+        .cli("allocate --gpus 7 --queue blue --user ann --wait", "")
+        .failed(1, "user ann in queue blue may have 6");
+    service
+        .cli("queues load -", "queues: [{name: blue}]")
+        .failed(1, "queue red has live allocations");
+
+    let (_, grant) = allocate(&service, "--gpus 4 --queue blue --until-granted 100");
+    assert_eq!(grant["state"], "granted");
+    job.finish().failed(143, "takes back a share that it lent");
+}
+
+#[test]
+fn a_request_that_is_given_up_leaves_the_line() {
+    let service = Service::with_node();
+    service.allocate(8);
+    service
+        .cli("allocate --gpus 1 --until-granted 0", "")
+        .failed(1, "left the line after 0 s: 0 of 1 nodes fit");
+    let waiting = || service.client().queues().unwrap().items[0].waiting;
+    assert_eq!(waiting(), 0);
+    let caller = Process::start(&mut service.caller("allocate --gpus 1 --until-granted 600"), "");
+    eventually(|| waiting() == 1);
+    caller.signal(Signal::SIGINT);
+    caller.finish().failed(1, "left the line");
+    assert_eq!(waiting(), 0);
+}
+
+#[test]
+fn sighup_reloads_the_files_and_a_bad_one_changes_nothing() {
+    let (mut service, files) = (Service::stopped(), tempfile::tempdir().unwrap());
+    let (queues, domains) = (files.path().join("queues.yaml"), files.path().join("topology.conf"));
+    let arguments = format!("--queues {} --domains {}", queues.display(), domains.display());
+    fs::write(&domains, RACKS).unwrap();
+    fs::write(&queues, TEAMS.replace("50%, user", "60%, user")).unwrap();
+    run(&mut service.command(&arguments), "")
+        .failed(2, "queues.yaml: line 4: `blue` and the queues beside it");
+    fs::write(&queues, TEAMS).unwrap();
+    service.start(&arguments);
+    let first_queue = |service: &Service| service.client().queues().unwrap().items.remove(0).name;
+
+    fs::write(&queues, TEAMS.replace("red", "green")).unwrap();
+    service.signal(Signal::SIGHUP);
+    eventually(|| first_queue(&service) == "green");
+    fs::write(&queues, TEAMS).unwrap();
+    fs::write(&domains, "SwitchName=a Switches=b\nSwitchName=b Switches=a\n").unwrap();
+    service.signal(Signal::SIGHUP);
+    eventually(|| service.log().contains("the settings stay as they were"));
+    assert_has(&service.log(), &["topology.conf: line "]);
+    service.stop(Signal::SIGTERM).succeeded();
+    service.start("");
+    assert_eq!(first_queue(&service), "green");
+    assert_eq!(service.call("GET", "/v1/domains", "").body["domains"].as_array().unwrap().len(), 3);
+}
+
+#[test]
+fn mistakes_name_their_fix() {
+    let service = Service::with_node();
+    for (arguments, input, code, cause) in [
+        ("allocate --gpus 1 --require row", "", 2, "give nvlink, socket, node, rack"),
+        ("allocate --gpus 1 --require rack,spine", "", 2, "given already"),
+        ("allocate --gpus 1 --require memory-mib=80G", "", 2, "a whole number of MiB"),
+        ("allocate --gpus 1 --require model=H100", "", 1, "1 has no GPU of model H100"),
+        ("allocate --gpus 1 --queue red", "", 2, "set `queue` to one of default"),
+        ("explain nothing", "", 2, "no allocation has this id"),
+        ("release ../nodes/a", "", 2, "no allocation has this id"),
+        ("nodes cordon b", "", 2, "node b: no node has this name"),
+        ("nodes cordon n[1-", "", 2, "n[1-"),
+        ("nodes label a pool", "", 2, "write NAME=VALUE"),
+        (
+            "queues load -",
+            "queues:\n- name: a\n  maximum: lots\n",
+            2,
+            "standard input is not loaded: line 3: `maximum` is `lots`",
+        ),
+        ("queues check -", "queues:\n- name: a\n- name: a\n", 2, "line 3: `a` is defined twice"),
+    ] {
+        service.cli(arguments, input).failed(code, cause);
+    }
+    Service::stopped().cli("list", "").failed(1, "start it with `tightknit serve`");
+}

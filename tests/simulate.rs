@@ -1,0 +1,150 @@
+//! `tightknit simulate`, on traces small enough to work out by hand.
+
+mod support;
+
+use serde_json::{Value, json};
+use support::*;
+
+const PAIRS_NODE: &str = "name,gpus,topology\na,8,pairs\n";
+
+fn simulate(nodes: &str, jobs: &str, arguments: &str) -> Outcome {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, nodes).unwrap();
+    run(tightknit(&format!("simulate --jobs - {arguments} --nodes")).arg(file.path()), jobs)
+}
+
+fn column(report: &Value, field: &str) -> Value {
+    report["results"].as_array().unwrap().iter().map(|result| result[field].clone()).collect()
+}
+
+#[test]
+fn the_figures_are_those_worked_out_by_hand() {
+    // The pair takes GPUs 1 and 2 under the rules that go by index. The whole node waits 90 s.
+    let report =
+        simulate(PAIRS_NODE, "submit,duration,gpus\n0,100,1\n0,100,2\n10,100,8\n", "--format json")
+            .json();
+    assert_eq!(
+        column(&report, "policy"),
+        json!(["tightknit", "first-fit", "best-fit", "hadoop", "nvidia"])
+    );
+    assert_eq!(column(&report, "worse_than_ideal"), json!([0.0, 0.5, 0.5, 0.0, 0.0]));
+    assert_eq!(column(&report, "cost_over_ideal"), json!([1.0, 5.5, 5.5, 1.0, 1.0]));
+    let ours = &report["results"][0];
+    assert_eq!((&ours["utilisation"], &ours["fragmentation"]), (&json!(11.0 / 16.0), &json!(1.0)));
+    assert_eq!(
+        ours["wait_seconds"],
+        json!({"mean": 30.0, "median": 0.0, "p95": 90.0, "max": 90.0})
+    );
+    assert_eq!((&ours["makespan_seconds"], &report["simulated"]), (&json!(200.0), &json!(true)));
+}
+
+#[test]
+fn every_format_of_one_trace_gives_one_result() {
+    let results =
+        |jobs: &str| simulate("gpus,count\n8,2", jobs, "--format json").json()["results"].clone();
+    let plain = results("submit,duration,gpus,containers\n0,3600,1,1\n60,90000,8,2\n");
+    for jobs in [
+        "\u{FEFF}My jobs\r\n\r\nSubmit;Duration;GPUs;Containers\r\n2026-01-31 09:01:00;1-01:00:00;8;2\r\n;;;\r\n2026-01-31T09:00:00;01:00:00;0,5;\r\n",
+        "JobID|Submit|Elapsed|NNodes|AllocTRES\n1|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu:a100=1,gres/gpu=1,node=1\n\
+         1.batch|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu=1,node=1\n2|2026-01-31T09:01:00|1-01:00:00|2|gres/gpu=16,node=2\n\
+         3|2026-01-31T09:02:00|00:00:00|1|\n4|2026-01-31T09:03:00|00:10:00|1|cpu=1,node=1\n",
+        "$ sacct -X -o JobID,Submit,Elapsed,AllocTRES%20\n\
+         JobID              Submit    Elapsed            AllocTRES \n\
+         ----- ------------------- ---------- -------------------- \n\
+         1     2026-01-31T09:00:00   01:00:00    gres/gpu=1,node=1 \n\
+         2     2026-01-31T09:01:00 1-01:00:00   gres/gpu=16,node=2 \n",
+    ] {
+        assert_eq!(results(jobs), plain, "{jobs}");
+    }
+}
+
+#[test]
+fn alibabas_columns_are_read_and_what_was_assumed_is_said() {
+    let nodes = "sn,cpu_milli,gpu,model\nn0,96000,8,G2\nn1,32000,0,\n";
+    let pods = "name,num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time\na,1,460,0,50,0\nb,0,0,0,9,0\nc,2,1000,5,50,\n";
+    let table = simulate(nodes, pods, "--topology g2=mesh").succeeded();
+    for part in [
+        "2 jobs on 1 node with 8 simulated GPUs",
+        "fractional GPUs are rounded up, for 1 job",
+        "1 job without a GPU",
+        "1 G2 as mesh",
+    ] {
+        assert!(table.contains(part), "{table}");
+    }
+    let filled =
+        simulate(nodes, "name,num_gpu,gpu_milli\na,4,1000\nb,8,1000\nc,2,1000\n", "--format json")
+            .json();
+    assert_eq!(
+        (&filled["results"][0]["utilisation"], &filled["results"][0]["not_placed"]),
+        (&json!(0.75), &json!(1))
+    );
+}
+
+#[test]
+fn a_preempted_job_starts_over() {
+    let queues = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &queues,
+        "grace_seconds: 30\nqueues: [{name: owner, guaranteed: 100%}, {name: guest}]",
+    )
+    .unwrap();
+    let jobs = "submit,duration,gpus,queue\n0,1000,8,guest\n100,100,8,owner\n";
+    let report = simulate(
+        PAIRS_NODE,
+        jobs,
+        &format!("--policies tightknit --format json --queues {}", queues.path().display()),
+    )
+    .json();
+    assert_eq!(
+        (column(&report, "preemptions"), column(&report, "makespan_seconds")),
+        (json!([1]), json!([1230.0]))
+    );
+}
+
+#[test]
+fn a_seed_fixes_the_load_and_our_rule_halves_the_worse_sets() {
+    let results = |seed: u8| {
+        run(&mut tightknit(&format!("simulate --synthetic 1500 --seed {seed} --format json")), "")
+            .json()
+    };
+    let report = results(7);
+    assert!(report == results(7) && report["results"] != results(8)["results"]);
+    let worse: Vec<f64> = serde_json::from_value(column(&report, "worse_than_ideal")).unwrap();
+    assert!(worse[1..].iter().all(|baseline| 2.0 * worse[0] < *baseline), "{worse:?}");
+}
+
+#[test]
+fn the_page_has_plots_and_keeps_text_as_text() {
+    let page = simulate(
+        "gpus,model\n8,<b>x</b>\n",
+        "submit,duration,gpus,<i>\n0,10,2,1\n",
+        "--format html",
+    )
+    .succeeded();
+    assert!(
+        page.matches("<svg").count() == 6
+            && page.contains("&lt;b&gt;x")
+            && !page.contains("<b>")
+            && !page.contains("<i>"),
+        "{page}"
+    );
+}
+
+#[test]
+fn a_bad_row_is_refused_by_line() {
+    let jobs = "submit,duration,gpus\n0,1,1\n";
+    for (nodes, row, cause) in [
+        (PAIRS_NODE, "\n5,soon,1", "line 4: `duration` is `soon`"),
+        (PAIRS_NODE, "5,-1,1", "line 3: `duration` is `-1`"),
+        (PAIRS_NODE, "5,1", "line 3: the row has 2 fields"),
+        (PAIRS_NODE, "5,1,999", "line 3: `gpus` is 999"),
+        (PAIRS_NODE, "01/02/2026,1,1", "line 3: `submit` is `01/02/2026`"),
+        (PAIRS_NODE, "\"1,000\",1,1", "can mean thousands or a fraction"),
+        ("name,gpus\na,8\na,8\n", "", "line 3: node a is listed twice"),
+        ("gpus,count\n8,999999999\n", "", "line 2: the limits are"),
+        ("gpus,topology\n8,ring\n", "", "line 2: the topology must be one of"),
+        ("name,cpus\na,8\n", "", "needs a column `gpus`"),
+    ] {
+        simulate(nodes, &format!("{jobs}{row}"), "").failed(2, cause);
+    }
+}
