@@ -144,6 +144,7 @@ fn a_bad_row_is_refused_by_line() {
         ("gpus,count\n8,999999999\n", "", "line 2: the limits are"),
         ("gpus,topology\n8,ring\n", "", "line 2: the topology must be one of"),
         ("name,cpus\na,8\n", "", "needs a column `gpus`"),
+        ("name,gpus\na,8\nTotal,8\n", "", "line 3: this looks like a row of totals"),
     ] {
         simulate(nodes, &format!("{jobs}{row}"), "").failed(2, cause);
     }

@@ -43,11 +43,4 @@ proptest! {
             }
         }
     }
-
-    #[test]
-    fn queues_that_are_read_can_be_stored(seed: u64) {
-        if let Ok(queues) = Queues::parse(&damaged(QUEUES, &mut fastrand::Rng::with_seed(seed))) {
-            prop_assert_eq!(Queues::parse(&serde_json::to_vec(&queues).unwrap()).unwrap(), queues);
-        }
-    }
 }

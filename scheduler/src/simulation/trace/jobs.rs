@@ -10,6 +10,8 @@ use crate::cluster::names::counted;
 use crate::cluster::{Conditions, Demand};
 
 const MAX_JOBS: usize = 5_000_000;
+/// The years 2010 to 2060, as a spreadsheet counts.
+const SPREADSHEET_DAYS: std::ops::Range<u64> = 40_179..58_441;
 const GPUS: &[&str] = &["gpus", "num_gpu", "gpu", "num_gpus", "gpu_count"];
 
 /// The jobs read so far, and how many rows each remark applies to.
@@ -58,6 +60,10 @@ impl Jobs {
         jobs.sort_by_key(|job| job.submit);
         let first =
             jobs.first().ok_or_else(|| TraceError::whole("no job that ran has a GPU"))?.submit;
+        let could_be_days = jobs.iter().all(|job| SPREADSHEET_DAYS.contains(&job.submit.as_secs()));
+        if could_be_days && jobs.iter().any(|job| job.submit.subsec_nanos() > 0) {
+            notes.push("the times are read as seconds, but look like a spreadsheet's day numbers; if so, save them as dates".into());
+        }
         jobs.iter_mut().for_each(|job| job.submit -= first);
         let jobs = Self { jobs, notes };
         Ok(if jobs.are_timed() { jobs } else { jobs.into_filling() })

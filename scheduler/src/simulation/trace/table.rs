@@ -133,6 +133,8 @@ impl Table {
                 || cells.iter().zip(&self.columns).all(|(cell, name)| key(cell) == *name)
             {
                 Ok(())
+            } else if ["total", "totals", "grandtotal"].contains(&key(cells[0]).as_str()) {
+                Err("this looks like a row of totals; drop it, or give it another name".into())
             } else if filled > self.columns.len() || cells.len() < named {
                 Err(format!(
                     "the row has {} fields and the header {named}; quote a value that holds the separator",
