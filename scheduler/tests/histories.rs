@@ -94,9 +94,15 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
         5 => driver.queues(rng.choice(QUEUES).unwrap()),
         6 if rng.u8(..4) == 0 => driver.send(Command::SetDomains(None)),
         6 => driver.domains(rng.choice(DOMAINS).unwrap()),
-        7 => Ok(driver.restart(rng.u64(..50))),
+        7 => {
+            driver.restart(rng.u64(..50));
+            Ok(())
+        }
         8 => driver.send(Command::Renew(target)),
-        9..15 => Ok(driver.pass(rng.u64(..12))),
+        9..15 => {
+            driver.pass(rng.u64(..12));
+            Ok(())
+        }
         15..24 => driver.send(Command::Release(target)),
         _ => driver.send(Command::Allocate(id(&step.to_string()), any_demand(rng))),
     }
