@@ -9,9 +9,10 @@ use proptest::prelude::*;
 use support::driver::*;
 use support::*;
 use tightknit_scheduler::cluster::{
-    Admission, Allocation, Cause, Cluster, Command, Demand, Event, Level, NodeName, Refusal, State,
+    Admission, Allocation, Cause, Cluster, Command, Demand, Event, Level, NodeName, NodeStatus,
+    Refusal, State,
 };
-use tightknit_scheduler::{Policy, Require};
+use tightknit_scheduler::{GpuSet, Policy, Require};
 use tightknit_topology::Topology;
 
 const NODES: [&str; 5] = ["a", "b", "c", "d", "e"];
@@ -74,7 +75,7 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
     let live = Vec::from_iter(driver.cluster.live_from(0).map(|job| job.id.clone()));
     let (target, node) =
         (rng.choice(live).unwrap_or(id("none")), NodeName::new(rng.choice(NODES).unwrap())?);
-    match if step < 4 { 0 } else { rng.u8(..40) } {
+    match if step < 4 { 0 } else { rng.u8(..46) } {
         0 | 1 => driver.register(&node.to_string(), rng.choice(machines).unwrap()),
         2 => driver.send(Command::Remove(node)),
         3 | 4 => {
@@ -104,6 +105,13 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
             Ok(())
         }
         15..24 => driver.send(Command::Release(target)),
+        24..29 => driver.report(&node.to_string(), |report| {
+            report.busy = GpuSet::from_indices((0..3).filter(|_| rng.u8(..6) == 0)).unwrap();
+            report.faults.extend((rng.u8(..6) == 0).then(|| (rng.usize(..3), "Xid 79".into())));
+            report.endings -= report.endings.min(rng.u64(..2));
+        }),
+        29 if rng.bool() => driver.send(Command::Confirm(node)),
+        29 => driver.send(Command::ForgetAgent(node)),
         _ => driver.send(Command::Allocate(id(&step.to_string()), any_demand(rng))),
     }
 }
@@ -144,7 +152,17 @@ fn audit(auditor: &mut Cluster, event: &Event) {
             .sum();
         assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= limit));
         for container in &job.containers {
-            assert_eq!(auditor.node(&container.node).unwrap().settings.admission, Admission::Open);
+            let NodeStatus { settings, health, .. } = auditor.node(&container.node).unwrap();
+            let is_out = |gpu| {
+                health.faults.contains_key(&gpu)
+                    || health.held_back.contains_key(&gpu)
+                    || health.busy.contains(gpu)
+            };
+            assert!(
+                settings.admission == Admission::Open
+                    && !health.silent
+                    && !container.gpus.iter().any(is_out)
+            );
         }
     }
     if let Some(Cause::Priority(by) | Cause::Share(by)) =
@@ -196,6 +214,7 @@ proptest! {
         }
         let waiting = Vec::from_iter(driver.cluster.live_from(0).filter(|job| job.state == State::Queued).map(|job| job.id.clone()));
         for round in 0..1500 {
+            NODES.iter().for_each(|node| _ = driver.report(node, |_| {}));
             let running = driver.cluster.live_from(0).filter(|job| job.state != State::Queued).min_by_key(|job| job.granted_ms);
             running.map(|job| job.id.to_string()).inspect(|job| driver.release(job));
             if waiting.iter().all(|job| driver.cluster.allocation(job).unwrap().state != State::Queued) {

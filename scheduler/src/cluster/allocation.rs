@@ -60,6 +60,12 @@ pub struct Allocation {
     /// When it was granted.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub granted_ms: Option<u64>,
+    /// When it was released.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub released_ms: Option<u64>,
+    /// Once released: whether it had expired or been preempted by then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_as: Option<State>,
     /// Why it got these GPUs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grounds: Option<Arc<Grounds>>,

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::node::Holder;
+use super::node::{Holder, Node};
+use super::placing::Inventory;
 use super::queues::Shares;
 use super::serving::{Job, Line};
-use super::{Allocation, AllocationId, Cluster, Container, Event, NodeName, Plan, Queues, State};
+use super::{
+    Allocation, AllocationId, Cluster, Container, Event, Health, NodeName, Plan, Queues, State,
+};
 use crate::GpuSet;
 
 impl Cluster {
     /// Changes the state by one event.
     pub fn apply(&mut self, event: Event) {
-        self.claims.pass.is_needed |= !matches!(event, Event::Plan(_) | Event::Lease(..));
+        self.claims.pass.is_needed |=
+            !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heard(..));
         match event {
             Event::Node(name, topology) => {
                 self.drop_claims_on_node(&name);
@@ -25,7 +29,10 @@ impl Cluster {
                     .id(&name)
                     .inspect(|&id| self.inventory.configure(id, |node| node.settings = settings));
             }
+            Event::Health(name, health) => self.set_health(&name, health),
+            Event::Heard(name, deadline) => self.timers.set_agent(&name, Some(deadline)),
             Event::NodeRemoved(name) => {
+                self.timers.set_agent(&name, None);
                 self.drop_claims_on_node(&name);
                 self.inventory.remove(&name);
                 self.shares.resize(self.inventory.usable_gpus());
@@ -59,6 +66,29 @@ impl Cluster {
 
     fn drop_claims_on_node(&mut self, name: &NodeName) {
         self.inventory.id(name).inspect(|&id| self.drop_claims_on(Some(id)));
+    }
+
+    fn set_health(&mut self, name: &NodeName, health: Health) {
+        let Some(id) = self.inventory.id(name) else { return };
+        if health.silent || health.agent.is_none() {
+            self.timers.set_agent(name, None);
+        }
+        let launches = |health: &Health| {
+            health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some())
+        };
+        let pool = |health: &Health| (health.out_of_pool(), health.silent, health.unconfirmed);
+        let old = &self.inventory[id].health;
+        // Holding back comes with every release, so it must leave the plans and the indexes alone.
+        let change = match (launches(old) == launches(&health), pool(old) == pool(&health)) {
+            (true, true) => {
+                self.inventory.change(id, |node| node.set_health(health));
+                return self.refresh_reservation(id);
+            }
+            (true, false) => Inventory::review,
+            (false, _) => Inventory::configure,
+        };
+        self.drop_claims_on(Some(id));
+        change(&mut self.inventory, id, |node: &mut Node| node.set_health(health));
     }
 
     fn set_queues(&mut self, queues: Arc<Queues>) {

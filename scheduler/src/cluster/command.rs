@@ -4,7 +4,7 @@ use std::time::Duration;
 use tightknit_topology::{Domains, Topology};
 
 use super::serving::Step;
-use super::{Allocation, AllocationId, Demand, NodeName, NodeSettings, Queues};
+use super::{Allocation, AllocationId, Demand, Health, NodeName, NodeSettings, Queues, Report};
 
 /// Something asked of the cluster.
 #[derive(Debug, Clone)]
@@ -16,6 +16,12 @@ pub enum Command {
     Configure(NodeName, NodeSettings),
     /// Removes a node, none of whose GPUs may be allocated.
     Remove(NodeName),
+    /// Takes an agent's word on its node.
+    Report(NodeName, Report),
+    /// Frees a node's held-back GPUs, and lifts the hold of a restore.
+    Confirm(NodeName),
+    /// Does the same, and goes on as if the node had never had an agent.
+    ForgetAgent(NodeName),
     /// Replaces the domains.
     SetDomains(Option<Arc<Domains>>),
     /// Replaces the queues. Those with live allocations must stay.
@@ -44,7 +50,11 @@ pub enum Event {
     Node(NodeName, Arc<Topology>),
     /// A node has these settings now.
     NodeSettings(NodeName, NodeSettings),
-    /// A node is gone, with its settings.
+    /// A node has this health now.
+    Health(NodeName, Health),
+    /// A node's agent counts as silent from this time. It need not be stored: [`Command::Resume`] sets it again.
+    Heard(NodeName, Duration),
+    /// A node is gone, with its settings and health.
     NodeRemoved(NodeName),
     /// These are the domains now.
     Domains(Option<Arc<Domains>>),

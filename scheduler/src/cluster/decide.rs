@@ -10,8 +10,8 @@ use super::apply::by_node;
 use super::grant::lease;
 use super::placing::{Ask, Basis, MAX_DOMAIN_DEPTH, domain_depth};
 use super::queues::Shares;
-use super::serving::{Job, Limits, Step};
-use super::timers::Timer;
+use super::serving::{Job, Limits};
+
 use super::{
     Admission, Allocation, AllocationId, Cause, Cluster, Command, Demand, Event, NodeName,
     NodeSettings, Notice, Queues, Refusal, State,
@@ -20,8 +20,6 @@ use super::{
 pub(crate) const MAX_NODES: usize = 200_000;
 pub(crate) const MAX_MODELS: usize = 256;
 pub(super) const MAX_WAITING: usize = 100_000;
-/// How many released allocations are remembered, for repeated requests.
-const MAX_RELEASED: usize = 100_000;
 
 type Decision = Result<Vec<Event>, Refusal>;
 
@@ -69,27 +67,19 @@ impl Cluster {
                 }
                 allocation => Err(Refusal::NotGranted(id.clone(), allocation.state)),
             },
-            Command::Release(ref id) => Ok(self.release(known(id)?)),
-            Command::Tick => Ok(self
-                .timers
-                .due_at(now)
-                .into_iter()
-                .flat_map(|(sequence, timer)| self.ring(sequence, timer))
-                .collect()),
-            Command::Resume => {
-                let granted =
-                    self.live_from(0).filter(|allocation| allocation.state == State::Granted);
-                let afresh = |allocation: &Allocation| {
-                    let notice = allocation
-                        .notice
-                        .as_ref()
-                        .map(|old| Notice::new(old.cause.clone(), old.grace_seconds, now));
-                    let noticed = notice
-                        .map(|notice| Event::Allocation(allocation.with_notice(Some(notice))));
-                    noticed.into_iter().chain(lease(allocation, now))
-                };
-                Ok(granted.flat_map(afresh).collect())
+            Command::Release(ref id) => {
+                let live =
+                    Some(known(id)?).filter(|allocation| allocation.state != State::Released);
+                Ok(self
+                    .hold_back_gpus_of(live)
+                    .chain(self.released_and_forgotten(live, now))
+                    .collect())
             }
+            Command::Report(name, report) => self.take_report(name, report, now),
+            Command::Confirm(name) => self.confirm(&name, true, now),
+            Command::ForgetAgent(name) => self.confirm(&name, false, now),
+            Command::Tick => Ok(self.tick(now)),
+            Command::Resume => Ok(self.resume(now)),
             Command::Serve => Ok(self.serve(now)),
         }
     }
@@ -113,6 +103,8 @@ impl Cluster {
         }
         let stays =
             |&gpu: &usize| match (old.and_then(|old| old.topology.gpu(gpu)), topology.gpu(gpu)) {
+                // A GPU that the driver has lost cannot tell its UUID.
+                (Some(_), Some(after)) if after.uuid.is_none() && after.withheld.is_some() => true,
                 (Some(before), Some(after)) => before.uuid.is_none() || before.uuid == after.uuid,
                 _ => false,
             };
@@ -205,6 +197,8 @@ impl Cluster {
             release_sequence: None,
             submitted_ms: Some(millis(now)),
             granted_ms: None,
+            released_ms: None,
+            ended_as: None,
             grounds: None,
             notice: None,
         };
@@ -226,49 +220,6 @@ impl Cluster {
             Err(Refusal::TooManyWaiting)
         } else {
             Ok(vec![Event::Allocation(queued)])
-        }
-    }
-
-    fn release(&self, allocation: &Allocation) -> Vec<Event> {
-        if allocation.state == State::Released {
-            return Vec::new();
-        }
-        let release_sequence = Some(self.released.last_key_value().map_or(1, |(last, _)| last + 1));
-        let released = Allocation {
-            id: allocation.id.clone(),
-            demand: allocation.demand.clone(),
-            state: State::Released,
-            containers: Vec::new(),
-            release_sequence,
-            grounds: allocation.grounds.clone(),
-            notice: None,
-            ..*allocation
-        };
-        // The newest allocation stays, so that recovery finds the last sequence number.
-        let mut oldest = self
-            .released
-            .values()
-            .filter(|&id| self.allocations[id].sequence != self.last_sequence);
-        let forgotten = (self.released.len() >= MAX_RELEASED).then(|| oldest.next()).flatten();
-        [Event::Allocation(released)]
-            .into_iter()
-            .chain(forgotten.cloned().map(Event::Forgotten))
-            .collect()
-    }
-
-    fn ring(&self, sequence: u64, timer: Timer) -> Vec<Event> {
-        let allocation = self.live(sequence);
-        let ended = |state| Event::Allocation(Allocation { state, ..allocation.clone() });
-        let is_reserved =
-            |(node, _)| self.inventory.get(node).is_some_and(|node| !node.reserved.is_empty());
-        match timer {
-            Timer::HoldOut => vec![Step::StopHoldingOut(sequence).into()],
-            Timer::Notice => vec![ended(State::Preempted)],
-            // Its holder may never come back, so the head of the line had better wait elsewhere.
-            Timer::Lease if by_node(allocation.held()).any(is_reserved) => {
-                vec![ended(State::Expired), Step::Reserve(None).into()]
-            }
-            Timer::Lease | Timer::RunLimit => vec![ended(State::Expired)],
         }
     }
 }

@@ -141,6 +141,9 @@ pub struct Conditions {
     /// Each reaches a NIC through PCIe switches alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub near_nic: bool,
+    /// Their nodes have an agent that starts ranks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub launcher: bool,
     /// Their nodes have all of these labels.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,

@@ -5,7 +5,7 @@
 //! decided and applied until it gives no more events. [`Cluster::handle`] does all of that. The
 //! caller makes the events durable before it tells anyone.
 //!
-//! To recover, apply the last stored event of the queues, the domains, each node and its settings,
+//! To recover, apply the last stored event of the queues, the domains, each node, its settings and health,
 //! then of each allocation, and handle [`Command::Resume`]. Nothing is placed again, so a new
 //! version cannot move a running job.
 //!
@@ -19,7 +19,9 @@ mod check;
 mod command;
 mod decide;
 mod demand;
+mod ending;
 mod grant;
+mod health;
 pub(crate) mod names;
 pub(crate) mod node;
 pub(crate) mod placing;
@@ -36,6 +38,7 @@ pub use check::BrokenInvariant;
 pub use command::{Command, Event, Plan};
 pub(crate) use decide::{MAX_MODELS, MAX_NODES};
 pub use demand::{Conditions, Demand, Level};
+pub use health::{AGENT_TIMEOUT, Agent, Health, Report};
 pub use names::{AllocationId, NodeName};
 pub use node::{Admission, NodeSettings, NodeStatus};
 

@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
 use super::names::check_text;
-use super::{AllocationId, NodeName, Refusal};
+use super::placing::Lack;
+use super::{AllocationId, Health, NodeName, Refusal};
 use crate::{GpuSet, Solver};
 
 const MAX_LABELS: usize = 64;
@@ -71,7 +72,9 @@ pub struct NodeStatus<'a> {
     pub topology: &'a Topology,
     /// What an operator set.
     pub settings: &'a NodeSettings,
-    /// The GPUs that are neither allocated nor withheld.
+    /// What its agent reports.
+    pub health: &'a Health,
+    /// The GPUs that a job could have: not allocated, withheld, faulty, busy or held back.
     pub free: GpuSet,
     /// Those of them that are kept for a waiting allocation.
     pub reserved: GpuSet,
@@ -93,6 +96,11 @@ pub(crate) struct Node {
     pub near_nic: GpuSet,
     pub simulated: bool,
     pub held: GpuSet,
+    pub health: Box<Health>,
+    /// These three follow from `health`. They lie here so that a pass over all nodes need not visit it.
+    pub out_of_pool: GpuSet,
+    pub held_back: GpuSet,
+    pub absence: Option<Lack>,
     /// What preemption is clearing for waiting allocations.
     pub promised: GpuSet,
     /// What is kept for the head of the line.
@@ -129,6 +137,10 @@ impl Node {
             simulated: topology.is_simulated(),
             settings: NodeSettings::default(),
             held: GpuSet::EMPTY,
+            health: Box::default(),
+            out_of_pool: GpuSet::EMPTY,
+            held_back: GpuSet::EMPTY,
+            absence: None,
             promised: GpuSet::EMPTY,
             reserved: GpuSet::EMPTY,
             holders: Vec::new(),
@@ -137,12 +149,28 @@ impl Node {
         }
     }
 
-    pub fn is_open(&self) -> bool {
-        self.settings.admission == Admission::Open
+    pub fn set_health(&mut self, health: Health) {
+        (self.out_of_pool, self.held_back) = (health.out_of_pool(), health.held_back_gpus());
+        self.absence = health
+            .unconfirmed
+            .then_some(Lack::Confirmation)
+            .or(health.silent.then_some(Lack::Agent));
+        *self.health = health;
+    }
+
+    /// Whether it takes new jobs.
+    pub fn admits(&self) -> Result<(), Lack> {
+        let cordon = (self.settings.admission != Admission::Open).then_some(Lack::Admission);
+        cordon.or(self.absence).map_or(Ok(()), Err)
+    }
+
+    /// The GPUs that are in use, or may still be.
+    pub fn taken(&self) -> GpuSet {
+        self.held | self.held_back
     }
 
     pub fn free(&self) -> GpuSet {
-        self.solver.usable_gpus() - self.held
+        self.solver.usable_gpus() - self.taken() - self.out_of_pool
     }
 
     /// The multi-node NVLink fabric that all its GPUs are on.

@@ -123,6 +123,12 @@ impl Cluster {
 
     fn promise_to(&self, allocation: &Allocation, now: Duration) -> Option<String> {
         let promise = self.claims.promises.get(&allocation.sequence)?;
+        if promise.victims.is_empty() {
+            return Some(
+                "those that it preempted are released, but their GPUs are not yet reported idle"
+                    .into(),
+            );
+        }
         let victims = || promise.victims.iter().map(|&victim| self.live(victim));
         let due = victims()
             .filter(|victim| victim.state == State::Granted)
@@ -173,9 +179,21 @@ impl Cluster {
                 "its `max_run_seconds` have passed".into()
             }
             (State::Expired, _) => "its lease was not renewed in time".into(),
+            (State::Released, _) => {
+                return allocation
+                    .ended_as
+                    .map(|state| format!("it was {state} before its release"));
+            }
             _ => return None,
         };
-        Some(format!("{cause}; it keeps its GPUs until it is released"))
+        let has_agent =
+            |(name, _)| self.inventory.get(name).is_some_and(|node| node.health.agent.is_some());
+        let or_idle = if by_node(allocation.held()).all(has_agent) {
+            " or they are reported idle"
+        } else {
+            ""
+        };
+        Some(format!("{cause}; it keeps its GPUs until it is released{or_idle}"))
     }
 
     /// Why a grant is where it is. For one container this searches its node again.

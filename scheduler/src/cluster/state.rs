@@ -110,6 +110,7 @@ impl Cluster {
             name: &node.name,
             topology: &node.topology,
             settings: &node.settings,
+            health: &node.health,
             free: node.free(),
             reserved: node.free() & (node.reserved | node.promised),
             holders: node.holders.iter().map(|holder| (&holder.id, holder.gpus)).collect(),

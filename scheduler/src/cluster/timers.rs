@@ -1,11 +1,11 @@
-//! What is due when: the ends of leases, run limits, notices and hold-outs.
+//! What is due when: the ends of leases, run limits, notices and hold-outs, and agents' reports.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Allocation, State};
+use super::{Allocation, NodeName, State};
 
 /// Of several that are due for one allocation, the first in this order counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,11 +21,26 @@ pub(super) enum Timer {
 pub(super) struct Timers {
     due: BTreeSet<(Duration, u64, Timer)>,
     lease_ends: FxHashMap<u64, Duration>,
+    agents_due: BTreeSet<(Duration, NodeName)>,
+    agent_ends: FxHashMap<NodeName, Duration>,
 }
 
 impl Timers {
     pub fn next(&self) -> Option<Duration> {
-        self.due.first().map(|&(time, ..)| time)
+        let agent = self.agents_due.first().map(|&(time, _)| time);
+        self.due.first().map(|&(time, ..)| time).into_iter().chain(agent).min()
+    }
+
+    pub fn agents_due_at(&self, now: Duration) -> impl Iterator<Item = &NodeName> {
+        self.agents_due.iter().take_while(move |&&(time, _)| time <= now).map(|(_, name)| name)
+    }
+
+    pub fn set_agent(&mut self, name: &NodeName, end: Option<Duration>) {
+        if let Some(old) = self.agent_ends.remove(name) {
+            self.agents_due.remove(&(old, name.clone()));
+        }
+        self.agent_ends.extend(end.map(|end| (name.clone(), end)));
+        self.agents_due.extend(end.map(|end| (end, name.clone())));
     }
 
     pub fn due_at(&self, now: Duration) -> Vec<(u64, Timer)> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tightknit_scheduler::cluster::{
     Admission, Allocation, AllocationId, Cluster, Command, Conditions, Demand, Event, NodeName,
-    NodeSettings, Queues, Refusal, State,
+    NodeSettings, Queues, Refusal, Report, State,
 };
 use tightknit_topology::{Domains, Topology};
 
@@ -76,6 +76,14 @@ impl Driver {
 
     pub fn admit(&mut self, name: &str, admission: Admission) {
         self.configure(name, |settings| settings.admission = admission);
+    }
+
+    /// An agent's report, made after it has heard of every ending.
+    pub fn report(&mut self, name: &str, change: impl FnOnce(&mut Report)) -> Result<(), Refusal> {
+        let (name, mut report) = (NodeName::new(name)?, Report::default());
+        report.endings = self.cluster.node(&name).map_or(0, |node| node.health.endings);
+        change(&mut report);
+        self.send(Command::Report(name, report))
     }
 
     pub fn queues(&mut self, yaml: &str) -> Result<(), Refusal> {
@@ -149,8 +157,10 @@ impl Driver {
 
     pub fn restart(&mut self, downtime_seconds: u64) {
         self.cluster = Cluster::default();
-        for event in
-            self.stored.iter().filter(|event| !matches!(event, Event::Lease(..) | Event::Plan(_)))
+        for event in self
+            .stored
+            .iter()
+            .filter(|event| !matches!(event, Event::Lease(..) | Event::Plan(_) | Event::Heard(..)))
         {
             self.cluster.apply(event.clone());
         }

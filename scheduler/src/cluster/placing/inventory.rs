@@ -145,6 +145,7 @@ impl Inventory {
         let mut node = Node::new(name.clone(), topology, solver);
         if let Some(old) = self.remove(&name) {
             (node.settings, node.held, node.holders) = (old.settings, old.held, old.holders);
+            node.set_health(*old.health);
         }
         // A replaced node gets back the id that it has just given up.
         let id = self.vacant.pop().unwrap_or_else(|| {
@@ -200,10 +201,15 @@ impl Inventory {
 
     /// Changes what an operator set on a node.
     pub fn configure(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
-        self.change(id, change);
-        self.version += 1;
+        self.review(id, change);
         self.ideals.get_mut().clear();
         self.views.get_mut().kept.retain(|(_, basis), _| *basis != Basis::Empty);
+    }
+
+    /// Changes which of a node's GPUs can be counted on.
+    pub fn review(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        self.change(id, change);
+        self.version += 1;
     }
 
     fn rearrange(&mut self) {

@@ -51,8 +51,11 @@ impl Inventory {
         let nodes = if ask.node.is_some() { 1 } else { self.by_name().len() };
         let lacks = || view.lack_counts().iter().filter(|&(_, &count)| count > 0);
         let clause = |(&lack, &count): (&Lack, &usize)| {
-            let (one, several) =
-                if lack == Lack::Admission { ("is", "are") } else { ("has", "have") };
+            let (one, several) = if matches!(lack, Lack::Admission | Lack::Confirmation) {
+                ("is", "are")
+            } else {
+                ("has", "have")
+            };
             format!("{count} {} {}", if count == 1 { one } else { several }, describe(lack, need))
         };
         let fitting = nodes - lacks().map(|(_, count)| count).sum::<usize>();
@@ -121,7 +124,13 @@ fn describe(lack: Lack, need: &Need) -> String {
         Lack::Steps => "no set that the step budget could find".into(),
         Lack::IdealSet => format!("no set of the ideal cost {}", need.ideal_cost.unwrap_or(0)),
         Lack::UnreservedGpus => "room that is kept for a waiting allocation".into(),
+        Lack::FaultyGpus => "a faulty GPU".into(),
+        Lack::BusyGpus => "a GPU that is busy with a process of no allocation".into(),
+        Lack::HeldBackGpus => "GPUs of an ended job that are not yet reported idle".into(),
         Lack::Admission => "cordoned".into(),
+        Lack::Agent => "a silent agent".into(),
+        Lack::Confirmation => "unconfirmed since a restore".into(),
+        Lack::Launcher => "no agent that starts ranks".into(),
         Lack::Labels => {
             let labels = conditions()
                 .flat_map(|each| &each.labels)

@@ -140,7 +140,13 @@ pub(crate) enum Lack {
     Steps,
     IdealSet,
     UnreservedGpus,
+    FaultyGpus,
+    BusyGpus,
+    HeldBackGpus,
     Admission,
+    Agent,
+    Confirmation,
+    Launcher,
     Labels,
     Model,
     Memory,
@@ -153,24 +159,39 @@ pub(crate) const SIMULATED: u64 = 1 << 63;
 
 impl Need {
     pub fn offer(&self, node: &Node, basis: Basis) -> Result<Offer, Lack> {
-        if basis != Basis::Empty && !node.is_open() {
-            return Err(Lack::Admission);
+        if basis != Basis::Empty {
+            node.admits()?;
         }
         let suitable = self.suitable(node)?;
-        let unheld = suitable - node.held;
         match basis {
             Basis::Empty => self.offer_among(node, suitable, node.solver.usable_gpus()),
-            Basis::Soonest => self.soonest(node, suitable),
+            Basis::Soonest => self.soonest(node, suitable - node.out_of_pool).map_err(|lack| {
+                self.blame(node, suitable - node.out_of_pool, suitable).unwrap_or(lack)
+            }),
             Basis::Open | Basis::ReservedToo => {
                 let free = free_among(node, suitable, basis);
-                match self.offer_among(node, free, node.free()) {
-                    Err(_) if free != unheld && self.offer_among(node, unheld, unheld).is_ok() => {
-                        Err(Lack::UnreservedGpus)
-                    }
-                    offer => offer,
-                }
+                self.offer_among(node, free, node.free())
+                    .map_err(|lack| self.blame(node, free, suitable - node.held).unwrap_or(lack))
             }
         }
+    }
+
+    /// What keeps a node from offering, if it would with all of `unheld` and does not with `free`.
+    fn blame(&self, node: &Node, free: GpuSet, unheld: GpuSet) -> Option<Lack> {
+        if free == unheld {
+            return None;
+        }
+        let in_pool = unheld - node.out_of_pool;
+        let causes = [
+            (in_pool - node.held_back, Lack::UnreservedGpus),
+            (in_pool, Lack::HeldBackGpus),
+            (in_pool | unheld & node.health.busy, Lack::BusyGpus),
+            (unheld, Lack::FaultyGpus),
+        ];
+        causes
+            .into_iter()
+            .find(|&(gpus, _)| gpus != free && self.room(node, gpus).is_ok())
+            .map(|(_, lack)| lack)
     }
 
     /// The GPUs that it may choose from.
@@ -194,6 +215,11 @@ impl Need {
             let labels = &node.settings.labels;
             if conditions.labels.iter().any(|(name, value)| labels.get(name) != Some(value)) {
                 return Err(Lack::Labels);
+            }
+            if conditions.launcher
+                && node.health.agent.as_ref().is_none_or(|agent| agent.launch_address.is_none())
+            {
+                return Err(Lack::Launcher);
             }
             narrow(of_models(&|model| conditions.admits_model(model.as_deref())), Lack::Model)?;
             if let Some(least) = conditions.memory_mib {
@@ -285,7 +311,7 @@ impl Need {
 
     /// When a node will have room for some containers at the latest, if its holders' limits tell.
     pub fn ready_time(&self, node: &Node, suitable: GpuSet, containers: usize) -> Option<Duration> {
-        let mut free = node.solver.gpus() - node.held;
+        let mut free = node.solver.gpus() - node.taken();
         let fits =
             |free: GpuSet| self.pack(node, (free & suitable) - node.promised, containers).is_ok();
         let mut ready = Duration::ZERO;
@@ -302,8 +328,9 @@ impl Need {
 
 fn free_among(node: &Node, suitable: GpuSet, basis: Basis) -> GpuSet {
     match basis {
-        Basis::Open => suitable - node.held - node.promised - node.reserved,
-        Basis::ReservedToo => suitable - node.held - node.promised,
-        Basis::Soonest | Basis::Empty => suitable,
+        Basis::Open => free_among(node, suitable, Basis::ReservedToo) - node.reserved,
+        Basis::ReservedToo => suitable - node.taken() - node.out_of_pool - node.promised,
+        Basis::Soonest => suitable - node.out_of_pool,
+        Basis::Empty => suitable,
     }
 }

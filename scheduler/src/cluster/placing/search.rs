@@ -146,7 +146,8 @@ impl Inventory {
         prefers: Option<&Conditions>,
         basis: Basis,
     ) -> (Ask, Vec<String>) {
-        let Some(Conditions { level, model, memory_mib, near_nic, labels }) = prefers.cloned()
+        let Some(Conditions { level, model, memory_mib, near_nic, launcher, labels }) =
+            prefers.cloned()
         else {
             return (ask, Vec::new());
         };
@@ -156,6 +157,7 @@ impl Inventory {
             ("model", Conditions { model, ..none() }),
             ("memory_mib", Conditions { memory_mib, ..none() }),
             ("near_nic", Conditions { near_nic, ..none() }),
+            ("launcher", Conditions { launcher, ..none() }),
             ("labels", Conditions { labels, ..none() }),
         ];
         let mut unmet = Vec::new();

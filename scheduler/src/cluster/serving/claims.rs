@@ -118,8 +118,8 @@ impl Cluster {
         let Some(Reservation { need, nodes, .. }) = &mut self.claims.reservation else { return };
         let Some((containers, ready)) = nodes.get_mut(&id) else { return };
         self.inventory.change(id, |node| {
-            let suitable = need.suitable(node).unwrap_or_default();
-            let packing = need.pack(node, suitable - node.held - node.promised, *containers);
+            let suitable = need.suitable(node).unwrap_or_default() - node.out_of_pool;
+            let packing = need.pack(node, suitable - node.taken() - node.promised, *containers);
             node.reserved = packing.map_or(suitable, |packing| packing.gpus);
             *ready = need.ready_time(node, suitable, *containers);
         });

@@ -53,7 +53,12 @@ impl Cluster {
                 let granted =
                     has_room.then(|| self.grant(allocation, Basis::ReservedToo, now)).flatten();
                 return granted.or_else(|| Some(vec![Step::Dissolve(sequence).into()]));
-            } else if promise.victims.is_empty() {
+            } else if promise.victims.is_empty()
+                && !promise
+                    .gpus
+                    .iter()
+                    .any(|&(id, gpus)| self.inventory[id].held_back.intersects(gpus))
+            {
                 return Some(vec![Step::Loosen(sequence).into()]);
             }
             // GPUs that come free elsewhere spare the victims.

@@ -132,8 +132,9 @@ impl<'a> Hunt<'a> {
         choice: &mut Choice<'a>,
     ) -> Option<usize> {
         let node = &self.cluster.inventory[id];
-        let suitable = need.suitable(node).ok().filter(|_| node.is_open())?;
+        let suitable = need.suitable(node).ok().filter(|_| node.admits().is_ok())?;
         let pool = suitable
+            - node.out_of_pool
             - node.promised
             - if self.basis == Basis::Open { node.reserved } else { GpuSet::EMPTY };
         let (mut free, mut candidates) = (pool - node.held, Vec::new());
