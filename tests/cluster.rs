@@ -120,7 +120,7 @@ fn labels_cordons_and_drains_steer_jobs_and_outlast_a_kill() {
     service.cli("allocate --gpus 8 --containers 2", "").failed(1, "3 are cordoned");
     service
         .cli("nodes remove n[2-3]", "")
-        .failed(1, "stopped after 1 node at node n3: GPU 0 of node n3 is allocated");
+        .failed(1, "stopped after 1 node at node n3: allocation ");
     service.client().release(&id).unwrap();
     assert_eq!(
         service.cli("nodes list n3 --format json", "").json()["items"][0]["state"],
@@ -206,6 +206,8 @@ fn mistakes_name_their_fix() {
         ("allocate --gpus 1 --require memory-mib=80G", "", 2, "a whole number of MiB"),
         ("allocate --gpus 1 --require model=H100", "", 1, "1 has no GPU of model H100"),
         ("allocate --gpus 1 --queue red", "", 2, "set `queue` to one of default"),
+        ("list --queue red", "", 2, "there is no queue"),
+        ("queues check -", "{queues: [{name: a, guarantee: 8}]}", 2, "unknown field `guarantee`"),
         ("explain nothing", "", 2, "no allocation has this id"),
         ("release ../nodes/a", "", 2, "no allocation has this id"),
         ("nodes cordon b", "", 2, "node b: no node has this name"),

@@ -67,7 +67,9 @@ impl From<Refusal> for Problem {
             Refusal::QueueInUse { .. } => (StatusCode::CONFLICT, "queue_in_use"),
             Refusal::NeverFits(_) => (StatusCode::CONFLICT, "never_fits"),
             Refusal::NotGranted(..) => (StatusCode::CONFLICT, "not_granted"),
-            Refusal::GpuInUse { .. } => (StatusCode::CONFLICT, "gpu_in_use"),
+            Refusal::GpuInUse { .. } | Refusal::NodeInUse { .. } => {
+                (StatusCode::CONFLICT, "gpu_in_use")
+            }
             Refusal::UuidTaken { .. } => (StatusCode::CONFLICT, "uuid_taken"),
             Refusal::UnknownAllocation | Refusal::UnknownNode => {
                 (StatusCode::NOT_FOUND, "not_found")

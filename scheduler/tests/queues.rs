@@ -322,3 +322,52 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_guarantee_passes_the_reservation_of_a_borrower_that_holds_nothing() {
+    for tree in [
+        "[{name: a, guaranteed: 8}, {name: b, guaranteed: 8}]",
+        "[{name: p, guaranteed: 14, maximum: 14, queues: [{name: a, guaranteed: 7}, {name: b, guaranteed: 7}]}]",
+    ] {
+        let mut driver = Driver::with("m n", &pairs_on_two_sockets());
+        driver.queues(&format!("queues: {tree}")).unwrap();
+        driver.ask("small", r#""queue": "a", "gpus": 2"#);
+        assert_eq!(
+            driver.ask("large", r#""queue": "b", "gpus": 7, "containers": 2, "wait": true"#),
+            State::Queued
+        );
+        assert_eq!(driver.ask("owed", r#""queue": "a", "gpus": 2"#), State::Granted);
+    }
+}
+
+#[test]
+fn a_higher_priority_inherits_what_preemption_has_cleared() {
+    let mut driver = Driver::with("n", &pairs_on_two_sockets());
+    driver.queues("queues: [{name: a}, {name: b, guaranteed: 8}]").unwrap();
+    driver.ask("borrower", r#""queue": "a", "gpus": 8"#);
+    for (name, priority) in [("low", 1), ("high", 9)] {
+        driver.ask(
+            name,
+            &format!(r#""queue": "b", "gpus": 8, "wait": true, "priority": {priority}"#),
+        );
+        driver.pass(2);
+    }
+    driver.release("borrower");
+    assert_eq!([driver.state("low"), driver.state("high")], [State::Queued, State::Granted]);
+}
+
+#[test]
+fn a_gang_has_the_notice_of_the_drains_that_stand() {
+    use tightknit_scheduler::cluster::Admission::{Draining, Open};
+    let mut driver = Driver::with("m n", &pairs_on_two_sockets());
+    driver.ask("gang", r#""gpus": 8, "containers": 2"#);
+    for (node, admission, due_ms) in [
+        ("m", Draining(100), 100_000),
+        ("n", Draining(2), 2000),
+        ("n", Open, 100_000),
+        ("m", Draining(600), 600_000),
+    ] {
+        driver.admit(node, admission);
+        assert_eq!(driver.get("gang").notice.as_ref().unwrap().due_ms, due_ms);
+    }
+}

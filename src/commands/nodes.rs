@@ -27,6 +27,9 @@ enum Action {
         names: String,
         #[command(flatten)]
         source: Source,
+        /// The GPUs' model, which a pasted matrix does not tell
+        #[arg(long, value_name = "NAME")]
+        model: Option<String>,
         /// Mark the GPUs as simulated
         #[arg(long)]
         simulated: bool,
@@ -77,8 +80,16 @@ pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
         Action::List { names: Some(names) } => {
             return show(&each(&names, |name| client.node(name))?, remote.format);
         }
-        Action::Add { names, source, simulated } => {
-            let topology = source.read()?.topology;
+        Action::Add { names, source, model, simulated } => {
+            let mut topology = source.read()?.topology;
+            if model.is_some() {
+                topology = topology.with_model(model.as_deref()).map_err(Failure::bad_input)?;
+            } else if !simulated && topology.gpus().any(|gpu| gpu.model.is_none()) {
+                output::remark(
+                    "warning",
+                    "the GPUs' model is unknown, so a gang may mix them with other unknown ones; give it with --model",
+                );
+            }
             let topology = if simulated { topology.into_simulated() } else { topology };
             let add =
                 |name: &str| client.register_node(name, &topology).and_then(|_| client.node(name));

@@ -13,7 +13,11 @@ pub(crate) fn from_document<T: DeserializeOwned>(text: &str) -> Result<T, Error>
     let inside = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
     // The fence's own line stays, empty, so that lines keep their numbers.
     let text = inside.and_then(|inside| Some(&inside[inside.find('\n')?..])).unwrap_or(text);
-    if text.trim_start().starts_with('{') {
+    if text
+        .trim_start()
+        .strip_prefix('{')
+        .is_some_and(|rest| !rest.trim_start().starts_with(char::is_alphabetic))
+    {
         // YAML also takes the trailing commas and single quotes of hand-written JSON.
         return from_json(text).or_else(|error| from_yaml(text).or(Err(error)));
     }

@@ -53,8 +53,8 @@ impl Cluster {
             Command::Register(name, topology) => self.register(name, topology),
             Command::Configure(name, settings) => self.configure(name, settings, now),
             Command::Remove(node) => {
-                match self.inventory.get(&node).ok_or(Refusal::UnknownNode)?.held.lowest() {
-                    Some(gpu) => Err(Refusal::GpuInUse { node, gpu }),
+                match self.inventory.get(&node).ok_or(Refusal::UnknownNode)?.holders.first() {
+                    Some(holder) => Err(Refusal::NodeInUse { node, allocation: holder.id.clone() }),
                     None => Ok(vec![Event::NodeRemoved(node)]),
                 }
             }
@@ -121,29 +121,27 @@ impl Cluster {
         if node.settings == settings {
             return Ok(Vec::new());
         }
-        let is_draining = |other: &NodeName| {
-            *other != name
-                && self
-                    .inventory
-                    .get(other)
-                    .is_some_and(|other| matches!(other.settings.admission, Admission::Draining(_)))
-        };
         let review = |allocation: &Allocation| {
             let old = allocation.notice.as_deref();
-            let notice = match settings.admission {
-                Admission::Draining(grace_seconds) => {
-                    let new = Notice::new(Cause::Drain, grace_seconds, now);
-                    Some(
-                        old.filter(|old| old.due_ms <= new.due_ms)
-                            .map_or(new, |old| Notice { cause: Cause::Drain, ..old.clone() }),
-                    )
+            let drains = by_node(allocation.held()).filter_map(|(other, _)| {
+                let own =
+                    if *other == name { &settings } else { &self.inventory.get(other)?.settings };
+                let Admission::Draining(grace_seconds) = own.admission else { return None };
+                // A notice does not say which node it is for, but has that node's grace.
+                let running = old
+                    .filter(|old| old.cause == Cause::Drain && old.grace_seconds == grace_seconds);
+                Some(
+                    running
+                        .cloned()
+                        .unwrap_or_else(|| Notice::new(Cause::Drain, grace_seconds, now)),
+                )
+            });
+            let preemption = old.filter(|old| old.cause != Cause::Drain);
+            let notice = match (drains.min_by_key(|notice| notice.due_ms), preemption) {
+                (Some(drain), Some(old)) if old.due_ms < drain.due_ms => {
+                    Some(Notice { cause: Cause::Drain, ..old.clone() })
                 }
-                _ => old
-                    .filter(|old| {
-                        old.cause != Cause::Drain
-                            || by_node(allocation.held()).any(|(node, _)| is_draining(node))
-                    })
-                    .cloned(),
+                (drain, old) => drain.or(old.cloned()),
             };
             (allocation.state == State::Granted && notice.as_ref() != old)
                 .then(|| Event::Allocation(allocation.with_notice(notice)))

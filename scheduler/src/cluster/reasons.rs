@@ -1,5 +1,6 @@
 //! In words: why an allocation waits, and why a grant is where it is.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::time::Duration;
 
@@ -67,8 +68,12 @@ impl Cluster {
     }
 
     pub(super) fn never_fits(&self, ask: &Ask, basis: Basis) -> Option<String> {
-        (!self.inventory.fits(ask, basis))
-            .then(|| format!("even with every GPU free, {}", self.inventory.misfits(ask, basis)))
+        (!self.inventory.fits(ask, basis)).then(|| {
+            format!(
+                "even with every GPU free, {}",
+                self.inventory.misfits(ask, basis).replace(" free GPUs", " GPUs")
+            )
+        })
     }
 
     /// What keeps a queued allocation from being granted now.
@@ -103,7 +108,17 @@ impl Cluster {
                 "; it holds the reservation on {nodes}{}",
                 start.unwrap_or_default()
             );
-        } else if basis == Basis::Open && self.inventory.fits(&ask, Basis::ReservedToo) {
+            let holders = reservation.nodes.keys().flat_map(|&id| &self.inventory[id].holders);
+            let ended = holders
+                .map(|holder| &holder.id)
+                .filter(|id| self.allocations[*id].state != State::Granted);
+            let ids = listed(BTreeSet::from_iter(ended));
+            if !ids.is_empty() {
+                let _ = write!(reason, "; these have ended there but are not released: {ids}");
+            }
+        } else if basis == Basis::Open
+            && (holder.queue == job.queue || self.inventory.fits(&ask, Basis::ReservedToo))
+        {
             let backfill = start.filter(|start| start.as_secs() > 0);
             let backfill = backfill.map(|start| {
                 format!(
@@ -157,6 +172,7 @@ impl Cluster {
                     .as_str()
                 {
                     "" => "its node was drained".into(),
+                    nodes if nodes.contains(',') => format!("nodes {nodes} are being drained"),
                     nodes => format!("node {nodes} is being drained"),
                 }
             }

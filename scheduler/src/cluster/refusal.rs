@@ -43,6 +43,11 @@ pub enum Refusal {
     )]
     #[non_exhaustive]
     GpuInUse { node: NodeName, gpu: usize },
+    #[error(
+        "allocation {allocation} is on node {node}; drain the node, and remove it once that is released"
+    )]
+    #[non_exhaustive]
+    NodeInUse { node: NodeName, allocation: AllocationId },
     #[error("{uuid} is already a GPU of node {node}; register a machine under one name only")]
     #[non_exhaustive]
     UuidTaken { uuid: String, node: NodeName },

@@ -98,9 +98,11 @@ fn most_like(model: &str) -> &'static str {
         "pairs"
     } else if is_any(&["PCIE"]) {
         "pcie"
-    } else if is_any(&["A100", "A800", "H100", "H200", "H800", "H20", "B200", "GB200"]) {
+    } else if is_any(&[
+        "A100", "A800", "H100", "H200", "H800", "H20", "B200", "B300", "GB200", "GB300",
+    ]) {
         "switch"
-    } else if is_any(&["V100", "V100M16", "V100M32"]) {
+    } else if is_any(&["V100", "V100M16", "V100M32", "P100 SXM2"]) {
         "mesh"
     } else {
         built_in_named(model).unwrap_or("pcie")

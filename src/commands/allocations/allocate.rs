@@ -112,6 +112,11 @@ fn request(args: &Args) -> Result<AllocationRequest, Failure> {
     request.user = args.user.clone().or_else(service::user);
     request.require = conditions("--require", &args.require)?;
     request.prefer = conditions("--prefer", &args.prefer)?;
+    if request.prefer.as_ref().is_some_and(|prefer| prefer.links.is_some()) {
+        return Err(Failure::bad_input(
+            "the best links are always preferred; to prefer one NVLink domain, give level=nvlink",
+        ));
+    }
     request.mix_models = Some(args.mix_models);
     request.policy = args.policy.eq_ignore_ascii_case("spread").then_some(Policy::Spread);
     request.wait = Some(args.wait || args.until_granted.or(args.hold_out_seconds).is_some());

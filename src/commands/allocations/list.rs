@@ -1,5 +1,5 @@
 use serde_json::json;
-use tightknit_client::Allocation;
+use tightknit_client::{Allocation, Client};
 
 use super::text;
 use crate::failure::Failure;
@@ -8,7 +8,7 @@ use crate::service::{self, Remote};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of this queue
+    /// Only those of this queue, or of the queues in it
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
     /// Only those of this user
@@ -26,8 +26,9 @@ pub fn run(Args { queue, user, state, remote }: Args) -> Result<(), Failure> {
     let mut allocations = service::all_pages(|cursor| {
         client.allocations(cursor).map(|page| (page.items, page.next))
     })?;
+    let queues = queue.map(|queue| queues_in(&client, &queue)).transpose()?;
     allocations.retain(|allocation| {
-        queue.as_ref().is_none_or(|queue| *queue == allocation.queue)
+        queues.as_ref().is_none_or(|queues| queues.contains(&allocation.queue))
             && (user.is_none() || user == allocation.user)
             && state.as_ref().is_none_or(|state| *state == word(allocation.state))
     });
@@ -39,6 +40,21 @@ pub fn run(Args { queue, user, state, remote }: Args) -> Result<(), Failure> {
         Format::Table if allocations.is_empty() => output::line("No allocations."),
         Format::Table => output::print(output::table(headings, allocations.iter().map(row))),
     }
+}
+
+/// A queue's name, and those of all queues below it.
+fn queues_in(client: &Client, path: &str) -> Result<Vec<String>, Failure> {
+    let mut names = Vec::new();
+    for queue in client.queues()?.items {
+        if path.rsplit('.').next() == Some(&queue.name)
+            || queue.parent.is_some_and(|parent| names.contains(&parent))
+        {
+            names.push(queue.name);
+        }
+    }
+    let unknown =
+        || Failure::bad_input(format!("there is no queue {path:?}; `tightknit queues` lists them"));
+    Some(names).filter(|names| !names.is_empty()).ok_or_else(unknown)
 }
 
 fn row(allocation: &Allocation) -> [String; 10] {

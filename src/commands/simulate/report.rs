@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use tightknit_scheduler::simulation::{Fleet, Jobs, Outcome};
+use tightknit_scheduler::simulation::{Fleet, Jobs, Outcome, Simulation};
 use tightknit_topology::input::aligned;
 
 use crate::output::counted;
@@ -28,23 +28,31 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub fn new(
-        fleet: &Fleet,
-        jobs: &Jobs,
-        hold_out_seconds: Option<u32>,
-        results: Vec<Outcome>,
-    ) -> Self {
+    pub fn new(fleet: &Fleet, jobs: &Jobs, simulation: &Simulation, results: Vec<Outcome>) -> Self {
         let timed = jobs.are_timed();
         let mut notes = [fleet.notes(), jobs.notes()].concat();
-        notes.extend(hold_out_seconds.filter(|_| timed).map(|seconds| {
+        let outside = simulation.domains.as_ref().map_or(0, |domains| fleet.nodes_outside(domains));
+        notes.extend(
+            (outside > 0)
+                .then(|| format!("in none of the domains given: {}", counted(outside, "node"))),
+        );
+        notes.extend(simulation.hold_out_seconds.filter(|_| timed).map(|seconds| {
             format!("under tightknit, each job holds out {seconds} s for an ideal set")
         }));
-        if timed && results.iter().all(|outcome| outcome.utilisation < LIGHT_LOAD) {
+        if timed
+            && results
+                .iter()
+                .all(|outcome| outcome.utilisation < LIGHT_LOAD && outcome.not_placed == 0)
+        {
             notes.push("the cluster is nearly idle; to load it, try --fill or fewer nodes".into());
         }
         notes.extend(results.iter().find_map(|outcome| {
             let reason = outcome.first_refusal.as_ref()?;
-            Some(format!("the first job that {} did not place: {reason}", outcome.policy.name()))
+            Some(format!(
+                "{} did not place {}; the first: {reason}",
+                outcome.policy.name(),
+                counted(outcome.not_placed, "job")
+            ))
         }));
         Self {
             simulated: true,

@@ -99,7 +99,10 @@ impl Inventory {
                     room(area.vertex)
                 ),
                 None => {
-                    format!("no {} is defined, and nothing tighter holds {wanted}", level.noun())
+                    format!(
+                        "no registered node is in any {}, and nothing tighter holds {wanted}",
+                        level.noun()
+                    )
                 }
             });
         }

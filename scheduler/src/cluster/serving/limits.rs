@@ -78,6 +78,7 @@ impl<'a> Limits<'a> {
             if let Some(first) = self.first_in(&scope)
                 && scope.used + job.gpus + first.gpus > scope.limit
                 && self.cluster.is_ahead(&first, job)
+                && !self.cluster.outranks(job, &first)
                 && !(backfills && holder == Some(first.sequence()))
             {
                 return Err(Excess { scope, kept: Some((first.sequence(), first.gpus)) });
@@ -89,25 +90,25 @@ impl<'a> Limits<'a> {
     /// A quick check for a queue in which all wait behind one that is itself over a limit. The
     /// holder of the reservation may pass all the same.
     pub fn is_shut(&self, queue: QueueId) -> bool {
+        let (line, shares) = (&self.cluster.line, &self.cluster.shares);
         let find = || {
             let mut last = None;
-            let mut is_full = |queue: QueueId| {
-                let verdict = last.filter(|&(known, _)| known == queue).unwrap_or_else(|| {
-                    let scope = scope_of(self.cluster, queue);
-                    let is_over = |gpus| scope.used + gpus > scope.limit;
-                    (
-                        queue,
-                        is_over(self.cluster.line.most_gpus())
-                            && self.first_in(&scope).is_some_and(|first| is_over(first.gpus)),
-                    )
-                });
-                last.insert(verdict).1
+            let mut shuts = |around: QueueId, queue: QueueId| {
+                let scope = scope_of(self.cluster, around);
+                let is_over = |gpus| scope.used + gpus > scope.limit;
+                let mut first = || {
+                    let known = last.filter(|&(known, _)| known == around);
+                    last.insert(known.unwrap_or_else(|| (around, self.first_in(&scope)))).1
+                };
+                let blocks = |first: Job| {
+                    is_over(first.gpus)
+                        && (!shares.is_owed(queue, 1) || shares.is_owed(first.queue, first.gpus))
+                };
+                is_over(1) || is_over(line.most_gpus()) && first().is_some_and(blocks)
             };
-            let waiting = self.cluster.line.queues().map(|(queue, _)| queue);
+            let waiting = line.queues().map(|(queue, _)| queue);
             waiting
-                .filter(|&queue| {
-                    self.cluster.shares[queue].limited.iter().any(|&around| is_full(around))
-                })
+                .filter(|&queue| shares[queue].limited.iter().any(|&around| shuts(around, queue)))
                 .collect()
         };
         self.shut_queues.get_or_init(find).binary_search(&queue).is_ok()

@@ -23,7 +23,7 @@ pub(super) use limits::Limits;
 pub(super) use line::{Job, Line, Wish};
 
 use super::placing::{Ask, Basis};
-use super::{Cluster, Event};
+use super::{Allocation, Cluster, Event};
 
 impl Cluster {
     pub(super) fn serve(&self, now: Duration) -> Vec<Event> {
@@ -50,8 +50,12 @@ impl Cluster {
             if promise.gpus.is_empty() {
                 // The cluster may have shrunk, and the queue's maximum with it.
                 let has_room = Limits::new(self).has_room_for_held(allocation);
-                let granted =
-                    has_room.then(|| self.grant(allocation, Basis::ReservedToo, now)).flatten();
+                let granted = has_room
+                    .then(|| {
+                        self.grant_to_heir(allocation, now)
+                            .or_else(|| self.grant(allocation, Basis::ReservedToo, now))
+                    })
+                    .flatten();
                 return granted.or_else(|| Some(vec![Step::Dissolve(sequence).into()]));
             } else if promise.victims.is_empty()
                 && !promise
@@ -68,6 +72,21 @@ impl Cluster {
                     && Limits::new(self).has_room_for_held(allocation);
             fits.then(|| self.grant(allocation, Basis::Open, now))?
         })
+    }
+
+    /// A higher priority that has come to the same queue meanwhile takes the cleared GPUs, if it can.
+    fn grant_to_heir(&self, promised: &Allocation, now: Duration) -> Option<Vec<Event>> {
+        let (limits, own, holder) =
+            (Limits::new(self), Job::of(promised, &self.shares), self.holder());
+        let (heir, _) = self.first_waiting(|job| {
+            let takes_its_room = job.gpus <= own.gpus && job.user == own.user;
+            job.queue == own.queue
+                && job.priority() > own.priority()
+                && (takes_its_room || limits.check(job, false).is_ok())
+        })?;
+        let granted =
+            self.grant(self.in_line(&heir), self.basis_for(&heir, holder.as_ref(), false), now)?;
+        Some([Step::Dissolve(promised.sequence).into()].into_iter().chain(granted).collect())
     }
 
     /// The first in line that can be granted now, with the GPUs that it may have.

@@ -39,7 +39,7 @@ impl Cluster {
             return job.priority() > holder.priority();
         }
         let is_owed = |job: &Job| self.shares.is_owed(job.queue, job.gpus);
-        is_owed(job) && !is_owed(holder) && self.is_ahead(job, holder)
+        is_owed(job) && !is_owed(holder)
     }
 
     /// The first in line that is wanted, and that the open nodes could hold.

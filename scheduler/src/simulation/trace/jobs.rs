@@ -35,6 +35,14 @@ impl Reading {
             return Err(format!("there are over {MAX_JOBS} jobs, which is the limit"));
         } else {
             job.demand.check().map_err(|refusal| refusal.to_string())?;
+            if job
+                .demand
+                .max_run_seconds
+                .zip(job.run)
+                .is_some_and(|(limit, run)| run > Duration::from_secs(limit.into()))
+            {
+                self.remark("cut short at the time limit: {}");
+            }
             self.jobs.push(job);
         }
         Ok(())

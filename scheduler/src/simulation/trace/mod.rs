@@ -52,6 +52,14 @@ impl Fleet {
         self.nodes.iter().map(|(_, topology)| topology.gpu_count()).sum()
     }
 
+    /// How many nodes none of these domains lists.
+    pub fn nodes_outside(&self, domains: &Domains) -> usize {
+        let listed = std::collections::HashSet::<&String>::from_iter(
+            domains.iter().flat_map(|domain| &domain.nodes),
+        );
+        self.nodes.iter().filter(|(name, _)| !listed.contains(&name.to_string())).count()
+    }
+
     /// What was assumed or left out. Show it to the user.
     pub fn notes(&self) -> &[String] {
         &self.notes

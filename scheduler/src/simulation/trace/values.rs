@@ -44,9 +44,13 @@ pub(super) fn priority(text: &str) -> Result<i32, String> {
 /// Seconds, or Slurm's `[days-]hours:minutes:seconds` and `minutes:seconds`.
 pub(super) fn duration(text: &str) -> Result<Duration, String> {
     if !text.contains(':') {
-        return number(text)
-            .map(Duration::from_secs_f64)
-            .map_err(|fix| format!("{fix} of seconds, or hours:minutes:seconds"));
+        return number(text).map(Duration::from_secs_f64).map_err(|fix| {
+            if text.contains(',') {
+                fix
+            } else {
+                format!("{fix} of seconds, or hours:minutes:seconds")
+            }
+        });
     }
     let (days, clock) = text.split_once('-').unwrap_or(("0", text));
     let parts = Vec::from_iter(clock.split(':'));
