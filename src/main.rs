@@ -5,15 +5,19 @@ mod failure;
 mod input;
 mod output;
 mod service;
+mod settings;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
 use commands::{
-    bench, demo, doctor, health, nodes, place, queues, rank, run, selftest, serve, simulate, topo,
+    agent, backup, bench, demo, doctor, health, history, nodes, place, queues, rank, run, selftest,
+    serve, simulate, token, topo,
 };
+
+use failure::Failure;
 
 /// A topology-aware GPU scheduler: the cheapest set of GPUs for each job, and a clique on it.
 #[derive(Parser)]
@@ -37,9 +41,13 @@ enum Command {
     /// Say what is wrong with a machine, and how to fix it
     Doctor(doctor::Args),
     /// Watch this machine's GPUs, and print a line of JSON for each change of health
-    Health(health::Args),
+    Health(health::Watch),
     /// Run the service
-    Serve(serve::Args),
+    Serve(Box<serve::Args>),
+    /// Run a node's agent: it registers the node, and reports its faulty and busy GPUs
+    Agent(agent::Args),
+    /// Make a token for the service
+    Token(token::Args),
     /// List, add, label, cordon, drain or remove the service's nodes
     Nodes(nodes::Args),
     /// Show or replace the service's queues
@@ -52,9 +60,17 @@ enum Command {
     List(list::Args),
     /// Say why an allocation waits, or why it is where it is
     Explain(explain::Args),
+    /// Print what has happened at the service
+    Events(history::EventArgs),
+    /// Say who held which GPU when
+    Audit(history::AuditArgs),
+    /// Save the state of a running service
+    Backup(backup::BackupArgs),
+    /// Put a backup into the store of a stopped service
+    Restore(backup::RestoreArgs),
     /// Replay jobs on a simulated cluster, under our placement rule and four others
     Simulate(simulate::Args),
-    /// Allocate GPUs of this machine, and run a command once for each
+    /// Allocate GPUs, and run a command once for each
     Run(run::Args),
     /// Time a collective operation, and verify its result
     Bench(bench::Args),
@@ -65,16 +81,32 @@ enum Command {
     /// Clear away the job of a `run` that was killed
     #[command(hide = true)]
     Guard,
+    /// Run one node's part of a job, for its agent
+    #[command(hide = true)]
+    Task,
 }
 
 fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    run().map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+}
+
+fn run() -> Result<(), Failure> {
+    let cli =
+        Cli::from_arg_matches(&settings::matches(Cli::command())?).map_err(Failure::bad_input)?;
+    match cli.command {
         Command::Demo(args) => demo::run(args),
         Command::Topo(args) => topo::run(args),
         Command::Place(args) => place::run(args),
         Command::Doctor(args) => doctor::run(args),
         Command::Health(args) => health::run(args),
-        Command::Serve(args) => serve::run(args),
+        Command::Serve(args) => serve::run(*args),
+        Command::Agent(args) => agent::run(args),
+        Command::Token(args) => token::run(args),
+        Command::Events(args) => history::events(args),
+        Command::Audit(args) => history::audit(args),
+        Command::Backup(args) => backup::backup(args),
+        Command::Restore(args) => backup::restore(args),
+        Command::Task => run::task(),
         Command::Nodes(args) => nodes::run(args),
         Command::Queues(args) => queues::run(args),
         Command::Allocate(args) => allocate::run(args),
@@ -87,6 +119,5 @@ fn main() -> ExitCode {
         Command::Rank(args) => rank::run(args),
         Command::Guard => tightknit_agent::guard().map_err(Into::into),
         Command::Selftest => selftest::run(),
-    };
-    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+    }
 }

@@ -43,15 +43,35 @@ pub fn remark(kind: &str, text: impl Display) {
     let _ = io::stderr().write_all(format!("{kind}: {text}\n").as_bytes());
 }
 
+#[derive(clap::Args)]
+pub struct LogArgs {
+    /// How to write the log [default: text on a terminal, and else json]
+    #[arg(long, value_parser = ["text", "json"])]
+    log_format: Option<String>,
+}
+
+impl LogArgs {
+    pub fn start(&self) {
+        log(
+            "info",
+            self.log_format.as_ref().map_or(!io::stderr().is_terminal(), |format| format == "json"),
+        );
+    }
+}
+
 /// Sends logs to standard error, at `level` unless `RUST_LOG` says otherwise.
 pub fn start_logging(level: &str) {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
+    log(level, false);
+}
 
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .log_internal_errors(false);
-    logger.with_ansi(takes_colour(&io::stderr())).with_target(false).init();
+fn log(level: &str, as_json: bool) {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
+    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
+    let logger = logger.log_internal_errors(false).with_target(false);
+    match as_json {
+        true => logger.json().flatten_event(true).init(),
+        false => logger.with_ansi(takes_colour(&io::stderr())).init(),
+    }
 }
 
 pub fn takes_colour(stream: &impl IsTerminal) -> bool {

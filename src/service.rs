@@ -1,11 +1,11 @@
 //! The way to a running service.
 
-use tightknit_client::{Client, Error, env};
+use tightknit_client::{Access, Client, Error, env};
 
 use crate::failure::Failure;
 use crate::output::Format;
 
-const DEFAULT_URL: &str = "http://127.0.0.1:7450";
+pub const DEFAULT_URL: &str = "http://127.0.0.1:7450";
 
 /// What every command that calls the service takes.
 #[derive(clap::Args)]
@@ -20,8 +20,12 @@ pub struct Remote {
 
 impl Remote {
     pub fn client(&self) -> Result<Client, Failure> {
-        Ok(Client::new(url(self.service.as_deref()).as_deref().unwrap_or(DEFAULT_URL))?)
+        client(self.service.as_deref())
     }
+}
+
+pub fn client(flag: Option<&str>) -> Result<Client, Failure> {
+    Ok(Client::new(url(flag).as_deref().unwrap_or(DEFAULT_URL))?)
 }
 
 /// The URL that a flag or else the environment gives.
@@ -30,9 +34,10 @@ pub fn url(flag: Option<&str>) -> Option<String> {
     url.filter(|url| !url.trim().is_empty())
 }
 
-/// Whose allocations these are, unless a flag says otherwise.
+/// Whose allocations these are, unless a flag or a token says otherwise.
 pub fn user() -> Option<String> {
-    std::env::var("USER").ok()
+    let Access { token, token_file, .. } = Access::from_env();
+    std::env::var("USER").ok().filter(|_| token.is_none() && token_file.is_none())
 }
 
 /// All items of a list. `page` gives those at a cursor, and the next cursor.
@@ -55,6 +60,14 @@ impl From<Error> for Failure {
                 Self::failed(problem.detail)
             }
             Error::Refused(problem) => Self::bad_input(problem.detail),
+            Error::Unreachable { ref cause, .. } if cause.contains("ertificate") => {
+                Self::failed(format!(
+                    "{error}; set {} to the service's authority, and {} and {} if it wants a certificate",
+                    env::CA_FILE,
+                    env::CERT_FILE,
+                    env::KEY_FILE
+                ))
+            }
             Error::Unreachable { .. } => Self::failed(format!(
                 "{error}; start it with `tightknit serve`, or name it with --service"
             )),

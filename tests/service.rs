@@ -39,7 +39,7 @@ fn a_grant_is_made_shown_listed_and_released() {
         "TIGHTKNIT_CLIQUE_SECRET": secret, "TIGHTKNIT_CLIQUE_SIZE": "2", "TIGHTKNIT_LINK_WEIGHTS": "0:12500", "TIGHTKNIT_RANKS": "0,1",
     });
     let container = json!({"node": "a", "gpus": [0, 1], "simulated": false, "env": environment});
-    let expected = json!({"id": id, "state": "granted", "queue": "default", "priority": 0, "total_gpus": 2, "cost": 12_500,
+    let expected = json!({"id": id, "state": "granted", "revision": grant["revision"], "queue": "default", "priority": 0, "total_gpus": 2, "cost": 12_500,
         "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500, "containers": [container]});
     assert_eq!((created.status, &grant), (201, &expected));
 

@@ -1,10 +1,15 @@
-//! A node's side of Tightknit: watching its GPUs' health, and starting and checking a grant's ranks.
+//! A node's side of Tightknit: its agent, its GPUs' health, and starting and checking a grant's ranks.
 //!
 //! Which GPUs they get is the scheduler's decision, and what they do is `tightknit-collectives`.
 
+mod daemon;
 mod exercise;
 pub mod health;
 mod launch;
 
+pub use daemon::{Account, Agent, Gpus, Launching, run_task};
 pub use exercise::{RankReport, bench, sweep, verify_allreduce};
-pub use launch::{Ending, Job, JobError, LaunchError, LocalGrant, Venue, guard, run_ranks};
+pub use launch::{
+    Ending, Job, JobError, LaunchError, LocalGrant, RemoteFailure, Venue, guard, request_for,
+    run_ranks, run_remotely,
+};

@@ -51,7 +51,8 @@ fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Proble
         Some(other) => return Err(unsupported(other)),
     };
     (conditions.model, conditions.memory_mib) = (given.model, given.memory_mib);
-    (conditions.near_nic, conditions.labels) = (given.near_nic, given.labels);
+    (conditions.near_nic, conditions.launcher, conditions.labels) =
+        (given.near_nic, given.launcher, given.labels);
     Ok((conditions != Conditions::default()).then(|| Arc::new(conditions)))
 }
 

@@ -1,9 +1,10 @@
 //! An allocation as callers see it, with the environment that each container needs.
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
 
 use tightknit_client::{self as wire, env};
-use tightknit_scheduler::cluster::{Allocation, Container, State};
+use tightknit_scheduler::cluster::{Allocation, Cluster, Container, NodeName, State};
 
 use crate::ledger::Ledger;
 
@@ -30,6 +31,12 @@ pub(crate) fn view(
         _ => wire::State::Unknown,
     };
     (view.queue, view.user) = (demand.queue_name().into(), demand.user.as_deref().map(Into::into));
+    view.faults = cluster.faults_of(allocation);
+    view.revision = revision((
+        view.state as u8,
+        allocation.notice.as_ref().map(|notice| notice.due_ms),
+        &view.faults,
+    ));
     (view.priority, view.total_gpus) = (demand.priority, demand.total_gpus());
     (view.position, view.reason) = match cluster.wait_of(allocation, ledger.now) {
         Some(wait) => (Some(wait.position), Some(wait.reason)),
@@ -53,10 +60,31 @@ pub(crate) fn view(
         view.ideal_cost = Some(grounds.ideal_cost);
     }
 
-    let size = clique_size(allocation);
-    let mut first_rank = 0;
+    view.containers = self::containers(cluster, allocation, access, None);
+    view
+}
+
+/// A short text that differs when the facts do.
+pub(crate) fn revision(facts: impl Hash) -> String {
+    let mut hasher = DefaultHasher::new();
+    facts.hash(&mut hasher);
+    format!("{:016x}", hasher.finish())
+}
+
+/// An allocation's containers: all, or those on one node.
+pub(crate) fn containers(
+    cluster: &Cluster,
+    allocation: &Allocation,
+    access: Option<&Access>,
+    on: Option<&NodeName>,
+) -> Vec<wire::Container> {
+    let (size, mut all) = (clique_size(allocation), Vec::new());
+    let first_ranks = (0..).step_by(allocation.demand.gpus.max(1));
     // A repeated request must not show GPUs that another job may hold by now.
-    for container in containers.iter().filter(|_| allocation.state != State::Released) {
+    let is_shown = |(container, _): &(&Container, usize)| {
+        allocation.state != State::Released && on.is_none_or(|node| *node == container.node)
+    };
+    for (container, first_rank) in allocation.containers.iter().zip(first_ranks).filter(is_shown) {
         let mut shown = wire::Container::default();
         shown.node = container.node.to_string();
         shown.gpus = container.gpus.iter().collect();
@@ -66,7 +94,7 @@ pub(crate) fn view(
             let devices = devices(container, first_rank);
             let clique = [
                 (env::URL, access.url.to_owned()),
-                (env::CLIQUE, view.id.clone()),
+                (env::CLIQUE, allocation.id.to_string()),
                 (env::CLIQUE_SIZE, size.to_string()),
             ];
             let secret = access.secret.map(|secret| (env::CLIQUE_SECRET, secret.to_owned()));
@@ -77,10 +105,9 @@ pub(crate) fn view(
                 devices.variables().into_iter().chain(clique).chain(secret).chain(weights);
             shown.env = variables.map(|(name, value)| (name.to_owned(), value)).collect();
         }
-        first_rank += container.gpus.len();
-        view.containers.push(shown);
+        all.push(shown);
     }
-    view
+    all
 }
 
 /// The view with why a grant is where it is, and without what would start a job.

@@ -1,18 +1,24 @@
 //! The Tightknit service: REST routes over the scheduler's core and a durable store.
 //!
-//! Routes translate. One writer thread owns the state: it takes their calls in order, commits the
-//! changes of a whole batch, and only then replies. Deciding is left to `tightknit-scheduler`.
+//! A request passes `http` (connections, TLS, forwarding to the leader) and `auth`, and its route
+//! translates it. One `writer` thread owns the `ledger`: it takes the routes' calls in order, commits
+//! the changes of a whole batch to the `store`, and only then replies. Deciding is left to
+//! `tightknit-scheduler`.
 
-mod cliques;
+mod auth;
 mod config;
 mod demand;
 mod grant;
+mod http;
 mod ledger;
+mod metrics;
 mod problem;
 mod routes;
 mod server;
 mod store;
 mod writer;
 
-pub use config::Config;
+pub use auth::{Role, issue_token};
+pub use config::{Config, EtcdConfig, Storage, TlsConfig};
 pub use server::{Error, Reloader, Server};
+pub use store::restore;

@@ -9,6 +9,10 @@ use tightknit_scheduler::cluster::{Refusal, State};
 /// Parsers quote their input, which can be long.
 const MAX_DETAIL_CHARS: usize = 1000;
 
+/// A refusal's code, kept with its response for the log.
+#[derive(Clone, Copy)]
+pub(crate) struct Code(pub &'static str);
+
 #[derive(Debug)]
 pub(crate) struct Problem {
     status: StatusCode,
@@ -36,25 +40,37 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail)
     }
 
+    /// It was not taken, and may be in a moment.
+    pub fn busy(cause: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "busy", format!("{cause}; try again in a moment"))
+    }
+
     pub fn key_reused() -> Self {
         let detail = "this Idempotency-Key was used for a different request; use a new key for each allocation";
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "key_reused", detail)
     }
 
-    pub fn no_clique(state: State) -> Self {
-        let detail = format!("the allocation is {state}, so it has no clique");
+    pub fn not_granted(state: State) -> Self {
+        let detail = format!("the allocation is {state}, so nothing may start on it");
         Self::new(StatusCode::CONFLICT, "not_granted", detail)
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        tracing::debug!(status = self.status.as_u16(), code = self.code, "refused");
         let mut body = tightknit_client::Problem::default();
         body.status = self.status.as_u16();
         body.title = self.status.canonical_reason().unwrap_or_default().into();
         (body.code, body.detail) = (self.code.into(), self.detail);
-        (self.status, [(header::CONTENT_TYPE, "application/problem+json")], axum::Json(body))
+        let advice = match self.status {
+            StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some([(header::RETRY_AFTER, "1")])
+            }
+            _ => None,
+        };
+        let content_type = [(header::CONTENT_TYPE, "application/problem+json")];
+        (self.status, advice, content_type, axum::Extension(Code(self.code)), axum::Json(body))
             .into_response()
     }
 }

@@ -3,19 +3,22 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_client::Client;
-use tightknit_scheduler::cluster::{Command, Queues};
+use tightknit_client::{Access, Client};
+use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::Domains;
 use tokio::net::{TcpListener, TcpSocket};
-use tokio::sync::oneshot;
+use tokio::sync::watch;
 
 use crate::Config;
-use crate::ledger::Ledger;
-use crate::routes::{self, App};
-use crate::store::Redb;
+use crate::auth::OriginGuard;
+use crate::http::{self, Credentials};
+use crate::ledger::Settings;
+use crate::metrics::Metrics;
+use crate::routes::{self, App, Shared};
+use crate::store::{self, Lead};
 use crate::writer::{Writer, WriterThread};
 
-const BACKLOG: u32 = 1024;
+const BACKLOG: u32 = 4096;
 /// How long open requests get to finish once the service is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 
@@ -30,8 +33,8 @@ pub enum Error {
     #[non_exhaustive]
     Listen { address: SocketAddr, cause: io::Error },
     #[error(
-        "{0} is not a loopback address and the service has no authentication; \
-         if all who can reach it may book and release GPUs, add --allow-unauthenticated"
+        "{0} is not a loopback address and the service has no authentication; add --tokens FILE, \
+         or --allow-unauthenticated if all who can reach it may book and release GPUs"
     )]
     Exposed(SocketAddr),
     #[error("cannot advertise this address: {0}")]
@@ -46,49 +49,68 @@ pub enum Error {
     WriterFailed,
 }
 
-/// A service that has recovered its state and holds its port.
+/// A service that has recovered its state, or follows a leader, and holds its port.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
+    config: Arc<Config>,
     app: App,
     thread: WriterThread,
+    stop: watch::Sender<bool>,
 }
 
 impl Server {
     /// Claims the port, recovers the state, and only then starts to listen.
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let Config {
-            listen,
-            data_dir,
-            weights,
-            queues,
-            domains,
-            advertise_url,
-            allow_unauthenticated,
-        } = config;
-        if !listen.ip().to_canonical().is_loopback() && !allow_unauthenticated {
+        let (config, listen) = (Arc::new(config.clone()), config.listen);
+        let is_loopback = listen.ip().to_canonical().is_loopback();
+        let checks_certificates =
+            config.tls.as_ref().is_some_and(|tls| tls.client_ca_file.is_some());
+        if !is_loopback
+            && config.tokens_file.is_none()
+            && !checks_certificates
+            && !config.allow_unauthenticated
+        {
             return Err(Error::Exposed(listen));
+        } else if !is_loopback && config.tokens_file.is_some() && config.tls.is_none() {
+            tracing::warn!("without --tls-cert, tokens and secrets cross the network in the clear");
         }
-        advertise_url.as_deref().map(Client::new).transpose().map_err(Error::AdvertiseUrl)?;
+
+        let credentials = Credentials::load(&config)?;
         let cannot_listen = |cause| Error::Listen { address: listen, cause };
         // Binding first means that a port in use leaves the data folder untouched.
         let socket = bind(listen).map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
+        let checked = |url: &Option<String>| match url {
+            Some(url) => Client::with_access(url, Access::default())
+                .map(|client| client.url())
+                .map_err(Error::AdvertiseUrl),
+            None => Ok(own_url(address, config.tls.is_some())),
+        };
+        let (url, peer_url) = (checked(&config.advertise_url)?, checked(&config.peer_url)?);
+        let own_urls = url.split(',').chain([&*peer_url]);
+        let origin_guard =
+            config.tokens_file.is_none().then(|| OriginGuard::new(is_loopback, own_urls));
 
-        let recover = move || Writer::start(Box::new(Redb::open(data_dir.as_deref())?), weights);
-        let recovered = tokio::task::spawn_blocking(recover).await.map_err(|_| {
-            Error::Store(
-                "the store is damaged beyond reading; restore the data folder from a backup".into(),
-            )
-        })?;
-        let (writer, thread) = recovered.map_err(|error| Error::Store(error.to_string()))?;
+        let metrics = Arc::new(Metrics::new());
+        let (own_config, own_metrics) = (Arc::clone(&config), Arc::clone(&metrics));
+        let recover = move || {
+            let store = store::open(&own_config.storage, &peer_url)?;
+            Ok((store.lead(), Writer::start(store, &own_config, own_metrics)?))
+        };
+        let damaged =
+            |_| Error::Store("the store is damaged beyond reading; restore a backup".into());
+        let recovered: Result<_, store::StoreError> =
+            tokio::task::spawn_blocking(recover).await.map_err(damaged)?;
+        let (lead, (writer, thread)) =
+            recovered.map_err(|error| Error::Store(error.to_string()))?;
 
-        Reloader(writer.clone()).load(queues, domains).await?;
-
+        let (stop, stopping) = watch::channel(false);
+        let credentials = Arc::new(credentials).into();
+        let app =
+            App::new(Shared { writer, url, lead, credentials, origin_guard, metrics, stopping });
         let listener = socket.listen(BACKLOG).map_err(cannot_listen)?;
-        let url = advertise_url
-            .map_or_else(|| own_url(address), |url| url.trim().trim_end_matches('/').into());
-        Ok(Self { listener, address, app: App { writer, url: url.into() }, thread })
+        Ok(Self { listener, address, config, app, thread, stop })
     }
 
     /// The address that it listens on.
@@ -96,24 +118,26 @@ impl Server {
         self.address
     }
 
-    /// A way to replace the queues and domains from within this process, while it serves.
+    /// A way to replace its settings from within this process, while it serves.
     pub fn reloader(&self) -> Reloader {
-        Reloader(self.app.writer.clone())
+        Reloader(self.app.clone(), Arc::clone(&self.config))
     }
 
     /// Serves until `stop` completes, then finishes open requests and closes the store.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { listener, address, app, mut thread } = self;
-        tracing::info!("listening on http://{address}");
-        let (drain, draining) = oneshot::channel::<()>();
-        let serve = axum::serve(listener, routes::router(app))
-            .with_graceful_shutdown(async { drop(draining.await) });
-        let serving = tokio::spawn(serve.into_future());
+        let Self { listener, address, config, app, mut thread, stop: stopping } = self;
+        let limit = http::connection_limit(config.max_connections);
+        tracing::info!(
+            max_connections = limit,
+            "listening on {}",
+            own_url(address, config.tls.is_some())
+        );
+        let serving = tokio::spawn(http::serve(listener, routes::router(app.clone()), app, limit));
         let outcome = tokio::select! {
             () = stop => Ok(()),
-            () = thread.ended() => Err(Error::WriterFailed),
+            cause = thread.ended() => Err(cause.map_or(Error::WriterFailed, |cause| Error::Store(cause.to_string()))),
         };
-        drop(drain);
+        stopping.send_replace(true);
         if tokio::time::timeout(DRAIN_TIME, serving).await.is_err() {
             tracing::warn!("stopping with requests still open");
         }
@@ -127,28 +151,29 @@ impl Server {
 
 /// Replaces the settings of a [`Server`].
 #[derive(Clone)]
-pub struct Reloader(Writer);
+pub struct Reloader(App, Arc<Config>);
 
 impl Reloader {
-    /// Stores and uses what is given. If either is refused, both stay as they were.
+    /// Reads the files of tokens and certificates again. If any is refused, all stay as they were.
+    pub fn load_credentials(&self) -> Result<(), Error> {
+        self.0.set_credentials(Credentials::load(&self.1)?);
+        Ok(())
+    }
+
+    /// Stores and uses what is given. If either is refused, both stay as they were. A replica that
+    /// does not lead leaves this to the leader.
     pub async fn load(
         &self,
         queues: Option<Queues>,
         domains: Option<Domains>,
     ) -> Result<(), Error> {
-        let queues = queues.map(|queues| Command::SetQueues(Arc::new(queues)));
-        let commands = Vec::from_iter(
-            queues
-                .into_iter()
-                .chain(domains.map(|domains| Command::SetDomains(Some(Arc::new(domains))))),
-        );
-        let load = |ledger: &mut Ledger| {
-            commands.iter().try_for_each(|command| {
-                ledger.cluster.decide(command.clone(), ledger.now).map(drop)
-            })?;
-            Ok(commands.into_iter().try_for_each(|command| ledger.execute(command))?)
+        if !matches!(*self.0.lead.borrow(), Lead::Own(_)) {
+            return Ok(());
+        }
+        let load = |ledger: &mut crate::ledger::Ledger| {
+            Ok(ledger.configure(Settings { queues, domains })?)
         };
-        self.0.call(load).await.map_err(|problem| Error::Settings(problem.detail))
+        self.0.writer.call(load).await.map_err(|problem| Error::Settings(problem.detail))
     }
 }
 
@@ -160,11 +185,12 @@ fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
     Ok(socket)
 }
 
-fn own_url(address: SocketAddr) -> String {
+fn own_url(address: SocketAddr, has_tls: bool) -> String {
+    let scheme = if has_tls { "https" } else { "http" };
     match nix::unistd::gethostname() {
         Ok(host) if address.ip().is_unspecified() => {
-            format!("http://{}:{}", host.display(), address.port())
+            format!("{scheme}://{}:{}", host.display(), address.port())
         }
-        _ => format!("http://{address}"),
+        _ => format!("{scheme}://{address}"),
     }
 }

@@ -7,10 +7,12 @@ use crate::{Conditions, env};
 
 /// The body of `POST /v1/allocations`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AllocationRequest {
     /// GPUs in each container.
+    #[cfg_attr(feature = "openapi", schema(minimum = 1, maximum = 128))]
     pub gpus: usize,
     /// How many containers; 1 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -29,9 +31,11 @@ pub struct AllocationRequest {
     pub user: Option<String>,
     /// Conditions without which it does not fit.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<crate::conditions::Condition>))]
     pub require: Option<Conditions>,
     /// Conditions that it gets if they can be had.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[cfg_attr(feature = "openapi", schema(value_type = Option<crate::conditions::Condition>))]
     pub prefer: Option<Conditions>,
     /// Whether a gang may have GPUs of several models; not if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -77,6 +81,7 @@ impl AllocationRequest {
 
 /// Which end of the cost scale a job wants.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Policy {
@@ -90,6 +95,7 @@ pub enum Policy {
 
 /// Where an allocation is in its life.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum State {
@@ -111,12 +117,16 @@ pub enum State {
 
 /// An allocation as the service shows it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Allocation {
     /// Its id, which is safe in a URL.
     pub id: String,
     /// Where it is in its life.
     pub state: State,
+    /// Changes with its state, notice or faults. Pass it as `after` to wait for that.
+    #[serde(default)]
+    pub revision: String,
     /// Its queue.
     #[serde(default)]
     pub queue: String,
@@ -154,6 +164,9 @@ pub struct Allocation {
     /// Why it waits, has notice or has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What is wrong with the GPUs and nodes that it holds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<String>,
     /// From `explain` and dry runs: why a grant is where it is.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<String>,
@@ -166,6 +179,7 @@ pub struct Allocation {
 
 /// A placement that was not chosen.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct RunnerUp {
     /// Its node or domain.
@@ -181,6 +195,7 @@ pub struct RunnerUp {
 
 /// One container's share of a grant.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Container {
     /// Its node.
@@ -209,6 +224,7 @@ impl fmt::Debug for Container {
 
 /// One page of `GET /v1/allocations`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct AllocationPage {
     /// Live allocations, oldest first, without their secrets.

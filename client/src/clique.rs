@@ -9,6 +9,7 @@ pub type Offer = BTreeMap<String, String>;
 
 /// The body of `POST /v1/cliques/{name}/join`. A rank repeats it until the clique has formed.
 #[derive(Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct JoinRequest {
@@ -36,6 +37,7 @@ pub struct JoinRequest {
 
 /// The reply to a [`JoinRequest`].
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct JoinReply {
     /// The generation that the rank is a member of; `None` while the clique is still forming.

@@ -9,6 +9,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// A condition on the links within each container.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Require {
@@ -20,6 +21,7 @@ pub enum Require {
 
 /// What holds all the GPUs of an allocation, tightest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Level {
@@ -35,6 +37,7 @@ pub enum Level {
 
 /// Conditions on an allocation's GPUs. In JSON, one word stands for `links` or `level` alone.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(remote = "Self", default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Conditions {
@@ -53,6 +56,9 @@ pub struct Conditions {
     /// Each GPU reaches a NIC through PCIe switches alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub near_nic: bool,
+    /// The nodes have an agent that starts ranks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub launcher: bool,
     /// The nodes have all of these labels.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -80,6 +86,28 @@ impl<'de> Deserialize<'de> for Conditions {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
         input.deserialize_any(WordOrObject)
     }
+}
+
+/// One word, or several conditions.
+#[cfg(feature = "openapi")]
+#[derive(Serialize, utoipa::ToSchema)]
+#[serde(untagged)]
+#[allow(dead_code, reason = "it only describes what `WordOrObject` reads")]
+pub(crate) enum Condition {
+    Word(Word),
+    Several(Conditions),
+}
+
+#[cfg(feature = "openapi")]
+#[derive(Serialize, utoipa::ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[allow(dead_code, reason = "it only describes what `WordOrObject` reads")]
+pub(crate) enum Word {
+    Nvlink,
+    Socket,
+    Node,
+    Rack,
+    Spine,
 }
 
 struct WordOrObject;

@@ -4,8 +4,18 @@
 pub const GPUS: &str = "TIGHTKNIT_GPUS";
 /// `1` if those GPUs are simulated.
 pub const SIMULATED: &str = "TIGHTKNIT_SIMULATED";
-/// The service that hosts the clique's rendezvous.
+/// The service, which hosts the clique's rendezvous: one URL, or its replicas' parted by commas.
 pub const URL: &str = "TIGHTKNIT_URL";
+/// The token to call it with. An allocation's ranks need none.
+pub const TOKEN: &str = "TIGHTKNIT_TOKEN";
+/// A file that holds that token.
+pub const TOKEN_FILE: &str = "TIGHTKNIT_TOKEN_FILE";
+/// The authority of the service's certificate.
+pub const CA_FILE: &str = "TIGHTKNIT_CA_FILE";
+/// The client's certificate, where the service wants one.
+pub const CERT_FILE: &str = "TIGHTKNIT_CERT_FILE";
+/// That certificate's key.
+pub const KEY_FILE: &str = "TIGHTKNIT_KEY_FILE";
 /// Where rank 0 hosts the rendezvous instead: `host:port` or `@name`.
 pub const ROOT: &str = "TIGHTKNIT_ROOT";
 /// The clique's name on the service.

@@ -13,21 +13,40 @@
 //! # Ok::<(), tightknit_client::Error>(())
 //! ```
 
+mod access;
+mod agent;
 mod allocation;
 mod clique;
 mod conditions;
 pub mod env;
+mod error;
+mod event;
+mod launch;
 mod node;
 mod problem;
 mod queue;
 mod rest;
+mod transport;
 
+pub use access::Access;
+pub use agent::{Fault, Report, Task, Work};
 pub use allocation::{
     Allocation, AllocationPage, AllocationRequest, Container, Policy, RunnerUp, State,
 };
 pub use clique::{JoinReply, JoinRequest, Offer};
 pub use conditions::{Conditions, Level, Require};
+pub use error::Error;
+pub use event::{Audit, AuditQuery, Event, EventPage, Holding, Tenure};
+pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
 pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};
 pub use problem::Problem;
 pub use queue::{Queue, QueueList};
-pub use rest::{Client, Error};
+pub use rest::Client;
+
+/// What the project's other crates share with this one. It is no part of the public interface.
+#[doc(hidden)]
+pub mod shared {
+    pub use crate::access::read as read_credentials;
+    pub use crate::rest::random_token;
+    pub use crate::transport::was_not_sent;
+}

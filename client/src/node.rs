@@ -2,8 +2,11 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Fault;
+
 /// The reply to `PUT /v1/nodes/{name}`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct RegisteredNode {
     /// Its name.
@@ -18,6 +21,7 @@ pub struct RegisteredNode {
 
 /// Whether a node takes jobs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NodeState {
@@ -37,6 +41,7 @@ pub enum NodeState {
 
 /// A node as the service shows it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Node {
     /// Its name.
@@ -51,7 +56,24 @@ pub struct Node {
     pub simulated: bool,
     /// Their models, where known.
     pub models: Vec<String>,
-    /// The GPUs that are neither allocated nor withheld.
+    /// If it has an agent: `reporting` or `silent`.
+    pub agent: Option<String>,
+    /// Whether that agent starts ranks.
+    #[serde(default)]
+    pub launcher: bool,
+    /// Whether it comes from a backup, and takes no job until its agent or an operator confirms it.
+    #[serde(default)]
+    pub unconfirmed: bool,
+    /// Its faulty GPUs.
+    #[serde(default)]
+    pub faults: Vec<Fault>,
+    /// GPUs with a process that belongs to no allocation.
+    #[serde(default)]
+    pub busy: Vec<usize>,
+    /// GPUs of ended allocations that are not yet reported idle.
+    #[serde(default)]
+    pub held_back: Vec<usize>,
+    /// The GPUs that a job could have.
     pub free: Vec<usize>,
     /// Those of them that are kept for a waiting allocation.
     pub reserved: Vec<usize>,
@@ -65,6 +87,7 @@ pub struct Node {
 
 /// One page of `GET /v1/nodes`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct NodePage {
     /// Nodes in order of name.
@@ -75,6 +98,7 @@ pub struct NodePage {
 
 /// The body of `PATCH /v1/nodes/{name}`. What is left out stays as it is.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct NodeChange {
@@ -90,10 +114,17 @@ pub struct NodeChange {
     /// Labels to set, or with `None` to remove.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Option<String>>,
+    /// Vouches that nothing runs on it but what is granted: frees held-back GPUs, and lifts the hold of a restore.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub confirm: bool,
+    /// Does the same, and goes on as if it had never had an agent.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub forget_agent: bool,
 }
 
 /// The reply to `PUT /v1/domains`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct LoadedDomains {
     /// How many domains there are.

@@ -2,6 +2,7 @@ use serde::{Deserialize, Serialize};
 
 /// An error from the service, as `application/problem+json` (RFC 9457).
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Problem {

@@ -2,6 +2,7 @@ use serde::{Deserialize, Serialize};
 
 /// The reply to `GET` and `PUT /v1/queues`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct QueueList {
     /// The GPUs of the cluster that shares are taken of.
@@ -14,6 +15,7 @@ pub struct QueueList {
 
 /// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Queue {
     /// Its name.

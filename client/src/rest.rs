@@ -3,84 +3,68 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tightknit_topology::Topology;
-use ureq::Agent;
-use ureq::http::{Method, Request, Uri, request};
+use ureq::http::{Method, Uri};
 
+use crate::transport::{Call, Transport};
 use crate::{
-    Allocation, AllocationPage, AllocationRequest, JoinReply, JoinRequest, LoadedDomains, Node,
-    NodeChange, NodePage, Problem, QueueList, RegisteredNode,
+    Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
+    JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output, Outputs,
+    QueueList, RegisteredNode, Report, Taken, Work,
 };
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(40);
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
-const MAX_REPLY_BYTES: u64 = 64 << 20;
+const MAX_WAIT: Duration = Duration::from_secs(60);
+const BACKUP_TIME: Duration = Duration::from_secs(300);
 
-/// Why a call failed.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// The call could not be made as given.
-    #[error("{0}")]
-    BadCall(String),
-    /// No answer came. The service may or may not have acted.
-    #[error("no answer from {url}: {cause}")]
-    #[non_exhaustive]
-    Unreachable {
-        /// The service's address.
-        url: String,
-        /// What the network said.
-        cause: String,
-    },
-    /// The service said no.
-    #[error("{} (HTTP {})", .0.detail, .0.status)]
-    Refused(Problem),
-    /// Something answered, but not as a Tightknit service does.
-    #[error("{url} does not answer like a Tightknit service: {cause}")]
-    #[non_exhaustive]
-    BadReply {
-        /// The service's address.
-        url: String,
-        /// What was wrong with the reply.
-        cause: String,
-    },
-}
-
-/// A blocking client for one service. It connects directly, whatever proxy the environment names.
+/// A blocking client for one service.
+///
+/// Given the URLs of several replicas, it moves on to the next when one fails. It repeats a call
+/// whose outcome is unknown, which is safe for all of them.
 #[derive(Debug, Clone)]
-pub struct Client {
-    url: String,
-    agent: Agent,
-    timeout: Duration,
-}
+pub struct Client(Transport);
 
 impl Client {
-    /// A client for the service at a URL such as `http://127.0.0.1:7450`.
+    /// A client for a URL such as `http://127.0.0.1:7450`, or several parted by commas. It takes its
+    /// token and TLS files [from the environment](Access::from_env).
     pub fn new(url: &str) -> Result<Self, Error> {
-        let url = url.trim().trim_end_matches('/');
-        let usable = |uri: Uri| uri.scheme_str() == Some("http") && uri.query().is_none();
-        if !url.parse().is_ok_and(usable) || url.contains('#') {
-            return Err(Error::BadCall(format!("{url:?} is not a URL like http://127.0.0.1:7450")));
-        }
-        let config =
-            Agent::config_builder().proxy(None).http_status_as_error(false).max_redirects(0);
-        Ok(Self { url: url.into(), agent: config.build().into(), timeout: DEFAULT_TIMEOUT })
+        Self::with_access(url, Access::from_env())
     }
 
-    /// The same client with another limit on each call: 40 seconds by default, at most a day.
+    /// The same with this token and these files.
+    pub fn with_access(url: &str, access: Access) -> Result<Self, Error> {
+        Transport::new(url, access).map(Self)
+    }
+
+    /// The same client with another limit on each call, repeats included: 40 seconds by default, at most a day.
     #[must_use]
-    pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: timeout.min(MAX_TIMEOUT), ..self }
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.0.timeout = timeout.min(MAX_TIMEOUT);
+        self
     }
 
-    /// The service's `host:port`.
+    /// The same client, repeating a call for this long: 20 seconds by default.
+    #[must_use]
+    pub fn with_retry_time(mut self, retry_time: Duration) -> Self {
+        self.0.retry_time = retry_time;
+        self
+    }
+
+    /// The service's URLs, parted by commas.
+    pub fn url(&self) -> String {
+        self.0.urls()
+    }
+
+    /// The `host:port` of the replica that answered last.
     pub fn address(&self) -> String {
-        let uri: Uri = self.url.parse().unwrap_or_default();
-        format!("{}:{}", uri.host().unwrap_or_default(), uri.port_u16().unwrap_or(80))
+        let uri: Uri = self.0.url().parse().unwrap_or_default();
+        let port =
+            uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
+        format!("{}:{port}", uri.host().unwrap_or_default())
     }
 
     /// Registers a node, or replaces its topology.
     pub fn register_node(&self, name: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
-        self.json(self.request(Method::PUT, &format!("nodes/{}", escaped(name))), topology)
+        self.json(Method::PUT, &format!("nodes/{}", escaped(name)), topology)
     }
 
     /// A node as it stands.
@@ -95,7 +79,7 @@ impl Client {
 
     /// Labels, cordons, drains or opens a node.
     pub fn change_node(&self, name: &str, change: &NodeChange) -> Result<Node, Error> {
-        self.json(self.request(Method::PATCH, &format!("nodes/{}", escaped(name))), change)
+        self.json(Method::PATCH, &format!("nodes/{}", escaped(name)), change)
     }
 
     /// The queues as they stand.
@@ -105,36 +89,39 @@ impl Client {
 
     /// Replaces the queues with those of a YAML file. If it is refused, the old ones stay.
     pub fn set_queues(&self, file: &[u8]) -> Result<QueueList, Error> {
-        self.parse(&self.send(self.request(Method::PUT, "queues"), file.into())?)
+        self.call(Call { body: file, ..call(Method::PUT, "queues") })
     }
 
     /// Replaces the domains with those of a YAML file or of Slurm's `topology.conf`.
     pub fn set_domains(&self, file: &[u8]) -> Result<LoadedDomains, Error> {
-        self.parse(&self.send(self.request(Method::PUT, "domains"), file.into())?)
+        self.call(Call { body: file, ..call(Method::PUT, "domains") })
     }
 
     /// Removes a node, none of whose GPUs may be allocated.
     pub fn remove_node(&self, name: &str) -> Result<(), Error> {
-        self.send(self.request(Method::DELETE, &format!("nodes/{}", escaped(name))), Vec::new())
-            .map(drop)
+        self.0.send(&call(Method::DELETE, &format!("nodes/{}", escaped(name)))).map(drop)
     }
 
-    /// Asks for GPUs. A repeat with the same `idempotency_key` gets the same allocation.
+    /// Asks for GPUs. A repeat with the same `idempotency_key` gets the same allocation. Without one,
+    /// the client makes a key for its own repeats.
     pub fn allocate(
         &self,
         request: &AllocationRequest,
         idempotency_key: Option<&str>,
     ) -> Result<Allocation, Error> {
-        let head = self.request(Method::POST, "allocations");
-        self.json(
-            idempotency_key.into_iter().fold(head, |head, key| head.header("Idempotency-Key", key)),
-            request,
-        )
+        let key = idempotency_key.map_or_else(random_token, |key| Ok(key.into()));
+        let key =
+            key.map_err(|error| Error::BadCall(format!("cannot get random bytes: {error}")))?;
+        self.call(Call {
+            body: &encoded(request),
+            idempotency_key: Some(&key),
+            ..call(Method::POST, "allocations")
+        })
     }
 
     /// What [`Self::allocate`] would answer now, with its explanation. Nothing is allocated.
     pub fn dry_run(&self, request: &AllocationRequest) -> Result<Allocation, Error> {
-        self.json(self.request(Method::POST, "allocations?dry_run=true"), request)
+        self.json(Method::POST, "allocations?dry_run=true", request)
     }
 
     /// An allocation with its explanation and runner-up, and without its secret.
@@ -159,17 +146,84 @@ impl Client {
 
     /// Ends an allocation. Repeating it is safe.
     pub fn release(&self, id: &str) -> Result<(), Error> {
-        self.send(self.request(Method::DELETE, &format!("allocations/{}", escaped(id))), Vec::new())
-            .map(drop)
+        self.0.send(&call(Method::DELETE, &format!("allocations/{}", escaped(id)))).map(drop)
     }
 
     /// One round of a rendezvous. `tightknit-collectives` runs the rounds for you.
     pub fn join(&self, clique: &str, request: &JoinRequest) -> Result<JoinReply, Error> {
-        self.json(self.request(Method::POST, &format!("cliques/{}/join", escaped(clique))), request)
+        self.json(Method::POST, &format!("cliques/{}/join", escaped(clique)), request)
     }
 
-    fn request(&self, method: Method, path: &str) -> request::Builder {
-        Request::builder().method(method).uri(format!("{}/v1/{path}", self.url))
+    /// The allocation once its state, notice or faults differ from those of `known`, or after
+    /// `wait`, which is at most a minute.
+    pub fn await_change(&self, known: &Allocation, wait: Duration) -> Result<Allocation, Error> {
+        self.call(waiting(
+            Method::GET,
+            &format!("allocations/{}", escaped(&known.id)),
+            Some(&known.revision),
+            wait,
+        ))
+    }
+
+    /// The events after that one, as soon as there are any, or none after `wait`. `None` starts from
+    /// now, and 0 from the oldest that is kept.
+    pub fn events(&self, after: Option<u64>, wait: Duration) -> Result<EventPage, Error> {
+        self.call(waiting(Method::GET, "events", after.map(|id| id.to_string()).as_deref(), wait))
+    }
+
+    /// Who held which GPUs when.
+    pub fn audit(&self, query: &AuditQuery) -> Result<Audit, Error> {
+        let fields = serde_json::to_value(query).unwrap_or_default();
+        let given = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+        let pairs = given.map(|(name, value)| {
+            format!("{name}={}", escaped(value.as_str().unwrap_or(&value.to_string())))
+        });
+        self.bodiless(Method::GET, &format!("audit?{}", Vec::from_iter(pairs).join("&")))
+    }
+
+    /// All that the service has stored, secrets included, as `tightknit restore` reads it.
+    pub fn backup(&self) -> Result<Vec<u8>, Error> {
+        self.0.send(&Call { hold: BACKUP_TIME, ..call(Method::GET, "backup") })
+    }
+
+    /// Has the agents of an allocation's nodes start a command for each GPU.
+    pub fn launch(&self, id: &str, launch: &Launch) -> Result<(), Error> {
+        self.put(&format!("allocations/{}/launch", escaped(id)), launch)
+    }
+
+    /// Has them stop it.
+    pub fn stop_launch(&self, id: &str) -> Result<(), Error> {
+        self.0.send(&call(Method::DELETE, &format!("allocations/{}/launch", escaped(id)))).map(drop)
+    }
+
+    /// Its output beyond what is `taken`, as soon as there is any, or none after `wait`.
+    pub fn read_output(&self, id: &str, taken: &Taken, wait: Duration) -> Result<Outputs, Error> {
+        self.call(Call {
+            body: &encoded(taken),
+            ..waiting(Method::POST, &format!("allocations/{}/output", escaped(id)), None, wait)
+        })
+    }
+
+    /// For an agent: tells what it has seen on its node.
+    pub fn report(&self, node: &str, report: &Report) -> Result<(), Error> {
+        self.put(&format!("nodes/{}/report", escaped(node)), report)
+    }
+
+    /// For an agent: its node's work, once that differs from the revision `after`, or after `wait`.
+    pub fn work(&self, node: &str, after: Option<&str>, wait: Duration) -> Result<Work, Error> {
+        self.call(waiting(Method::GET, &format!("nodes/{}/work", escaped(node)), after, wait))
+    }
+
+    /// For an agent: offers output, and waits up to `wait` for the reader to take it.
+    pub fn offer_output(
+        &self,
+        node: &str,
+        id: &str,
+        output: &Output,
+        wait: Duration,
+    ) -> Result<Taken, Error> {
+        let path = format!("nodes/{}/output/{}", escaped(node), escaped(id));
+        self.call(Call { body: &encoded(output), ..waiting(Method::PUT, &path, None, wait) })
     }
 
     fn page<T: DeserializeOwned>(&self, list: &str, cursor: Option<&str>) -> Result<T, Error> {
@@ -178,52 +232,54 @@ impl Client {
     }
 
     fn bodiless<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T, Error> {
-        self.parse(&self.send(self.request(method, path), Vec::new())?)
+        self.call(call(method, path))
     }
 
     fn json<T: DeserializeOwned>(
         &self,
-        head: request::Builder,
+        method: Method,
+        path: &str,
         body: &impl Serialize,
     ) -> Result<T, Error> {
-        let body = serde_json::to_vec(body).expect("wire types have only string keys");
-        self.parse(&self.send(head.header("Content-Type", "application/json"), body)?)
+        self.call(Call { body: &encoded(body), ..call(method, path) })
     }
 
-    fn parse<T: DeserializeOwned>(&self, reply: &[u8]) -> Result<T, Error> {
-        serde_json::from_slice(reply)
-            .map_err(|error| Error::BadReply { url: self.url.clone(), cause: error.to_string() })
+    fn put(&self, path: &str, body: &impl Serialize) -> Result<(), Error> {
+        self.0.send(&Call { body: &encoded(body), ..call(Method::PUT, path) }).map(drop)
     }
 
-    fn send(&self, head: request::Builder, body: Vec<u8>) -> Result<Vec<u8>, Error> {
-        let request = head
-            .body(body)
-            .map_err(|error| Error::BadCall(format!("cannot send this call: {error}")))?;
-        let request =
-            self.agent.configure_request(request).timeout_global(Some(self.timeout)).build();
-        let unreachable = |error: ureq::Error| Error::Unreachable {
-            url: self.url.clone(),
-            cause: error.to_string(),
-        };
-        let mut response = self.agent.run(request).map_err(unreachable)?;
-        let status = response.status();
-        let reply = response
-            .body_mut()
-            .with_config()
-            .limit(MAX_REPLY_BYTES)
-            .read_to_vec()
-            .map_err(unreachable)?;
-        if status.is_success() {
-            return Ok(reply);
-        }
-        // A proxy on the way may answer with a page of its own.
-        let mut problem: Problem = serde_json::from_slice(&reply).unwrap_or_default();
-        problem.status = status.as_u16();
-        if problem.detail.is_empty() {
-            problem.detail = format!("{} gave no reason", self.url);
-        }
-        Err(Error::Refused(problem))
+    fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+        serde_json::from_slice(&self.0.send(&call)?)
+            .map_err(|error| Error::BadReply { url: self.0.url().into(), cause: error.to_string() })
     }
+}
+
+fn call(method: Method, path: &str) -> Call<'static> {
+    Call { method, path: path.into(), ..Call::default() }
+}
+
+fn waiting(method: Method, path: &str, after: Option<&str>, wait: Duration) -> Call<'static> {
+    let (hold, after) =
+        (wait.min(MAX_WAIT), after.map(|after| format!("&after={}", escaped(after))));
+    Call {
+        hold,
+        ..call(
+            method,
+            &format!("{path}?wait_seconds={}{}", hold.as_secs(), after.unwrap_or_default()),
+        )
+    }
+}
+
+fn encoded(body: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(body).expect("wire types have only string keys")
+}
+
+/// 128 random bits as text.
+#[doc(hidden)]
+pub fn random_token() -> std::io::Result<String> {
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).map_err(std::io::Error::other)?;
+    Ok(hex::encode(bytes))
 }
 
 /// Percent-encodes all that could end a path segment or a query value.

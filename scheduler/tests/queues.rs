@@ -334,9 +334,9 @@ fn a_guarantee_passes_the_reservation_of_a_borrower_that_holds_nothing() {
         driver.ask("small", r#""queue": "a", "gpus": 2"#);
         assert_eq!(
             driver.ask("large", r#""queue": "b", "gpus": 7, "containers": 2, "wait": true"#),
-            State::Queued
+            Queued
         );
-        assert_eq!(driver.ask("owed", r#""queue": "a", "gpus": 2"#), State::Granted);
+        assert_eq!(driver.ask("owed", r#""queue": "a", "gpus": 2"#), Granted);
     }
 }
 
@@ -353,7 +353,7 @@ fn a_higher_priority_inherits_what_preemption_has_cleared() {
         driver.pass(2);
     }
     driver.release("borrower");
-    assert_eq!([driver.state("low"), driver.state("high")], [State::Queued, State::Granted]);
+    assert_eq!([driver.state("low"), driver.state("high")], [Queued, Granted]);
 }
 
 #[test]

@@ -6,7 +6,8 @@ use crate::failure::Failure;
 use crate::output;
 
 #[derive(clap::Args)]
-pub struct Args {
+#[command(next_help_heading = "Health")]
+pub struct Watch {
     /// Xids that say nothing about a GPU's health
     #[arg(long, value_name = "XIDS", value_delimiter = ',')]
     ignore: Vec<u64>,
@@ -21,21 +22,31 @@ pub struct Args {
     probe_seconds: u64,
 }
 
-pub fn run(args: Args) -> Result<(), Failure> {
-    let mut classes = XidClasses::default();
-    let overrides = [
-        (&args.ignore, XidClass::Ignore),
-        (&args.transient, XidClass::Transient),
-        (&args.hardware, XidClass::Hardware),
-    ];
-    let overrides =
-        overrides.iter().flat_map(|&(xids, class)| xids.iter().map(move |&xid| (xid, class)));
-    overrides.clone().for_each(|(xid, class)| classes.set(xid, class));
-    if let Some((xid, _)) = overrides.clone().find(|&(xid, class)| classes.of(xid) != class) {
-        return Err(Failure::bad_input(format!("Xid {xid} is given two classes; keep one")));
+impl Watch {
+    pub fn probe_interval(&self) -> Duration {
+        Duration::from_secs(self.probe_seconds)
     }
-    let watcher = Watcher::start(classes, Duration::from_secs(args.probe_seconds))
-        .map_err(Failure::failed)?;
+
+    pub fn classes(&self) -> Result<XidClasses, Failure> {
+        let mut classes = XidClasses::default();
+        let overrides = [
+            (&self.ignore, XidClass::Ignore),
+            (&self.transient, XidClass::Transient),
+            (&self.hardware, XidClass::Hardware),
+        ];
+        let overrides =
+            overrides.iter().flat_map(|&(xids, class)| xids.iter().map(move |&xid| (xid, class)));
+        overrides.clone().for_each(|(xid, class)| classes.set(xid, class));
+        if let Some((xid, _)) = overrides.clone().find(|&(xid, class)| classes.of(xid) != class) {
+            return Err(Failure::bad_input(format!("Xid {xid} is given two classes; keep one")));
+        }
+        Ok(classes)
+    }
+}
+
+pub fn run(watch: Watch) -> Result<(), Failure> {
+    let watcher =
+        Watcher::start(watch.classes()?, watch.probe_interval()).map_err(Failure::failed)?;
     while watcher.poll().map_err(Failure::failed)?.iter().try_for_each(output::stream).is_ok() {}
     Ok(())
 }

@@ -5,8 +5,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use std::time::Duration;
 
-use tightknit_api::{Config, Server};
-use tightknit_client::{Allocation, AllocationRequest, Client, Container, env};
+use tightknit_api::{Config, Server, Storage};
+use tightknit_client::{Access, Allocation, AllocationRequest, Client, Container, env};
 use tightknit_topology::Topology;
 use tokio::runtime::Runtime;
 
@@ -28,11 +28,11 @@ pub struct LocalService {
 impl LocalService {
     pub fn start(node: &Topology) -> Result<Self, Failure> {
         let runtime = Runtime::new().map_err(Failure::failed)?;
-        let config = Config::in_memory(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)));
+        let config = Config::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), Storage::Memory);
         let server = runtime.block_on(Server::start(config)).map_err(Failure::failed)?;
         let url = format!("http://{}", server.address());
         runtime.spawn(server.run(std::future::pending()));
-        let client = Client::new(&url).map_err(Failure::failed)?;
+        let client = Client::with_access(&url, Access::default()).map_err(Failure::failed)?;
         client.register_node("local", node).map_err(Failure::failed)?;
         Ok(Self { url, client, _runtime: runtime })
     }
@@ -51,8 +51,8 @@ pub fn verify_ranks(
 ) -> Result<Vec<Report>, Failure> {
     let started = Cell::new(0);
     let command = || {
-        let mut command = super::this_program();
-        command.arg("rank").args(arguments).env(env::TRANSPORT, transport);
+        let mut command = super::this_program("rank");
+        command.args(arguments).env(env::TRANSPORT, transport);
         command.env(env::TIMEOUT_SECONDS, RANK_TIMEOUT.as_secs().to_string());
         // NCCL lets ranks share a GPU if it takes them to be on different hosts.
         if container.env.contains_key(env::CUDA_DEVICE) {

@@ -1,21 +1,33 @@
+pub mod agent;
 pub mod allocations;
+pub mod backup;
 pub mod bench;
 pub mod demo;
 pub mod doctor;
 pub mod health;
+pub mod history;
 mod local_service;
 pub mod nodes;
 pub mod place;
 pub mod queues;
 pub mod rank;
 pub mod run;
+mod run_remote;
 pub mod selftest;
 pub mod serve;
 pub mod simulate;
+mod storage;
+pub mod token;
 pub mod topo;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+
+use crate::failure::Failure;
 
 /// A rank's line of JSON. With NCCL_DEBUG set, NCCL prints around it.
 fn report_in<T: serde::de::DeserializeOwned>(output: &str) -> Option<T> {
@@ -23,8 +35,21 @@ fn report_in<T: serde::de::DeserializeOwned>(output: &str) -> Option<T> {
 }
 
 /// This very binary, even if an upgrade has replaced its file.
-fn this_program() -> Command {
+fn this_program(subcommand: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("tightknit");
+    command.arg0("tightknit").arg(subcommand);
     command
+}
+
+fn host_name() -> String {
+    nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// The flag is set once a signal asks the program to end.
+fn catch_ending_signals() -> Result<Arc<AtomicBool>, Failure> {
+    let flag = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM, SIGHUP] {
+        signal_hook::flag::register(signal, Arc::clone(&flag)).map_err(Failure::failed)?;
+    }
+    Ok(flag)
 }

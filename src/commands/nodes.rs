@@ -60,6 +60,17 @@ enum Action {
     },
     /// Take jobs again
     Uncordon { names: String },
+    /// Vouch that only what is granted runs there: frees held-back GPUs, and lifts the hold of a restore
+    Confirm {
+        #[arg(required_unless_present = "all", conflicts_with = "all")]
+        names: Option<String>,
+        /// Every node that is unconfirmed and has no agent
+        #[arg(long)]
+        all: bool,
+        /// Also go on as if they had never had an agent
+        #[arg(long)]
+        forget_agent: bool,
+    },
     /// Remove nodes on which nothing is allocated
     Remove { names: String },
     /// Replace the racks, spines and NVLink domains
@@ -72,11 +83,7 @@ enum Action {
 pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
     let (client, mut change) = (remote.client()?, NodeChange::default());
     let names = match action.unwrap_or(Action::List { names: None }) {
-        Action::List { names: None } => {
-            let page =
-                |cursor: Option<&str>| client.nodes(cursor).map(|page| (page.items, page.next));
-            return show(&service::all_pages(page)?, remote.format);
-        }
+        Action::List { names: None } => return show(&all_nodes(&client)?, remote.format),
         Action::List { names: Some(names) } => {
             return show(&each(&names, |name| client.node(name))?, remote.format);
         }
@@ -118,12 +125,28 @@ pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
                 (Some(NodeState::Draining), grace_seconds, note);
             names
         }
+        Action::Confirm { names, forget_agent, .. } => {
+            (change.confirm, change.forget_agent) = (true, forget_agent);
+            let unconfirmed = || {
+                let nodes = all_nodes(&client)?
+                    .into_iter()
+                    .filter(|node| node.unconfirmed && node.agent.is_none());
+                let names = Some(Vec::from_iter(nodes.map(|node| node.name)).join(","))
+                    .filter(|names| !names.is_empty());
+                names.ok_or_else(|| Failure::failed("no node without an agent is unconfirmed"))
+            };
+            names.map_or_else(unconfirmed, Ok)?
+        }
         Action::Uncordon { names } => {
             change.state = Some(NodeState::Open);
             names
         }
     };
     show(&each(&names, |name| client.change_node(name, &change))?, remote.format)
+}
+
+fn all_nodes(client: &Client) -> Result<Vec<Node>, Failure> {
+    service::all_pages(|cursor| client.nodes(cursor).map(|page| (page.items, page.next)))
 }
 
 /// Calls the service for each name, and stops at the first failure.
@@ -160,6 +183,19 @@ fn load_domains(client: &Client, file: &std::path::Path, format: Format) -> Resu
     }
 }
 
+fn remarks(node: &Node) -> Vec<String> {
+    let faults =
+        node.faults.iter().map(|fault| format!("GPU {} is faulty: {}", fault.gpu, fault.reason));
+    let lists =
+        [("busy outside any allocation", &node.busy), ("not yet reported idle", &node.held_back)];
+    let lists = lists
+        .into_iter()
+        .filter(|(_, gpus)| !gpus.is_empty())
+        .map(|(what, gpus)| format!("{what}: {}", gpu_list(gpus)));
+    let unconfirmed = node.unconfirmed.then(|| "unconfirmed since a restore".into());
+    node.note.clone().into_iter().chain(unconfirmed).chain(faults).chain(lists).collect()
+}
+
 fn show(nodes: &[Node], format: Format) -> Result<(), Failure> {
     if let Format::Json = format {
         return output::json(&json!({"items": nodes}));
@@ -180,10 +216,16 @@ fn show(nodes: &[Node], format: Format) -> Result<(), Failure> {
             node.models.join(", "),
             node.domains.join(" < "),
             Vec::from_iter(labels).join(","),
-            node.note.clone().unwrap_or_default(),
+            node.agent
+                .clone()
+                .map(|state| if node.launcher { state + ", launches" } else { state })
+                .unwrap_or_default(),
+            remarks(node).join("; "),
         ]
     };
-    let headings =
-        ["NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "MODEL", "DOMAINS", "LABELS", "NOTE"];
+    let headings = [
+        "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "MODEL", "DOMAINS", "LABELS", "AGENT",
+        "NOTE",
+    ];
     output::print(output::table(headings, nodes.iter().map(row)))
 }

@@ -8,6 +8,7 @@ use tightknit_client::Container;
 use tightknit_topology::Topology;
 
 use super::place::Wishes;
+use super::run_remote::RemoteArgs;
 use crate::failure::Failure;
 use crate::input::{self, WeightsArg};
 use crate::output::{self, counted, gpu_list};
@@ -21,7 +22,7 @@ pub struct Args {
     /// How many GPUs each container has; a process starts for each
     #[arg(long, value_name = "K", allow_negative_numbers = true)]
     gpus: usize,
-    /// How many containers, all on this machine; each sees only its own GPUs
+    /// How many containers, all on this machine unless --remote; each sees only its own GPUs
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
     containers: usize,
     /// Simulated GPUs to stand in for this machine's: any file that `topo` reads
@@ -49,9 +50,19 @@ pub struct Args {
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    #[command(flatten)]
+    remote: RemoteArgs,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    if args.remote.remote {
+        let mut request =
+            tightknit_agent::request_for(args.gpus, args.wishes.policy(), args.wishes.require());
+        (request.containers, request.node, request.user) =
+            (Some(args.containers), args.node, service::user());
+        (request.queue, request.priority) = (args.queue, args.priority);
+        return args.remote.run(args.service.as_deref(), request, args.command, args.grace_seconds);
+    }
     let mut job = Job::new(venue(&args)?, args.gpus);
     (job.containers, job.grace) = (args.containers, args.grace_seconds.map(Duration::from_secs));
     (job.policy, job.require) = (args.wishes.policy(), args.wishes.require());
@@ -69,9 +80,16 @@ pub fn run(args: Args) -> Result<(), Failure> {
             format!("starting {} on {kind} {list}", counted(gpus.len(), "rank")),
         );
     };
-    let mut guard = super::this_program();
-    guard.arg("guard");
-    match job.run(command, guard, announce)? {
+    verdict(job.run(command, super::this_program("guard"), announce)?)
+}
+
+/// Runs one node's part of a job, for its agent.
+pub fn task() -> Result<(), Failure> {
+    verdict(tightknit_agent::run_task(super::this_program("guard"))?)
+}
+
+fn verdict(ending: Ending) -> Result<(), Failure> {
+    match ending {
         Ending::Succeeded => Ok(()),
         ending @ Ending::Failed { rank, gpu, status, .. } => Err(Failure::with_code(
             ending.code(),
@@ -104,10 +122,9 @@ fn venue(args: &Args) -> Result<Venue, Failure> {
     if weights.is_some() {
         return Err(Failure::bad_input("the service has its own weights; leave --weights out"));
     }
-    let host_name =
-        || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+
     let topology = simulated.or_else(|| Some(tightknit_topology::discover().ok()?.topology));
-    Ok(Venue::Service(url, args.node.clone().unwrap_or_else(host_name), topology))
+    Ok(Venue::Service(url, args.node.clone().unwrap_or_else(super::host_name), topology))
 }
 
 fn discover() -> Result<Topology, Failure> {

@@ -107,6 +107,11 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
+    /// What it has written to standard output so far.
+    pub fn output(&self) -> String {
+        text(&self.outputs.as_ref().unwrap()[0].0)
+    }
+
     /// What it has written to standard error so far.
     pub fn log(&self) -> String {
         text(&self.outputs.as_ref().unwrap()[1].0)

@@ -20,6 +20,7 @@ pub struct Reply {
     pub status: u16,
     pub content_type: String,
     pub body: Value,
+    pub text: String,
 }
 
 impl Service {
@@ -79,6 +80,21 @@ impl Service {
         command
     }
 
+    /// An agent for a node of simulated NVLink pairs, once it has reported.
+    pub fn agent(&self, node: &str, arguments: &str) -> Process {
+        let mut agent = Process::start(
+            &mut self.caller(&format!("agent --node {node} --topology - {arguments}")),
+            PAIRS,
+        );
+        eventually(|| {
+            agent.has_ended()
+                || agent.log().contains("registered")
+                    && self.client().node(node).unwrap().agent.is_some()
+        });
+        assert!(!agent.has_ended(), "{:#?}", agent.finish());
+        agent
+    }
+
     pub fn client(&self) -> Client {
         Client::new(&format!("http://{}", self.address)).unwrap()
     }
@@ -88,14 +104,26 @@ impl Service {
     }
 
     pub fn call(&self, method: &str, path: &str, body: &str) -> Reply {
+        self.call_with(&[], method, path, body)
+    }
+
+    pub fn call_with(
+        &self,
+        headers: &[(&str, &str)],
+        method: &str,
+        path: &str,
+        body: &str,
+    ) -> Reply {
         let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent: ureq::Agent = config.timeout_global(Some(DEADLINE)).build().into();
         let request =
             Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request =
+            headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
         let mut response = agent.run(request.body(body).unwrap()).unwrap();
         let content_type = response.body().mime_type().unwrap_or_default().to_owned();
-        let body =
-            serde_json::from_slice(&response.body_mut().read_to_vec().unwrap()).unwrap_or_default();
-        Reply { status: response.status().as_u16(), content_type, body }
+        let text = response.body_mut().read_to_string().unwrap();
+        let body = serde_json::from_str(&text).unwrap_or_default();
+        Reply { status: response.status().as_u16(), content_type, body, text }
     }
 }

@@ -9,17 +9,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use tightknit_client::{self as wire, AllocationRequest, Client, Container, env};
+use tightknit_client::shared::random_token;
+use tightknit_client::{self as wire, AllocationRequest, Client, Container, Task, env};
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
 use super::local::{self, Lock};
 use super::notice::NoticeWatch;
 use super::process::{Process, with_grant};
-use super::random_token;
+
 use super::relay::{Sink, relay};
 use super::remains::{Guard, Remains, persist};
-use super::seats::{Seat, seats};
+use super::seats::{Master, Seat, seats};
 use super::supervise::{Ending, Inbox, ROUND, supervise};
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
@@ -39,7 +40,18 @@ pub enum JobError {
 }
 
 impl JobError {
-    pub(super) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
+    /// Sorts the service's answer into no fit, bad input and all else.
+    pub(crate) fn refusal(action: &'static str) -> impl Fn(wire::Error) -> Self {
+        move |error| match error {
+            wire::Error::Refused(problem) if problem.status == 409 => Self::NoFit(problem.detail),
+            wire::Error::Refused(problem) if problem.status < 429 => {
+                Self::BadRequest(problem.detail)
+            }
+            other => Self::host(action)(other),
+        }
+    }
+
+    pub(crate) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| Self::Host { action, problem: error.to_string() }
     }
 }
@@ -52,6 +64,8 @@ pub enum Venue {
     Machine(Topology),
     /// The service at a URL, on the node of a name. This machine's topology, if known, pins the ranks.
     Service(String, String, Option<Topology>),
+    /// The service has granted them already, and this machine's agent passes its part on.
+    Granted(Box<Task>, Topology),
 }
 
 /// A command to run once for each GPU, on this machine.
@@ -102,7 +116,7 @@ impl Job {
         &self,
         command: impl Fn() -> Command,
         guard: Command,
-        granted: impl FnOnce(&Container),
+        granted: impl Fn(&Container),
     ) -> Result<Ending, JobError> {
         let run_id = random_token().map_err(JobError::host("get random bytes"))?;
         let mut inbox = Inbox::open(&run_id).map_err(JobError::host("catch signals"))?;
@@ -112,19 +126,24 @@ impl Job {
             Relays { was_told_to_end: Arc::clone(&inbox.was_told_to_end), ..Relays::default() };
         let (mut ranks, mut _locks) = (Vec::new(), Vec::new());
         let outcome = (|| {
-            let container;
-            (container, _locks) = self.allocate(&mut remains, &mut guard)?;
+            let containers;
+            (containers, _locks) = self.allocate(&mut remains, &mut guard)?;
             if let Some(signal) = inbox.ending_signal() {
                 return Ok(Ending::Interrupted(signal));
             }
-            granted(&container);
+            containers.iter().for_each(granted);
             let watch = remains.allocation.as_ref().map(|(url, id)| NoticeWatch::start(url, id));
             let _watch = watch.transpose().map_err(JobError::host("watch the allocation"))?;
-            let seats = seats(&container, self.gpus, &remains.run_id, self.topology())
-                .map_err(JobError::host("find a free port"))?;
+            let master = match &self.venue {
+                Venue::Granted(task, _) => Master::of(task),
+                _ => Master::local().map_err(JobError::host("find a free port"))?,
+            };
+            let seats_of =
+                |container| seats(container, self.gpus, &remains.run_id, self.topology(), &master);
+            let seats = Vec::from_iter(containers.iter().flat_map(seats_of));
             let sinks = Arc::new((Sink::new(io::stdout()), Sink::new(io::stderr())));
-            for (rank, seat) in seats.iter().enumerate() {
-                let mut process = start(rank, seat, command(), &remains.run_id)?;
+            for seat @ &Seat { rank, .. } in &seats {
+                let mut process = start(seat, command(), &remains.run_id)?;
                 remains.groups.push(process.group());
                 guard.inform(&remains);
                 let (stdout, stderr) = process
@@ -138,8 +157,13 @@ impl Job {
                 relays.start(move |ended, told| relay(rank, stdout, &to_stdout.0, ended, told))?;
                 relays.start(move |ended, told| relay(rank, stderr, &to_stderr.1, ended, told))?;
             }
-            supervise(&ranks, &mut inbox, self.grace.map(|grace| grace.min(MAX_GRACE)))
-                .map_err(JobError::host("watch the ranks"))
+            supervise(
+                seats.first().map_or(0, |seat| seat.rank),
+                &ranks,
+                &mut inbox,
+                self.grace.map(|grace| grace.min(MAX_GRACE)),
+            )
+            .map_err(JobError::host("watch the ranks"))
         })();
         let cleared = remains.clear(|| inbox.ending_signal().is_some());
         drop((guard, ranks, _locks));
@@ -149,7 +173,7 @@ impl Job {
 
     fn topology(&self) -> Option<&Topology> {
         match &self.venue {
-            Venue::Machine(topology) => Some(topology),
+            Venue::Machine(topology) | Venue::Granted(_, topology) => Some(topology),
             Venue::Service(_, _, topology) => topology.as_ref(),
         }
     }
@@ -158,7 +182,7 @@ impl Job {
         &self,
         remains: &mut Remains,
         guard: &mut Guard,
-    ) -> Result<(Container, Vec<Lock>), JobError> {
+    ) -> Result<(Vec<Container>, Vec<Lock>), JobError> {
         let count = self.gpus.saturating_mul(self.containers);
         if !(1..=MAX_GPUS).contains(&count) {
             return Err(JobError::BadRequest(format!(
@@ -170,8 +194,10 @@ impl Job {
             Venue::Machine(topology) => {
                 let mut request = Request::new(count, GpuSet::EMPTY);
                 (request.policy, request.require) = (self.policy, self.require);
-                return local::claim(topology, request);
+                return local::claim(topology, request)
+                    .map(|(container, locks)| (vec![container], locks));
             }
+            Venue::Granted(task, _) => return self.locked(task.containers.clone()),
         };
         let allocation = self.ask(url, node, count, &remains.run_id)?;
         remains.allocation = Some((url.trim().trim_end_matches('/').into(), allocation.id));
@@ -184,11 +210,16 @@ impl Job {
         let container = container.ok_or_else(|| {
             JobError::host("use the grant")("it lacks the GPUs that were asked for")
         })?;
-        let real =
-            self.topology().filter(|topology| !topology.is_simulated() && !container.simulated);
-        let locks =
-            real.map(|topology| local::claim_granted(topology, &container.gpus)).transpose()?;
-        Ok((container, locks.unwrap_or_default()))
+        self.locked(vec![container])
+    }
+
+    fn locked(&self, containers: Vec<Container>) -> Result<(Vec<Container>, Vec<Lock>), JobError> {
+        let real = containers.iter().filter(|container| !container.simulated);
+        let gpus = Vec::from_iter(real.flat_map(|container| container.gpus.iter().copied()));
+        let topology =
+            self.topology().filter(|topology| !topology.is_simulated() && !gpus.is_empty());
+        let locks = topology.map(|topology| local::claim_granted(topology, &gpus)).transpose()?;
+        Ok((containers, locks.unwrap_or_default()))
     }
 
     fn ask(
@@ -199,16 +230,13 @@ impl Job {
         key: &str,
     ) -> Result<wire::Allocation, JobError> {
         let client = Client::new(url).map_err(|error| JobError::BadRequest(error.to_string()))?;
-        let mut request = AllocationRequest::new(count);
+        let mut request = request_for(count, self.policy, self.require);
         (request.node, request.priority) = (Some(node.into()), self.priority);
         (request.queue, request.user) = (self.queue.clone(), self.user.clone());
-        request.policy = (self.policy == Policy::Spread).then_some(wire::Policy::Spread);
-        request.require = self.require.map(|require| match require {
-            Require::Socket => wire::Require::Socket.into(),
-            _ => wire::Require::Nvlink.into(),
-        });
+
         // A service that is down is reported at once. Only a request that it may have granted is repeated.
         client.queues().map_err(|error| {
+if matches!(&error, wire::Error::Refused(problem) if problem.status == 401 || problem.status == 403) { return JobError::refusal("allocate")(error); }
             JobError::host("allocate")(format!(
                 "{error}; check that {url} is the service's URL, with no path"
             ))
@@ -220,19 +248,25 @@ impl Job {
                 "the service has no node {node}; name this machine's with --node, or register it: \
                  tightknit nodes add {node} [FILE] --service {url}"
             )),
-            wire::Error::Refused(problem) if problem.status == 422 => JobError::BadRequest(problem.detail),
-            other => JobError::host("allocate")(other),
+            other => JobError::refusal("allocate")(other),
         })
     }
 }
 
-fn start(
-    rank: usize,
-    seat: &Seat,
-    mut command: Command,
-    run_id: &str,
-) -> Result<Process, JobError> {
-    let stdin = if rank == 0 { Stdio::inherit() } else { Stdio::null() };
+/// The request to a service for what the solver would be asked.
+#[doc(hidden)]
+pub fn request_for(gpus: usize, policy: Policy, require: Option<Require>) -> AllocationRequest {
+    let mut request = AllocationRequest::new(gpus);
+    request.policy = (policy == Policy::Spread).then_some(wire::Policy::Spread);
+    request.require = require.map(|require| match require {
+        Require::Socket => wire::Require::Socket.into(),
+        _ => wire::Require::Nvlink.into(),
+    });
+    request
+}
+
+fn start(seat: &Seat, mut command: Command, run_id: &str) -> Result<Process, JobError> {
+    let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
     with_grant(&mut command, &seat.env)
         .env(env::RUN_ID, run_id)
         .stdin(stdin)

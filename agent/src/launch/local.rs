@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nvml_wrapper::Nvml;
+use tightknit_client::shared::random_token;
 use tightknit_client::{Container, env};
 use tightknit_scheduler::{GpuSet, PlaceError, Request, Solver};
 use tightknit_topology::Topology;
 
-use super::{JobError, random_token};
+use super::JobError;
 
 /// Choosing takes milliseconds, so a run that is at it for longer has been stopped.
 const TURN_TIME: Duration = Duration::from_secs(30);
@@ -22,10 +23,13 @@ const TURN_TIME: Duration = Duration::from_secs(30);
 pub(super) struct Lock(UnixDatagram);
 
 impl Lock {
+    fn address(name: &str) -> io::Result<SocketAddr> {
+        SocketAddr::from_abstract_name(format!("tightknit/{name}"))
+    }
+
     /// `None` if another process has it.
     fn take(name: &str) -> io::Result<Option<Self>> {
-        match UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("tightknit/{name}"))?)
-        {
+        match UnixDatagram::bind_addr(&Self::address(name)?) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
             bound => bound.map(|socket| Some(Self(socket))),
         }
@@ -70,11 +74,7 @@ fn lock_name(topology: &Topology, index: usize) -> String {
 }
 
 /// The GPUs on which NVML sees a compute process. One that cannot be asked counts as having one.
-fn gpus_with_processes(topology: &Topology) -> io::Result<Vec<usize>> {
-    if topology.is_simulated() {
-        return Ok(Vec::new());
-    }
-    let nvml = Nvml::init().map_err(io::Error::other)?;
+pub(crate) fn gpus_with_processes(nvml: &Nvml, topology: &Topology) -> Vec<usize> {
     let is_busy = |&index: &usize| {
         use nvml_wrapper::error::NvmlError::{FailedToLoadSymbol, NotSupported};
         let count = nvml
@@ -82,10 +82,19 @@ fn gpus_with_processes(topology: &Topology) -> io::Result<Vec<usize>> {
             .and_then(|gpu| gpu.running_compute_processes_count());
         !matches!(count, Ok(0) | Err(NotSupported | FailedToLoadSymbol(_)))
     };
-    Ok((0..topology.gpu_count())
+    (0..topology.gpu_count())
         .filter(|&index| topology.gpu(index).is_some_and(|gpu| gpu.withheld.is_none()))
         .filter(is_busy)
-        .collect())
+        .collect()
+}
+
+/// The real GPUs that a run on this machine has locked. It may not have a process on them yet.
+pub(crate) fn locked_gpus(topology: &Topology) -> Vec<usize> {
+    let is_locked = |&gpu: &usize| {
+        let address = Lock::address(&lock_name(topology, gpu));
+        address.and_then(|address| UnixDatagram::unbound()?.connect_addr(&address)).is_ok()
+    };
+    (0..topology.gpu_count()).filter(|_| !topology.is_simulated()).filter(is_locked).collect()
 }
 
 /// Locks the best free set for `request`, whose own `free` is ignored.
@@ -94,8 +103,9 @@ pub(super) fn claim(
     mut request: Request,
 ) -> Result<(Container, Vec<Lock>), JobError> {
     let cannot_lock = JobError::host("lock the GPUs");
-    let busy = gpus_with_processes(topology)
-        .map_err(JobError::host("ask NVML for the GPUs' processes"))?;
+    let nvml = (!topology.is_simulated()).then(Nvml::init).transpose();
+    let nvml = nvml.map_err(JobError::host("ask NVML for the GPUs' processes"))?;
+    let busy = nvml.map(|nvml| gpus_with_processes(&nvml, topology)).unwrap_or_default();
     let (solver, _turn) = (Solver::new(topology), await_turn().map_err(&cannot_lock)?);
     let locks = (0..topology.gpu_count()).map(|gpu| Lock::take(&lock_name(topology, gpu)));
     let mut locks: Vec<Option<Lock>> = locks.collect::<Result<_, _>>().map_err(&cannot_lock)?;

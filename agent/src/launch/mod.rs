@@ -7,18 +7,15 @@ mod notice;
 mod process;
 mod relay;
 mod remains;
+mod remote;
 mod seats;
 mod supervise;
 
 pub use capture::{LaunchError, run_ranks};
-pub use job::{Job, JobError, Venue};
+pub use job::{Job, JobError, Venue, request_for};
 pub use local::LocalGrant;
+pub(crate) use local::{gpus_with_processes, locked_gpus};
+pub(crate) use process::die_with_parent;
 pub use remains::guard;
+pub use remote::{RemoteFailure, run_remotely};
 pub use supervise::Ending;
-
-/// 128 random bits as text.
-fn random_token() -> std::io::Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(std::io::Error::other)?;
-    Ok(hex::encode(bytes))
-}

@@ -1,44 +1,51 @@
 //! Stops a job whose allocation has notice or has ended, since its GPUs are due to another.
 
 use std::io::{self, Write};
-use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
 
 use signal_hook::consts::SIGTERM;
-use tightknit_client::{Client, State};
+use tightknit_client::{Allocation, Client, State};
 
-const POLL_TIME: Duration = Duration::from_secs(1);
+const WAIT_TIME: Duration = Duration::from_secs(50);
+const PAUSE: Duration = Duration::from_millis(500);
 
 /// Watches until it is dropped, which must come before the job's own release.
 pub(super) struct NoticeWatch {
     is_on: Arc<Mutex<bool>>,
-    _wake_on_drop: mpsc::Sender<()>,
 }
 
 impl NoticeWatch {
     pub fn start(url: &str, id: &str) -> io::Result<Self> {
-        let (client, id) = (Client::new(url).map_err(io::Error::other)?, id.to_owned());
-        let (is_on, (sender, dropped)) = (Arc::new(Mutex::new(true)), mpsc::channel());
-        let watch = Self { is_on: Arc::clone(&is_on), _wake_on_drop: sender };
+        let (client, mut known) =
+            (Client::new(url).map_err(io::Error::other)?, Allocation::default());
+        let (is_on, tell) =
+            (Arc::new(Mutex::new(true)), |line: String| io::stderr().write_all(line.as_bytes()));
+        let watch = Self { is_on: Arc::clone(&is_on) };
+        known.id = id.into();
         thread::Builder::new().spawn(move || {
-            while dropped.recv_timeout(POLL_TIME) == Err(RecvTimeoutError::Timeout) {
+            while Arc::strong_count(&is_on) > 1 {
+                thread::sleep(PAUSE);
                 // An outage of the service is no reason to stop.
-                let Ok(allocation) = client.allocation(&id) else { continue };
-                if allocation.state == State::Granted && allocation.notice_seconds.is_none() {
-                    continue;
+                let Ok(now) = client.await_change(&known, WAIT_TIME) else { continue };
+                for fault in now.faults.iter().filter(|fault| !known.faults.contains(fault)) {
+                    let _ = tell(format!("warning: {fault}\n"));
                 }
-                let is_on = is_on.lock().unwrap_or_else(PoisonError::into_inner);
-                if *is_on {
-                    let _ = signal_hook::low_level::raise(SIGTERM);
-                    drop(is_on);
-                    let reason = allocation.reason.unwrap_or("it has been released".into());
-                    let line =
-                        format!("tightknit: stopping the job of allocation {id}: {reason}\n");
-                    let _ = io::stderr().write_all(line.as_bytes());
+                known = now;
+                if known.state != State::Granted || known.notice_seconds.is_some() {
+                    let reason = known.reason.as_deref().unwrap_or("it has been released");
+                    // The lock keeps the job from ending between the signal and its reason.
+                    let is_on = is_on.lock().unwrap_or_else(PoisonError::into_inner);
+                    if *is_on {
+                        let _ = signal_hook::low_level::raise(SIGTERM);
+                        let _ = tell(format!(
+                            "tightknit: stopping the job of allocation {}: {reason}\n",
+                            known.id
+                        ));
+                    }
+                    return;
                 }
-                return;
             }
         })?;
         Ok(watch)

@@ -31,29 +31,34 @@ pub(super) fn with_grant<'a>(
     INHERITED.iter().fold(command, |command, name| command.env_remove(name)).envs(variables)
 }
 
+/// Gives the process a session of its own, and has it killed when the thread that starts it ends.
+#[allow(unsafe_code)]
+pub(crate) fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &mut Command {
+    let parent = nix::unistd::getpid();
+    let prepare = move || {
+        nix::unistd::setsid()?;
+        // Running anywhere is better than not running.
+        let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
+        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        // The parent may have died before the signal was armed. An error would have nobody to
+        // go to, and the standard library would abort aloud.
+        if nix::unistd::getppid() != parent {
+            kill(nix::unistd::getpid(), Signal::SIGKILL)?;
+        }
+        Ok(())
+    };
+    // SAFETY: between fork and exec the closure only makes system calls and allocates nothing.
+    unsafe { command.pre_exec(prepare) }
+}
+
 /// Killed when it is dropped, and when the thread that started it ends.
 pub(super) struct Process {
     pub child: Child,
 }
 
 impl Process {
-    #[allow(unsafe_code)]
     pub fn start(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
-        let parent = nix::unistd::getpid();
-        let prepare = move || {
-            nix::unistd::setsid()?;
-            // Running anywhere is better than not running.
-            let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
-            nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
-            // The parent may have died before the signal was armed. An error would have nobody to
-            // go to, and the standard library would abort aloud.
-            if nix::unistd::getppid() != parent {
-                kill(nix::unistd::getpid(), Signal::SIGKILL)?;
-            }
-            Ok(())
-        };
-        // SAFETY: between fork and exec the closure only makes system calls and allocates nothing.
-        unsafe { command.pre_exec(prepare) }.spawn().map(|child| Self { child })
+        die_with_parent(command, cpus).spawn().map(|child| Self { child })
     }
 
     pub fn group(&self) -> i32 {

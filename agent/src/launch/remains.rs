@@ -47,11 +47,14 @@ impl Remains {
             std::thread::sleep(Duration::from_millis(10));
         }
         let Some((url, id)) = &self.allocation else { return Ok(()) };
-        match Client::new(url).and_then(|client| persist(|| client.release(id), give_up)) {
+        match Client::new(url)
+            .map(|client| client.with_retry_time(Duration::ZERO))
+            .and_then(|client| persist(|| client.release(id), give_up))
+        {
             Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
             outcome => outcome.map_err(|error| {
                 JobError::host("release the GPUs")(format!(
-                    "{error}; later, run `curl -X DELETE {url}/v1/allocations/{id}`"
+                    "{error}; later, run `tightknit release {id} --service {url}`"
                 ))
             }),
         }

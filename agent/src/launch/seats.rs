@@ -6,13 +6,34 @@ use std::net::{Ipv4Addr, TcpListener};
 
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
-use tightknit_client::{Container, env};
+use tightknit_client::{Container, Task, env};
 use tightknit_topology::Topology;
 
 pub(super) struct Seat {
+    pub rank: usize,
     pub gpu: usize,
     pub env: BTreeMap<String, String>,
     pub cpus: Option<CpuSet>,
+}
+
+/// Where rank 0 opens PyTorch's store.
+pub(super) struct Master {
+    address: String,
+    port: u16,
+}
+
+impl Master {
+    /// Rank 0 opens the port itself, so all that can be done is to find one that is free now.
+    pub fn local() -> io::Result<Self> {
+        let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
+        Ok(Self { address: Ipv4Addr::LOCALHOST.to_string(), port })
+    }
+
+    /// Every node works out the same port from the allocation's id, below those that Linux hands out.
+    pub fn of(task: &Task) -> Self {
+        let number = u64::from_str_radix(&task.allocation, 16).unwrap_or(0);
+        Self { address: task.first_address.clone(), port: 20_000 + (number % 10_000) as u16 }
+    }
 }
 
 /// The seats by rank, dealt into groups of `per_group`, each of which sees only its own GPUs.
@@ -24,22 +45,27 @@ pub(super) fn seats(
     per_group: usize,
     run_id: &str,
     topology: Option<&Topology>,
-) -> io::Result<Vec<Seat>> {
+    master: &Master,
+) -> Vec<Seat> {
     let items = |name: &str| Some(container.env.get(name)?.split(',').collect::<Vec<_>>());
     let ranks = items(env::RANKS).unwrap_or_default();
     let mut order = Vec::from_iter(0..container.gpus.len());
     order.sort_by_key(|&local| ranks.get(local).and_then(|rank| rank.parse::<usize>().ok()));
-    // Rank 0 opens it for PyTorch's store, so all that can be done is to find one that is free now.
-    let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
-    let (size, groups) = (order.len(), order.len().div_ceil(per_group));
+    let first_rank = ranks.iter().filter_map(|rank| rank.parse().ok()).min().unwrap_or(0);
+    let size = container
+        .env
+        .get(env::CLIQUE_SIZE)
+        .and_then(|size| size.parse().ok())
+        .unwrap_or(order.len());
+    let groups = usize::div_ceil(size, per_group);
 
-    let seat = |(rank, &local): (usize, &usize)| {
-        let (group, mut env) = (rank / per_group, container.env.clone());
+    let seat = |(place, &local): (usize, &usize)| {
+        let (rank, mut env) = (first_rank + place, container.env.clone());
         for &name in env::BY_LOCAL_INDEX {
             let Some(items) = items(name) else { continue };
             let own = order
                 .iter()
-                .skip(group * per_group)
+                .skip(place / per_group * per_group)
                 .take(per_group)
                 .filter_map(|&local| items.get(local).copied());
             env.insert(name.into(), own.collect::<Vec<_>>().join(","));
@@ -49,18 +75,18 @@ pub(super) fn seats(
             (env::WORLD_SIZE, size),
             (env::LOCAL_RANK, rank % per_group),
             ("LOCAL_WORLD_SIZE", per_group),
-            ("GROUP_RANK", group),
+            ("GROUP_RANK", rank / per_group),
             ("GROUP_WORLD_SIZE", groups),
             ("ROLE_RANK", rank),
             ("ROLE_WORLD_SIZE", size),
-            ("MASTER_PORT", port.into()),
+            ("MASTER_PORT", master.port.into()),
             ("TORCHELASTIC_RESTART_COUNT", 0),
             ("TORCHELASTIC_MAX_RESTARTS", 0),
         ];
         let texts = [
-            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_ADDR", master.address.as_str()),
             ("ROLE_NAME", "default"),
-            ("TORCHELASTIC_RUN_ID", run_id),
+            ("TORCHELASTIC_RUN_ID", container.env.get(env::CLIQUE).map_or(run_id, String::as_str)),
         ];
         // As under torchrun: output comes as it is printed, and ranks do not each start a thread a core.
         let defaults = [("PYTHONUNBUFFERED", true), ("OMP_NUM_THREADS", size > 1)];
@@ -75,9 +101,9 @@ pub(super) fn seats(
                 .map(|(name, text)| (name.into(), text.into())),
         );
         let gpu = container.gpus[local];
-        Seat { gpu, env, cpus: topology.and_then(|topology| near_cpus(topology, gpu)) }
+        Seat { rank, gpu, env, cpus: topology.and_then(|topology| near_cpus(topology, gpu)) }
     };
-    Ok(order.iter().enumerate().map(seat).collect())
+    order.iter().enumerate().map(seat).collect()
 }
 
 /// The processors near a GPU that this process may use, if there are any.

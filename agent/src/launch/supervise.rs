@@ -106,12 +106,17 @@ impl Inbox {
 
 /// Returns when all ranks have ended, or have had their `grace`. `ranks` has each one's GPU.
 pub(super) fn supervise(
+    first_rank: usize,
     ranks: &[(usize, Process)],
     inbox: &mut Inbox,
     grace: Option<Duration>,
 ) -> io::Result<Ending> {
     let send = |signal| ranks.iter().for_each(|(_, process)| process.signal(signal));
-    let failed = |rank: usize, status| Ending::Failed { rank, gpu: ranks[rank].0, status };
+    let failed = |rank: usize, status| Ending::Failed {
+        rank: first_rank + rank,
+        gpu: ranks[rank].0,
+        status,
+    };
     let (mut first_failure, mut lost, mut last_interrupt, mut kill_at) =
         (None, None, None::<Instant>, None);
     loop {
@@ -138,7 +143,11 @@ pub(super) fn supervise(
             .min_by_key(|(_, status)| status.signal().is_none());
         first_failure =
             first_failure.or(earliest.map(|(rank, status)| (now, failed(rank, status))));
-        lost = inbox.lost_rank().filter(|&rank| rank < ranks.len()).or(lost);
+        lost = inbox
+            .lost_rank()
+            .and_then(|rank| rank.checked_sub(first_rank))
+            .filter(|&rank| rank < ranks.len())
+            .or(lost);
         if let Some((since, ending)) = first_failure.as_mut().filter(|_| kill_at.is_none()) {
             *ending = lost.and_then(failure).map_or(*ending, |(rank, status)| failed(rank, status));
             let is_leaving = lost.is_some_and(|rank| statuses[rank].is_none());

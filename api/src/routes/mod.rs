@@ -1,66 +1,116 @@
-//! The REST routes. Each translates a request, calls the writer, and translates back.
+//! The REST routes. Each checks its caller, translates the request, calls the writer, and translates back.
 
+mod agents;
 mod allocations;
+mod audit;
 mod body;
 mod cliques;
+mod events;
+mod launches;
 mod nodes;
+mod openapi;
+mod operations;
 mod page;
 mod settings;
+mod wait;
 
-use std::sync::Arc;
+use std::ops::Deref;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use axum::Router;
-use axum::extract::Path;
-use axum::extract::rejection::PathRejection;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query};
 use axum::http::{Method, StatusCode};
-use axum::routing::{get, post};
+use tokio::sync::watch;
+use utoipa_axum::router::OpenApiRouter;
+use utoipa_axum::routes;
 
+use crate::auth::OriginGuard;
+use crate::http::{self, Credentials};
+use crate::metrics::Metrics;
 use crate::problem::Problem;
+use crate::store::Lead;
 use crate::writer::Writer;
 
 /// The name or id in a path. Its rejection is kept so that it can be answered as a problem.
 type Name = Result<Path<String>, PathRejection>;
+type Parameters<T> = Result<Query<T>, QueryRejection>;
 
 #[derive(Clone)]
-pub(crate) struct App {
+pub(crate) struct App(Arc<Shared>);
+
+pub(crate) struct Shared {
     pub writer: Writer,
     /// Where ranks reach this service.
-    pub url: Arc<str>,
+    pub url: String,
+    pub lead: watch::Receiver<Lead>,
+    pub credentials: RwLock<Arc<Credentials>>,
+    pub origin_guard: Option<OriginGuard>,
+    pub metrics: Arc<Metrics>,
+    pub stopping: watch::Receiver<bool>,
+}
+
+impl Deref for App {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        &self.0
+    }
+}
+
+impl App {
+    pub fn new(shared: Shared) -> Self {
+        Self(Arc::new(shared))
+    }
+
+    pub fn credentials(&self) -> Arc<Credentials> {
+        Arc::clone(&self.credentials.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub fn set_credentials(&self, credentials: Credentials) {
+        *self.credentials.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(credentials);
+    }
+
+    /// Completes once the service is told to stop.
+    pub async fn stopping(&self) {
+        let _ = self.stopping.clone().wait_for(|&is_stopping| is_stopping).await;
+    }
 }
 
 pub(crate) fn router(app: App) -> Router {
-    Router::new()
-        .route("/healthz", get(health))
-        .route("/v1/nodes", get(nodes::list))
-        .route(
-            "/v1/nodes/{name}",
-            get(nodes::show).put(nodes::register).patch(nodes::change).delete(nodes::remove),
-        )
-        .route("/v1/queues", get(settings::show_queues).put(settings::set_queues))
-        .route(
-            "/v1/domains",
-            get(settings::show_domains).put(settings::set_domains).delete(settings::remove_domains),
-        )
-        .route("/v1/allocations", post(allocations::create).get(allocations::list))
-        .route("/v1/allocations/{id}", get(allocations::show).delete(allocations::release))
-        .route("/v1/allocations/{id}/explain", get(allocations::explain))
-        .route("/v1/allocations/{id}/renew", post(allocations::renew))
-        .route("/v1/cliques/{name}/join", post(cliques::join))
+    let (router, document) = OpenApiRouter::new()
+        .routes(routes!(operations::health))
+        .routes(routes!(operations::readiness))
+        .routes(routes!(operations::metrics))
+        .routes(routes!(operations::backup))
+        .routes(routes!(openapi::show))
+        .routes(routes!(nodes::list))
+        .routes(routes!(nodes::show, nodes::register, nodes::change, nodes::remove))
+        .routes(routes!(agents::report))
+        .routes(routes!(agents::work))
+        .routes(routes!(agents::offer_output))
+        .routes(routes!(settings::show_queues, settings::set_queues))
+        .routes(routes!(settings::show_domains, settings::set_domains, settings::remove_domains))
+        .routes(routes!(allocations::create, allocations::list))
+        .routes(routes!(allocations::show, allocations::release))
+        .routes(routes!(allocations::explain))
+        .routes(routes!(allocations::renew))
+        .routes(routes!(launches::start, launches::stop))
+        .routes(routes!(launches::read_output))
+        .routes(routes!(cliques::join))
+        .routes(routes!(events::list))
+        .routes(routes!(audit::list))
+        .split_for_parts();
+    openapi::publish(document);
+    router
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
+        .layer(axum::middleware::from_fn_with_state(app.clone(), http::front))
         .with_state(app)
 }
 
-async fn health() -> &'static str {
-    "ok\n"
-}
-
 async fn no_such_route() -> Problem {
-    Problem::new(
-        StatusCode::NOT_FOUND,
-        "not_found",
-        "no such route; try /v1/allocations, /v1/nodes or /v1/queues",
-    )
+    Problem::new(StatusCode::NOT_FOUND, "not_found", "no such route; /openapi.json lists them")
 }
 
 async fn wrong_method(method: Method) -> Problem {

@@ -5,7 +5,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
-use tightknit_client::{Node, NodeChange, NodePage, NodeState, RegisteredNode};
+use tightknit_client::{Fault, Node, NodeChange, NodePage, NodeState, RegisteredNode};
 use tightknit_scheduler::cluster::{
     Admission, Command, NodeName, NodeSettings, NodeStatus, Refusal,
 };
@@ -13,17 +13,25 @@ use tightknit_topology::Reading;
 
 use super::page::{self, PageQuery};
 use super::{App, Name, body};
+use crate::auth::Caller;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
 
 const DEFAULT_GRACE_SECONDS: u32 = 60;
 
+/// Adds a node, or replaces its topology
+#[utoipa::path(put, path = "/v1/nodes/{name}", params(("name" = String, Path)),
+    request_body(content = String, content_type = "text/plain", description = "Any topology that `tightknit topo` reads"),
+    responses((status = 201, description = "Added", body = RegisteredNode),
+        (status = 200, description = "Replaced", body = RegisteredNode)))]
 pub(super) async fn register(
     State(app): State<App>,
+    caller: Caller,
     name: Name,
     body: Body,
 ) -> Result<(StatusCode, Json<RegisteredNode>), Problem> {
     let name = NodeName::new(&name?)?;
+    caller.may_speak_for(&name)?;
     let Reading { topology, warnings, .. } = body::file(body, tightknit_topology::parse).await?;
 
     let mut node = RegisteredNode::default();
@@ -39,21 +47,42 @@ pub(super) async fn register(
     Ok((app.writer.call(register).await?, Json(node)))
 }
 
-pub(super) async fn remove(State(app): State<App>, name: Name) -> Result<StatusCode, Problem> {
+/// Removes a node on which nothing is allocated
+#[utoipa::path(delete, path = "/v1/nodes/{name}", params(("name" = String, Path)),
+    responses((status = 204, description = "Removed")))]
+pub(super) async fn remove(
+    State(app): State<App>,
+    caller: Caller,
+    name: Name,
+) -> Result<StatusCode, Problem> {
+    caller.may_administer()?;
     let name = NodeName::new(&name?)?;
     app.writer.call(move |ledger| Ok(ledger.execute(Command::Remove(name))?)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub(super) async fn show(State(app): State<App>, name: Name) -> Result<Json<Node>, Problem> {
+/// A node
+#[utoipa::path(get, path = "/v1/nodes/{name}", params(("name" = String, Path)),
+    responses((status = 200, description = "As it stands", body = Node)))]
+pub(super) async fn show(
+    State(app): State<App>,
+    caller: Caller,
+    name: Name,
+) -> Result<Json<Node>, Problem> {
     let name = NodeName::new(&name?)?;
+    caller.may_speak_for(&name).or_else(|_| caller.may_read())?;
     app.writer.call(move |ledger| Ok(view(status(ledger, &name)?))).await.map(Json)
 }
 
+/// The nodes, in order of name
+#[utoipa::path(get, path = "/v1/nodes", params(page::Fields),
+    responses((status = 200, description = "One page", body = NodePage)))]
 pub(super) async fn list(
     State(app): State<App>,
+    caller: Caller,
     query: PageQuery,
 ) -> Result<Json<NodePage>, Problem> {
+    caller.may_read()?;
     let (first, limit) = page::bounds(query, |cursor| NodeName::new(cursor).ok())?;
     let page = move |ledger: &mut Ledger| {
         let (mut nodes, mut page) =
@@ -65,15 +94,23 @@ pub(super) async fn list(
     app.writer.call(page).await.map(Json)
 }
 
+/// Labels, cordons, drains, opens or confirms a node
+#[utoipa::path(patch, path = "/v1/nodes/{name}", params(("name" = String, Path)), request_body = NodeChange,
+    responses((status = 200, description = "As it now stands", body = Node)))]
 pub(super) async fn change(
     State(app): State<App>,
+    caller: Caller,
     name: Name,
     body: Body,
 ) -> Result<Json<Node>, Problem> {
-    let (name, change) = (NodeName::new(&name?)?, body::json(body).await?);
+    caller.may_administer()?;
+    let (name, change): (_, NodeChange) = (NodeName::new(&name?)?, body::json(body).await?);
     let change = move |ledger: &mut Ledger| {
+        let confirm = change.confirm.then(|| Command::Confirm(name.clone()));
+        let confirm = change.forget_agent.then(|| Command::ForgetAgent(name.clone())).or(confirm);
         let settings = changed(status(ledger, &name)?.settings.clone(), change)?;
         ledger.execute(Command::Configure(name.clone(), settings))?;
+        confirm.into_iter().try_for_each(|command| ledger.execute(command))?;
         Ok(view(status(ledger, &name)?))
     };
     app.writer.call(change).await.map(Json)
@@ -109,7 +146,7 @@ fn changed(mut settings: NodeSettings, change: NodeChange) -> Result<NodeSetting
 }
 
 fn view(status: NodeStatus) -> Node {
-    let NodeStatus { topology, settings, .. } = status;
+    let NodeStatus { topology, settings, health, .. } = status;
     let mut node = Node::default();
     node.name = status.name.to_string();
     node.state = match settings.admission {
@@ -126,6 +163,12 @@ fn view(status: NodeStatus) -> Node {
     (node.free, node.reserved) = (status.free.iter().collect(), status.reserved.iter().collect());
     node.allocations =
         status.holders.iter().map(|(id, gpus)| (id.to_string(), gpus.iter().collect())).collect();
+    node.agent =
+        health.agent.as_ref().map(|_| if health.silent { "silent" } else { "reporting" }.into());
+    node.launcher = health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some());
+    node.faults = health.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
+    (node.unconfirmed, node.busy) = (health.unconfirmed, health.busy.iter().collect());
+    node.held_back = health.held_back.keys().copied().collect();
     node.domains = status.domains.iter().map(ToString::to_string).collect();
     node
 }

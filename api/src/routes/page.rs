@@ -1,7 +1,7 @@
 //! The query of a list.
 
 use axum::extract::Query;
-use axum::extract::rejection::QueryRejection;
+
 use serde::Deserialize;
 
 use crate::problem::Problem;
@@ -9,14 +9,18 @@ use crate::problem::Problem;
 const DEFAULT_ITEMS: usize = 100;
 const MAX_ITEMS: usize = 1000;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Fields {
+    /// The `next` of the page before.
     cursor: Option<String>,
+    /// The most items in the page; 100 if left out.
+    #[param(minimum = 1, maximum = 1000)]
     limit: Option<usize>,
 }
 
-pub(super) type PageQuery = Result<Query<Fields>, QueryRejection>;
+pub(super) type PageQuery = super::Parameters<Fields>;
 
 /// Where the page starts, and how many items it has at most.
 pub(super) fn bounds<T>(

@@ -2,10 +2,16 @@
 //!
 //! Every later version must read this. `format-1.json` beside this file pins it down.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use tightknit_client::{Event, Launch};
 use tightknit_collectives::Generation;
-use tightknit_scheduler::cluster::{Allocation, AllocationId, NodeName, NodeSettings, Queues};
+use tightknit_scheduler::cluster::{
+    Allocation, AllocationId, Health, NodeName, NodeSettings, Queues,
+};
 use tightknit_topology::{Domains, Topology};
 
 use super::{Entries, StoreError};
@@ -14,6 +20,9 @@ const FORMAT: u32 = 1;
 const FORMAT_KEY: &str = "format";
 const NODE: &str = "node";
 const NODE_SETTINGS: &str = "node-settings";
+const NODE_HEALTH: &str = "node-health";
+const LAUNCH: &str = "launch";
+const JOURNAL: &str = "journal";
 const QUEUES_KEY: &str = "settings/queues";
 const DOMAINS_KEY: &str = "settings/domains";
 const ALLOCATION: &str = "allocation";
@@ -31,7 +40,8 @@ pub(crate) struct Change {
 pub(crate) struct AllocationRecord {
     pub allocation: Allocation,
     pub secret: String,
-    pub idempotency_key: Option<String>,
+    /// A user's own keys begin with their name and a line break.
+    pub idempotency_key: Option<Arc<str>>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -40,17 +50,54 @@ pub(crate) struct NamedCliqueRecord {
     pub latest: Generation,
 }
 
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LaunchRecord {
+    pub launch: Launch,
+    pub owner: Option<String>,
+    /// The agent of each node that is to start it.
+    pub instances: BTreeMap<NodeName, String>,
+    pub first_address: String,
+    pub stop: bool,
+}
+
+/// The events of one commit. They stay JSON, since few are ever read.
+#[derive(Clone)]
+pub(crate) struct Segment {
+    pub first: u64,
+    pub last: u64,
+    pub json: Arc<[u8]>,
+}
+
+impl Segment {
+    /// `None` if there are no events.
+    pub fn of(events: &[Event]) -> Option<Self> {
+        Some(Self {
+            first: events.first()?.id,
+            last: events.last()?.id,
+            json: encode(&events).into(),
+        })
+    }
+
+    fn key(&self) -> String {
+        format!("{JOURNAL}/{:020}-{}", self.first, self.last)
+    }
+}
+
+fn encode(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("records have only keys that JSON takes")
+}
+
 impl Change {
     pub fn format() -> Self {
         Self::put(FORMAT_KEY.into(), &FORMAT)
     }
 
-    pub fn node(name: &NodeName, topology: &Topology) -> Self {
-        Self::put(format!("{NODE}/{name}"), topology)
+    pub fn node(name: &NodeName, topology: Option<&Topology>) -> Self {
+        Self::put_or_remove(format!("{NODE}/{name}"), topology)
     }
 
-    pub fn node_removed(name: &NodeName) -> Self {
-        Self { key: format!("{NODE}/{name}"), value: None }
+    pub fn node_health(name: &NodeName, health: Option<&Health>) -> Self {
+        Self::put_or_remove(format!("{NODE_HEALTH}/{name}"), health)
     }
 
     pub fn node_settings(name: &NodeName, settings: Option<&NodeSettings>) -> Self {
@@ -65,12 +112,20 @@ impl Change {
         Self::put_or_remove(DOMAINS_KEY.into(), domains)
     }
 
-    pub fn allocation(record: &AllocationRecord) -> Self {
-        Self::put(format!("{ALLOCATION}/{}", record.allocation.id), record)
+    pub fn allocation(id: &AllocationId, record: Option<&AllocationRecord>) -> Self {
+        Self::put_or_remove(format!("{ALLOCATION}/{id}"), record)
     }
 
-    pub fn allocation_removed(id: &AllocationId) -> Self {
-        Self { key: format!("{ALLOCATION}/{id}"), value: None }
+    pub fn launch(id: &AllocationId, record: Option<&LaunchRecord>) -> Self {
+        Self::put_or_remove(format!("{LAUNCH}/{id}"), record)
+    }
+
+    pub fn segment(segment: &Segment) -> Self {
+        Self { key: segment.key(), value: Some(segment.json.to_vec()) }
+    }
+
+    pub fn segment_removed(segment: &Segment) -> Self {
+        Self { key: segment.key(), value: None }
     }
 
     pub fn clique(id: &AllocationId, latest: &Generation) -> Self {
@@ -97,7 +152,7 @@ impl Change {
     }
 
     fn put(key: String, value: &impl Serialize) -> Self {
-        Self { key, value: Some(serde_json::to_vec(value).expect("records have only string keys")) }
+        Self { key, value: Some(encode(value)) }
     }
 }
 
@@ -106,6 +161,9 @@ impl Change {
 pub(crate) struct Snapshot {
     pub nodes: Vec<(NodeName, Topology)>,
     pub node_settings: Vec<(NodeName, NodeSettings)>,
+    pub node_health: Vec<(NodeName, Health)>,
+    pub launches: Vec<(AllocationId, LaunchRecord)>,
+    pub journal: Vec<Segment>,
     pub queues: Option<Queues>,
     pub domains: Option<Domains>,
     pub allocations: Vec<AllocationRecord>,
@@ -123,7 +181,8 @@ impl Snapshot {
             return Err(StoreError::NewerFormat { found, supported: FORMAT });
         }
         let mut snapshot = Self::default();
-        for (key, value) in entries.iter().filter(|(key, _)| key != FORMAT_KEY) {
+        for (key, value) in entries.into_iter().filter(|(key, _)| key != FORMAT_KEY) {
+            let (key, value) = (&key, &value);
             let unknown = || StoreError::Damaged(format!("it has the unknown key {key:?}"));
             match key.split_once('/').ok_or_else(unknown)? {
                 (NODE, name) => snapshot
@@ -132,6 +191,17 @@ impl Snapshot {
                 (NODE_SETTINGS, name) => snapshot
                     .node_settings
                     .push((NodeName::new(name).map_err(|_| unknown())?, decode(key, value)?)),
+                (NODE_HEALTH, name) => snapshot
+                    .node_health
+                    .push((NodeName::new(name).map_err(|_| unknown())?, decode(key, value)?)),
+                (LAUNCH, id) => snapshot.launches.push((id.to_owned().into(), decode(key, value)?)),
+                (JOURNAL, ids) => {
+                    let ids = ids
+                        .split_once('-')
+                        .and_then(|(first, last)| first.parse().ok().zip(last.parse().ok()));
+                    let (first, last) = ids.ok_or_else(unknown)?;
+                    snapshot.journal.push(Segment { first, last, json: value.as_slice().into() });
+                }
                 _ if key == QUEUES_KEY => snapshot.queues = Some(decode(key, value)?),
                 _ if key == DOMAINS_KEY => snapshot.domains = Some(decode(key, value)?),
                 (ALLOCATION, _) => snapshot.allocations.push(decode(key, value)?),
@@ -169,23 +239,36 @@ mod tests {
     #[test]
     fn format_1_reads_whole_and_is_written_unchanged() {
         let snapshot = decoded(fixture()).unwrap();
-        let changes = (snapshot.nodes.iter().map(|(name, topology)| Change::node(name, topology)))
-            .chain(snapshot.allocations.iter().map(Change::allocation))
-            .chain(snapshot.cliques.iter().map(|(id, latest)| Change::clique(id, latest)))
-            .chain(
-                snapshot
-                    .named_cliques
-                    .iter()
-                    .map(|(name, record)| Change::named_clique(name, record)),
-            )
-            .chain(
-                snapshot
-                    .node_settings
-                    .iter()
-                    .map(|(name, settings)| Change::node_settings(name, Some(settings))),
-            )
-            .chain(snapshot.queues.iter().map(Change::queues))
-            .chain([Change::domains(snapshot.domains.as_ref()), Change::format()]);
+        let changes = (snapshot
+            .nodes
+            .iter()
+            .map(|(name, topology)| Change::node(name, Some(topology))))
+        .chain(
+            snapshot
+                .allocations
+                .iter()
+                .map(|record| Change::allocation(&record.allocation.id, Some(record))),
+        )
+        .chain(
+            snapshot
+                .node_health
+                .iter()
+                .map(|(name, health)| Change::node_health(name, Some(health))),
+        )
+        .chain(snapshot.launches.iter().map(|(id, record)| Change::launch(id, Some(record))))
+        .chain(snapshot.journal.iter().map(Change::segment))
+        .chain(snapshot.cliques.iter().map(|(id, latest)| Change::clique(id, latest)))
+        .chain(
+            snapshot.named_cliques.iter().map(|(name, record)| Change::named_clique(name, record)),
+        )
+        .chain(
+            snapshot
+                .node_settings
+                .iter()
+                .map(|(name, settings)| Change::node_settings(name, Some(settings))),
+        )
+        .chain(snapshot.queues.iter().map(Change::queues))
+        .chain([Change::domains(snapshot.domains.as_ref()), Change::format()]);
         let written: Map<_, _> = changes
             .map(|change| (change.key, serde_json::from_slice(&change.value.unwrap()).unwrap()))
             .collect();

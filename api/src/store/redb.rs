@@ -3,11 +3,14 @@ use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::ErrorKind;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use redb::backends::InMemoryBackend;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
 
-use super::{Change, Entries, Store, StoreError};
+use tokio::sync::watch;
+
+use super::{Change, Entries, Lead, Store, StoreError};
 
 const FILE_NAME: &str = "tightknit.redb";
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
@@ -49,6 +52,18 @@ impl Redb {
         Ok(Self { database: None, place: Some((path, lock)) })
     }
 
+    /// Opens a new store in `folder`, and keeps the old file under another name.
+    pub fn open_afresh(folder: &Path) -> Result<Self, StoreError> {
+        let (store, path) = (Self::open(Some(folder))?, folder.join(FILE_NAME));
+        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        fs::hard_link(&path, path.with_extension(format!("damaged-{seconds}")))
+            .map_err(|error| io_failure(path.display(), error))?;
+        create(&path)
+            .and_then(|()| Ok(File::open(folder)?.sync_all()?))
+            .map_err(|error| failure(path.display(), error))?;
+        Ok(store)
+    }
+
     fn with_database<T>(
         &mut self,
         work: impl FnOnce(&Database) -> Result<T, redb::Error>,
@@ -86,7 +101,16 @@ impl Store for Redb {
     }
 
     fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError> {
-        self.with_database(|database| write(database, batch))
+        if batch.is_empty() {
+            Ok(())
+        } else {
+            self.with_database(|database| write(database, batch))
+        }
+    }
+
+    /// The lock on the folder keeps every other process out.
+    fn lead(&self) -> watch::Receiver<Lead> {
+        watch::channel(Lead::Own(0)).1
     }
 }
 

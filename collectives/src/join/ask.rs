@@ -76,10 +76,15 @@ fn ask(venue: &Venue, request: &JoinRequest, patience: Duration) -> Result<JoinR
     let Venue::Service { client, clique } = venue else {
         return root::ask(venue, request, patience);
     };
-    client.clone().with_timeout(patience).join(clique, request).map_err(|error| match error {
-        CallError::Refused(problem) if problem.status != 429 && problem.status < 500 => {
-            Error::Refused { code: problem.code, reason: problem.detail }
-        }
-        other => Error::Service(other),
-    })
+    client
+        .clone()
+        .with_timeout(patience)
+        .with_retry_time(Duration::ZERO)
+        .join(clique, request)
+        .map_err(|error| match error {
+            CallError::Refused(problem) if problem.status != 429 && problem.status < 500 => {
+                Error::Refused { code: problem.code, reason: problem.detail }
+            }
+            other => Error::Service(other),
+        })
 }

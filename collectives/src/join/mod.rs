@@ -74,11 +74,8 @@ fn nccl_id(options: &JoinOptions) -> Result<Option<NcclId>, Error> {
     nccl.map(Nccl::unique_id).transpose()
 }
 
-/// 128 random bits as text.
 fn random_token() -> Result<String, Error> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(Error::host("get random bytes"))?;
-    Ok(hex::encode(bytes))
+    tightknit_client::shared::random_token().map_err(Error::host("get random bytes"))
 }
 
 /// The time until `deadline`, but never none, which a socket would take for no limit.

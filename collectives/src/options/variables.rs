@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tightknit_client::{Client, env};
+use tightknit_client::{Access, Client, env};
 
 use super::{DEFAULT_TIMEOUT, JoinOptions, MAX_TIMEOUT, Venue};
 use crate::Error;
@@ -22,11 +22,14 @@ impl JoinOptions {
         let venue = match variables.optional(env::ROOT, "`host:port` or `@name`", Venue::root)? {
             Some(root) => root,
             None => Venue::Service {
-                client: variables.required(
-                    env::URL,
-                    "a URL like http://127.0.0.1:7450",
-                    |url| Client::new(url).ok(),
-                )?,
+                client: {
+                    let is_url = |url: &str| Client::with_access(url, Access::default()).ok();
+                    let url = variables
+                        .required(env::URL, "a URL like http://127.0.0.1:7450", is_url)?
+                        .url();
+                    Client::with_access(&url, Access::from_variables(&lookup))
+                        .map_err(|error| Error::Argument(error.to_string()))?
+                },
                 clique: variables.text(env::CLIQUE)?,
             },
         };

@@ -87,8 +87,8 @@ impl Cluster {
     ) -> Result<Vec<Event>, Refusal> {
         let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
         let Report { agent, faults, busy, endings } = report;
-        let mut texts = faults.values().chain([&agent.instance]).chain(&agent.launch_address);
-        texts.try_for_each(|text| check_text("each text of a report", text))?;
+        (faults.values().chain([&agent.instance]).chain(&agent.launch_address))
+            .try_for_each(|text| check_text("each text of a report", text))?;
         let count = node.topology.gpu_count();
         if let Some(gpu) = faults.keys().copied().chain(busy.iter()).find(|&gpu| gpu >= count) {
             return Err(Refusal::Invalid(format!(

@@ -1,8 +1,6 @@
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tightknit_client::{
     Allocation, AllocationRequest, Client, Conditions, Level, Policy, Require, State,
 };
@@ -12,7 +10,8 @@ use crate::failure::Failure;
 use crate::output;
 use crate::service::{self, Remote};
 
-const POLL_TIME: Duration = Duration::from_millis(250);
+/// A signal is noticed between two long polls.
+const POLL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -33,7 +32,7 @@ pub struct Args {
     /// The queue [default: default]
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
-    /// Whose it is [default: $USER]
+    /// Whose it is [default: the token's name, or else $USER]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Within a queue, a higher priority is served first [default: 0]
@@ -84,7 +83,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let allocation = match args.until_granted {
         _ if args.dry_run => client.dry_run(&request)?,
         Some(seconds) => {
-            let is_interrupted = catch_signals()?;
+            let is_interrupted = crate::commands::catch_ending_signals()?;
             until_granted(
                 &client,
                 client.allocate(&request, args.key.as_deref())?,
@@ -171,14 +170,6 @@ fn add(conditions: &mut Conditions, word: &str) -> Result<(), &'static str> {
     if was_set { Err("a condition of this kind is given already; keep one") } else { Ok(()) }
 }
 
-fn catch_signals() -> Result<Arc<AtomicBool>, Failure> {
-    let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
-        signal_hook::flag::register(signal, Arc::clone(&flag)).map_err(Failure::failed)?;
-    }
-    Ok(flag)
-}
-
 /// A request that is given up is released, so that it is never granted to nobody.
 fn until_granted(
     client: &Client,
@@ -205,9 +196,9 @@ fn until_granted(
                 reason.unwrap_or_default()
             )));
         }
-        std::thread::sleep(POLL_TIME);
         // A service that restarts keeps the line.
-        allocation = client.allocation(&allocation.id).unwrap_or(allocation);
+        let changed = client.await_change(&allocation, POLL_TIME);
+        allocation = changed.inspect_err(|_| std::thread::sleep(POLL_TIME)).unwrap_or(allocation);
     }
     Ok(allocation)
 }

@@ -69,6 +69,6 @@ fn row(allocation: &Allocation) -> [String; 10] {
         text::place(allocation),
         number(allocation.cost),
         number(allocation.ideal_cost),
-        allocation.reason.clone().unwrap_or_default(),
+        Vec::from_iter(allocation.reason.iter().chain(&allocation.faults).cloned()).join("; "),
     ]
 }

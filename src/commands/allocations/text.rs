@@ -48,6 +48,7 @@ fn facts(allocation: &Allocation) -> String {
     let reasons = [
         ("In line", allocation.position.map(|position| format!("number {position}"))),
         ("Reason", allocation.reason.clone()),
+        ("Faults", Some(allocation.faults.join("; ")).filter(|faults| !faults.is_empty())),
         ("Why here", allocation.explanation.clone()),
         ("Runner-up", allocation.runner_up.as_ref().map(runner_up)),
     ];

@@ -52,8 +52,8 @@ pub fn on_ranks(
 ) -> Result<Report, Failure> {
     let arguments = Vec::from_iter(arguments);
     let command = || {
-        let mut command = super::this_program();
-        command.args(["bench", "--as-rank"]).args(&arguments);
+        let mut command = super::this_program("bench");
+        command.arg("--as-rank").args(&arguments);
         command
     };
     let outputs =

@@ -107,12 +107,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
         args.policies.is_empty() || args.policies.iter().any(|name| name == rule.name())
     };
     let rules = Vec::from_iter(Rule::ALL.iter().copied().filter(is_wanted));
-    let report = Report::new(
-        &fleet,
-        &jobs,
-        args.hold_out_seconds,
-        run_all(&simulation, &rules, jobs.count()),
-    );
+    let report =
+        Report::new(&fleet, &jobs, &simulation, run_all(&simulation, &rules, jobs.count()));
     if let Some(path) = &args.html {
         std::fs::write(path, html::page(&report)?).map_err(|error| cannot_write(path, error))?;
     }

@@ -1,6 +1,12 @@
-//! The service's state in memory: the scheduler's core, plus secrets, keys and cliques.
+//! The service's state in memory: the scheduler's core, and what only the service knows.
 //!
 //! Every change also queues its record, which the writer commits before anyone hears of it.
+
+mod cliques;
+mod journal;
+mod launches;
+mod record;
+mod watchers;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -9,35 +15,54 @@ use std::time::Duration;
 use tightknit_client::JoinRequest;
 use tightknit_collectives::Rendezvous;
 use tightknit_scheduler::cluster::{
-    Allocation, AllocationId, Cluster, Command, Demand, Event, Refusal, State,
+    Allocation, AllocationId, Cluster, Command, Demand, Event, Queues, Refusal, State,
 };
-use tightknit_topology::Weights;
+use tightknit_topology::{Domains, Weights};
 
-use crate::cliques::{Cliques, Joined};
 use crate::grant;
+use crate::http::Context;
+use crate::metrics::Metrics;
 use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, Snapshot, StoreError};
+use cliques::{Cliques, Joined};
+use journal::Journal;
+pub(crate) use journal::{events_in, tenure};
+use launches::Launches;
+pub(crate) use watchers::Topic;
+use watchers::Watchers;
 
 pub(crate) struct Ledger {
     pub cluster: Cluster,
     credentials: HashMap<AllocationId, Credentials>,
-    by_idempotency_key: HashMap<String, AllocationId>,
+    by_idempotency_key: HashMap<Arc<str>, AllocationId>,
     cliques: Cliques,
+    launches: Launches,
+    pub journal: Journal,
+    pub watchers: Watchers,
     uncommitted: Vec<Change>,
-    /// The time at which the current call is decided.
+    metrics: Arc<Metrics>,
+    /// The time at which the current call is decided, and the request that it is for.
     pub now: Duration,
+    pub context: Context,
 }
 
-#[derive(Clone)]
 pub(crate) struct Credentials {
     pub secret: String,
-    pub idempotency_key: Option<String>,
+    pub idempotency_key: Option<Arc<str>>,
+}
+
+/// What replaces the stored settings.
+pub(crate) struct Settings {
+    pub queues: Option<Queues>,
+    pub domains: Option<Domains>,
 }
 
 impl Ledger {
     pub fn recover(
         snapshot: Snapshot,
         weights: Option<Weights>,
+        journal_bytes: usize,
+        metrics: Arc<Metrics>,
         now: Duration,
     ) -> Result<Self, StoreError> {
         let mut ledger = Self {
@@ -45,13 +70,15 @@ impl Ledger {
             credentials: HashMap::new(),
             by_idempotency_key: HashMap::new(),
             cliques: Cliques::default(),
+            launches: Launches::recover(snapshot.launches),
+            journal: Journal::recover(snapshot.journal, journal_bytes),
+            watchers: Watchers::default(),
             uncommitted: Vec::new(),
+            metrics,
             now,
+            context: Context::default(),
         };
-        let settings = snapshot
-            .queues
-            .map(|queues| Event::Queues(Arc::new(queues)))
-            .into_iter()
+        let settings = (snapshot.queues.into_iter().map(|queues| Event::Queues(Arc::new(queues))))
             .chain([Event::Domains(snapshot.domains.map(Arc::new))])
             .chain(
                 snapshot
@@ -64,6 +91,9 @@ impl Ledger {
                     .node_settings
                     .into_iter()
                     .map(|(name, settings)| Event::NodeSettings(name, settings)),
+            )
+            .chain(
+                snapshot.node_health.into_iter().map(|(name, health)| Event::Health(name, health)),
             );
         settings.for_each(|event| ledger.cluster.apply(event));
         for AllocationRecord { allocation, secret, idempotency_key } in snapshot.allocations {
@@ -91,28 +121,60 @@ impl Ledger {
     /// renewal that came later than that may still be waiting for its turn.
     pub fn handle_time(&mut self, heard_until: Duration, now: Duration) {
         if self.cluster.poll_deadline().is_some_and(|due| due <= heard_until) {
-            self.now = heard_until;
+            (self.now, self.context) = (heard_until, Context::default());
             self.execute(Command::Tick).expect("a tick is never refused");
         }
         self.now = now;
     }
 
+    pub fn uncommitted_changes(&self) -> usize {
+        self.uncommitted.len()
+    }
+
     /// The records that must be committed before any reply is sent.
     pub fn poll_changes(&mut self) -> Vec<Change> {
+        if self.journal.seal(&mut self.uncommitted) {
+            self.watchers.wake(&Topic::Events);
+        }
         std::mem::take(&mut self.uncommitted)
     }
 
+    /// Logs and counts what has been committed.
+    pub fn announce(&mut self) {
+        self.journal.announce(&self.metrics);
+    }
+
     pub fn execute(&mut self, command: Command) -> Result<(), Refusal> {
-        let mut events = Vec::new();
-        self.cluster.handle(command, self.now, |event| events.push(event.clone()))?;
-        events.into_iter().for_each(|event| self.record(event));
-        Ok(())
+        let mut events = self.cluster.decide(command, self.now)?;
+        loop {
+            for event in events {
+                self.record(&event);
+                self.cluster.apply(event);
+            }
+            events = self.cluster.decide(Command::Serve, self.now)?;
+            if events.is_empty() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// If either setting is refused, both stay.
+    pub fn configure(&mut self, Settings { queues, domains }: Settings) -> Result<(), Refusal> {
+        let queues = queues.map(|queues| Command::SetQueues(Arc::new(queues)));
+        let commands = Vec::from_iter(
+            queues
+                .into_iter()
+                .chain(domains.map(|domains| Command::SetDomains(Some(Arc::new(domains))))),
+        );
+        commands
+            .iter()
+            .try_for_each(|command| self.cluster.decide(command.clone(), self.now).map(drop))?;
+        commands.into_iter().try_for_each(|command| self.execute(command))
     }
 
     /// Makes an allocation, or finds the one that an earlier request with the same key made.
     pub fn allocate(
         &mut self,
-        id: AllocationId,
         demand: Demand,
         credentials: Credentials,
     ) -> Result<AllocationId, Problem> {
@@ -125,12 +187,28 @@ impl Ledger {
                 .is_some_and(|allocation| allocation.demand == demand);
             return if same { Ok(earlier.clone()) } else { Err(Problem::key_reused()) };
         }
-        if self.credentials.contains_key(&id) {
-            return Err(Refusal::IdTaken(id).into());
-        }
+        let id = self.unused_id();
         self.remember(&id, credentials);
         self.execute(Command::Allocate(id.clone(), demand)).inspect_err(|_| self.forget(&id))?;
         Ok(id)
+    }
+
+    /// Ids begin with the time, so that one batch's records share a few pages of the store.
+    fn unused_id(&self) -> AllocationId {
+        let any = || {
+            AllocationId::from(format!(
+                "{:08x}{:08x}",
+                (self.now.as_millis() >> 6) as u32,
+                fastrand::u32(..)
+            ))
+        };
+        std::iter::repeat_with(any)
+            .find(|id| !self.credentials.contains_key(id))
+            .expect("it never ends")
+    }
+
+    pub fn allocation(&self, id: &AllocationId) -> Result<&Allocation, Refusal> {
+        self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)
     }
 
     pub fn secret(&self, allocation: &Allocation) -> &str {
@@ -141,7 +219,7 @@ impl Ledger {
     pub fn join(&mut self, id: &AllocationId, request: JoinRequest) -> Result<Joined, Problem> {
         let allocation = self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
         if allocation.state != State::Granted {
-            return Err(Problem::no_clique(allocation.state));
+            return Err(Problem::not_granted(allocation.state));
         }
         let found = || {
             Rendezvous::new(
@@ -169,57 +247,5 @@ impl Ledger {
         {
             self.by_idempotency_key.remove(&key);
         }
-    }
-
-    fn record(&mut self, event: Event) {
-        match &event {
-            Event::Node(name, topology) => {
-                tracing::info!(node = %name, gpus = topology.gpu_count(), simulated = topology.is_simulated(), "node registered");
-                self.uncommitted.push(Change::node(name, topology));
-            }
-            Event::NodeSettings(name, settings) => {
-                tracing::info!(node = %name, admission = ?settings.admission, "node changed");
-                self.uncommitted.push(Change::node_settings(name, Some(settings)));
-            }
-            Event::Domains(domains) => {
-                tracing::info!("domains replaced");
-                self.uncommitted.push(Change::domains(domains.as_deref()));
-            }
-            Event::Queues(queues) => {
-                tracing::info!("queues replaced");
-                self.uncommitted.push(Change::queues(queues));
-            }
-            Event::NodeRemoved(name) => {
-                tracing::info!(node = %name, "node removed");
-                self.uncommitted
-                    .extend([Change::node_removed(name), Change::node_settings(name, None)]);
-            }
-            Event::Allocation(allocation) => {
-                log(allocation);
-                let Credentials { secret, idempotency_key } =
-                    self.credentials[&allocation.id].clone();
-                let record =
-                    AllocationRecord { allocation: allocation.clone(), secret, idempotency_key };
-                self.uncommitted.push(Change::allocation(&record));
-                if allocation.state != State::Granted {
-                    self.cliques.remove(&allocation.id, &mut self.uncommitted);
-                }
-            }
-            Event::Forgotten(id) => {
-                self.forget(id);
-                self.uncommitted.push(Change::allocation_removed(id));
-            }
-            _ => {}
-        }
-    }
-}
-
-fn log(Allocation { id, state, containers, notice, .. }: &Allocation) {
-    let notice = notice.as_ref().map(|notice| tracing::field::debug(&notice.cause));
-    match containers.first() {
-        Some(first) => {
-            tracing::info!(%id, ?state, node = %first.node, gpus = %first.gpus, containers = containers.len(), notice, "allocation")
-        }
-        None => tracing::info!(%id, ?state, "allocation"),
     }
 }

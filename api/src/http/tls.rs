@@ -1,0 +1,94 @@
+//! rustls's settings from PEM files.
+
+use std::fmt::Display;
+use std::path::Path;
+use std::sync::Arc;
+
+use hyper_rustls::ConfigBuilderExt;
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tightknit_client::shared::read_credentials;
+
+use crate::{Error, TlsConfig};
+
+pub(super) fn server(tls: &TlsConfig) -> Result<ServerConfig, Error> {
+    let clients = match &tls.client_ca_file {
+        Some(path) => WebPkiClientVerifier::builder_with_provider(roots(path)?.into(), provider())
+            .build()
+            .map_err(unusable(path))?,
+        None => WebPkiClientVerifier::no_client_auth(),
+    };
+    let builder =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let builder = builder.map_err(no_tls)?.with_client_cert_verifier(clients);
+    builder
+        .with_single_cert(certificates(&tls.cert_file)?, key(&tls.key_file)?)
+        .map_err(unusable(&tls.key_file))
+}
+
+/// For calls to the leader.
+pub(super) fn client(tls: Option<&TlsConfig>) -> Result<ClientConfig, Error> {
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .map_err(no_tls)?;
+    let Some(tls) = tls else {
+        return Ok(builder.with_webpki_roots().with_no_client_auth());
+    };
+    let builder = match tls.peer_ca_file.as_ref().or(tls.client_ca_file.as_ref()) {
+        Some(path) => builder.with_root_certificates(Arc::new(roots(path)?)),
+        None => builder.with_webpki_roots(),
+    };
+    builder
+        .with_client_auth_cert(certificates(&tls.cert_file)?, key(&tls.key_file)?)
+        .map_err(unusable(&tls.key_file))
+}
+
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+}
+
+fn no_tls(error: rustls::Error) -> Error {
+    Error::Settings(format!("cannot set up TLS: {error}"))
+}
+
+fn roots(path: &Path) -> Result<RootCertStore, Error> {
+    let mut roots = RootCertStore::empty();
+    certificates(path)?
+        .into_iter()
+        .try_for_each(|certificate| roots.add(certificate))
+        .map_err(unusable(path))?;
+    Ok(roots)
+}
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let all = CertificateDer::pem_slice_iter(&read(path)?).collect::<Result<Vec<_>, _>>();
+    all.ok()
+        .filter(|all| !all.is_empty())
+        .ok_or("it holds no certificate in PEM")
+        .map_err(unusable(path))
+}
+
+fn key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
+    PrivateKeyDer::from_pem_slice(&read(path)?)
+        .or(Err("it holds no unencrypted private key in PEM"))
+        .map_err(unusable(path))
+}
+
+fn read(path: &Path) -> Result<Vec<u8>, Error> {
+    read_credentials(path).map_err(|error| Error::Settings(error.to_string()))
+}
+
+fn unusable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
+    move |problem| {
+        let problem = problem.to_string();
+        let problem = if problem.contains("KeyMismatch") {
+            "it is not the key of the certificate"
+        } else {
+            &problem
+        };
+        Error::Settings(format!("cannot use {}: {problem}", path.display()))
+    }
+}

@@ -1,0 +1,216 @@
+//! The agent beside a real service: health, busy GPUs, and the ranks of `run --remote`.
+
+mod support;
+
+use std::fs;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use nix::unistd::{Uid, User};
+use support::*;
+use tightknit_client::{AllocationRequest, State};
+
+fn started() -> Service {
+    let mut service = Service::stopped();
+    service.start("");
+    service
+}
+
+fn launcher(service: &Service, node: &str) -> Process {
+    let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
+    service.agent(node, &format!("--launch-as {account} --allow-root"))
+}
+
+fn remote(service: &Service, arguments: &str, script: &str) -> Process {
+    Process::start(
+        service.caller(&format!("run --remote {arguments} -- /bin/sh -c")).arg(script),
+        "",
+    )
+}
+
+fn is_all_free(service: &Service) -> bool {
+    service.client().nodes(None).unwrap().items.iter().all(|node| node.free.len() == 8)
+}
+
+#[test]
+fn a_faulty_gpu_leaves_the_pool_its_allocation_is_told_and_it_returns() {
+    let mut service = started();
+    let state = service.data.path().join("state.yaml");
+    let _agent = service.agent("a", &format!("--simulated-state {}", state.display()));
+    let (client, grant) = (service.client(), service.allocate(2));
+    fs::write(&state, "{faulty: [1, 2], busy: [0, 7]}").unwrap();
+    let told = client.await_change(&grant, Duration::from_secs(60)).unwrap();
+    assert_eq!(
+        (told.state, told.faults),
+        (State::Granted, vec!["GPU 1 of node a is faulty: a simulated fault".into()])
+    );
+    assert_eq!(client.node("a").unwrap().free, [3, 4, 5, 6]);
+    assert!(
+        service
+            .cli("nodes", "")
+            .succeeded()
+            .contains("GPU 2 is faulty: a simulated fault; busy outside any allocation: 7")
+    );
+
+    client.release(&grant.id).unwrap();
+    service.stop(Signal::SIGKILL);
+    service.start("");
+    assert!(client.node("a").unwrap().held_back.contains(&0));
+    fs::remove_file(&state).unwrap();
+    eventually(|| is_all_free(&service));
+}
+
+#[test]
+fn an_expired_allocation_is_released_only_when_its_gpus_are_idle() {
+    let service = started();
+    let state = service.data.path().join("state.yaml");
+    let _agent = service.agent("a", &format!("--simulated-state {}", state.display()));
+    let (client, mut request) = (service.client(), AllocationRequest::new(2));
+    request.ttl_seconds = Some(1);
+    let id = client.allocate(&request, None).unwrap().id;
+    fs::write(&state, "busy: [1]").unwrap();
+    eventually(|| client.node("a").unwrap().held_back == [1]);
+    assert_eq!(client.allocation(&id).unwrap().state, State::Expired);
+    fs::write(&state, "").unwrap();
+    eventually(|| is_all_free(&service));
+    assert_eq!(
+        client.allocation(&id).unwrap().reason.unwrap(),
+        "it was expired before its release"
+    );
+}
+
+#[test]
+fn an_agent_may_start_before_its_service_and_outlasts_a_new_one() {
+    let mut service = Service::stopped();
+    let agent = Process::start(&mut service.caller("agent --node a --topology -"), PAIRS);
+    eventually(|| agent.log().contains("trying again"));
+    for _ in 0..2 {
+        service.data = tempfile::tempdir().unwrap();
+        service.start("");
+        eventually(|| {
+            service.client().node("a").is_ok_and(|node| node.agent.is_some() && node.simulated)
+        });
+        service.stop(Signal::SIGKILL);
+    }
+    agent.signal(Signal::SIGTERM);
+    agent.finish().succeeded();
+}
+
+#[test]
+fn ranks_start_only_where_the_operator_allows_it_and_never_as_root_by_default() {
+    let service = started();
+    let _agent = service.agent("a", "");
+    remote(&service, "--gpus 1", "true").finish().failed(1, "1 has no agent that starts ranks");
+    let launch = service.call(
+        "PUT",
+        &format!("/v1/allocations/{}/launch", service.allocate(1).id),
+        r#"{"command": ["true"]}"#,
+    );
+    assert_eq!(launch.body["code"], "no_launcher");
+    service.cli("agent --topology - --launch-as root", PAIRS).failed(2, "add --allow-root");
+    service
+        .cli("agent --topology - --launch-as no-such-account", PAIRS)
+        .failed(2, "has no account");
+    service.cli("agent --topology - --node a/b", PAIRS).failed(2, "a node's name must be");
+}
+
+#[test]
+#[ignore = "needs root; tests/agents/run runs it"]
+fn ranks_run_under_their_account_without_the_agents_token() {
+    let service = started();
+    let mut command = service.caller("agent --node a --topology - --launch-as nobody");
+    let _agent = Process::start(command.env("TIGHTKNIT_TOKEN", "the-agents-own"), PAIRS);
+    eventually(|| service.client().node("a").is_ok_and(|node| node.launcher));
+    let output =
+        remote(&service, "--gpus 1 --directory /", "id -un; id -G; env").finish().succeeded();
+    assert!(
+        output.starts_with("[0] nobody\n[0] 65534\n") && !output.contains("the-agents-own"),
+        "{output}"
+    );
+    let _owners = service.agent("b", "--launch-as-owner");
+    remote(&service, "--gpus 1 --node b", "true").finish().failed(1, "the service needs tokens");
+}
+
+#[test]
+fn a_job_on_two_nodes_gets_torchruns_variables_and_verifies_an_allreduce() {
+    let service = started();
+    let _agents = ["a", "b"].map(|node| launcher(&service, node));
+    let script = format!(
+        "echo at $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $WORD; exec {} rank",
+        env!("CARGO_BIN_EXE_tightknit")
+    );
+    let output =
+        remote(&service, "--gpus 3 --containers 3 --env WORD=$(id)", &script).finish().succeeded();
+    for rank in 0..9 {
+        assert!(
+            output.contains(&format!("[{rank}] at {rank} {} {} 9 $(id)\n", rank % 3, rank / 3)),
+            "{output}"
+        );
+    }
+    assert_eq!(output.matches(r#""verified":true"#).count(), 9);
+    eventually(|| is_all_free(&service));
+}
+
+#[test]
+fn output_arrives_whole_and_once_through_restarts_of_the_service() {
+    let mut service = started();
+    let _agents = ["a", "b"].map(|node| launcher(&service, node));
+    let go = service.data.path().join("go");
+    let script = format!(
+        "[ $LOCAL_RANK = 0 ] || exit 0; seq 50000; until [ -e {} ]; do sleep 0.05; done; seq 50001 100000",
+        go.display()
+    );
+    let job = remote(&service, "--gpus 5 --containers 2", &script);
+    eventually(|| !job.output().is_empty());
+    service.stop(Signal::SIGKILL);
+    service.start("");
+    eventually(|| job.output().contains("[5] 50000\n"));
+    service.stop(Signal::SIGKILL);
+    fs::write(go, "").unwrap();
+    service.start("");
+    let output = job.finish().succeeded();
+    for rank in ["[0] ", "[5] "] {
+        assert!(
+            output
+                .lines()
+                .filter_map(|line| line.strip_prefix(rank)?.parse().ok())
+                .eq(1..=100_000u32)
+        );
+    }
+}
+
+#[test]
+fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
+    let service = started();
+    let (_first, mut second) = (launcher(&service, "a"), launcher(&service, "b"));
+    let running = || {
+        eventually(|| is_all_free(&service));
+        let job = remote(&service, "--gpus 5 --containers 2", "echo up; exec sleep 600");
+        eventually(|| job.output().matches("up").count() == 10);
+        job
+    };
+    let failing =
+        remote(&service, "--gpus 5 --containers 2", "[ $RANK = 7 ] && exit 42; exec sleep 600");
+    failing.finish().failed(42, "rank 7 on GPU").failed(42, "on node b");
+
+    let job = running();
+    job.signal(Signal::SIGINT);
+    job.finish().failed(130, "told to stop");
+
+    let job = running();
+    service.client().release(&service.client().allocations(None).unwrap().items[0].id).unwrap();
+    job.finish().failed(1, "has been released");
+
+    let job = running();
+    drop(second);
+    second = launcher(&service, "b");
+    job.finish().failed(1, "on node b, the agent has been restarted");
+
+    let job = running();
+    second.signal(Signal::SIGTERM);
+    job.finish().failed(143, "on node b");
+    second.finish().succeeded();
+    remote(&service, "--gpus 1 --node a --directory /no/such", "true")
+        .finish()
+        .failed(2, "a folder that every node has");
+}
