@@ -173,7 +173,7 @@ fn output_arrives_whole_and_once_through_restarts_of_the_service() {
         assert!(
             output
                 .lines()
-                .filter_map(|line| line.strip_prefix(rank)?.parse().ok())
+                .filter_map(|line| line.strip_prefix(rank)?.parse::<u32>().ok())
                 .eq(1..=100_000u32)
         );
     }

@@ -97,19 +97,15 @@ fn a_long_poll_returns_with_the_grant_and_does_not_hold_up_a_stop() {
         service.call("GET", "/metrics", "").text.contains("tightknit_connections 2")
     };
     std::thread::scope(|scope| {
-        let poll = scope.spawn(|| client.await_change(&queued, Duration::from_secs(60)));
+        let (client, queued) = (client.with_retry_time(Duration::ZERO), &queued);
+        let own = client.clone();
+        let poll = scope.spawn(move || own.await_change(queued, Duration::from_secs(60)));
         eventually(|| open_polls(&service));
         service.client().release(&holder.id).unwrap();
         let granted = poll.join().unwrap().unwrap();
         assert_eq!(granted.state, State::Granted);
 
-        scope.spawn(move || {
-            drop(
-                client
-                    .with_retry_time(Duration::ZERO)
-                    .await_change(&granted, Duration::from_secs(60)),
-            )
-        });
+        scope.spawn(move || drop(client.await_change(&granted, Duration::from_secs(60))));
         eventually(|| open_polls(&service));
         assert!(!service.stop(Signal::SIGTERM).stderr.contains("requests still open"));
     });
@@ -173,7 +169,7 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
     std::thread::scope(|scope| {
         drop([(); 8].map(|()| {
             scope.spawn(|| {
-                (0..120).for_each(|_| {
+                (0..250).for_each(|_| {
                     let mut request = AllocationRequest::new(1);
                     (request.user, request.wait) = (Some("x".repeat(253)), Some(true));
                     client.release(&client.allocate(&request, None).unwrap().id).unwrap();

@@ -198,9 +198,7 @@ impl State {
                     },
                 );
             let outcome = self.run_batch(&mut calls);
-            if self.ledger.is_none() {
-                calls.for_each(drop);
-            }
+
             match outcome.and_then(|()| dumps.into_iter().try_for_each(|sender| self.dump(sender)))
             {
                 Err(error @ StoreError::NewerFormat { .. }) => return Err(error),
@@ -241,7 +239,11 @@ impl State {
         &mut self,
         calls: &mut impl Iterator<Item = (Instant, Call)>,
     ) -> Result<(), StoreError> {
-        let Some((term, mut ledger)) = self.recover()? else { return Ok(()) };
+        let recovered = self.recover();
+        let Ok(Some((term, mut ledger))) = recovered else {
+            calls.for_each(drop);
+            return recovered.map(drop);
+        };
         let mut replies = Vec::new();
         while (replies.is_empty() || ledger.uncommitted_changes() < self.store.batch_changes())
             && let Some((queued, call)) = calls.next()

@@ -173,7 +173,7 @@ fn a_drain_gives_notice_to_whole_gangs_and_can_be_called_off() {
     driver.pass(1);
     assert_eq!(driver.state("gang"), State::Preempted);
     let remove = || Command::Remove(NodeName::new("a").unwrap());
-    assert!(matches!(driver.send(remove()), Err(Refusal::GpuInUse { .. })));
+    assert!(matches!(driver.send(remove()), Err(Refusal::NodeInUse { .. })));
     driver.release("gang");
     driver.send(remove()).unwrap();
 }

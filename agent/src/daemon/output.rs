@@ -3,6 +3,7 @@
 //! A chunk is kept until the reader has taken it. So a slow reader slows the ranks, as a pipe would.
 
 use std::io::Read;
+use std::os::fd::AsFd;
 use std::process::{ChildStderr, ChildStdout};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
@@ -10,15 +11,19 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use nix::poll::{PollFd, PollFlags, poll};
 use tightknit_client::{Chunk, Client, Error, Exit, Output};
 
 use super::Backoff;
 
 const CHUNK_BYTES: usize = 16 << 10;
+/// How much of a line waits for its end, and for how long.
+const MAX_HELD_BYTES: usize = 64 << 10;
+const LINE_PATIENCE_MS: u16 = 250;
 const MAX_OFFERED_BYTES: usize = 256 << 10;
 const MAX_OFFERED_CHUNKS: usize = 1024;
 /// With the pipes' own buffers, what the ranks can write during an outage before they must wait.
-const MAX_WAITING_CHUNKS: usize = 4096;
+const MAX_WAITING_CHUNKS: usize = 2048;
 const TAKE_WAIT: Duration = Duration::from_secs(5);
 
 /// Returns once the reader has had the exit, or the allocation is gone and the pipes have ended.
@@ -73,19 +78,24 @@ pub(super) fn upload(
 }
 
 /// Chunks end with a line where they can, so that the lines of several nodes stay whole.
-fn read_into(chunks: SyncSender<Chunk>, mut pipe: impl Read + Send + 'static, stderr: bool) {
+fn read_into(chunks: SyncSender<Chunk>, mut pipe: impl Read + AsFd + Send + 'static, stderr: bool) {
     let read = move || {
         let (mut held, mut buffer) = (Vec::new(), [0; CHUNK_BYTES]);
         loop {
             let count = pipe.read(&mut buffer).unwrap_or(0);
             held.extend(&buffer[..count]);
-            let lines =
-                held.iter().rposition(|&byte| byte == b'\n').filter(|_| count == CHUNK_BYTES);
+            let goes_on = |_: &usize| {
+                count > 0
+                    && poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], LINE_PATIENCE_MS)
+                        == Ok(1)
+            };
+            let lines = held.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+            let lines = Some(lines)
+                .filter(|&lines| (1..MAX_HELD_BYTES).contains(&(held.len() - lines)))
+                .filter(goes_on);
             let mut chunk = Chunk::default();
-            (chunk.stderr, chunk.base64) = (
-                stderr,
-                BASE64_STANDARD.encode(held.drain(..lines.map_or(held.len(), |last| last + 1))),
-            );
+            (chunk.stderr, chunk.base64) =
+                (stderr, BASE64_STANDARD.encode(held.drain(..lines.unwrap_or(held.len()))));
             if !chunk.base64.is_empty() && chunks.send(chunk).is_err() || count == 0 {
                 return;
             }

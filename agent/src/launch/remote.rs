@@ -186,7 +186,8 @@ fn outlast<T>(call: impl Fn() -> Result<T, CallError>) -> Result<T, String> {
 }
 
 fn pass_output_on(client: &Client, id: &str, news: &SyncSender<News>) -> Result<(), String> {
-    let mut taken = Taken::default();
+    // For each stream, the node whose line has begun and not ended.
+    let (mut taken, mut open_lines) = (Taken::default(), [None::<String>, None]);
     loop {
         let Outputs { nodes, .. } = outlast(|| client.read_output(id, &taken, OUTPUT_WAIT))?;
         for (node, output) in nodes {
@@ -196,7 +197,14 @@ fn pass_output_on(client: &Client, id: &str, news: &SyncSender<News>) -> Result<
                 .iter()
                 .skip(count.saturating_sub(output.first).try_into().unwrap_or(usize::MAX))
             {
-                let bytes = BASE64_STANDARD.decode(&chunk.base64).unwrap_or_default();
+                let (mut bytes, open_line) = (
+                    BASE64_STANDARD.decode(&chunk.base64).unwrap_or_default(),
+                    &mut open_lines[usize::from(chunk.stderr)],
+                );
+                if open_line.take().is_some_and(|other| other != node) {
+                    bytes.insert(0, b'\n');
+                }
+                *open_line = (!bytes.ends_with(b"\n")).then(|| node.clone());
                 let written = match chunk.stderr {
                     true => io::stderr().write_all(&bytes),
                     false => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),

@@ -32,7 +32,7 @@ impl Cluster {
         self.reserved_start()?.checked_sub(now)
     }
 
-    /// Shares shift with every grant, so being ahead is not enough to take the reservation: that
+    /// Shares shift with every grant, so being ahead is not enough to take reserved GPUs: that
     /// takes a higher priority in the holder's queue, or a guarantee against a holder that borrows.
     pub(in crate::cluster) fn outranks(&self, job: &Job, holder: &Job) -> bool {
         if job.queue == holder.queue {
@@ -83,7 +83,8 @@ impl Cluster {
         let (head, kind) = self.first_waiting(|job| {
             next.is_none_or(|next| self.is_ahead(job, next))
                 && !limits.is_shut(job.queue)
-                && holder.is_none_or(|holder| self.outranks(job, &holder))
+                && // Outranking alone can go round in a circle.
+holder.is_none_or(|holder| self.outranks(job, &holder) && self.is_ahead(job, &holder))
                 && limits.check(job, false).is_ok()
         })?;
         let ask = kind.ask(&self.inventory);

@@ -1,0 +1,137 @@
+"""Three replicas on three members of etcd, under kills, pauses and partitions."""
+
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from conftest import BINARY, IS_LONG, eventually, shell
+from history import History, gpus_of, node
+from replicas import HOSTS, Cluster, encoded, lay_out_network
+
+MAX_FAILOVER_SECONDS = 10
+
+
+@pytest.fixture(scope="module")
+def network():
+    lay_out_network()
+
+
+@pytest.fixture
+def cluster(network, daemon, tmp_path):
+    return Cluster(daemon, tmp_path)
+
+
+def killed(daemon, number=signal.SIGKILL):
+    daemon.stop(number)
+    return daemon.start
+
+
+def paused(daemon):
+    daemon.signal(signal.SIGSTOP)
+    return lambda: daemon.signal(signal.SIGCONT)
+
+
+def cut_off(host):
+    shell(f"ip link set back{host} nomaster")
+    return lambda: shell(f"ip link set back{host} master back")
+
+
+def faults(cluster, leader, etcd_leader):
+    """Each strikes, and gives what heals it."""
+    replica, member = cluster.replicas[leader], cluster.members[etcd_leader]
+
+    def both_killed():
+        heals = [killed(member), killed(replica)]
+        return lambda: [heal() for heal in heals]
+
+    return {
+        "leader paused": lambda: paused(replica),
+        "leader killed": lambda: killed(replica),
+        "leader stopped": lambda: killed(replica, signal.SIGTERM),
+        "leader's host cut off": lambda: cut_off(leader),
+        "etcd's leader killed": lambda: killed(member),
+        "etcd's leader paused": lambda: paused(member),
+        "etcd's leader's host cut off": lambda: cut_off(etcd_leader),
+        "both leaders killed": both_killed,
+    }
+
+
+def test_failovers(cluster):
+    api = cluster.api()
+    for name in "abcdef":
+        assert api.call("PUT", f"/v1/nodes/{name}", node())[0] in (200, 201)
+    # The patient clients are still there when a paused leader wakes.
+    history = History([cluster.api(host, patience) for host in HOSTS for patience in [1, 1, 20, 20]])
+    longest = {}
+    for name in list(faults(cluster, 1, 1)) * (5 if IS_LONG else 1):
+        strike = faults(cluster, cluster.leader(), cluster.etcd_leader())[name]
+        history.seconds_without_service(time.monotonic())
+        heal = strike()
+        seconds = history.seconds_without_service(time.monotonic())
+        longest[name] = max(seconds, longest.get(name, 0))
+        time.sleep(1)
+        heal()
+    history.finish(api)
+    print(*(f"{name}: {seconds:.1f} s" for name, seconds in longest.items()), sep="\n")
+    # A time is judged only in the long run, which is made on a quiet machine.
+    assert not IS_LONG or max(longest.values()) < MAX_FAILOVER_SECONDS
+
+
+def tightknit(cluster, *arguments):
+    options = {"env": cluster.environment, "capture_output": True, "text": True, "timeout": 120}
+    return subprocess.run([BINARY, *map(str, arguments)], check=False, **options)
+
+
+def test_the_client_outlasts_its_leader_and_a_backup_moves_between_stores(cluster, daemon, tmp_path):
+    cluster.api().call("PUT", "/v1/nodes/a", node())
+    for fault in [paused, killed]:
+        heal = fault(cluster.replicas[cluster.leader()])
+        done = tightknit(cluster, "allocate", "--gpus", 2)
+        assert done.returncode == 0, done.stderr
+        heal()
+    before, backup = [gpus_of(each) for each in cluster.api().allocations()], tmp_path / "backup"
+    assert len(before) == 2 and tightknit(cluster, "backup", backup).returncode == 0
+    assert tightknit(cluster, "allocate", "--gpus", 1).returncode == 0
+
+    restore = ["restore", backup, "--replace"]
+    assert "stop all of them first" in tightknit(cluster, *restore, *cluster.store).stderr
+    assert [replica.stop(signal.SIGTERM) for replica in cluster.replicas.values()] == [0, 0, 0]
+    for store in [cluster.store, ["--data-dir", tmp_path / "redb"]]:
+        assert tightknit(cluster, *restore, *store).stdout.startswith("Restored 1 node")
+    cluster.replicas[1].start()
+    assert [gpus_of(each) for each in cluster.api().allocations()] == before
+    assert "unconfirmed" in tightknit(cluster, "allocate", "--gpus", 1).stderr
+
+    (tmp_path / "password").write_text("wrong")
+    refused = tightknit(cluster, "serve", "--listen", "127.0.0.1:0", *cluster.store)
+    assert refused.returncode == 2 and "authentication failed" in refused.stderr
+
+
+def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster):
+    def register(part):
+        api = cluster.api(leader)
+        for number in range(part, 8192, 32):
+            api.call("PUT", f"/v1/nodes/n{number}", node(uuids=f"{number:08}-0000-0000-0000"))
+
+    leader, etcd = cluster.leader(), cluster.etcd(as_root=True)
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(register, range(32)))
+    request = {"gpus": 4, "containers": 16384}
+    for key in ["redo/000001", "redo/ready", None]:
+        probe = {"key": encoded(f"/gpus/{key}"), "count_only": True}
+        leader = cluster.leader()
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(cluster.api(leader).call, "POST", "/v1/allocations", request, str(key))
+            eventually(lambda: reply.done() or "count" in etcd.call("POST", "/v3/kv/range", probe)[1])  # noqa: B023
+            assert reply.done() == (key is None)
+            heal = killed(cluster.replicas[leader])
+            status, gang = reply.result()
+        heal()
+        assert status == 201 and len(gpus_of(gang)) == 65536
+        (listed,) = cluster.api().allocations()
+        assert (listed["id"], gpus_of(listed)) == (gang["id"], gpus_of(gang))
+        assert cluster.api().call("DELETE", f"/v1/allocations/{gang['id']}")[0] == 204
+    parts = {"key": encoded("/gpus/data/allocation/"), "range_end": encoded("/gpus/data/allocation0")}
+    assert etcd.call("POST", "/v3/kv/range", parts | {"count_only": True})[1]["count"] == "3"
