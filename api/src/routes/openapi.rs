@@ -41,5 +41,20 @@ fn complete(mut document: Value) -> Value {
             operation["responses"]["503"] = json!({"description": "It may or may not have taken effect; repeat it", "content": problem});
         }
     }
+    unmark_unsigned(&mut document);
     document
+}
+
+/// The generator calls unsigned numbers `int32` and `int64`, which would halve their range.
+fn unmark_unsigned(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(unmark_unsigned),
+        Value::Object(fields) => {
+            if fields.get("minimum").is_some_and(|minimum| minimum == 0) {
+                fields.remove("format");
+            }
+            fields.values_mut().for_each(unmark_unsigned);
+        }
+        _ => {}
+    }
 }
