@@ -19,6 +19,10 @@ use commands::{
 
 use failure::Failure;
 
+/// With glibc's, a third of the service's writer went to finding free memory.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// A topology-aware GPU scheduler: the cheapest set of GPUs for each job, and a clique on it.
 #[derive(Parser)]
 #[command(

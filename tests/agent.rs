@@ -17,8 +17,12 @@ fn started() -> Service {
 }
 
 fn launcher(service: &Service, node: &str) -> Process {
+    launcher_with(service, node, "")
+}
+
+fn launcher_with(service: &Service, node: &str, arguments: &str) -> Process {
     let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
-    service.agent(node, &format!("--launch-as {account} --allow-root"))
+    service.agent(node, &format!("--launch-as {account} --allow-root {arguments}"))
 }
 
 fn remote(service: &Service, arguments: &str, script: &str) -> Process {
@@ -80,6 +84,33 @@ fn an_expired_allocation_is_released_only_when_its_gpus_are_idle() {
 }
 
 #[test]
+fn a_node_whose_allocated_gpu_was_swapped_comes_back_once_the_lease_ends() {
+    let service = started();
+    service.call(
+        "PUT",
+        "/v1/nodes/a",
+        "simulated: true\ngpus: [{uuid: GPU-a}, {uuid: GPU-b}]\nlinks: [[X, NV2], [NV2, X]]\n",
+    );
+    let mut request = AllocationRequest::new(1);
+    request.ttl_seconds = Some(1);
+    service.client().allocate(&request, None).unwrap();
+    let _agent = service.agent("a", "");
+    eventually(|| is_all_free(&service));
+}
+
+#[test]
+fn ranks_that_ignore_a_stop_are_killed_after_the_agents_own_limit() {
+    let service = started();
+    let _agent = launcher_with(&service, "a", "--max-grace-seconds 1");
+    let job =
+        remote(&service, "--gpus 1 --grace-seconds 86400", "trap '' TERM; echo up; sleep 600");
+    eventually(|| job.output().contains("up"));
+    service.cli("nodes drain a", "").succeeded();
+    job.finish().failed(143, "node a is being drained");
+    eventually(|| is_all_free(&service));
+}
+
+#[test]
 fn an_agent_may_start_before_its_service_and_outlasts_a_new_one() {
     let mut service = Service::stopped();
     let agent = Process::start(&mut service.caller("agent --node a --topology -"), PAIRS);
@@ -88,7 +119,10 @@ fn an_agent_may_start_before_its_service_and_outlasts_a_new_one() {
         service.data = tempfile::tempdir().unwrap();
         service.start("");
         eventually(|| {
-            service.client().node("a").is_ok_and(|node| node.agent.is_some() && node.simulated)
+            service
+                .client()
+                .node("a")
+                .is_ok_and(|node| node.agent.as_deref() == Some("reporting") && node.simulated)
         });
         service.stop(Signal::SIGKILL);
     }

@@ -234,6 +234,17 @@ fn an_expired_lease_holds_its_gpus_until_released() {
 }
 
 #[test]
+fn a_pause_of_the_service_does_not_count_against_a_lease() {
+    let (service, mut request) = (Service::with_node(), AllocationRequest::new(1));
+    request.ttl_seconds = Some(5);
+    let id = service.client().allocate(&request, None).unwrap().id;
+    service.signal(Signal::SIGSTOP);
+    thread::sleep(std::time::Duration::from_secs(6));
+    service.signal(Signal::SIGCONT);
+    assert_eq!(service.client().renew(&id).unwrap().state, State::Granted);
+}
+
+#[test]
 fn a_service_that_cannot_start_says_why_and_changes_nothing() {
     let mut service = Service::stopped();
     let squatter = TcpListener::bind(&service.address).unwrap();

@@ -1,5 +1,6 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tightknit_client::Access;
 use tightknit_scheduler::cluster::Queues;
@@ -59,6 +60,8 @@ pub struct EtcdConfig {
     pub user: Option<String>,
     /// A file with that user's password.
     pub password_file: Option<PathBuf>,
+    /// This often, the leader has etcd drop all history that is older than that, of other keys too.
+    pub compact_every: Option<Duration>,
 }
 
 /// The service's certificate. All files are PEM.

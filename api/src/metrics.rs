@@ -11,6 +11,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tightknit_scheduler::cluster::{Admission, Cluster, QueueStatus};
 
+type Amount = fn(&QueueStatus) -> usize;
 type Labels<const N: usize> = [(&'static str, String); N];
 
 pub(crate) struct Metrics {
@@ -156,7 +157,7 @@ pub(crate) fn of_cluster(cluster: &Cluster) -> Registry {
             .into_iter()
             .zip(gpus),
     );
-    let amounts: [(_, _, fn(&QueueStatus) -> usize); 5] = [
+    let amounts: [(_, _, Amount); 5] = [
         ("queue_guaranteed_gpus", "A queue's guarantee", |queue| queue.guaranteed),
         ("queue_maximum_gpus", "A queue's maximum", |queue| queue.maximum),
         ("queue_held_gpus", "GPUs that a queue holds", |queue| queue.held),

@@ -16,7 +16,7 @@ use crate::ledger::Settings;
 use crate::metrics::Metrics;
 use crate::routes::{self, App, Shared};
 use crate::store::{self, Lead};
-use crate::writer::{Writer, WriterThread};
+use crate::writer::{NOT_APPLIED, Writer, WriterThread};
 
 const BACKLOG: u32 = 4096;
 /// How long open requests get to finish once the service is told to stop.
@@ -161,14 +161,18 @@ impl Reloader {
     }
 
     /// Stores and uses what is given. If either is refused, both stay as they were. A replica that
-    /// does not lead leaves this to the leader.
+    /// does not lead refuses.
     pub async fn load(
         &self,
         queues: Option<Queues>,
         domains: Option<Domains>,
     ) -> Result<(), Error> {
         if !matches!(*self.0.lead.borrow(), Lead::Own(_)) {
-            return Ok(());
+            return if queues.is_none() && domains.is_none() {
+                Ok(())
+            } else {
+                Err(Error::Settings(NOT_APPLIED.into()))
+            };
         }
         let load = |ledger: &mut crate::ledger::Ledger| {
             Ok(ledger.configure(Settings { queues, domains })?)

@@ -22,8 +22,12 @@ const CALL_DEADLINE: Duration = Duration::from_secs(30);
 const STOP_DEADLINE: Duration = Duration::from_secs(5);
 /// How soon an idle writer notices that it has won or lost the lead.
 const IDLE_TIME: Duration = Duration::from_millis(100);
-/// Between tries to load a store that has failed to load.
+/// A longer gap between two rounds means that the process was paused, or its store was.
+const STALL_TIME: Duration = Duration::from_secs(2);
+/// Between tries to load a store that keeps failing.
 const RETRY_TIME: Duration = Duration::from_secs(1);
+
+pub(crate) const NOT_APPLIED: &str = "a follower does not apply --queues or --domains; send the leader SIGHUP, or use `tightknit queues load`";
 
 /// Runs against the ledger, and returns what sends its answer. Dropping either means failure.
 type Call = Box<dyn FnOnce(&mut Ledger) -> Reply + Send>;
@@ -60,6 +64,7 @@ impl Writer {
             clock: Clock::start(),
             ledger: None,
             has_loaded: false,
+            last_write_failed: false,
             next_try: Instant::now(),
         };
         // A follower's files may be older than what the leader has stored since, so only a start as leader applies them.
@@ -70,6 +75,8 @@ impl Writer {
                 .configure(settings)
                 .map_err(|refusal| StoreError::Settings(refusal.to_string()))?;
             state.commit(term, ledger)?;
+        } else if config.queues.is_some() || config.domains.is_some() {
+            tracing::warn!("{NOT_APPLIED}");
         }
         let (sender, inbox) = mpsc::sync_channel(MAX_QUEUED_CALLS);
         let (ending, end) = oneshot::channel();
@@ -169,13 +176,14 @@ struct State {
     /// With the term in which it was loaded. `None` while memory may differ from the store.
     ledger: Option<(i64, Ledger)>,
     has_loaded: bool,
+    last_write_failed: bool,
     next_try: Instant,
 }
 
 impl State {
     /// Ends with an error only on a store that this version can never use.
     fn run(mut self, inbox: &mpsc::Receiver<Message>) -> Result<(), StoreError> {
-        let mut stopping = false;
+        let (mut stopping, mut last_round) = (false, Instant::now());
         while !stopping {
             let deadline =
                 self.ledger.as_ref().and_then(|(_, ledger)| ledger.cluster.poll_deadline());
@@ -185,6 +193,9 @@ impl State {
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
                 received => received.ok(),
             };
+            if std::mem::replace(&mut last_round, Instant::now()).elapsed() > STALL_TIME {
+                self.ledger.iter_mut().for_each(|(_, ledger)| ledger.resume(self.clock.now()));
+            }
             let mut dumps = Vec::new();
             let mut calls =
                 first.into_iter().chain(inbox.try_iter()).take(MAX_BATCH_CALLS).filter_map(
@@ -199,8 +210,7 @@ impl State {
                 );
             let outcome = self.run_batch(&mut calls);
 
-            match outcome.and_then(|()| dumps.into_iter().try_for_each(|sender| self.dump(sender)))
-            {
+            match outcome.and(dumps.into_iter().try_for_each(|sender| self.dump(sender))) {
                 Err(error @ StoreError::NewerFormat { .. }) => return Err(error),
                 Err(error @ StoreError::Damaged(_)) if !self.has_loaded => return Err(error),
                 Err(error) => {
@@ -266,10 +276,16 @@ impl State {
 
     fn commit(&mut self, term: i64, mut ledger: Ledger) -> Result<(), StoreError> {
         let (changes, start) = (ledger.poll_changes(), Instant::now());
-        self.store.commit(&changes)?;
+        let outcome = self.store.commit(&changes);
         if !changes.is_empty() {
             self.metrics.commit_seconds.observe(start.elapsed().as_secs_f64());
+            // On a full disk, each write would otherwise load the whole store again.
+            if std::mem::replace(&mut self.last_write_failed, outcome.is_err()) && outcome.is_err()
+            {
+                self.next_try = Instant::now() + RETRY_TIME;
+            }
         }
+        outcome?;
         self.ledger = Some((term, ledger));
         Ok(())
     }
@@ -279,11 +295,9 @@ impl State {
         sender: oneshot::Sender<Result<Entries, Problem>>,
     ) -> Result<(), StoreError> {
         // Loading claims the store anew, so the ledger must be of the term that it finds.
-        if let Some((term, ledger)) = self.ledger.take() {
-            let _ = sender.send(Ok(self.store.load()?));
-            self.ledger =
-                (*self.store.lead().borrow() == Lead::Own(term)).then_some((term, ledger));
-        }
+        let ledger = self.ledger.take();
+        let _ = sender.send(Ok(self.store.load()?));
+        self.ledger = ledger.filter(|&(term, _)| *self.store.lead().borrow() == Lead::Own(term));
         Ok(())
     }
 }
@@ -358,9 +372,12 @@ mod tests {
     async fn a_failed_commit_is_not_acknowledged_and_the_store_decides_what_happened() {
         let fault = Arc::new(AtomicU8::new(0));
         let (writer, _thread) = start(Faulty(Redb::open(None).unwrap(), fault.clone()));
-        for (name, mode, stored) in
-            [("a", FAILS_BEFORE_WRITING, false), ("b", FAILS_AFTER_WRITING, true), ("c", 0, true)]
-        {
+        for (name, mode, stored) in [
+            ("a", FAILS_BEFORE_WRITING, false),
+            ("b", 0, true),
+            ("c", FAILS_AFTER_WRITING, true),
+            ("d", 0, true),
+        ] {
             let name = NodeName::new(name).unwrap();
             let register = Command::Register(name.clone(), Arc::new(Topology::simulated_mesh()));
             fault.store(mode, SeqCst);

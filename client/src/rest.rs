@@ -204,6 +204,11 @@ impl Client {
         })
     }
 
+    /// For an agent: registers its node. A new one takes no job before its first report.
+    pub fn enlist_node(&self, node: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
+        self.json(Method::PUT, &format!("nodes/{}?await_report=true", escaped(node)), topology)
+    }
+
     /// For an agent: tells what it has seen on its node.
     pub fn report(&self, node: &str, report: &Report) -> Result<(), Error> {
         self.put(&format!("nodes/{}/report", escaped(node)), report)

@@ -28,7 +28,7 @@ pub(crate) struct Transport {
     /// The one that answered last.
     current: Arc<AtomicUsize>,
     agent: Agent,
-    access: Access,
+    access: Arc<Access>,
     pub timeout: Duration,
     pub retry_time: Duration,
 }
@@ -82,7 +82,7 @@ impl Transport {
             urls,
             current,
             agent,
-            access,
+            access: access.into(),
             timeout: DEFAULT_TIMEOUT,
             retry_time: DEFAULT_RETRY_TIME,
         })

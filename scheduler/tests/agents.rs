@@ -52,6 +52,30 @@ fn an_expired_gang_is_released_once_every_node_is_idle_or_confirmed() {
 }
 
 #[test]
+fn a_process_that_is_back_holds_its_expired_gang_again() {
+    let mut driver = watched("a b");
+    driver.ask("gang", r#""gpus": 8, "containers": 2, "ttl_seconds": 5"#);
+    driver.pass(5);
+    driver.report("a", |_| {}).unwrap();
+    busy(&mut driver, "a", "0");
+    driver.report("b", |_| {}).unwrap();
+    assert_eq!(driver.state("gang"), State::Expired);
+}
+
+#[test]
+fn an_agents_new_node_takes_no_job_before_its_first_report() {
+    let mut driver = watched("a");
+    driver.ask("first", r#""gpus": 8"#);
+    driver.ask("second", r#""gpus": 2, "wait": true"#);
+    driver
+        .send(Command::Enlist(NodeName::new("b").unwrap(), pairs_on_two_sockets().into()))
+        .unwrap();
+    assert_eq!(driver.state("second"), State::Queued);
+    busy(&mut driver, "b", "0-5");
+    assert_eq!(driver.place("second"), "b:6,7");
+}
+
+#[test]
 fn a_faulty_or_busy_gpu_leaves_the_pool_alone_and_returns() {
     let mut driver = watched("a");
     driver.ask("job", r#""gpus": 2"#);

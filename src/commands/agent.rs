@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tightknit_agent::{Account, Agent, Gpus, Launching};
 use tightknit_client::{Access, Client, env};
@@ -59,6 +60,9 @@ struct LaunchArgs {
     /// Where other nodes reach them [default: our address on the route to the service]
     #[arg(long, value_name = "ADDRESS")]
     address: Option<String>,
+    /// Kill ranks this long after they were told to stop, whatever their job asks for
+    #[arg(long, value_name = "SECONDS", default_value_t = 120)]
+    max_grace_seconds: u32,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
@@ -76,13 +80,14 @@ pub fn run(args: Args) -> Result<(), Failure> {
         |path: Option<PathBuf>| path.map(|path| std::path::absolute(&path).unwrap_or(path));
     access.token = access.token.filter(|_| args.token_file.is_none());
     (access.token_file, access.ca_file) = (args.token_file, absolute(args.ca_file));
-    (access.cert_file, access.key_file) = (absolute(args.cert_file), absolute(args.key_file));
+    (access.cert_file, access.key_file) = (args.cert_file, args.key_file);
 
     let client = Client::with_access(&args.service, access.clone())?;
     let mut agent = Agent::new(client, &args.node.unwrap_or_else(super::host_name), gpus);
     agent.launching = args.launch.account()?.map(|account| {
         let mut launching = Launching::new(account, || super::this_program("task"));
-        (launching.address, launching.tls) = (args.launch.address, access);
+        (launching.address, launching.ca_file) = (args.launch.address, access.ca_file);
+        launching.max_grace = Duration::from_secs(args.launch.max_grace_seconds.into());
         launching
     });
     let is_told_to_stop = super::catch_ending_signals()?;

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use tightknit_api::{EtcdConfig, Storage};
 
@@ -31,6 +32,9 @@ pub struct StorageArgs {
     /// A file with that user's password
     #[arg(long, value_name = "FILE")]
     etcd_password_file: Option<PathBuf>,
+    /// This often, have etcd drop all history older than that, of other programs' keys too; 0 is never
+    #[arg(long, value_name = "SECONDS", default_value_t = 300)]
+    etcd_compact_seconds: u32,
 }
 
 impl StorageArgs {
@@ -60,6 +64,8 @@ impl StorageArgs {
                     (url, self.etcd_user, self.etcd_password_file);
                 (etcd.tls.ca_file, etcd.tls.cert_file, etcd.tls.key_file) =
                     (self.etcd_ca, self.etcd_cert, self.etcd_key);
+                etcd.compact_every = Some(Duration::from_secs(self.etcd_compact_seconds.into()))
+                    .filter(|time| !time.is_zero());
                 Ok(Storage::Etcd(Box::new(etcd)))
             }
         }

@@ -45,7 +45,9 @@ def daemon(tmp_path):
 
 
 def shell(script, **options):
-    done = subprocess.run(["sh", "-ec", script], capture_output=True, text=True, check=False, **options)
+    done = subprocess.run(
+        ["sh", "-ec", script], capture_output=True, text=True, check=False, **options
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -31,7 +31,9 @@ class Api:
                 self.connection = http.client.HTTPConnection(address, timeout=self.patience)
         headers = self.headers | ({"Idempotency-Key": key} if key else {})
         try:
-            self.connection.request(method, path, None if body is None else json.dumps(body), headers)
+            self.connection.request(
+                method, path, None if body is None else json.dumps(body), headers
+            )
             response = self.connection.getresponse()
             text = response.read()
             if response.status != 503:

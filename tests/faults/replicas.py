@@ -71,7 +71,9 @@ class Cluster:
             replica = f"""{inside} {BINARY} serve --listen 0.0.0.0:7450 --tokens {folder}/tokens
                 --peer-url https://{back}:7450 --tls-cert {cert} --tls-key {key} --client-ca {ca}"""
             self.members[host] = daemon(f"etcd{host}", *member.split()).start()
-            self.replicas[host] = daemon(f"replica{host}", *replica.split(), *self.store)
+            self.replicas[host] = daemon(
+                f"replica{host}", *replica.split(), *self.store, "--etcd-compact-seconds", 2
+            )
         self.environment = {
             "TIGHTKNIT_URL": ",".join(self.urls()),
             "TIGHTKNIT_TOKEN": self.token,
@@ -98,7 +100,9 @@ class Cluster:
         api = Api([f"https://10.2.0.{host}:2379" for host in hosts], tls=self.tls)
         if as_root:
             login = {"name": "root", "password": "secret"}
-            api.headers["Authorization"] = api.call("POST", "/v3/auth/authenticate", login)[1]["token"]
+            api.headers["Authorization"] = api.call("POST", "/v3/auth/authenticate", login)[1][
+                "token"
+            ]
         return api
 
     def urls(self, first=1):

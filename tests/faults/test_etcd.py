@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BINARY, IS_LONG, eventually, shell
+from conftest import BINARY, IS_LONG, shell
 from history import History, gpus_of, node
 from replicas import HOSTS, Cluster, encoded, lay_out_network
 
@@ -63,7 +63,9 @@ def test_failovers(cluster):
     for name in "abcdef":
         assert api.call("PUT", f"/v1/nodes/{name}", node())[0] in (200, 201)
     # The patient clients are still there when a paused leader wakes.
-    history = History([cluster.api(host, patience) for host in HOSTS for patience in [1, 1, 20, 20]])
+    history = History(
+        [cluster.api(host, patience) for host in HOSTS for patience in [1, 1, 20, 20]]
+    )
     longest = {}
     for name in list(faults(cluster, 1, 1)) * (5 if IS_LONG else 1):
         strike = faults(cluster, cluster.leader(), cluster.etcd_leader())[name]
@@ -74,6 +76,8 @@ def test_failovers(cluster):
         time.sleep(1)
         heal()
     history.finish(api)
+    first = {"key": encoded("/gpus/leader"), "revision": 2}
+    assert "compacted" in str(cluster.etcd(as_root=True).call("POST", "/v3/kv/range", first))
     print(*(f"{name}: {seconds:.1f} s" for name, seconds in longest.items()), sep="\n")
     # A time is judged only in the long run, which is made on a quiet machine.
     assert not IS_LONG or max(longest.values()) < MAX_FAILOVER_SECONDS
@@ -84,7 +88,9 @@ def tightknit(cluster, *arguments):
     return subprocess.run([BINARY, *map(str, arguments)], check=False, **options)
 
 
-def test_the_client_outlasts_its_leader_and_a_backup_moves_between_stores(cluster, daemon, tmp_path):
+def test_the_client_outlasts_its_leader_and_a_backup_moves_between_stores(
+    cluster, daemon, tmp_path
+):
     cluster.api().call("PUT", "/v1/nodes/a", node())
     for fault in [paused, killed]:
         heal = fault(cluster.replicas[cluster.leader()])
@@ -123,8 +129,11 @@ def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster):
         probe = {"key": encoded(f"/gpus/{key}"), "count_only": True}
         leader = cluster.leader()
         with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(cluster.api(leader).call, "POST", "/v1/allocations", request, str(key))
-            eventually(lambda: reply.done() or "count" in etcd.call("POST", "/v3/kv/range", probe)[1])  # noqa: B023
+            reply = pool.submit(
+                cluster.api(leader).call, "POST", "/v1/allocations", request, str(key)
+            )
+            while not reply.done() and "count" not in etcd.call("POST", "/v3/kv/range", probe)[1]:
+                time.sleep(0.005)
             assert reply.done() == (key is None)
             heal = killed(cluster.replicas[leader])
             status, gang = reply.result()
@@ -133,5 +142,8 @@ def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster):
         (listed,) = cluster.api().allocations()
         assert (listed["id"], gpus_of(listed)) == (gang["id"], gpus_of(gang))
         assert cluster.api().call("DELETE", f"/v1/allocations/{gang['id']}")[0] == 204
-    parts = {"key": encoded("/gpus/data/allocation/"), "range_end": encoded("/gpus/data/allocation0")}
+    parts = {
+        "key": encoded("/gpus/data/allocation/"),
+        "range_end": encoded("/gpus/data/allocation0"),
+    }
     assert etcd.call("POST", "/v3/kv/range", parts | {"count_only": True})[1]["count"] == "3"

@@ -21,7 +21,11 @@ def test_the_checker_finds_each_kind_of_violation():
     gpu = {("a", 0)}
     tenures = [Tenure("x", gpu, 0, 2), Tenure("y", gpu, 1), Tenure("z", {("a", 1)}, 0, 1)]
     live = [{"id": "z", "containers": []}]
-    assert violations_in(tenures, live) == ["two owners of ('a', 0): x and y", "lost: y", "leaked: z"]
+    assert violations_in(tenures, live) == [
+        "two owners of ('a', 0): x and y",
+        "lost: y",
+        "leaked: z",
+    ]
 
 
 def test_kills(daemon, tmp_path):
@@ -45,7 +49,9 @@ def test_a_full_disk(daemon, tmp_path):
     for is_killed in [False, True, False]:
         history.seconds_without_service(time.monotonic())
         shell(f"cat /dev/zero >{disk}/filler || true")
-        eventually(lambda: "could not use its store" in str(api.attempt("GET", "/v1/queues")[1]), 240)
+        eventually(
+            lambda: "could not use its store" in str(api.attempt("GET", "/v1/queues")[1]), 240
+        )
         assert "No space left" in service.log.read_text()
         assert api.attempt("GET", "/healthz")[0] == 200
         time.sleep(1)

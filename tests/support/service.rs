@@ -89,7 +89,7 @@ impl Service {
         eventually(|| {
             agent.has_ended()
                 || agent.log().contains("registered")
-                    && self.client().node(node).unwrap().agent.is_some()
+                    && self.client().node(node).unwrap().agent.as_deref() == Some("reporting")
         });
         assert!(!agent.has_ended(), "{:#?}", agent.finish());
         agent

@@ -1,6 +1,10 @@
 //! Whose processes the ranks are.
 
-use nix::unistd::{Uid, User};
+use std::ffi::CString;
+use std::io;
+
+use nix::sys::signal::Signal;
+use nix::unistd::{Uid, User, getppid, initgroups, setgid, setuid};
 
 /// Below this, an account belongs to the system.
 const FIRST_PERSON_UID: u32 = 1000;
@@ -47,4 +51,17 @@ impl Account {
             _ => Ok(user),
         }
     }
+}
+
+/// Makes this process the account's for good, with all its groups.
+pub(super) fn assume(name: &str) -> io::Result<()> {
+    let (user, agent) = (User::from_name(name)?.ok_or(io::ErrorKind::NotFound)?, getppid());
+    if user.uid != Uid::effective() {
+        initgroups(&CString::new(name)?, user.gid)
+            .and_then(|()| setgid(user.gid))
+            .and_then(|()| setuid(user.uid))?;
+    }
+    // The change of account has cleared it.
+    nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+    if getppid() == agent { Ok(()) } else { Err(io::Error::other("the agent has gone")) }
 }

@@ -13,7 +13,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tightknit_client::shared::random_token;
-use tightknit_client::{Client, Error as CallError, Report, Work};
+use tightknit_client::{Client, Error as CallError, Fault, Report, Work};
 use tightknit_topology::Topology;
 
 pub use account::Account;
@@ -103,7 +103,11 @@ impl Agent {
             }
             let outcome = (|| {
                 if registered.as_ref() != Some(senses.topology()) {
-                    client.register_node(&node, senses.topology())?;
+                    client.enlist_node(&node, senses.topology()).inspect_err(|error| {
+if matches!(error, CallError::Refused(problem) if problem.code == "gpu_in_use") {
+let _ = report_changed_gpus(&client, &node, &report);
+}
+})?;
                     tracing::info!(
                         node,
                         gpus = senses.topology().gpu_count(),
@@ -138,6 +142,16 @@ impl Agent {
         tasks.stop_all();
         Ok(())
     }
+}
+
+/// The service's indices are not this machine's any more, so it can only be told of all or none.
+/// That lets it release what has expired, after which the new topology is taken.
+fn report_changed_gpus(client: &Client, node: &str, seen: &Report) -> Result<(), CallError> {
+    let (all, mut report) = (0..client.node(node)?.gpu_count, seen.clone());
+    report.faults =
+        all.clone().map(|gpu| Fault::new(gpu, "the node's GPUs have changed")).collect();
+    report.busy = all.filter(|_| !seen.busy.is_empty()).collect();
+    client.report(node, &report)
 }
 
 fn await_work(client: &Client, node: &str, works: &Sender<Work>) {

@@ -4,23 +4,25 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, Uid};
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use tightknit_client::{Access, Client, Exit, Task, env};
+use tightknit_client::{Client, Exit, Task, env};
 use tightknit_topology::Topology;
 
-use super::{Account, output};
+use super::{Account, account, output};
 use crate::launch::die_with_parent;
 use crate::{Ending, Job, JobError, Venue};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const DEFAULT_MAX_GRACE: Duration = Duration::from_secs(120);
 /// When the agent stops: the default grace, and then time to pass on the last output.
 const STOP_TIME: Duration = Duration::from_secs(35);
 
@@ -31,8 +33,10 @@ pub struct Launching {
     pub account: Account,
     /// Where other nodes reach them, if not at this machine's address on the route to the service.
     pub address: Option<String>,
-    /// The files that ranks reach the service with. Its token is not passed on.
-    pub tls: Access,
+    /// The authority of the service's certificate, for the ranks.
+    pub ca_file: Option<PathBuf>,
+    /// The longest that ranks may take once they are told to stop, whatever their job asks for.
+    pub max_grace: Duration,
     /// Makes a process that calls [`run_task`].
     launcher: fn() -> Command,
 }
@@ -40,7 +44,7 @@ pub struct Launching {
 impl Launching {
     /// `launcher` must make a command whose process calls [`run_task`].
     pub fn new(account: Account, launcher: fn() -> Command) -> Self {
-        Self { account, address: None, tls: Access::default(), launcher }
+        Self { account, address: None, ca_file: None, max_grace: DEFAULT_MAX_GRACE, launcher }
     }
 }
 
@@ -49,6 +53,7 @@ impl Launching {
 struct Order {
     task: Task,
     topology: Topology,
+    account: String,
 }
 
 /// A task that this agent has seen. It is kept until the service forgets it, so that it starts once.
@@ -56,7 +61,7 @@ struct Started {
     gpus: Vec<usize>,
     /// `None` once it has ended.
     launcher: Option<Child>,
-    was_told_to_stop: bool,
+    told_to_stop: Option<Instant>,
     is_wanted: bool,
     exit: Sender<Exit>,
     upload: Option<JoinHandle<()>>,
@@ -127,7 +132,13 @@ impl Tasks {
 
     /// The GPUs of the launchers that still run.
     pub fn busy_gpus(&mut self) -> Vec<usize> {
+        let max_grace =
+            self.launching.as_ref().map_or(Duration::ZERO, |launching| launching.max_grace);
         for (id, started) in &mut self.started {
+            if started.told_to_stop.is_some_and(|told| told.elapsed() > max_grace) {
+                // Its ranks die with it, and its guard clears away what they started.
+                let _ = started.launcher.as_mut().map(Child::kill);
+            }
             if let Some(status) =
                 started.launcher.as_mut().and_then(|launcher| launcher.try_wait().ok()?)
             {
@@ -181,7 +192,7 @@ impl Tasks {
         Started {
             gpus,
             launcher: launcher.ok(),
-            was_told_to_stop: false,
+            told_to_stop: None,
             is_wanted: true,
             exit: sender,
             upload,
@@ -212,11 +223,7 @@ impl Tasks {
             );
         }
         let inherited = ["PATH", "LANG", "LD_LIBRARY_PATH"];
-        let files = [
-            (env::CA_FILE, &launching.tls.ca_file),
-            (env::CERT_FILE, &launching.tls.cert_file),
-            (env::KEY_FILE, &launching.tls.key_file),
-        ];
+
         let mut variables = BTreeMap::from([
             ("PATH", DEFAULT_PATH.into()),
             ("HOME", user.dir.clone().into_os_string()),
@@ -225,9 +232,7 @@ impl Tasks {
         variables
             .extend(inherited.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
 
-        variables.extend(
-            files.into_iter().filter_map(|(name, path)| Some((name, path.clone()?.into()))),
-        );
+        variables.extend(launching.ca_file.clone().map(|path| (env::CA_FILE, path.into())));
 
         let mut command = (launching.launcher)();
         command
@@ -237,16 +242,15 @@ impl Tasks {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
-        if user.uid != Uid::effective() {
-            command.uid(user.uid.as_raw()).gid(user.gid.as_raw());
-        }
+
         let mut launcher = die_with_parent(&mut command, None)
             .spawn()
             .map_err(|error| format!("cannot start the ranks: {error}"))?;
         tracing::info!(allocation = task.allocation, account = user.name, "started");
         let order =
-            serde_json::to_vec(&Order { task, topology: topology.clone() }).unwrap_or_default();
-        // The account could stop its launcher before it has read all this.
+            serde_json::to_vec(&Order { task, topology: topology.clone(), account: user.name })
+                .unwrap_or_default();
+        // It may be more than a pipe holds.
         let _ = launcher
             .stdin
             .take()
@@ -257,9 +261,8 @@ impl Tasks {
 
 impl Started {
     fn stop(&mut self) {
-        if let Some(launcher) =
-            self.launcher.as_ref().filter(|_| !std::mem::replace(&mut self.was_told_to_stop, true))
-        {
+        if let Some(launcher) = self.launcher.as_ref().filter(|_| self.told_to_stop.is_none()) {
+            self.told_to_stop = Some(Instant::now());
             let _ = [Signal::SIGTERM, Signal::SIGCONT]
                 .map(|signal| kill(Pid::from_raw(launcher.id() as i32), signal));
         }
@@ -274,8 +277,9 @@ fn exit(code: u8, problem: Option<String>) -> Exit {
 
 /// All that a launcher does. It reads its task from standard input. `guard` is as for [`Job::run`].
 pub fn run_task(guard: Command) -> Result<Ending, JobError> {
-    let Order { task, topology } =
+    let Order { task, topology, account } =
         serde_json::from_reader(io::stdin().lock()).map_err(JobError::host("read the task"))?;
+    account::assume(&account).map_err(JobError::host("change to the job's account"))?;
     let launch = task.launch.clone();
     let [program, arguments @ ..] = &launch.command[..] else {
         return Err(JobError::BadRequest("the task has no command".into()));

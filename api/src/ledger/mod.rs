@@ -113,8 +113,14 @@ impl Ledger {
         for (name, record) in snapshot.named_cliques {
             ledger.cliques.recover_named(name, record, now);
         }
-        ledger.execute(Command::Resume).expect("resuming is never refused");
+        ledger.resume(now);
         Ok(ledger)
+    }
+
+    /// Starts leases, notices and agents' deadlines afresh, after a time in which nobody could be heard.
+    pub fn resume(&mut self, now: Duration) {
+        (self.now, self.context) = (now, Context::default());
+        self.execute(Command::Resume).expect("resuming is never refused");
     }
 
     /// Moves the clock on to `now`, and expires the leases that were due at `heard_until`. A

@@ -12,15 +12,24 @@ use tightknit_scheduler::cluster::{
 use tightknit_topology::Reading;
 
 use super::page::{self, PageQuery};
-use super::{App, Name, body};
+use super::{App, Name, Parameters, body};
 use crate::auth::Caller;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
 
 const DEFAULT_GRACE_SECONDS: u32 = 60;
 
+#[derive(serde::Deserialize, utoipa::IntoParams)]
+#[into_params(parameter_in = Query)]
+#[serde(deny_unknown_fields)]
+pub(super) struct RegisterQuery {
+    /// From an agent: a new node takes no job before its first report.
+    #[serde(default)]
+    await_report: bool,
+}
+
 /// Adds a node, or replaces its topology
-#[utoipa::path(put, path = "/v1/nodes/{name}", params(("name" = String, Path)),
+#[utoipa::path(put, path = "/v1/nodes/{name}", params(("name" = String, Path), RegisterQuery),
     request_body(content = String, content_type = "text/plain", description = "Any topology that `tightknit topo` reads"),
     responses((status = 201, description = "Added", body = RegisteredNode),
         (status = 200, description = "Replaced", body = RegisteredNode)))]
@@ -28,10 +37,12 @@ pub(super) async fn register(
     State(app): State<App>,
     caller: Caller,
     name: Name,
+    query: Parameters<RegisterQuery>,
     body: Body,
 ) -> Result<(StatusCode, Json<RegisteredNode>), Problem> {
     let name = NodeName::new(&name?)?;
     caller.may_speak_for(&name)?;
+    let command = if query?.await_report { Command::Enlist } else { Command::Register };
     let Reading { topology, warnings, .. } = body::file(body, tightknit_topology::parse).await?;
 
     let mut node = RegisteredNode::default();
@@ -41,7 +52,7 @@ pub(super) async fn register(
     let register = move |ledger: &mut Ledger| {
         let status =
             if ledger.cluster.has_node(&name) { StatusCode::OK } else { StatusCode::CREATED };
-        ledger.execute(Command::Register(name, Arc::new(topology)))?;
+        ledger.execute(command(name, Arc::new(topology)))?;
         Ok(status)
     };
     Ok((app.writer.call(register).await?, Json(node)))

@@ -71,12 +71,18 @@ pub fn restore(storage: &Storage, backup: &[u8], replace: bool) -> Result<usize,
 }
 
 fn restored(entries: Entries) -> Result<(Vec<Change>, usize), StoreError> {
-    let (now, snapshot) =
+    let (now, mut snapshot) =
         (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Snapshot::decode(entries.clone())?);
     let mut health = BTreeMap::from_iter(
         snapshot.nodes.iter().map(|(name, _)| (name.clone(), Health::default())),
     );
     health.extend(snapshot.node_health.iter().cloned());
+    // An agent that has since forgotten a launch must not start it again.
+    let launches = snapshot.launches.iter_mut().map(|(id, record)| {
+        record.instances.values_mut().for_each(String::clear);
+        Change::launch(id, Some(record))
+    });
+    let launches = Vec::from_iter(launches);
     let mut event = Event::default();
     (event.kind, event.time_ms) = ("restored".into(), now.as_millis() as u64);
     event.id = snapshot.journal.iter().map(|segment| segment.last).max().unwrap_or(0) + EVENT_GAP;
@@ -84,6 +90,7 @@ fn restored(entries: Entries) -> Result<(Vec<Change>, usize), StoreError> {
 
     let mut changes =
         Vec::from_iter(entries.into_iter().map(|(key, value)| Change { key, value: Some(value) }));
+    changes.extend(launches);
     changes.extend(Segment::of(&[event]).as_ref().map(Change::segment));
     for (name, health) in &mut health {
         health.unconfirmed = true;

@@ -12,6 +12,8 @@ use super::{Allocation, AllocationId, Demand, Health, NodeName, NodeSettings, Qu
 pub enum Command {
     /// Adds a node, or replaces its topology.
     Register(NodeName, Arc<Topology>),
+    /// The same for an agent: a new node takes no job before its first report.
+    Enlist(NodeName, Arc<Topology>),
     /// Replaces a node's labels and what it admits.
     Configure(NodeName, NodeSettings),
     /// Removes a node, none of whose GPUs may be allocated.

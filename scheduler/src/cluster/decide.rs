@@ -13,7 +13,7 @@ use super::queues::Shares;
 use super::serving::{Job, Limits};
 
 use super::{
-    Admission, Allocation, AllocationId, Cause, Cluster, Command, Demand, Event, NodeName,
+    Admission, Allocation, AllocationId, Cause, Cluster, Command, Demand, Event, Health, NodeName,
     NodeSettings, Notice, Queues, Refusal, State,
 };
 
@@ -51,6 +51,11 @@ impl Cluster {
         let known = |id| self.allocation(id).ok_or(Refusal::UnknownAllocation);
         match command {
             Command::Register(name, topology) => self.register(name, topology),
+            Command::Enlist(name, topology) => {
+                let unheard =
+                    (!self.has_node(&name)).then(|| Event::Health(name.clone(), Health::unheard()));
+                Ok(self.register(name, topology)?.into_iter().chain(unheard).collect())
+            }
             Command::Configure(name, settings) => self.configure(name, settings, now),
             Command::Remove(node) => {
                 match self.inventory.get(&node).ok_or(Refusal::UnknownNode)?.holders.first() {

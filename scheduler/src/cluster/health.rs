@@ -64,6 +64,10 @@ pub struct Report {
 }
 
 impl Health {
+    pub(super) fn unheard() -> Self {
+        Self { agent: Some(Agent::default()), silent: true, ..Self::default() }
+    }
+
     /// The GPUs that will not come free by themselves.
     pub(super) fn out_of_pool(&self) -> GpuSet {
         self.busy | set_of(&self.faults)
@@ -102,13 +106,16 @@ impl Cluster {
             faults,
             ..Health::clone(&node.health)
         };
-        if node.health.agent.is_none() {
-            // What ended before the agent came is now its to watch.
-            let ended = node
-                .holders
-                .iter()
-                .filter(|holder| self.allocations[&holder.id].state != State::Granted);
-            ended.for_each(|holder| hold_back(&mut health, holder.gpus));
+        for holder in node
+            .holders
+            .iter()
+            .filter(|holder| self.allocations[&holder.id].state != State::Granted)
+        {
+            // What ended before the agent came is now its to watch, and so is a process that is back.
+            let is_back = (busy & holder.gpus) - node.held_back != GpuSet::EMPTY;
+            if node.health.agent.is_none() || is_back {
+                hold_back(&mut health, holder.gpus);
+            }
         }
         // An agent that is ahead knew a store that has since been restored.
         let is_current = endings <= node.health.endings;

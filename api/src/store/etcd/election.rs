@@ -30,12 +30,20 @@ struct Candidate {
     gateway: Arc<Gateway>,
     own_url: String,
     lease: Option<i64>,
+    /// etcd's revision, as last seen.
+    revision: i64,
 }
 
 impl Election {
-    pub fn start(gateway: Arc<Gateway>, own_url: &str) -> Result<Self, StoreError> {
-        let (mut candidate, start) =
-            (Candidate { gateway, own_url: own_url.into(), lease: None }, Instant::now());
+    pub fn start(
+        gateway: Arc<Gateway>,
+        own_url: &str,
+        compact_every: Option<Duration>,
+    ) -> Result<Self, StoreError> {
+        let (mut candidate, start) = (
+            Candidate { gateway, own_url: own_url.into(), lease: None, revision: 0 },
+            Instant::now(),
+        );
         let first = loop {
             match candidate.stand() {
                 Err(StoreError::EtcdUnreachable(_)) if start.elapsed() < START_TIME => {
@@ -46,7 +54,7 @@ impl Election {
         };
         let ((sender, lead), (stop, stopped)) = (watch::channel(first), mpsc::channel());
         let run = move || {
-            let mut last_known = Instant::now();
+            let (mut last_known, mut mark) = (Instant::now(), (Instant::now(), candidate.revision));
             log(&sender.borrow());
             while stopped.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout) {
                 let lead = match candidate.stand().inspect(|_| last_known = Instant::now()) {
@@ -60,6 +68,13 @@ impl Election {
                         outcome.unwrap_or_else(|error| Lead::Unknown(error.to_string().into()))
                     }
                 };
+                if compact_every.is_some_and(|time| mark.0.elapsed() >= time) {
+                    let (_, old) =
+                        std::mem::replace(&mut mark, (Instant::now(), candidate.revision));
+                    if matches!(lead, Lead::Own(_)) {
+                        candidate.compact(old);
+                    }
+                }
                 if lead != *sender.borrow() {
                     log(&lead);
                     sender.send_replace(lead);
@@ -97,6 +112,16 @@ impl Candidate {
         self.gateway.call(path, &body, Repeat::Safe, CALL_TIME)
     }
 
+    /// etcd keeps every old value until it is told otherwise, and stops once they fill its quota.
+    fn compact(&self, revision: i64) {
+        match self.call("kv/compaction", json!({"revision": revision.to_string()})) {
+            Err(error) if !error.to_string().contains("has been compacted") => {
+                tracing::warn!("etcd's history is not compacted: {error}")
+            }
+            _ => {}
+        }
+    }
+
     /// Renews the lease, takes the key if it is free, and says who has it.
     fn stand(&mut self) -> Result<Lead, StoreError> {
         if let Some(lease) = self.lease {
@@ -104,7 +129,9 @@ impl Candidate {
             self.lease.take_if(|_| number(&renewed["result"]["TTL"]) <= 0);
         }
         let key = self.gateway.key(LEADER_KEY);
-        let mut holder = self.call("kv/range", json!({"key": key}))?["kvs"][0].clone();
+        let found = self.call("kv/range", json!({"key": key}))?;
+        self.revision = number(&found["header"]["revision"]);
+        let mut holder = found["kvs"][0].clone();
         if holder.is_null() {
             if self.lease.is_none() {
                 self.lease = Some(number(

@@ -47,7 +47,7 @@ pub(crate) struct Etcd {
 impl Etcd {
     pub fn open(config: &EtcdConfig, own_url: &str) -> Result<Self, StoreError> {
         let gateway = Arc::new(Gateway::new(config)?);
-        let election = Election::start(Arc::clone(&gateway), own_url)?;
+        let election = Election::start(Arc::clone(&gateway), own_url, config.compact_every)?;
         Ok(Self { gateway, election, fence: None, parts: HashMap::new(), has_had_state: false })
     }
 
