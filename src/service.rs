@@ -60,6 +60,14 @@ impl From<Error> for Failure {
                 Self::failed(problem.detail)
             }
             Error::Refused(problem) => Self::bad_input(problem.detail),
+            Error::Unreachable { ref cause, .. } if cause.contains("not valid for name") => {
+                Self::failed(format!("{error}; use a name that its certificate has"))
+            }
+            Error::Unreachable { ref cause, .. } if cause.contains("CaUsedAsEndEntity") => {
+                Self::failed(format!(
+                    "{error}; the service's certificate must not be an authority's own"
+                ))
+            }
             Error::Unreachable { ref cause, .. } if cause.contains("ertificate") => {
                 Self::failed(format!(
                     "{error}; set {} to the service's authority, and {} and {} if it wants a certificate",

@@ -5,6 +5,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgMatches, Command, ValueHint};
 use serde_json::Value;
 use tightknit_topology::Weights;
@@ -46,11 +47,18 @@ fn with_variables(command: Command) -> Command {
         .long("config")
         .value_name("FILE")
         .value_parser(clap::value_parser!(PathBuf));
-    let config = config.help("A YAML file of these settings, as in `listen: 0.0.0.0:7450`; flags and variables go before it");
+    let config = config.help(
+        "A YAML file of these settings, as in `log_format: json`; flags and variables go before it",
+    );
     command.arg(config).mut_args(|arg| match (arg.get_long(), arg.get_env()) {
         (Some(long), None) => {
             let variable = format!("TIGHTKNIT_{}", long.replace('-', "_").to_uppercase());
-            arg.env(variable).hide_env_values(true)
+            let arg = arg.env(variable).hide_env_values(true);
+            if arg.get_action().takes_values() {
+                arg
+            } else {
+                arg.value_parser(BoolishValueParser::new())
+            }
         }
         _ => arg,
     })

@@ -112,10 +112,13 @@ fn a_long_poll_returns_with_the_grant_and_does_not_hold_up_a_stop() {
 }
 
 #[test]
-fn events_resume_across_a_kill_as_pages_and_as_a_stream() {
+fn events_resume_across_a_restart_as_pages_and_as_a_stream() {
     let mut service = Service::with_node();
     let first = service.allocate(1);
-    service.stop(Signal::SIGKILL);
+    let follower = Process::start(&mut service.caller("events --follow --after 1"), "");
+    eventually(|| follower.output().contains("granted"));
+    service.stop(Signal::SIGTERM);
+    eventually(|| follower.log().contains("trying again"));
     service.start("");
     assert_eq!(kinds(&service, 0), ["node_registered", "granted"]);
 
@@ -135,6 +138,7 @@ fn events_resume_across_a_kill_as_pages_and_as_a_stream() {
         json!(Vec::from_iter(events.take(2).map(|event| json!([event["id"], event["kind"]])))),
         json!([[2, "granted"], [3, "released"]])
     );
+    eventually(|| follower.output().contains("released"));
     assert_eq!(service.call("GET", "/v1/events?after=4", "").body["code"], "events_gone");
     assert_eq!(service.cli("events --after 1", "").succeeded().matches(&first.id).count(), 2);
 }

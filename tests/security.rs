@@ -275,6 +275,11 @@ fn tls_checks_both_sides_and_takes_a_new_certificate_on_sighup() {
         Some("client"),
     );
     assert_eq!(ranks.succeeded().matches(r#""verified":true"#).count(), 2);
+    fs::copy(files.path().join("client.pem"), files.path().join("mixed.pem")).unwrap();
+    fs::copy(files.path().join("server.key"), files.path().join("mixed.key")).unwrap();
+    call("list", "server", Some("mixed"))
+        .failed(2, "mixed.key: it is not the key of the certificate");
+    service.cli("list", "").failed(1, "write https://");
     call("list", "stranger", Some("client")).failed(1, "set TIGHTKNIT_CA_FILE");
     for own in [None, Some("stranger")] {
         call("list", "server", own).failed(1, "no answer from");

@@ -129,6 +129,7 @@ impl Server {
         let limit = http::connection_limit(config.max_connections);
         tracing::info!(
             max_connections = limit,
+            needs_tokens = config.tokens_file.is_some(),
             "listening on {}",
             own_url(address, config.tls.is_some())
         );

@@ -6,6 +6,9 @@ use std::path::{Path, PathBuf};
 
 use std::time::Duration;
 
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
 use ureq::Agent;
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig, parse_pem};
 
@@ -82,6 +85,8 @@ impl Access {
         }
         match (&self.cert_file, &self.key_file) {
             (Some(cert), Some(key)) => {
+                // ureq would panic on a pair that rustls refuses.
+                key_pair(cert, key)?;
                 let key =
                     PrivateKey::from_pem(&read(key)?).map_err(|_| not_pem(key, "private key"))?;
                 tls = tls.client_cert(Some(ClientCert::new_with_certs(&certificates(cert)?, key)));
@@ -97,6 +102,30 @@ impl Access {
             Agent::config_builder().proxy(None).http_status_as_error(false).max_redirects(0);
         Ok(config.max_idle_age(MAX_IDLE_TIME).tls_config(tls.build()).build().into())
     }
+}
+
+/// A certificate chain and its key, once they are known to be usable together.
+#[doc(hidden)]
+pub fn key_pair(
+    cert: &Path,
+    key: &Path,
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Error> {
+    let chain = Vec::from_iter(certificates(cert)?.iter().map(|each| each.der().to_vec().into()));
+    let secret = PrivateKeyDer::from_pem_slice(&read(key)?)
+        .map_err(|_| not_pem(key, "unencrypted private key"))?;
+    let provider = rustls::crypto::aws_lc_rs::default_provider();
+    let (path, problem) = match CertifiedKey::from_der(chain.clone(), secret.clone_key(), &provider)
+    {
+        Ok(_) => return Ok((chain, secret)),
+        Err(rustls::Error::InconsistentKeys(_)) => {
+            (key, "it is not the key of the certificate".into())
+        }
+        Err(rustls::Error::InvalidCertificate(cause)) => {
+            (cert, format!("it must be of X.509 version 3, with a subjectAltName ({cause:?})"))
+        }
+        Err(other) => (key, other.to_string()),
+    };
+    Err(Error::BadCall(format!("cannot use {}: {problem}", path.display())))
 }
 
 fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>, Error> {

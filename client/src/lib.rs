@@ -46,7 +46,7 @@ pub use rest::Client;
 /// What the project's other crates share with this one. It is no part of the public interface.
 #[doc(hidden)]
 pub mod shared {
-    pub use crate::access::read as read_credentials;
+    pub use crate::access::{key_pair, read as read_credentials};
     pub use crate::rest::random_token;
     pub use crate::transport::was_not_sent;
 }

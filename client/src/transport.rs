@@ -157,6 +157,12 @@ impl Transport {
         })?;
         let request = self.agent.configure_request(request).timeout_global(Some(patience)).build();
         let missed = |error: ureq::Error| {
+            if error.to_string().contains("invalid HTTP version") {
+                return Miss::Final(Error::BadReply {
+                    url: url.into(),
+                    cause: "it is not HTTP; if it has TLS, write https://".into(),
+                });
+            }
             let miss = if was_not_sent(&error) { Miss::NotSent } else { Miss::MayPass };
             miss(Error::Unreachable { url: url.into(), cause: error.to_string() })
         };

@@ -2,6 +2,7 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tightknit_agent::{Account, Agent, Gpus, Launching};
 use tightknit_client::{Access, Client, env};
 
@@ -90,7 +91,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
         launching.max_grace = Duration::from_secs(args.launch.max_grace_seconds.into());
         launching
     });
-    let is_told_to_stop = super::catch_ending_signals()?;
+    // An operator who sends it expects a reload, and not the end of the node's jobs.
+    super::catch_signals(&[SIGHUP])?;
+    let is_told_to_stop = super::catch_signals(&[SIGINT, SIGTERM])?;
     Ok(agent.run(|| is_told_to_stop.load(Relaxed))?)
 }
 

@@ -1,18 +1,19 @@
 //! `events` and `audit`.
 
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
-use tightknit_client::{AuditQuery, Event, Tenure};
+use tightknit_client::{AuditQuery, Error, Event, Problem, Tenure};
 
 use crate::failure::Failure;
 use crate::output::{self, Format, gpu_list};
 use crate::service::Remote;
 
 const FOLLOW_WAIT: Duration = Duration::from_secs(30);
+const OUTAGE_TIME: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 pub struct EventArgs {
@@ -52,11 +53,25 @@ pub struct AuditArgs {
 
 pub fn events(EventArgs { after, follow, remote }: EventArgs) -> Result<(), Failure> {
     let client = remote.client()?;
-    let end = if follow { u64::MAX } else { client.events(None, Duration::ZERO)?.next };
-    let (mut after, wait) =
-        if follow { (after, FOLLOW_WAIT) } else { (after.or(Some(0)), Duration::ZERO) };
+    let latest = client.events(None, Duration::ZERO)?.next;
+    let (start, end, wait) =
+        if follow { (latest, u64::MAX, FOLLOW_WAIT) } else { (0, latest, Duration::ZERO) };
+    let (mut after, mut last_answer, mut has_warned) =
+        (after.or(Some(start)), Instant::now(), false);
     loop {
-        let page = client.events(after, wait)?;
+        let page = match client.events(after, wait) {
+            Err(
+                error @ (Error::Unreachable { .. } | Error::Refused(Problem { status: 429.., .. })),
+            ) if last_answer.elapsed() < OUTAGE_TIME && follow => {
+                if !std::mem::replace(&mut has_warned, true) {
+                    output::remark("warning", format!("{error}; trying again"));
+                }
+                std::thread::sleep(Duration::from_millis(500));
+                continue;
+            }
+            page => page?,
+        };
+        (last_answer, has_warned) = (Instant::now(), false);
         let print = |event: &Event| match remote.format {
             Format::Table => writeln!(io::stdout(), "{}", event_line(event)),
             Format::Json => output::stream(event),

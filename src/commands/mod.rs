@@ -25,8 +25,6 @@ use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-
 use crate::failure::Failure;
 
 /// A rank's line of JSON. With NCCL_DEBUG set, NCCL prints around it.
@@ -45,10 +43,10 @@ fn host_name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 
-/// The flag is set once a signal asks the program to end.
-fn catch_ending_signals() -> Result<Arc<AtomicBool>, Failure> {
+/// The flag is set once one of these signals has come.
+fn catch_signals(signals: &[i32]) -> Result<Arc<AtomicBool>, Failure> {
     let flag = Arc::new(AtomicBool::new(false));
-    for signal in [SIGINT, SIGTERM, SIGHUP] {
+    for &signal in signals {
         signal_hook::flag::register(signal, Arc::clone(&flag)).map_err(Failure::failed)?;
     }
     Ok(flag)

@@ -39,8 +39,8 @@ impl RemoteArgs {
             .map(OsString::into_string)
             .collect::<Result<_, _>>()
             .map_err(not_text)?;
-        launch.directory =
-            self.directory.or_else(|| std::env::current_dir().ok()?.to_str().map(Into::into));
+        let directory = std::path::absolute(self.directory.as_deref().unwrap_or("."));
+        launch.directory = directory.ok().and_then(|path| path.to_str().map(Into::into));
         (launch.env, launch.grace_seconds) =
             (self.env.into_iter().collect(), grace_seconds.map(|seconds| seconds as u32));
         let announce = |allocation: &Allocation| {

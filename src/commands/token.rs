@@ -42,7 +42,6 @@ pub fn run(args: Args) -> Result<(), Failure> {
         RoleArg::Node => Role::Node,
         RoleArg::Admin => Role::Admin,
     };
-    output::line(
-        issue_token(&args.file, &args.name, role, &args.queues).map_err(Failure::bad_input)?,
-    )
+    let queues = Vec::from_iter(args.queues.iter().map(|queue| queue.trim().to_owned()));
+    output::line(issue_token(&args.file, &args.name, role, &queues).map_err(Failure::bad_input)?)
 }

@@ -94,7 +94,11 @@ impl Agent {
                 report.endings = work.endings;
             }
             // The look comes after the work, so it is later than every ending that the report names.
-            (report.faults, report.busy) = senses.look(tasks.busy_gpus());
+            let (faults, busy) = senses.look(tasks.busy_gpus());
+            if faults != report.faults {
+                tracing::warn!(?faults, "the faulty GPUs have changed");
+            }
+            (report.faults, report.busy) = (faults, busy);
             let is_due = reported
                 .as_ref()
                 .is_none_or(|(last, time)| *last != report || time.elapsed() >= REPORT_TIME);
@@ -139,6 +143,7 @@ let _ = report_changed_gpus(&client, &node, &report);
                 }
             }
         }
+        tracing::info!("stopping, and so are the ranks that it started");
         tasks.stop_all();
         Ok(())
     }

@@ -178,7 +178,6 @@ fn watch_driver(
                         .get(&change.gpu)
                         .is_none_or(|&(state, _)| state != HealthState::Faulty)
                     {
-                        tracing::info!(gpu = change.gpu, state = ?change.state, reason = change.reason, "health");
                         health.insert(change.gpu, (change.state, change.reason));
                     }
                 }

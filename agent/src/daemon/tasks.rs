@@ -287,7 +287,7 @@ pub fn run_task(guard: Command) -> Result<Ending, JobError> {
     match &launch.directory {
         Some(directory) => std::env::set_current_dir(directory).map_err(|error| {
             JobError::BadRequest(format!(
-                "cannot enter {directory:?}: {error}; give --directory a folder that every node has"
+                "cannot enter {directory:?}: {error}; give --directory a folder that every node has, and that account {account} may enter"
             ))
         })?,
         None => drop(std::env::home_dir().map(std::env::set_current_dir)),

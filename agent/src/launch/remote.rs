@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use tightknit_client::{
     Allocation, AllocationRequest, Client, Error as CallError, Exit, Launch, Outputs, State, Taken,
 };
@@ -60,6 +60,11 @@ pub fn run_remotely(
         signal_hook::flag::register_usize(signal, Arc::clone(&signalled), signal as usize)
             .map_err(JobError::host("catch signals"))?;
     }
+    // They cannot be passed on, and must not end the job.
+    for signal in [SIGUSR1, SIGUSR2] {
+        signal_hook::flag::register(signal, Arc::default())
+            .map_err(JobError::host("catch signals"))?;
+    }
     request.require.get_or_insert_default().launcher = true;
     request.ttl_seconds = Some(LEASE_SECONDS);
     let allocation = client.allocate(&request, None).map_err(JobError::refusal("allocate"))?;
@@ -77,7 +82,11 @@ pub fn run_remotely(
             ))
         });
     // Agents hold the GPUs back for as long as any rank lives, and the lease ends it if this fails.
-    let released = persist(|| client.release(&allocation.id), || signalled.load(Relaxed) != 0);
+    let released = match persist(|| client.release(&allocation.id), || signalled.load(Relaxed) != 0)
+    {
+        Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
+        released => released,
+    };
     outcome.and_then(|failure| {
         released
             .map(|()| failure)
@@ -161,6 +170,12 @@ fn follow(
             _ => {}
         }
     }
+    if !running.is_empty() {
+        let _ = writeln!(
+            io::stderr(),
+            "warning: some ranks still run; their agents kill them when their grace ends"
+        );
+    }
     failure
 }
 
@@ -170,7 +185,10 @@ fn outlast<T>(call: impl Fn() -> Result<T, CallError>) -> Result<T, String> {
     loop {
         match call() {
             Err(CallError::Refused(problem)) if problem.status == 404 => {
-                return Err("the allocation has been released".into());
+                return Err(
+                    "the allocation has been released, or is not in a backup that was restored"
+                        .into(),
+                );
             }
             Err(CallError::Refused(problem)) if problem.status < 429 => return Err(problem.detail),
             Err(error) if start.elapsed() >= OUTAGE_TIME => {

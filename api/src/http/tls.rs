@@ -10,7 +10,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
-use tightknit_client::shared::read_credentials;
+use tightknit_client::shared::{key_pair, read_credentials};
 
 use crate::{Error, TlsConfig};
 
@@ -24,9 +24,8 @@ pub(super) fn server(tls: &TlsConfig) -> Result<ServerConfig, Error> {
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let builder = builder.map_err(no_tls)?.with_client_cert_verifier(clients);
-    builder
-        .with_single_cert(certificates(&tls.cert_file)?, key(&tls.key_file)?)
-        .map_err(unusable(&tls.key_file))
+    let (chain, key) = own_pair(tls)?;
+    builder.with_single_cert(chain, key).map_err(unusable(&tls.key_file))
 }
 
 /// For calls to the leader.
@@ -41,9 +40,8 @@ pub(super) fn client(tls: Option<&TlsConfig>) -> Result<ClientConfig, Error> {
         Some(path) => builder.with_root_certificates(Arc::new(roots(path)?)),
         None => builder.with_webpki_roots(),
     };
-    builder
-        .with_client_auth_cert(certificates(&tls.cert_file)?, key(&tls.key_file)?)
-        .map_err(unusable(&tls.key_file))
+    let (chain, key) = own_pair(tls)?;
+    builder.with_client_auth_cert(chain, key).map_err(unusable(&tls.key_file))
 }
 
 fn provider() -> Arc<CryptoProvider> {
@@ -71,10 +69,10 @@ fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, Error> {
         .map_err(unusable(path))
 }
 
-fn key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
-    PrivateKeyDer::from_pem_slice(&read(path)?)
-        .or(Err("it holds no unencrypted private key in PEM"))
-        .map_err(unusable(path))
+fn own_pair(
+    tls: &TlsConfig,
+) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>), Error> {
+    key_pair(&tls.cert_file, &tls.key_file).map_err(|error| Error::Settings(error.to_string()))
 }
 
 fn read(path: &Path) -> Result<Vec<u8>, Error> {
@@ -82,13 +80,5 @@ fn read(path: &Path) -> Result<Vec<u8>, Error> {
 }
 
 fn unusable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
-    move |problem| {
-        let problem = problem.to_string();
-        let problem = if problem.contains("KeyMismatch") {
-            "it is not the key of the certificate"
-        } else {
-            &problem
-        };
-        Error::Settings(format!("cannot use {}: {problem}", path.display()))
-    }
+    move |problem| Error::Settings(format!("cannot use {}: {problem}", path.display()))
 }

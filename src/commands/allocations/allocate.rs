@@ -1,6 +1,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use tightknit_client::{
     Allocation, AllocationRequest, Client, Conditions, Level, Policy, Require, State,
 };
@@ -83,7 +84,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let allocation = match args.until_granted {
         _ if args.dry_run => client.dry_run(&request)?,
         Some(seconds) => {
-            let is_interrupted = crate::commands::catch_ending_signals()?;
+            let is_interrupted = crate::commands::catch_signals(&[SIGINT, SIGTERM, SIGHUP])?;
             until_granted(
                 &client,
                 client.allocate(&request, args.key.as_deref())?,
