@@ -88,26 +88,35 @@ class History:
     def __init__(self, apis):
         self.tenures, self.violations, self.writes = [], [], []
         self.stopping = threading.Event()
-        self.threads = [
-            threading.Thread(target=self.run_client, args=each, daemon=True)
-            for each in enumerate(apis)
-        ]
-        for thread in self.threads:
-            thread.start()
+        self.threads = []
+        for api in apis:
+            self.start(self.run_client, api)
+
+    def start(self, client, api):
+        def run(number):
+            try:
+                client(number, api)
+            except Exception as error:  # noqa: BLE001
+                self.violations.append(f"client {number} broke down: {error!r}")
+
+        self.threads.append(threading.Thread(target=run, args=[len(self.threads)], daemon=True))
+        self.threads[-1].start()
 
     def run_client(self, number, api):
         rng, held = random.Random(number), []
-        try:
-            for count in itertools.count():
-                if self.stopping.is_set():
-                    break
-                self.allocate(api, rng, f"{number}-{count}", held)
-                if len(held) > rng.randrange(2):
-                    self.release(api, *held.pop(0))
-            for each in held:
-                self.confirm(api, *each)
-        except Exception as error:  # noqa: BLE001
-            self.violations.append(f"client {number} broke down: {error!r}")
+        for count in itertools.takewhile(lambda _: not self.stopping.is_set(), itertools.count()):
+            self.allocate(api, rng, f"{number}-{count}", held)
+            if len(held) > rng.randrange(2):
+                self.release(api, *held.pop(0))
+        for each in held:
+            self.confirm(api, *each)
+
+    def run_straggler(self, number, api):
+        """Makes one allocation, and gives any false leader time to stand down before it asks again."""
+        self.allocate(api, random.Random(number), str(number), held := [])
+        time.sleep(1)
+        for each in held:
+            self.release(api, *each)
 
     def allocate(self, api, rng, key, held):
         request = {"gpus": rng.choice([1, 2, 4]), "containers": rng.choice([1, 1, 2])}
@@ -137,30 +146,39 @@ class History:
     def seconds_without_service(self, since):
         """Until a release that was sent after `since` is acknowledged."""
         seen = max(0, len(self.writes) - 100)
-        while time.monotonic() < since + 60:
+        while time.monotonic() < since + 30:
             ends = [end for sent, end in self.writes[seen:] if sent > since]
             if ends:
                 return min(ends) - since
             time.sleep(0.002)
-        raise AssertionError(f"no service for a minute; {self.violations[:3]}")
+        raise AssertionError(summary([*self.violations, *shared_gpus(self.tenures), "no service"]))
 
     def finish(self, api):
         self.stopping.set()
         for thread in self.threads:
             thread.join()
         violations = self.violations + violations_in(self.tenures, api.allocations())
-        assert not violations, f"{len(violations)} violations: " + "; ".join(violations[:5])
+        assert not violations, summary(violations)
         print(f"{len(self.tenures)} grants, and no violation")
 
 
-def violations_in(tenures, live):
-    """`live` is what the service lists once every request has had its answer."""
+def summary(violations):
+    return f"{len(violations)} violations: " + "; ".join(violations[:5])
+
+
+def shared_gpus(tenures):
     violations, by_gpu = [], defaultdict(list)
     for tenure in sorted(tenures, key=lambda tenure: tenure.start):
         for gpu in tenure.gpus:
             if by_gpu[gpu] and by_gpu[gpu][-1].end > tenure.start:
                 violations.append(f"two owners of {gpu}: {by_gpu[gpu][-1].id} and {tenure.id}")
             by_gpu[gpu].append(tenure)
+    return violations
+
+
+def violations_in(tenures, live):
+    """`live` is what the service lists once every request has had its answer."""
+    violations = shared_gpus(tenures)
     held = {tenure.id: tenure.gpus for tenure in tenures if tenure.end == float("inf")}
     listed = {allocation["id"]: gpus_of(allocation) for allocation in live}
     violations += [f"lost: {each}" for each in held if listed.get(each) != held[each]]

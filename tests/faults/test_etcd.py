@@ -6,7 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from conftest import BINARY, IS_LONG, shell
+from conftest import BINARY, IS_LONG, eventually, shell
 from history import History, gpus_of, node
 from replicas import HOSTS, Cluster, encoded, lay_out_network
 
@@ -81,6 +81,27 @@ def test_failovers(cluster):
     print(*(f"{name}: {seconds:.1f} s" for name, seconds in longest.items()), sep="\n")
     # A time is judged only in the long run, which is made on a quiet machine.
     assert not IS_LONG or max(longest.values()) < MAX_FAILOVER_SECONDS
+
+
+def test_a_paused_leader_commits_nothing(cluster):
+    cluster.api().call("PUT", "/v1/nodes/a", node())
+    old, history = cluster.leader(), History([])
+    stragglers = [cluster.api(old) for _ in range(4)]
+    assert all(each.call("GET", "/healthz")[0] == 200 for each in stragglers)
+    wake = paused(cluster.replicas[old])
+    others = [cluster.api(host, 1) for host in HOSTS if host != old]
+    eventually(lambda: any(each.attempt("GET", "/readyz")[1] == "leader\n" for each in others))
+    for each in stragglers:
+        history.start(history.run_straggler, each)
+    # With etcd paused too, it decides their requests before it can hear that it has been replaced.
+    heals = [paused(member) for member in cluster.members.values()]
+    time.sleep(0.1)
+    wake()
+    time.sleep(0.4)
+    for heal in heals:
+        heal()
+    history.finish(cluster.api())
+    assert history.tenures
 
 
 def tightknit(cluster, *arguments):
