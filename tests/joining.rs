@@ -69,7 +69,7 @@ fn a_join_that_cannot_succeed_says_why() {
         .finish()
         .failed(2, "LOCAL_RANK is \"4\"; it must be a number from 0 to 3");
     service.client().release(&grant.id).unwrap();
-    present.finish().failed(1, "it has no clique");
+    present.finish().failed(1, "so nothing may start on it");
     service.stop(Signal::SIGKILL);
     rank_process(&grant, 0, &[short])
         .finish()
