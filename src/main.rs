@@ -3,6 +3,7 @@
 mod commands;
 mod failure;
 mod input;
+mod node;
 mod output;
 mod service;
 mod settings;
@@ -67,7 +68,7 @@ enum Command {
     /// Print what has happened at the service
     Events(history::EventArgs),
     /// Say who held which GPU when
-    Audit(history::AuditArgs),
+    History(history::HistoryArgs),
     /// Save the state of a running service
     Backup(backup::BackupArgs),
     /// Put a backup into the store of a stopped service
@@ -107,7 +108,7 @@ fn run() -> Result<(), Failure> {
         Command::Agent(args) => agent::run(args),
         Command::Token(args) => token::run(args),
         Command::Events(args) => history::events(args),
-        Command::Audit(args) => history::audit(args),
+        Command::History(args) => history::history(args),
         Command::Backup(args) => backup::backup(args),
         Command::Restore(args) => backup::restore(args),
         Command::Task => run::task(),

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
+pub use tightknit_scheduler::shared::counted;
 use tracing_subscriber::EnvFilter;
 
 use crate::failure::Failure;
@@ -104,9 +105,4 @@ pub fn gpu_list(gpus: &[usize]) -> String {
     } else {
         Vec::from_iter(gpus.iter().map(ToString::to_string)).join(",")
     }
-}
-
-/// Counts things in words: "1 GPU", "2 GPUs".
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

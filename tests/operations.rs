@@ -157,7 +157,7 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
     client.release(&hold("ann", 4)).unwrap();
     hold("bob", 2);
     let holders = |arguments: &str| {
-        let audit = service.cli(&format!("audit {arguments} --format json"), "").json();
+        let audit = service.cli(&format!("history {arguments} --format json"), "").json();
         json!(Vec::from_iter(
             audit["items"]
                 .as_array()

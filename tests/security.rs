@@ -89,12 +89,19 @@ fn every_route_lets_in_exactly_its_roles() {
         ("DELETE /v1/domains", "", "A"),
         ("GET /v1/nodes", "", readers),
         ("GET /v1/nodes/{name}", "", "ruonA"),
+        ("GET /v1/nodes/{name}/topology", "", readers),
         ("PUT /v1/nodes/{name}", PAIRS, "nA"),
         ("PATCH /v1/nodes/{name}", "{}", "A"),
         ("DELETE /v1/nodes/{name}", "", "A"),
         ("PUT /v1/nodes/{name}/report", r#"{"launch_address": "a"}"#, "nA"),
         ("GET /v1/nodes/{name}/work", "", "nA"),
         ("POST /v1/allocations", allocate, "uoA"),
+        (
+            "POST /v1/gangs",
+            r#"{"request": {"gpus": 1}, "pods": [{"name": "n/p", "uid": "u"}], "rooms": {}}"#,
+            "A",
+        ),
+        ("PUT /v1/gangs/{id}/rooms", "{}", "A"),
         ("GET /v1/allocations", "", readers),
         ("GET /v1/allocations/{id}", "", readers),
         ("GET /v1/allocations/{id}/explain", "", readers),
@@ -113,7 +120,10 @@ fn every_route_lets_in_exactly_its_roles() {
         for caller in everyone.chars() {
             let (status, reply) = secured.call(caller, method, path, body);
             let expected: &[u16] = match (allowed.contains(caller), caller) {
-                (true, _) if route == "DELETE /v1/nodes/{name}" => &[409],
+                (true, _) if ["DELETE /v1/nodes/{name}", "POST /v1/gangs"].contains(&route) => {
+                    &[409]
+                }
+                (true, _) if route.ends_with("/rooms") => &[422],
                 (true, _) => &[200, 201, 204],
                 (false, '-') => &[401],
                 (false, _) => &[403],

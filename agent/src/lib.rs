@@ -13,3 +13,9 @@ pub use launch::{
     Ending, Job, JobError, LaunchError, LocalGrant, RemoteFailure, Venue, guard, request_for,
     run_ranks, run_remotely,
 };
+
+/// What the project's other crates share with this one. It is no part of the public interface.
+#[doc(hidden)]
+pub mod shared {
+    pub use crate::daemon::{Reporter, Senses};
+}

@@ -1,10 +1,13 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_client::Access;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::{Domains, Weights};
+
+use crate::auth::Voucher;
 
 /// How to run the service.
 #[derive(Debug, Clone)]
@@ -26,6 +29,9 @@ pub struct Config {
     pub peer_url: Option<String>,
     /// The file of tokens. Without one, every caller may do everything.
     pub tokens_file: Option<PathBuf>,
+    /// Who is asked about tokens that are not in that file.
+    #[doc(hidden)]
+    pub voucher: Option<Arc<dyn Voucher>>,
     /// Serves HTTPS.
     pub tls: Option<TlsConfig>,
     /// Allows an address off loopback with neither tokens nor client certificates.
@@ -97,6 +103,7 @@ impl Config {
             advertise_url: None,
             peer_url: None,
             tokens_file: None,
+            voucher: None,
             tls: None,
             allow_unauthenticated: false,
             max_connections: 50_000,

@@ -60,6 +60,8 @@ pub(crate) fn view(
         view.ideal_cost = Some(grounds.ideal_cost);
     }
 
+    let members = demand.pods.iter().flat_map(|pods| pods.members.iter().cloned());
+    view.pods = members.map(|(name, uid)| wire::Pod::new(name, uid)).collect();
     view.containers = self::containers(cluster, allocation, access, None);
     view
 }

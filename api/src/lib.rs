@@ -22,3 +22,10 @@ pub use auth::{Role, issue_token};
 pub use config::{Config, EtcdConfig, Storage, TlsConfig};
 pub use server::{Error, Reloader, Server};
 pub use store::restore;
+
+/// What the project's other crates share with this one. It is no part of the public interface.
+#[doc(hidden)]
+pub mod shared {
+    pub use crate::auth::{Verdict, Voucher};
+    pub use crate::http::tls::server as tls_server;
+}

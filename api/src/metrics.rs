@@ -126,7 +126,8 @@ pub(crate) fn of_cluster(cluster: &Cluster) -> Registry {
         for gpu in 0..node.topology.gpu_count() {
             let states = [
                 health.faults.contains_key(&gpu),
-                node.holders.iter().any(|(_, gpus)| gpus.contains(gpu)),
+                node.holders.iter().any(|(_, gpus)| gpus.contains(gpu))
+                    || health.tenants.values().any(|tenant| tenant.gpus.contains(gpu)),
                 health.held_back.contains_key(&gpu),
                 health.busy.contains(gpu),
                 !node.free.contains(gpu),

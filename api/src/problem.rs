@@ -86,6 +86,7 @@ impl From<Refusal> for Problem {
             Refusal::GpuInUse { .. } | Refusal::NodeInUse { .. } => {
                 (StatusCode::CONFLICT, "gpu_in_use")
             }
+            Refusal::OtherOwner { .. } => (StatusCode::CONFLICT, "other_owner"),
             Refusal::UuidTaken { .. } => (StatusCode::CONFLICT, "uuid_taken"),
             Refusal::UnknownAllocation | Refusal::UnknownNode => {
                 (StatusCode::NOT_FOUND, "not_found")

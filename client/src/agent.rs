@@ -1,8 +1,10 @@
 //! What a node's agent and the service tell each other.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Container, Launch};
+use crate::{Container, Launch, Owner};
 
 /// The body of `PUT /v1/nodes/{name}/report`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +22,10 @@ pub struct Report {
     pub busy: Vec<usize>,
     /// The `endings` of the latest work that it had before it looked.
     pub endings: u64,
+    /// Who hands out the node's GPUs.
+    pub owner: Owner,
+    /// If that is not the service: the GPUs that it has handed out, by the name of their holder.
+    pub tenants: BTreeMap<String, Vec<usize>>,
 }
 
 /// A faulty GPU.

@@ -3,7 +3,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Conditions, env};
+use crate::{Conditions, Pod, env};
 
 /// The body of `POST /v1/allocations`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -173,6 +173,9 @@ pub struct Allocation {
     /// From `explain` and dry runs: the next best placement at its level.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runner_up: Option<RunnerUp>,
+    /// The pods that it is for, one for each container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub pods: Vec<Pod>,
     /// What it holds.
     pub containers: Vec<Container>,
 }

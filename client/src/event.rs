@@ -12,9 +12,9 @@ pub struct Event {
     /// When it happened.
     pub time_ms: u64,
     /// Of an allocation: `queued`, `granted`, `notice`, `notice_withdrawn`, `fault`, `launched`,
-    /// `expired`, `preempted` or `released`. Of a node: `node_registered`, `node_changed`,
-    /// `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent` or `agent_reporting`. Of the
-    /// cluster: `queues_replaced`, `domains_replaced` or `restored`.
+    /// `moved`, `expired`, `preempted` or `released`. Of a node: `node_registered`, `node_changed`,
+    /// `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`, `agent_reporting`,
+    /// `tenant_came` or `tenant_left`. Of the cluster: `queues_replaced`, `domains_replaced` or `restored`.
     pub kind: String,
     /// The allocation that it is about.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -41,11 +41,11 @@ pub struct Event {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Tenure {
-    /// The allocation's id.
+    /// The allocation's id, or the tenant's name.
     pub allocation: String,
     /// Whose it was.
     pub user: Option<String>,
-    /// Its queue.
+    /// Its queue; empty for a tenant.
     pub queue: String,
     /// When it was granted.
     pub from_ms: u64,

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Fault;
+use crate::{Fault, Owner, Tenant};
 
 /// The reply to `PUT /v1/nodes/{name}`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,6 +56,12 @@ pub struct Node {
     pub simulated: bool,
     /// Their models, where known.
     pub models: Vec<String>,
+    /// Who hands them out.
+    #[serde(default)]
+    pub owner: Owner,
+    /// Whom another owner than the service has given GPUs.
+    #[serde(default)]
+    pub tenants: Vec<Tenant>,
     /// If it has an agent: `reporting` or `silent`.
     pub agent: Option<String>,
     /// Whether that agent starts ranks.

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -8,8 +9,8 @@ use ureq::http::{Method, Uri};
 use crate::transport::{Call, Transport};
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
-    JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output, Outputs,
-    QueueList, RegisteredNode, Report, Taken, Work,
+    GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
+    Outputs, QueueList, RegisteredNode, Report, Room, Taken, Work,
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -72,6 +73,13 @@ impl Client {
         self.bodiless(Method::GET, &format!("nodes/{}", escaped(name)))
     }
 
+    /// A node's topology, with the weights that the service goes by.
+    pub fn topology(&self, name: &str) -> Result<Topology, Error> {
+        let dump = self.0.send(&call(Method::GET, &format!("nodes/{}/topology", escaped(name))))?;
+        let reading = tightknit_topology::parse(&dump).map_err(|error| self.bad_reply(error))?;
+        Ok(reading.topology)
+    }
+
     /// A page of nodes: the first, or the one that an earlier page's `next` names.
     pub fn nodes(&self, cursor: Option<&str>) -> Result<NodePage, Error> {
         self.page("nodes", cursor)
@@ -109,13 +117,34 @@ impl Client {
         request: &AllocationRequest,
         idempotency_key: Option<&str>,
     ) -> Result<Allocation, Error> {
+        self.create("allocations", request, idempotency_key)
+    }
+
+    /// For the Kubernetes controller: asks for GPUs for pods, on nodes that their kubelet owns.
+    #[doc(hidden)]
+    pub fn allocate_gang(&self, request: &GangRequest) -> Result<Allocation, Error> {
+        self.create("gangs", request, None)
+    }
+
+    /// For the Kubernetes controller: replaces the nodes that a waiting gang's pods fit.
+    #[doc(hidden)]
+    pub fn set_rooms(&self, id: &str, rooms: &BTreeMap<String, Room>) -> Result<(), Error> {
+        self.put(&format!("gangs/{}/rooms", escaped(id)), rooms)
+    }
+
+    fn create(
+        &self,
+        path: &str,
+        request: &impl Serialize,
+        idempotency_key: Option<&str>,
+    ) -> Result<Allocation, Error> {
         let key = idempotency_key.map_or_else(random_token, |key| Ok(key.into()));
         let key =
             key.map_err(|error| Error::BadCall(format!("cannot get random bytes: {error}")))?;
         self.call(Call {
             body: &encoded(request),
             idempotency_key: Some(&key),
-            ..call(Method::POST, "allocations")
+            ..call(Method::POST, path)
         })
     }
 
@@ -254,8 +283,11 @@ impl Client {
     }
 
     fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
-        serde_json::from_slice(&self.0.send(&call)?)
-            .map_err(|error| Error::BadReply { url: self.0.url().into(), cause: error.to_string() })
+        serde_json::from_slice(&self.0.send(&call)?).map_err(|error| self.bad_reply(error))
+    }
+
+    fn bad_reply(&self, cause: impl ToString) -> Error {
+        Error::BadReply { url: self.0.url().into(), cause: cause.to_string() }
     }
 }
 

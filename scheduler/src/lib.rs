@@ -23,3 +23,10 @@ pub use solver::{
     Alternative, BadRequest, Criterion, Explanation, NoFit, PlaceError, Placement, Policy, Request,
     Require, Solver,
 };
+
+/// What the project's other crates share with this one. It is no part of the public interface.
+#[doc(hidden)]
+pub mod shared {
+    pub use crate::cluster::names::{counted, listed};
+    pub use crate::solver::{Forecast, Solvers};
+}

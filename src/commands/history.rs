@@ -1,4 +1,4 @@
-//! `events` and `audit`.
+//! `events` and `history`.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -31,7 +31,7 @@ pub struct EventArgs {
 #[command(
     after_help = "A TIME is as in 2026-01-31T09:00, in UTC unless it has an offset, or as in 2h for two hours ago."
 )]
-pub struct AuditArgs {
+pub struct HistoryArgs {
     /// Only on this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
@@ -96,7 +96,7 @@ fn event_line(event: &Event) -> String {
     )
 }
 
-pub fn audit(args: AuditArgs) -> Result<(), Failure> {
+pub fn history(args: HistoryArgs) -> Result<(), Failure> {
     let mut query = AuditQuery::default();
     (query.node, query.gpu, query.user, query.since_ms, query.until_ms) =
         (args.node, args.gpu, args.user, args.since, args.until);

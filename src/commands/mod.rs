@@ -39,7 +39,7 @@ fn this_program(subcommand: &str) -> Command {
     command
 }
 
-fn host_name() -> String {
+pub fn host_name() -> String {
     nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned()
 }
 

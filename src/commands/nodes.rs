@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use serde_json::json;
-use tightknit_client::{Client, Node, NodeChange, NodeState};
+use tightknit_client::{Client, Node, NodeChange, NodeState, Owner};
 use tightknit_topology::input::host_names;
 
 use crate::failure::Failure;
@@ -22,6 +22,8 @@ pub struct Args {
 enum Action {
     /// Show all nodes, or some (the default)
     List { names: Option<String> },
+    /// Show the pods and YARN containers that have GPUs
+    Tenants { names: Option<String> },
     /// Register nodes, or replace their topology
     Add {
         names: String,
@@ -83,9 +85,9 @@ enum Action {
 pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
     let (client, mut change) = (remote.client()?, NodeChange::default());
     let names = match action.unwrap_or(Action::List { names: None }) {
-        Action::List { names: None } => return show(&all_nodes(&client)?, remote.format),
-        Action::List { names: Some(names) } => {
-            return show(&each(&names, |name| client.node(name))?, remote.format);
+        Action::List { names } => return show(&named_or_all(&client, names)?, remote.format),
+        Action::Tenants { names } => {
+            return show_tenants(&named_or_all(&client, names)?, remote.format);
         }
         Action::Add { names, source, model, simulated } => {
             let mut topology = source.read()?.topology;
@@ -143,6 +145,10 @@ pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
         }
     };
     show(&each(&names, |name| client.change_node(name, &change))?, remote.format)
+}
+
+fn named_or_all(client: &Client, names: Option<String>) -> Result<Vec<Node>, Failure> {
+    names.map_or_else(|| all_nodes(client), |names| each(&names, |name| client.node(name)))
 }
 
 fn all_nodes(client: &Client) -> Result<Vec<Node>, Failure> {
@@ -212,7 +218,9 @@ fn show(nodes: &[Node], format: Format) -> Result<(), Failure> {
             format!("{}{}", node.gpu_count, if node.simulated { " simulated" } else { "" }),
             gpu_list(&node.free),
             if node.reserved.is_empty() { String::new() } else { gpu_list(&node.reserved) },
-            node.allocations.len().to_string(),
+            if node.owner == Owner::Service { node.allocations.len() } else { node.tenants.len() }
+                .to_string(),
+            if node.owner == Owner::Service { String::new() } else { word(node.owner) },
             node.models.join(", "),
             node.domains.join(" < "),
             Vec::from_iter(labels).join(","),
@@ -224,8 +232,35 @@ fn show(nodes: &[Node], format: Format) -> Result<(), Failure> {
         ]
     };
     let headings = [
-        "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "MODEL", "DOMAINS", "LABELS", "AGENT",
-        "NOTE",
+        "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "OWNER", "MODEL", "DOMAINS", "LABELS",
+        "AGENT", "NOTE",
     ];
     output::print(output::table(headings, nodes.iter().map(row)))
+}
+
+/// The pods and YARN containers that have GPUs.
+fn show_tenants(nodes: &[Node], format: Format) -> Result<(), Failure> {
+    let tenants = || {
+        nodes.iter().flat_map(|node| node.tenants.iter().map(move |tenant| (&node.name, tenant)))
+    };
+    if let Format::Json = format {
+        let item = |(node, tenant)| {
+            let mut item = json!(tenant);
+            item["node"] = json!(node);
+            item
+        };
+        return output::json(&json!({"items": Vec::from_iter(tenants().map(item))}));
+    } else if tenants().next().is_none() {
+        return output::line("No pod or YARN container has GPUs.");
+    }
+    let rows = tenants().map(|(node, tenant)| {
+        [
+            node.clone(),
+            tenant.name.clone(),
+            gpu_list(&tenant.gpus),
+            tenant.cost.to_string(),
+            tenant.ideal_cost.to_string(),
+        ]
+    });
+    output::print(output::table(["NODE", "TENANT", "GPUS", "COST", "IDEAL"], rows))
 }

@@ -49,8 +49,10 @@ struct Sight {
     busy: Vec<usize>,
 }
 
-pub(super) struct Senses {
+/// Keeps watch on a node's GPUs.
+pub struct Senses {
     sight: Sight,
+    last_faults: Vec<Fault>,
     source: Source,
 }
 
@@ -60,6 +62,7 @@ enum Source {
 }
 
 impl Senses {
+    /// Starts to watch.
     pub fn start(gpus: Gpus) -> Result<Self, JobError> {
         let unseen = |topology| Sight {
             asked: Instant::now(),
@@ -68,9 +71,11 @@ impl Senses {
             busy: Vec::new(),
         };
         match gpus {
-            Gpus::Simulated(topology, file) => {
-                Ok(Self { sight: unseen(topology.into_simulated()), source: Source::File(file) })
-            }
+            Gpus::Simulated(topology, file) => Ok(Self {
+                sight: unseen(topology.into_simulated()),
+                source: Source::File(file),
+                last_faults: Vec::new(),
+            }),
             Gpus::Real(classes, probe_interval) => {
                 let hint =
                     "to simulate GPUs, pass any `nvidia-smi topo -m` output as --topology FILE";
@@ -84,11 +89,12 @@ impl Senses {
                     .name("driver".into())
                     .spawn(watch)
                     .map_err(JobError::host("start a thread"))?;
-                Ok(Self { sight, source: Source::Driver(sights) })
+                Ok(Self { sight, source: Source::Driver(sights), last_faults: Vec::new() })
             }
         }
     }
 
+    /// The GPUs and their links as of the last look.
     pub fn topology(&self) -> &Topology {
         &self.sight.topology
     }
@@ -136,7 +142,12 @@ impl Senses {
             .filter(|(gpu, _)| exists(gpu))
             .map(|(&gpu, reason)| Fault::new(gpu, short(reason)));
         let busy = busy.iter().copied().chain(own).chain(locked_gpus(topology)).filter(exists);
-        (faults.collect(), Vec::from_iter(BTreeSet::from_iter(busy)))
+        let faults = Vec::from_iter(faults);
+        if faults != self.last_faults {
+            tracing::warn!(?faults, "the faulty GPUs have changed");
+            self.last_faults.clone_from(&faults);
+        }
+        (faults, Vec::from_iter(BTreeSet::from_iter(busy)))
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod origin;
 mod tokens;
+mod voucher;
 
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ pub(crate) use origin::OriginGuard;
 use tokens::Identity;
 pub(crate) use tokens::Tokens;
 pub use tokens::{Role, issue_token};
+pub use voucher::{Verdict, Voucher};
 
 use crate::problem::Problem;
 

@@ -96,19 +96,21 @@ impl Tokens {
 
     pub fn authenticate(&self, headers: &HeaderMap) -> Authentication {
         let Some(by_hash) = &self.0 else { return Authentication(Ok(Caller(None))) };
-        let value = headers
-            .get(header::AUTHORIZATION)
-            .and_then(|value| value.to_str().ok()?.split_once(' '));
-        Authentication(match value.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")) {
+        Authentication(match bearer(headers) {
             None => Err("this service needs a token"),
-            Some((_, token)) => {
-                let identity = by_hash.get(digest(&SHA256, token.trim().as_bytes()).as_ref());
+            Some(token) => {
+                let identity = by_hash.get(digest(&SHA256, token.as_bytes()).as_ref());
                 identity
                     .map(|identity| Caller(Some(Arc::clone(identity))))
                     .ok_or("the token is unknown or revoked")
             }
         })
     }
+}
+
+pub(super) fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
 fn check(name: &str, role: Role, queues: Option<&[String]>) -> Result<(), &'static str> {

@@ -11,7 +11,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::forward::Forwarder;
 use super::tls;
-use crate::auth::{Authentication, Tokens};
+use crate::auth::{Tokens, Voucher};
 use crate::problem::{Code, Problem};
 use crate::routes::App;
 use crate::store::Lead;
@@ -23,6 +23,7 @@ const MAX_REQUEST_ID_BYTES: usize = 64;
 /// What the files of tokens and certificates held when they were last read.
 pub(crate) struct Credentials {
     tokens: Tokens,
+    voucher: Option<Arc<dyn Voucher>>,
     pub acceptor: Option<TlsAcceptor>,
     forwarder: Forwarder,
 }
@@ -31,6 +32,7 @@ impl Credentials {
     pub fn load(config: &Config) -> Result<Self, Error> {
         Ok(Self {
             tokens: Tokens::load(config.tokens_file.as_deref())?,
+            voucher: config.voucher.clone(),
             acceptor: config
                 .tls
                 .as_ref()
@@ -64,13 +66,17 @@ pub(crate) async fn front(State(app): State<App>, mut request: Request, next: Ne
     let (method, route) =
         (request.method().clone(), request.extensions().get::<MatchedPath>().cloned());
     let credentials = app.credentials();
-    let Authentication(caller) = credentials.tokens.authenticate(request.headers());
-    let by = caller.as_ref().ok().and_then(|caller| caller.name().map(Arc::<str>::from));
-    request.extensions_mut().insert(Authentication(caller));
+    let checked = credentials.tokens.authenticate(request.headers());
+    let checked = checked.or_vouched_by(credentials.voucher.as_deref(), request.headers()).await;
+    let by = checked
+        .as_ref()
+        .ok()
+        .and_then(|checked| checked.0.as_ref().ok()?.name().map(Arc::<str>::from));
     request.headers_mut().insert(REQUEST_ID, id.clone());
     let context = Context { request_id: id.to_str().ok().map(Into::into), by };
 
     let pass_on = async {
+        request.extensions_mut().insert(checked?);
         app.origin_guard.iter().try_for_each(|guard| guard.check(request.headers()))?;
         let mut lead = app.lead.clone();
         let current = lead.borrow_and_update().clone();

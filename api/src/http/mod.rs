@@ -3,7 +3,7 @@
 mod forward;
 mod front;
 mod listener;
-mod tls;
+pub(crate) mod tls;
 
 pub(crate) use front::{Context, Credentials, front};
 pub(crate) use listener::{connection_limit, serve};

@@ -14,7 +14,8 @@ use tightknit_client::shared::{key_pair, read_credentials};
 
 use crate::{Error, TlsConfig};
 
-pub(super) fn server(tls: &TlsConfig) -> Result<ServerConfig, Error> {
+/// The settings of a server with this certificate.
+pub fn server(tls: &TlsConfig) -> Result<ServerConfig, Error> {
     let clients = match &tls.client_ca_file {
         Some(path) => WebPkiClientVerifier::builder_with_provider(roots(path)?.into(), provider())
             .build()

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::http::StatusCode;
 use tightknit_client::{Event, Holding, Tenure};
-use tightknit_scheduler::cluster::Allocation;
+use tightknit_scheduler::cluster::{Allocation, NodeStatus, Tenant};
 
 use crate::http::Context;
 use crate::metrics::Metrics;
@@ -120,6 +120,22 @@ pub(crate) fn tenure(allocation: &Allocation, until_ms: Option<u64>) -> Option<T
             (container.node.to_string(), container.gpus.iter().collect(), container.uuids.clone());
     }
     Some(tenure)
+}
+
+/// A tenant's time on its GPUs. A pod's user is its namespace.
+pub(crate) fn tenancy(
+    node: &NodeStatus,
+    name: &str,
+    tenant: &Tenant,
+    until_ms: Option<u64>,
+) -> Tenure {
+    let mut tenure = Tenure::default();
+    (tenure.allocation, tenure.from_ms, tenure.until_ms) = (name.into(), tenant.since_ms, until_ms);
+    tenure.user = name.split_once('/').map(|(namespace, _)| namespace.into());
+    let holding = tenure.holdings.push_mut(Holding::default());
+    (holding.node, holding.gpus) = (node.name.to_string(), tenant.gpus.iter().collect());
+    holding.uuids = tenant.gpus.iter().map(|gpu| node.topology.gpu(gpu)?.uuid.clone()).collect();
+    tenure
 }
 
 /// As in `a:0,1 b:4,5`.

@@ -26,7 +26,7 @@ use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, Snapshot, StoreError};
 use cliques::{Cliques, Joined};
 use journal::Journal;
-pub(crate) use journal::{events_in, tenure};
+pub(crate) use journal::{events_in, tenancy, tenure};
 use launches::Launches;
 pub(crate) use watchers::Topic;
 use watchers::Watchers;
@@ -190,7 +190,7 @@ impl Ledger {
             let same = self
                 .cluster
                 .allocation(earlier)
-                .is_some_and(|allocation| allocation.demand == demand);
+                .is_some_and(|allocation| allocation.demand.repeats(&demand));
             return if same { Ok(earlier.clone()) } else { Err(Problem::key_reused()) };
         }
         let id = self.unused_id();

@@ -5,7 +5,7 @@
 use tightknit_client as wire;
 use tightknit_scheduler::cluster::{Allocation, AllocationId, Event, Health, NodeName, State};
 
-use super::{Credentials, Ledger, Topic, tenure};
+use super::{Credentials, Ledger, Topic, tenancy, tenure};
 use crate::store::{AllocationRecord, Change};
 
 impl Ledger {
@@ -30,6 +30,7 @@ impl Ledger {
             }
             Event::Health(name, health) => self.record_health(name, health),
             Event::NodeRemoved(name) => {
+                self.record_tenants(name, &Health::default());
                 self.note_on_node("node_removed", name, None);
                 self.watchers.wake(&Topic::Node(name.clone()));
                 self.uncommitted.extend([
@@ -67,8 +68,14 @@ impl Ledger {
         self.uncommitted.push(Change::allocation(id, Some(&record)));
 
         let is_new_state = before.is_none_or(|before| before.state != *state);
+        if !is_new_state && *state == State::Queued {
+            return;
+        }
+        let has_moved = !is_new_state
+            && before.is_some_and(|before| before.containers != allocation.containers);
         let tenure = match state {
             State::Granted if is_new_state => tenure(allocation, None),
+            _ if has_moved => tenure(allocation, None),
             State::Released => before.and_then(|before| tenure(before, allocation.released_ms)),
             _ => None,
         };
@@ -84,6 +91,7 @@ impl Ledger {
         }
         let kind = match (is_new_state, &allocation.notice) {
             (true, _) => state.to_string(),
+            _ if has_moved => "moved".into(),
             (false, Some(_)) => "notice".into(),
             (false, None) => "notice_withdrawn".into(),
         };
@@ -95,7 +103,31 @@ impl Ledger {
         }
     }
 
+    fn record_tenants(&mut self, name: &NodeName, health: &Health) {
+        let Some(node) = self.cluster.node(name) else { return };
+        let (before, now_ms) = (node.health, self.now.as_millis() as u64);
+        let only_in = |one: &Health, other: &Health, kind, until_ms| {
+            let own = one
+                .tenants
+                .iter()
+                .filter(|&(name, tenant)| other.tenants.get(name) != Some(tenant));
+            Vec::from_iter(own.map(|(name, tenant)| (kind, tenancy(&node, name, tenant, until_ms))))
+        };
+        let changes = [
+            only_in(before, health, "tenant_left", Some(now_ms)),
+            only_in(health, before, "tenant_came", None),
+        ];
+        if before.owner != health.owner {
+            self.note_on_node("node_changed", name, Some(format!("owned by {}", health.owner)));
+        }
+        for (kind, tenure) in changes.into_iter().flatten() {
+            let event = self.note_on_node(kind, name, Some(tenure.allocation.clone()));
+            event.tenure = Some(tenure);
+        }
+    }
+
     fn record_health(&mut self, name: &NodeName, health: &Health) {
+        self.record_tenants(name, health);
         self.uncommitted.push(Change::node_health(name, Some(health)));
         self.watchers.wake(&Topic::Node(name.clone()));
         let Some(node) = self.cluster.node(name) else { return };
@@ -136,9 +168,15 @@ impl Ledger {
         self.journal.add(kind, self.now, &self.context)
     }
 
-    fn note_on_node(&mut self, kind: &str, name: &NodeName, detail: Option<String>) {
+    fn note_on_node(
+        &mut self,
+        kind: &str,
+        name: &NodeName,
+        detail: Option<String>,
+    ) -> &mut wire::Event {
         let event = self.note(kind);
         (event.node, event.detail) = (Some(name.to_string()), detail);
+        event
     }
 
     pub(super) fn note_on_allocation(

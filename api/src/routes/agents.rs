@@ -7,7 +7,8 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use tightknit_client::{self as wire, Output, Taken, Work};
 use tightknit_scheduler::GpuSet;
-use tightknit_scheduler::cluster::{AllocationId, Command, NodeName, Report};
+use tightknit_scheduler::cluster::{AllocationId, Command, NodeName, Owner, Report};
+use tightknit_topology::MAX_GPUS;
 
 use super::wait::WaitQuery;
 use super::{App, Name, Parameters, body};
@@ -31,8 +32,25 @@ pub(super) async fn report(
     (report.agent.instance, report.agent.launch_address, report.endings) =
         (given.instance, given.launch_address, given.endings);
     report.faults = given.faults.into_iter().map(|fault| (fault.gpu, fault.reason)).collect();
-    report.busy = GpuSet::from_indices(given.busy)
-        .ok_or_else(|| Problem::invalid("`busy` has an index that no GPU has"))?;
+    let set = |gpus: Vec<usize>| {
+        GpuSet::from_indices(gpus)
+            .ok_or_else(|| Problem::invalid("the report has an index that no GPU has"))
+    };
+    report.busy = set(given.busy)?;
+    if given.tenants.len() > MAX_GPUS {
+        return Err(Problem::invalid(format!("there are over {MAX_GPUS} tenants, the limit")));
+    }
+    for (tenant, gpus) in given.tenants {
+        report.tenants.insert(tenant, set(gpus)?);
+    }
+    report.owner = match given.owner {
+        wire::Owner::Service => Owner::Service,
+        wire::Owner::Kubelet => Owner::Kubelet,
+        wire::Owner::NodeManager => Owner::NodeManager,
+        _ => {
+            return Err(Problem::invalid("`owner` must be `service`, `kubelet` or `node_manager`"));
+        }
+    };
     app.writer.call(move |ledger| Ok(ledger.execute(Command::Report(name, report))?)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -54,13 +54,22 @@ pub(super) async fn create(
         };
         return Ok(Json(app.writer.call(dry_run).await?).into_response());
     }
+    allocate(app, caller, &headers, demand).await
+}
+
+pub(super) async fn allocate(
+    app: App,
+    caller: Caller,
+    headers: &HeaderMap,
+    demand: Demand,
+) -> Result<Response, Problem> {
     // So that no user can take or guess the key of another.
     let own =
         |key: String| caller.user().map_or(key.clone(), |user| format!("{user}\n{key}")).into();
     let secret =
         random_token().map_err(|_| Problem::unavailable("the system gives no random bytes"))?;
     let (credentials, shared) =
-        (Credentials { secret, idempotency_key: idempotency_key(&headers)?.map(own) }, app.clone());
+        (Credentials { secret, idempotency_key: idempotency_key(headers)?.map(own) }, app.clone());
     let allocate = move |ledger: &mut Ledger| {
         caller.may_ask(&demand, &ledger.cluster)?;
         let id = ledger.allocate(demand, credentials)?;
@@ -173,7 +182,10 @@ pub(super) async fn list(
                 page.next = Some(allocation.sequence.to_string());
                 break;
             }
-            containers += allocation.containers.len();
+            containers += allocation
+                .containers
+                .len()
+                .max(allocation.demand.pods.as_ref().map_or(0, |pods| pods.members.len()));
             page.items.push(grant::view(ledger, allocation, Some(&access)));
         }
         Ok(page)

@@ -1,4 +1,4 @@
-//! Who held which GPU when: the live allocations, and the releases in the journal.
+//! Who held which GPU when: the live allocations and tenants, and the releases in the journal.
 
 use std::cmp::Reverse;
 
@@ -9,7 +9,7 @@ use tokio::sync::Semaphore;
 
 use super::{App, Parameters, body};
 use crate::auth::Caller;
-use crate::ledger::{Ledger, events_in, tenure};
+use crate::ledger::{Ledger, events_in, tenancy, tenure};
 use crate::problem::Problem;
 
 const MAX_ITEMS: usize = 1000;
@@ -32,7 +32,11 @@ pub(super) async fn list(
     );
     let gather = move |ledger: &mut Ledger| {
         let live = ledger.cluster.live_from(0).filter_map(|allocation| tenure(allocation, None));
-        let live = Vec::from_iter(live.filter_map(|tenure| matching(tenure, &query)));
+        let tenants = ledger.cluster.nodes_from(None).flat_map(|node| {
+            node.health.tenants.iter().map(move |(name, tenant)| tenancy(&node, name, tenant, None))
+        });
+        let live =
+            Vec::from_iter(live.chain(tenants).filter_map(|tenure| matching(tenure, &query)));
         Ok((query, live, Vec::from_iter(ledger.journal.after(0)?.cloned())))
     };
     let (query, live, segments) = app.writer.call(gather).await?;

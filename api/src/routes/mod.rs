@@ -6,6 +6,7 @@ mod audit;
 mod body;
 mod cliques;
 mod events;
+mod gangs;
 mod launches;
 mod nodes;
 mod openapi;
@@ -86,6 +87,7 @@ pub(crate) fn router(app: App) -> Router {
         .routes(routes!(openapi::show))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::show, nodes::register, nodes::change, nodes::remove))
+        .routes(routes!(nodes::show_topology))
         .routes(routes!(agents::report))
         .routes(routes!(agents::work))
         .routes(routes!(agents::offer_output))
@@ -95,6 +97,8 @@ pub(crate) fn router(app: App) -> Router {
         .routes(routes!(allocations::show, allocations::release))
         .routes(routes!(allocations::explain))
         .routes(routes!(allocations::renew))
+        .routes(routes!(gangs::create))
+        .routes(routes!(gangs::set_rooms))
         .routes(routes!(launches::start, launches::stop))
         .routes(routes!(launches::read_output))
         .routes(routes!(cliques::join))

@@ -5,11 +5,13 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
-use tightknit_client::{Fault, Node, NodeChange, NodePage, NodeState, RegisteredNode};
-use tightknit_scheduler::cluster::{
-    Admission, Command, NodeName, NodeSettings, NodeStatus, Refusal,
+use tightknit_client::{
+    self as wire, Fault, Node, NodeChange, NodePage, NodeState, RegisteredNode,
 };
-use tightknit_topology::Reading;
+use tightknit_scheduler::cluster::{
+    Admission, Command, NodeName, NodeSettings, NodeStatus, Owner, Refusal,
+};
+use tightknit_topology::{Reading, Topology};
 
 use super::page::{self, PageQuery};
 use super::{App, Name, Parameters, body};
@@ -83,6 +85,22 @@ pub(super) async fn show(
     let name = NodeName::new(&name?)?;
     caller.may_speak_for(&name).or_else(|_| caller.may_read())?;
     app.writer.call(move |ledger| Ok(view(status(ledger, &name)?))).await.map(Json)
+}
+
+/// A node's GPUs and links, with the weights that count here
+#[utoipa::path(get, path = "/v1/nodes/{name}/topology", params(("name" = String, Path)),
+    responses((status = 200, description = "As `tightknit topo` dumps it", body = Object)))]
+pub(super) async fn show_topology(
+    State(app): State<App>,
+    caller: Caller,
+    name: Name,
+) -> Result<Json<Topology>, Problem> {
+    caller.may_read()?;
+    let name = NodeName::new(&name?)?;
+    let look = move |ledger: &mut Ledger| {
+        Ok(ledger.cluster.weighted_topology(&name).ok_or(Refusal::UnknownNode)?)
+    };
+    app.writer.call(look).await.map(Json)
 }
 
 /// The nodes, in order of name
@@ -176,6 +194,18 @@ fn view(status: NodeStatus) -> Node {
         status.holders.iter().map(|(id, gpus)| (id.to_string(), gpus.iter().collect())).collect();
     node.agent =
         health.agent.as_ref().map(|_| if health.silent { "silent" } else { "reporting" }.into());
+    node.owner = match health.owner {
+        Owner::Service => wire::Owner::Service,
+        Owner::Kubelet => wire::Owner::Kubelet,
+        Owner::NodeManager => wire::Owner::NodeManager,
+        _ => wire::Owner::Unknown,
+    };
+    for (name, held) in &health.tenants {
+        let (tenant, solver) = (node.tenants.push_mut(wire::Tenant::default()), status.solver);
+        (tenant.name, tenant.gpus, tenant.cost) =
+            (name.clone(), held.gpus.iter().collect(), solver.cost(held.gpus));
+        tenant.ideal_cost = solver.best_cost(held.gpus.len(), solver.gpus()).unwrap_or(tenant.cost);
+    }
     node.launcher = health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some());
     node.faults = health.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
     (node.unconfirmed, node.busy) = (health.unconfirmed, health.busy.iter().collect());

@@ -73,13 +73,16 @@ impl Cluster {
         if health.silent || health.agent.is_none() {
             self.timers.set_agent(name, None);
         }
-        let launches = |health: &Health| {
-            health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some())
+        let offers = |health: &Health| {
+            (
+                health.owner,
+                health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some()),
+            )
         };
         let pool = |health: &Health| (health.out_of_pool(), health.silent, health.unconfirmed);
         let old = &self.inventory[id].health;
         // Holding back comes with every release, so it must leave the plans and the indexes alone.
-        let change = match (launches(old) == launches(&health), pool(old) == pool(&health)) {
+        let change = match (offers(old) == offers(&health), pool(old) == pool(&health)) {
             (true, true) => {
                 self.inventory.change(id, |node| node.set_health(health));
                 return self.refresh_reservation(id);
@@ -88,7 +91,11 @@ impl Cluster {
             (false, _) => Inventory::configure,
         };
         self.drop_claims_on(Some(id));
+        let shared = self.inventory.usable_gpus();
         change(&mut self.inventory, id, |node: &mut Node| node.set_health(health));
+        if self.inventory.usable_gpus() != shared {
+            self.shares.resize(self.inventory.usable_gpus());
+        }
     }
 
     fn set_queues(&mut self, queues: Arc<Queues>) {
@@ -140,11 +147,13 @@ impl Cluster {
             self.drop_claims_of(sequence);
         }
         let allocation = self.allocations.remove(id)?;
-        for (name, gpus) in by_node(allocation.held()) {
+        for (name, _) in by_node(allocation.held()) {
             let Some(node) = self.inventory.id(name) else { continue };
             self.inventory.change(node, |node| {
-                node.held -= gpus;
                 node.holders.retain(|holder| holder.id != *id);
+                // Two allocations that swap seats overlap between their two events.
+                node.held =
+                    node.holders.iter().fold(GpuSet::EMPTY, |all, holder| all | holder.gpus);
             });
             self.refresh_reservation(node);
         }

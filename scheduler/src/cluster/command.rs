@@ -4,7 +4,9 @@ use std::time::Duration;
 use tightknit_topology::{Domains, Topology};
 
 use super::serving::Step;
-use super::{Allocation, AllocationId, Demand, Health, NodeName, NodeSettings, Queues, Report};
+use super::{
+    Allocation, AllocationId, Demand, Health, NodeName, NodeSettings, Queues, Report, Rooms,
+};
 
 /// Something asked of the cluster.
 #[derive(Debug, Clone)]
@@ -30,6 +32,8 @@ pub enum Command {
     SetQueues(Arc<Queues>),
     /// Asks for GPUs under a new id.
     Allocate(AllocationId, Demand),
+    /// Replaces the nodes that the pods of a waiting allocation fit. It keeps its place in line.
+    SetRooms(AllocationId, Arc<Rooms>),
     /// Starts a lease afresh.
     Renew(AllocationId),
     /// Ends an allocation, granted or waiting. Repeating it does nothing.

@@ -66,6 +66,7 @@ impl Cluster {
             Command::SetDomains(domains) => self.replace_domains(domains),
             Command::SetQueues(queues) => self.replace_queues(queues),
             Command::Allocate(id, demand) => self.allocate(id, demand, now),
+            Command::SetRooms(id, rooms) => self.set_rooms(&id, rooms),
             Command::Renew(ref id) => match known(id)? {
                 allocation if allocation.state == State::Granted => {
                     Ok(Vec::from_iter(lease(allocation, now)))

@@ -9,8 +9,9 @@ use tightknit_topology::MAX_GPUS;
 
 use super::names::check_text;
 use super::node::check_labels;
+use super::owners::check_tenant_name;
 use super::queues::DEFAULT_QUEUE;
-use super::{NodeName, Refusal};
+use super::{NodeName, Pods, Refusal};
 use crate::{Policy, Require};
 
 const MAX_CONTAINERS: usize = 16_384;
@@ -60,6 +61,9 @@ pub struct Demand {
     /// How long it waits for an ideal set before it takes the best there is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hold_out_seconds: Option<u32>,
+    /// The pods that it is for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pods: Option<Box<Pods>>,
 }
 
 fn one() -> usize {
@@ -89,6 +93,7 @@ impl Demand {
             max_run_seconds: None,
             wait: false,
             hold_out_seconds: None,
+            pods: None,
         }
     }
 
@@ -100,6 +105,19 @@ impl Demand {
     /// The name of its queue, without the path to it.
     pub fn queue_name(&self) -> &str {
         self.queue.as_deref().and_then(|path| path.rsplit('.').next()).unwrap_or(DEFAULT_QUEUE)
+    }
+
+    /// Whether both ask for the same, whatever room their pods now have.
+    pub fn repeats(&self, other: &Self) -> bool {
+        let (mut own, mut other) = (self.clone(), other.clone());
+        own.drop_rooms();
+        other.drop_rooms();
+        own == other
+    }
+
+    /// They can name every node, and matter only while it waits.
+    pub(super) fn drop_rooms(&mut self) {
+        self.pods.iter_mut().for_each(|pods| pods.rooms = Arc::default());
     }
 
     pub(crate) fn check(&self) -> Result<(), Refusal> {
@@ -116,7 +134,12 @@ impl Demand {
             "`max_run_seconds` is 0; give at least 1, or leave it out for no limit".into()
         } else if self.hold_out_seconds.is_some_and(|seconds| seconds > 0) && !self.wait {
             "only a request that waits can hold out; add `wait`, or drop `hold_out_seconds`".into()
+        } else if self.pods.as_ref().is_some_and(|pods| pods.members.len() != containers) {
+            "there must be one pod for each container".into()
         } else {
+            for (name, uid) in self.pods.iter().flat_map(|pods| &pods.members) {
+                check_tenant_name(name).and(check_text("a pod's UID", uid))?;
+            }
             self.user.iter().try_for_each(|user| check_text("`user`", user))?;
             return self.needs.iter().chain(&self.prefers).try_for_each(|each| each.check());
         };

@@ -22,9 +22,11 @@ impl Cluster {
     ) -> Vec<Event> {
         let last = self.released.last_key_value().map_or(0, |(&last, _)| last);
         let release = |(allocation, order): (&Allocation, u64)| {
+            let mut demand = allocation.demand.clone();
+            demand.drop_rooms();
             Event::Allocation(Allocation {
                 id: allocation.id.clone(),
-                demand: allocation.demand.clone(),
+                demand,
                 state: State::Released,
                 containers: Vec::new(),
                 release_sequence: Some(order),

@@ -61,29 +61,36 @@ impl Cluster {
             choice,
             unmet,
         };
-        let granted = Allocation {
+        let mut granted = Allocation {
             state: State::Granted,
             containers,
             granted_ms: Some(millis(now)),
             grounds: Some(Arc::new(grounds)),
             ..queued.clone()
         };
+        granted.demand.drop_rooms();
         let lease = lease(&granted, now);
         Some(std::iter::once(Event::Allocation(granted)).chain(lease).collect())
     }
 }
 
 fn container(node: &Node, gpus: GpuSet, all_on_node: &Packing) -> Container {
-    let is_alone = gpus == all_on_node.gpus;
-    let cost = if is_alone { all_on_node.cost } else { node.solver.cost(gpus) };
+    let Packing { cost, optimal, lower_bound, .. } = *all_on_node;
+    match gpus == all_on_node.gpus {
+        true => Container { optimal, lower_bound, ..container_at(node, gpus, cost) },
+        false => Container { optimal, ..container_at(node, gpus, node.solver.cost(gpus)) },
+    }
+}
+
+pub(super) fn container_at(node: &Node, gpus: GpuSet, cost: u64) -> Container {
     Container {
         node: node.name.clone(),
         gpus,
         uuids: gpus.iter().map(|gpu| node.topology.gpu(gpu)?.uuid.clone()).collect(),
         simulated: node.simulated,
         cost,
-        optimal: all_on_node.optimal,
-        lower_bound: if is_alone { all_on_node.lower_bound } else { cost },
+        optimal: false,
+        lower_bound: cost,
         ring: Some(node.solver.ring(gpus)).filter(|ring| !ring.is_sorted()).unwrap_or_default(),
     }
 }

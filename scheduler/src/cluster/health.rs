@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::allocation::millis;
 use super::apply::by_node;
 use super::names::check_text;
 use super::node::Node;
-use super::{Allocation, Cluster, Event, NodeName, Refusal, State};
+use super::owners::check_tenant_name;
+use super::{Allocation, Cluster, Event, NodeName, Owner, Refusal, State, Tenant};
 use crate::GpuSet;
 
 /// A node whose agent has not reported for this long takes no new jobs.
@@ -37,6 +39,12 @@ pub struct Health {
     pub held_back: BTreeMap<usize, u64>,
     /// The number of the latest ending.
     pub endings: u64,
+    /// Who hands out its GPUs.
+    #[serde(skip_serializing_if = "Owner::is_service")]
+    pub owner: Owner,
+    /// Whom another owner than the service has given GPUs, by name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub tenants: BTreeMap<String, Tenant>,
 }
 
 /// One process of a node's agent.
@@ -61,11 +69,20 @@ pub struct Report {
     pub busy: GpuSet,
     /// [`Health::endings`] as the agent knew it before it looked.
     pub endings: u64,
+    /// Who hands out the node's GPUs.
+    pub owner: Owner,
+    /// If that is not the service: the GPUs that it has handed out, by the name of their holder.
+    pub tenants: BTreeMap<String, GpuSet>,
 }
 
 impl Health {
     pub(super) fn unheard() -> Self {
         Self { agent: Some(Agent::default()), silent: true, ..Self::default() }
+    }
+
+    /// Whether an agent tells when an ended job's GPUs are idle. Another owner's tenants tell that instead.
+    pub(super) fn is_watched(&self) -> bool {
+        self.agent.is_some() && self.owner.is_service()
     }
 
     /// The GPUs that will not come free by themselves.
@@ -90,11 +107,19 @@ impl Cluster {
         now: Duration,
     ) -> Result<Vec<Event>, Refusal> {
         let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
-        let Report { agent, faults, busy, endings } = report;
+        let Report { agent, faults, busy, endings, owner, tenants } = report;
+        Self::check_handover(node, owner)?;
+        tenants.keys().try_for_each(|name| check_tenant_name(name))?;
+        if owner.is_service() && !tenants.is_empty() {
+            return Err(Refusal::Invalid(
+                "only another `owner` than the service has tenants".into(),
+            ));
+        }
         (faults.values().chain([&agent.instance]).chain(&agent.launch_address))
             .try_for_each(|text| check_text("each text of a report", text))?;
         let count = node.topology.gpu_count();
-        if let Some(gpu) = faults.keys().copied().chain(busy.iter()).find(|&gpu| gpu >= count) {
+        let in_use = tenants.values().fold(busy, |all, &gpus| all | gpus);
+        if let Some(gpu) = faults.keys().copied().chain(in_use.iter()).find(|&gpu| gpu >= count) {
             return Err(Refusal::Invalid(format!(
                 "node {name} has no GPU {gpu}; register its topology first"
             )));
@@ -104,8 +129,30 @@ impl Cluster {
             silent: false,
             unconfirmed: false,
             faults,
+            owner,
             ..Health::clone(&node.health)
         };
+        let heard = Event::Heard(name, now.saturating_add(AGENT_TIMEOUT));
+        if !owner.is_service() {
+            let dated = |(name, gpus)| {
+                let known = node.health.tenants.get(&name).filter(|known| known.gpus == gpus);
+                (name, known.copied().unwrap_or(Tenant { gpus, since_ms: millis(now) }))
+            };
+            health.tenants =
+                tenants.into_iter().filter(|(_, gpus)| !gpus.is_empty()).map(dated).collect();
+            (health.busy, health.held_back) = Default::default();
+            let moves = if health.tenants == node.health.tenants {
+                Vec::new()
+            } else {
+                self.reseat(node, &health)
+            };
+            return Ok(self
+                .change_health(node, health, now)
+                .into_iter()
+                .chain(moves)
+                .chain([heard])
+                .collect());
+        }
         for holder in node
             .holders
             .iter()
@@ -124,7 +171,7 @@ impl Cluster {
             .retain(|&gpu, &mut ending| !is_current || ending > endings || busy.contains(gpu));
         health.busy = busy - node.held - health.held_back_gpus();
         let mut events = self.change_health(node, health, now);
-        events.push(Event::Heard(name, now.saturating_add(AGENT_TIMEOUT)));
+        events.push(heard);
         Ok(events)
     }
 
@@ -142,7 +189,14 @@ impl Cluster {
                 held_back: BTreeMap::new(),
                 ..Health::clone(&node.health)
             },
-            false => Health { endings: node.health.endings, ..Health::default() },
+            false => {
+                // The tenants are what the operator vouches for.
+                if node.health.tenants.is_empty() || !node.health.silent || !node.holders.is_empty()
+                {
+                    Self::check_handover(node, Owner::Service)?;
+                }
+                Health { endings: node.health.endings, ..Health::default() }
+            }
         };
         Ok(self.change_health(node, health, now))
     }
@@ -159,8 +213,7 @@ impl Cluster {
     ) -> impl Iterator<Item = Event> {
         let mut changed = BTreeMap::new();
         for (name, gpus) in ended.into_iter().flat_map(|allocation| by_node(allocation.held())) {
-            if let Some(node) = self.inventory.get(name).filter(|node| node.health.agent.is_some())
-            {
+            if let Some(node) = self.inventory.get(name).filter(|node| node.health.is_watched()) {
                 hold_back(
                     changed.entry(name.clone()).or_insert_with(|| Health::clone(&node.health)),
                     gpus,
@@ -181,7 +234,7 @@ impl Cluster {
             } else {
                 self.inventory.get(name).map(|other| &*other.health)
             };
-            own.is_some_and(|own| own.agent.is_some() && !own.held_back_gpus().intersects(gpus))
+            own.is_some_and(|own| own.is_watched() && !own.held_back_gpus().intersects(gpus))
         };
         let holders = node.holders.iter().map(|holder| &*self.allocations[&holder.id]);
         let over = holders.filter(|allocation| {

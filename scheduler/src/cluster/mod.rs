@@ -24,6 +24,7 @@ mod grant;
 mod health;
 pub(crate) mod names;
 pub(crate) mod node;
+mod owners;
 pub(crate) mod placing;
 mod queues;
 mod reasons;
@@ -41,7 +42,7 @@ pub use demand::{Conditions, Demand, Level};
 pub use health::{AGENT_TIMEOUT, Agent, Health, Report};
 pub use names::{AllocationId, NodeName};
 pub use node::{Admission, NodeSettings, NodeStatus};
-
+pub use owners::{Owner, Pods, Room, Rooms, Tenant};
 pub use queues::{QueueStatus, Queues};
 pub use reasons::{Account, Rival, Wait};
 pub use refusal::Refusal;

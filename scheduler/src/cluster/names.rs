@@ -53,12 +53,12 @@ pub(super) fn check_text(field: &str, text: &str) -> Result<(), Refusal> {
 }
 
 /// Counts things in words: "1 GPU", "2 GPUs".
-pub(crate) fn counted(count: usize, noun: &str) -> String {
+pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Lists the first few of some names: "a, b, c and 4 more".
-pub(crate) fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
+pub fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
     const SHOWN: usize = 5;
     let mut names = names.into_iter();
     let shown = Vec::from_iter(names.by_ref().take(SHOWN).map(|name| name.to_string())).join(", ");

@@ -10,7 +10,7 @@ use tightknit_topology::{Fabric, LinkType, Topology};
 
 use super::names::check_text;
 use super::placing::Lack;
-use super::{AllocationId, Health, NodeName, Refusal};
+use super::{AllocationId, Health, NodeName, Owner, Refusal};
 use crate::{GpuSet, Solver};
 
 const MAX_LABELS: usize = 64;
@@ -70,11 +70,13 @@ pub struct NodeStatus<'a> {
     pub name: &'a NodeName,
     /// Its GPUs and links, as registered.
     pub topology: &'a Topology,
+    /// Its solver, which knows the weights that count.
+    pub solver: &'a Solver,
     /// What an operator set.
     pub settings: &'a NodeSettings,
     /// What its agent reports.
     pub health: &'a Health,
-    /// The GPUs that a job could have: not allocated, withheld, faulty, busy or held back.
+    /// The GPUs that a job could have: not allocated, with a tenant, withheld, faulty, busy or held back.
     pub free: GpuSet,
     /// Those of them that are kept for a waiting allocation.
     pub reserved: GpuSet,
@@ -97,10 +99,12 @@ pub(crate) struct Node {
     pub simulated: bool,
     pub held: GpuSet,
     pub health: Box<Health>,
-    /// These three follow from `health`. They lie here so that a pass over all nodes need not visit it.
+    /// These five follow from `health`. They lie here so that a pass over all nodes need not visit it.
     pub out_of_pool: GpuSet,
     pub held_back: GpuSet,
     pub absence: Option<Lack>,
+    pub owner: Owner,
+    pub occupied: GpuSet,
     /// What preemption is clearing for waiting allocations.
     pub promised: GpuSet,
     /// What is kept for the head of the line.
@@ -141,6 +145,8 @@ impl Node {
             out_of_pool: GpuSet::EMPTY,
             held_back: GpuSet::EMPTY,
             absence: None,
+            owner: Owner::Service,
+            occupied: GpuSet::EMPTY,
             promised: GpuSet::EMPTY,
             reserved: GpuSet::EMPTY,
             holders: Vec::new(),
@@ -155,6 +161,7 @@ impl Node {
             .unconfirmed
             .then_some(Lack::Confirmation)
             .or(health.silent.then_some(Lack::Agent));
+        (self.owner, self.occupied) = (health.owner, health.occupied());
         *self.health = health;
     }
 
@@ -166,7 +173,12 @@ impl Node {
 
     /// The GPUs that are in use, or may still be.
     pub fn taken(&self) -> GpuSet {
-        self.held | self.held_back
+        self.held | self.held_back | self.occupied
+    }
+
+    /// What it adds to the queues' shares. No allocation lands on a NodeManager's node.
+    pub fn shared_gpus(&self) -> usize {
+        if self.owner == Owner::NodeManager { 0 } else { self.solver.usable_gpus().len() }
     }
 
     pub fn free(&self) -> GpuSet {

@@ -203,7 +203,7 @@ impl Cluster {
             _ => return None,
         };
         let has_agent =
-            |(name, _)| self.inventory.get(name).is_some_and(|node| node.health.agent.is_some());
+            |(name, _)| self.inventory.get(name).is_some_and(|node| node.health.is_watched());
         let or_idle = if by_node(allocation.held()).all(has_agent) {
             " or they are reported idle"
         } else {

@@ -1,6 +1,6 @@
 use super::decide::{MAX_MODELS, MAX_NODES, MAX_WAITING};
 use super::names::MAX_NAME_BYTES;
-use super::{AllocationId, NodeName, State};
+use super::{AllocationId, NodeName, Owner, State};
 
 /// Why a command changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -48,6 +48,9 @@ pub enum Refusal {
     )]
     #[non_exhaustive]
     NodeInUse { node: NodeName, allocation: AllocationId },
+    #[error("the GPUs of node {node} are handed out by {owner}; {obstacle}")]
+    #[non_exhaustive]
+    OtherOwner { node: NodeName, owner: Owner, obstacle: &'static str },
     #[error("{uuid} is already a GPU of node {node}; register a machine under one name only")]
     #[non_exhaustive]
     UuidTaken { uuid: String, node: NodeName },

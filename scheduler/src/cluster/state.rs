@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use tightknit_topology::{Domains, Weights};
+use tightknit_topology::{Domains, Topology, Weights};
 
 use super::placing::{Chooser, Inventory, NodeId};
 use super::queues::Shares;
@@ -60,6 +60,11 @@ impl Cluster {
         Some(&self.inventory.get(name)?.solver)
     }
 
+    /// A node's topology under the weights that count here.
+    pub fn weighted_topology(&self, name: &NodeName) -> Option<Topology> {
+        Some(self.inventory.weighted(&self.inventory.get(name)?.topology).into_owned())
+    }
+
     /// The domains, if any are set.
     pub fn domains(&self) -> Option<&Arc<Domains>> {
         self.inventory.domains()
@@ -75,7 +80,7 @@ impl Cluster {
         self.shares.iter().map(|queue| &queue.status)
     }
 
-    /// The GPUs of all nodes that are not withheld.
+    /// The GPUs that the queues share: all but the withheld ones and those of NodeManagers.
     pub fn usable_gpus(&self) -> usize {
         self.inventory.usable_gpus()
     }
@@ -109,6 +114,7 @@ impl Cluster {
         NodeStatus {
             name: &node.name,
             topology: &node.topology,
+            solver: &node.solver,
             settings: &node.settings,
             health: &node.health,
             free: node.free(),

@@ -16,6 +16,7 @@ mod budget;
 mod explain;
 mod fallback;
 mod few;
+mod forecast;
 mod goal;
 mod nvlink;
 mod packing;
@@ -41,6 +42,7 @@ use shape::Shape;
 use tree::Tree;
 
 pub use explain::{Alternative, Explanation};
+pub use forecast::Forecast;
 pub(crate) use packing::{Load, Packing};
 pub use ranking::Criterion;
 pub use request::{BadRequest, NoFit, PlaceError, Placement, Policy, Request, Require};
@@ -102,6 +104,11 @@ impl Solver {
     /// The sum of the weights of a set's pairs. Indices that the node lacks count for nothing.
     pub fn cost(&self, gpus: GpuSet) -> u64 {
         self.shape.cost(gpus & self.gpus())
+    }
+
+    /// What the cheapest `count` of these GPUs cost, if there are as many.
+    pub fn best_cost(&self, count: usize, among: GpuSet) -> Option<u64> {
+        self.place(&Request::new(count, among & self.gpus())).ok().map(|placement| placement.cost)
     }
 
     /// The best set for a request.
@@ -172,11 +179,12 @@ impl Solver {
 
 /// Hands nodes of the same shape the same solver, for as long as one of them holds it.
 #[derive(Debug, Default)]
-pub(crate) struct Solvers {
+pub struct Solvers {
     by_shape: FxHashMap<Shape, Weak<Solver>>,
 }
 
 impl Solvers {
+    /// The solver for this topology.
     pub fn share(&mut self, topology: &Topology) -> Arc<Solver> {
         let shape = Shape::of(topology);
         if let Some(solver) = self.by_shape.get(&shape).and_then(Weak::upgrade) {

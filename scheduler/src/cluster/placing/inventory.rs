@@ -1,5 +1,6 @@
 //! The nodes, and what is kept to find them fast. All that is kept can be made again from them.
 
+use std::borrow::Cow;
 use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::ops::Index;
@@ -136,12 +137,16 @@ impl Inventory {
         self.rearrange();
     }
 
+    pub fn weighted<'a>(&self, topology: &'a Topology) -> Cow<'a, Topology> {
+        match &self.weights {
+            Some(weights) => Cow::Owned(topology.clone().with_weights(weights)),
+            None => Cow::Borrowed(topology),
+        }
+    }
+
     /// Adds a node, or replaces its topology. Its holders and settings stay.
     pub fn register(&mut self, name: NodeName, topology: Arc<Topology>) {
-        let solver = match &self.weights {
-            Some(weights) => self.solvers.share(&Topology::clone(&topology).with_weights(weights)),
-            None => self.solvers.share(&topology),
-        };
+        let solver = self.solvers.share(&self.weighted(&topology));
         let mut node = Node::new(name.clone(), topology, solver);
         if let Some(old) = self.remove(&name) {
             (node.settings, node.held, node.holders) = (old.settings, old.held, old.holders);
@@ -162,7 +167,7 @@ impl Inventory {
             *family.or_default() += 1;
         }
         *self.sizes.entry(node.topology.gpu_count()).or_default() += 1;
-        self.usable_gpus += node.solver.usable_gpus().len();
+        self.usable_gpus += node.shared_gpus();
         self.nodes[id.0 as usize] = Some(node);
         self.rearrange();
     }
@@ -179,7 +184,7 @@ impl Inventory {
             count_down(&mut self.families, Family::of(node.simulated, model.clone()));
         }
         count_down(&mut self.sizes, node.topology.gpu_count());
-        self.usable_gpus -= node.solver.usable_gpus().len();
+        self.usable_gpus -= node.shared_gpus();
         self.rearrange();
         Some(node)
     }
@@ -199,9 +204,11 @@ impl Inventory {
         self.changes += 1;
     }
 
-    /// Changes what an operator set on a node.
+    /// Changes what an operator set on a node, or its owner.
     pub fn configure(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
+        self.usable_gpus -= self[id].shared_gpus();
         self.review(id, change);
+        self.usable_gpus += self[id].shared_gpus();
         self.ideals.get_mut().clear();
         self.views.get_mut().kept.retain(|(_, basis), _| *basis != Basis::Empty);
     }

@@ -51,7 +51,15 @@ impl Inventory {
         let nodes = if ask.node.is_some() { 1 } else { self.by_name().len() };
         let lacks = || view.lack_counts().iter().filter(|&(_, &count)| count > 0);
         let clause = |(&lack, &count): (&Lack, &usize)| {
-            let (one, several) = if matches!(lack, Lack::Admission | Lack::Confirmation) {
+            let (one, several) = if matches!(
+                lack,
+                Lack::Admission
+                    | Lack::Confirmation
+                    | Lack::Selectors
+                    | Lack::Kubelet
+                    | Lack::NodeManager
+                    | Lack::Service
+            ) {
                 ("is", "are")
             } else {
                 ("has", "have")
@@ -148,6 +156,11 @@ fn describe(lack: Lack, need: &Need) -> String {
             "with {} MiB",
             conditions().filter_map(|each| each.memory_mib).max().unwrap_or(0)
         )),
+        Lack::Requests => "too little left of what else the pods request".into(),
+        Lack::Selectors => "ruled out by the pods' selectors or tolerations, or not ready".into(),
+        Lack::Kubelet => "owned by a kubelet".into(),
+        Lack::NodeManager => "owned by a NodeManager".into(),
+        Lack::Service => "not owned by a kubelet".into(),
         Lack::Nic => too_few("near a NIC"),
     }
 }

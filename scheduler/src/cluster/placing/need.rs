@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::cluster::allocation::millis;
 use crate::cluster::node::{Model, Node};
-use crate::cluster::{Conditions, Demand, Level, NodeName};
+use crate::cluster::{Conditions, Demand, Level, NodeName, Owner, Room, Rooms};
 use crate::solver::{Load, Packing};
 use crate::{GpuSet, NoFit, Policy, Request, Require};
 
@@ -19,6 +19,8 @@ pub(crate) struct Ask {
     pub conditions: Vec<Arc<Conditions>>,
     pub mix_models: bool,
     pub node: Option<NodeName>,
+    /// For pods: the only nodes that will do.
+    pub rooms: Option<Arc<Rooms>>,
     /// While it holds out: the level that will do, and the cost.
     pub ideal: Option<(Level, u64)>,
 }
@@ -34,6 +36,7 @@ impl Ask {
             conditions: Vec::from_iter(demand.needs.clone()),
             mix_models: demand.mix_models,
             node: demand.node.clone(),
+            rooms: demand.pods.as_ref().map(|pods| Arc::clone(&pods.rooms)),
             ideal: None,
         }
     }
@@ -69,6 +72,7 @@ impl Ask {
             links,
             conditions,
             family,
+            rooms: self.rooms.clone(),
             together: None,
             ideal_cost: None,
         }
@@ -118,6 +122,7 @@ pub(crate) struct Need {
     pub links: Option<Require>,
     pub conditions: Vec<Arc<Conditions>>,
     pub family: Option<Family>,
+    pub rooms: Option<Arc<Rooms>>,
     /// Whether it holds this many containers, linked by NVLink or not. `None` asks how many it holds.
     pub together: Option<(usize, bool)>,
     pub ideal_cost: Option<u64>,
@@ -152,6 +157,11 @@ pub(crate) enum Lack {
     Memory,
     Nic,
     Family,
+    Requests,
+    Selectors,
+    Kubelet,
+    NodeManager,
+    Service,
 }
 
 /// The bit of a rank that puts simulated nodes last.
@@ -159,6 +169,36 @@ pub(crate) const SIMULATED: u64 = 1 << 63;
 
 impl Need {
     pub fn offer(&self, node: &Node, basis: Basis) -> Result<Offer, Lack> {
+        let room = self.room_for_pods(node)?;
+        let offer = self.offer_of_gpus(node, basis)?;
+        let is_now = matches!(basis, Basis::Open | Basis::ReservedToo);
+        let most = usize::from(if is_now { room.now } else { room.ever });
+        let capped = Offer { containers: offer.containers.min(most), ..offer };
+        if most < self.least_containers() { Err(Lack::Requests) } else { Ok(capped) }
+    }
+
+    fn least_containers(&self) -> usize {
+        self.together.map_or(1, |(containers, _)| containers)
+    }
+
+    /// One owner for each GPU: pods land only on a kubelet's nodes, and all else only on the service's.
+    fn room_for_pods(&self, node: &Node) -> Result<Room, Lack> {
+        match (&self.rooms, node.owner) {
+            (None, Owner::Service) => Ok(Room::ANY),
+            (None, Owner::Kubelet) => Err(Lack::Kubelet),
+            (_, Owner::NodeManager) => Err(Lack::NodeManager),
+            (Some(_), Owner::Service) => Err(Lack::Service),
+            (Some(rooms), Owner::Kubelet) => match rooms.get(&node.name) {
+                None => Err(Lack::Selectors),
+                Some(room) if usize::from(room.ever) < self.least_containers() => {
+                    Err(Lack::Requests)
+                }
+                Some(&room) => Ok(room),
+            },
+        }
+    }
+
+    fn offer_of_gpus(&self, node: &Node, basis: Basis) -> Result<Offer, Lack> {
         if basis != Basis::Empty {
             node.admits()?;
         }
@@ -170,8 +210,9 @@ impl Need {
             }),
             Basis::Open | Basis::ReservedToo => {
                 let free = free_among(node, suitable, basis);
-                self.offer_among(node, free, node.free())
-                    .map_err(|lack| self.blame(node, free, suitable - node.held).unwrap_or(lack))
+                self.offer_among(node, free, node.free()).map_err(|lack| {
+                    self.blame(node, free, suitable - node.held - node.occupied).unwrap_or(lack)
+                })
             }
         }
     }
@@ -201,6 +242,7 @@ impl Need {
 
     /// The GPUs that meet the conditions, free or not.
     pub fn suitable(&self, node: &Node) -> Result<GpuSet, Lack> {
+        self.room_for_pods(node)?;
         let mut gpus = node.solver.gpus();
         let mut narrow = |to: GpuSet, lack| {
             let enough = self.gpus.min(gpus.len());
@@ -274,7 +316,8 @@ impl Need {
         if let Some((containers, _)) = self.together {
             return self.pack(node, free, containers).map(|_| containers);
         }
-        let most = (free & node.solver.usable_gpus()).len() / self.gpus;
+        let most = ((free & node.solver.usable_gpus()).len() / self.gpus)
+            .min(self.room_for_pods(node)?.ever.into());
         if most > 0 && (self.links.is_none() || self.gpus == 1) {
             return Ok(most);
         }
@@ -282,16 +325,12 @@ impl Need {
         Ok(1 + (2..=most).take_while(|&count| self.pack(node, free, count).is_ok()).count())
     }
 
-    /// After the cost, a node in use goes before a whole one; then the one where fewer ideal sets
-    /// are broken; then the fuller.
     fn offer_among(&self, node: &Node, free: GpuSet, unheld: GpuSet) -> Result<Offer, Lack> {
         let Some((containers, _)) = self.together else {
             return Ok(Offer { containers: self.room(node, free)?, rank: (0, 0) });
         };
         let packing = self.pack(node, free, containers)?;
-        let breaks_whole = unheld == node.solver.usable_gpus() && packing.gpus != unheld;
-        let room =
-            u32::from(breaks_whole) << 24 | u32::from(packing.damage) << 8 | unheld.len() as u32;
+        let room = node.solver.room_rank(packing.gpus, packing.damage, unheld);
         let first = self.score(packing.cost) | if node.simulated { SIMULATED } else { 0 };
         Ok(Offer { containers, rank: (first, room) })
     }

@@ -184,6 +184,10 @@ impl Inventory {
                 floor_of: found.tier.filter(|_| is_floor).map(|tier| (tier, simulated)),
             }
         });
+        // Rooms are large, and soon replaced.
+        if ask.rooms.is_some() {
+            return ideal;
+        }
         let mut ideals = self.ideals.borrow_mut();
         if ideals.len() == MAX_KEPT_IDEALS {
             ideals.clear();

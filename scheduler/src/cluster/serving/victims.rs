@@ -135,6 +135,7 @@ impl<'a> Hunt<'a> {
         let suitable = need.suitable(node).ok().filter(|_| node.admits().is_ok())?;
         let pool = suitable
             - node.out_of_pool
+            - (node.occupied - node.held)
             - node.promised
             - if self.basis == Basis::Open { node.reserved } else { GpuSet::EMPTY };
         let (mut free, mut candidates) = (pool - node.held, Vec::new());

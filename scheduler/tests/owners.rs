@@ -1,0 +1,210 @@
+//! Nodes that a kubelet or a NodeManager owns, and allocations for pods on them.
+
+mod support;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use proptest::prelude::*;
+use support::driver::*;
+use support::*;
+use tightknit_scheduler::cluster::{
+    Command, Demand, Event, NodeName, Owner, Pods, Refusal, Room, Rooms, State,
+};
+use tightknit_scheduler::{GpuSet, NoFit, Require, Solver};
+
+fn follow(
+    driver: &mut Driver,
+    node: &str,
+    owner: Owner,
+    tenants: &[(&str, &str)],
+) -> Result<(), Refusal> {
+    driver.report(node, |report| {
+        report.owner = owner;
+        report.tenants = tenants.iter().map(|&(name, gpus)| (name.into(), set(gpus))).collect();
+    })
+}
+
+fn kubelets(names: &str) -> Driver {
+    let mut driver = Driver::with(names, &pairs_on_two_sockets());
+    names.split(' ').for_each(|name| follow(&mut driver, name, Owner::Kubelet, &[]).unwrap());
+    driver
+}
+
+fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<Rooms> {
+    Arc::new(
+        rooms
+            .iter()
+            .map(|&(node, now, ever)| (NodeName::new(node).unwrap(), Room::new(now, ever)))
+            .collect(),
+    )
+}
+
+/// Its pods are `name0`, `name1` and so on.
+fn pods(name: &str, count: usize, gpus: usize, rooms: Arc<Rooms>) -> Demand {
+    let (mut demand, mut pods) = (gang(count, gpus), Pods::default());
+    pods.members = (0..count).map(|index| (format!("{name}{index}"), String::new())).collect();
+    pods.rooms = rooms;
+    (demand.pods, demand.wait) = (Some(Box::new(pods)), true);
+    demand
+}
+
+#[test]
+fn a_plain_request_lands_only_on_the_services_own_nodes() {
+    let mut driver = Driver::with("a b c", &pairs_on_two_sockets());
+    follow(&mut driver, "a", Owner::Kubelet, &[]).unwrap();
+    follow(&mut driver, "b", Owner::NodeManager, &[]).unwrap();
+    assert_eq!(driver.cluster.usable_gpus(), 16);
+    driver.ask("own", r#""gpus": 8"#);
+    assert_eq!(driver.place("own"), "c:0,1,2,3,4,5,6,7");
+    driver.restart(100);
+    assert_eq!(
+        driver.refusal(r#""gpus": 1"#),
+        "0 of 3 nodes fit: 1 has no free GPU, 1 is owned by a kubelet, 1 is owned by a NodeManager"
+    );
+}
+
+#[test]
+fn a_node_changes_hands_only_once_its_owner_is_gone_and_has_left_nothing() {
+    let mut driver = kubelets("a");
+    let forget = || Command::ForgetAgent(NodeName::new("a").unwrap());
+    let takeover =
+        |driver: &mut Driver| follow(driver, "a", Owner::Service, &[]).unwrap_err().to_string();
+    follow(&mut driver, "a", Owner::Kubelet, &[("pod", "0")]).unwrap();
+    assert!(takeover(&mut driver).contains("by its kubelet; stop what reports"));
+    assert!(driver.send(forget()).is_err());
+    driver.pass(30);
+    assert!(takeover(&mut driver).contains("--forget-agent"));
+    driver.send(forget()).unwrap();
+    driver.ask("job", r#""gpus": 8"#);
+    let back = follow(&mut driver, "a", Owner::Kubelet, &[]).unwrap_err();
+    assert!(back.to_string().contains("release the allocations"));
+}
+
+#[test]
+fn a_gang_keeps_to_its_rooms_and_to_its_place_in_line_when_they_change() {
+    let mut driver = kubelets("a b c");
+    driver.allocate("first", pods("f", 3, 2, rooms(&[("a", 1, 2), ("b", 0, 1)]))).unwrap();
+    assert_eq!(
+        driver.reason("first").split("; it holds").next().unwrap(),
+        "there is room for 1 of 3 containers of 2 GPUs; 1 of 3 nodes fit a container: 1 has too little left of \
+         what else the pods request, 1 is ruled out by the pods' selectors or tolerations, or not ready"
+    );
+    driver.send(Command::SetRooms(id("first"), rooms(&[("a", 2, 2), ("c", 1, 1)]))).unwrap();
+    assert_eq!(driver.place("first"), "a:0,1 a:2,3 c:0,1");
+    let never = driver.allocate("never", pods("n", 2, 2, rooms(&[("a", 1, 1)])));
+    assert!(matches!(never, Err(Refusal::NeverFits(_))));
+}
+
+#[test]
+fn seats_follow_the_kubelet_and_ended_pods_keep_their_gpus_until_it_says_otherwise() {
+    let mut driver = kubelets("a");
+    let all = || rooms(&[("a", 8, 8)]);
+    driver.allocate("x", pods("x", 1, 2, all())).unwrap();
+    driver.allocate("y", pods("y", 1, 2, all())).unwrap();
+    assert_eq!([driver.place("x"), driver.place("y")], ["a:0,1", "a:2,3"]);
+    follow(&mut driver, "a", Owner::Kubelet, &[("y0", "0,7"), ("stranger", "2")]).unwrap();
+    assert_eq!([driver.place("x"), driver.place("y")], ["a:4,5", "a:0,7"]);
+    let grounds = driver.get("y").grounds.clone().unwrap();
+    assert_eq!((grounds.cost, grounds.optimal), (cost(&pairs_on_two_sockets(), &[0, 7]), false));
+
+    driver.allocate("z", pods("z", 1, 7, all())).unwrap();
+    driver.release("x");
+    driver.release("y");
+    assert_eq!(driver.state("z"), State::Queued);
+    follow(&mut driver, "a", Owner::Kubelet, &[("stranger", "2")]).unwrap();
+    assert_eq!(driver.place("z"), "a:0,1,3,4,5,6,7");
+}
+
+#[test]
+fn a_gang_preempts_only_gangs_and_only_its_controller_ends_the_victim() {
+    let mut driver = kubelets("a");
+    driver.queues("grace_seconds: 0\nqueues: [{name: default}]").unwrap();
+    let urgent = |name, gpus| {
+        let mut demand = pods(name, 1, gpus, rooms(&[("a", 8, 8)]));
+        demand.priority = 5;
+        demand
+    };
+    driver.allocate("low", pods("low", 1, 4, rooms(&[("a", 8, 8)]))).unwrap();
+    follow(&mut driver, "a", Owner::Kubelet, &[("low0", "0-3"), ("stranger", "4-7")]).unwrap();
+    driver.allocate("huge", urgent("huge", 8)).unwrap();
+    driver.pass(2);
+    assert_eq!(driver.noticed(), "");
+    driver.release("huge");
+    driver.allocate("high", urgent("high", 4)).unwrap();
+    (0..2).for_each(|_| driver.pass(2));
+    follow(&mut driver, "a", Owner::Kubelet, &[("stranger", "4-7")]).unwrap();
+    assert_eq!([driver.state("low"), driver.state("high")], [State::Preempted, State::Queued]);
+    driver.release("low");
+    assert_eq!(driver.place("high"), "a:0,1,2,3");
+}
+
+#[test]
+fn a_forecast_is_what_the_plugin_would_choose_and_a_requirement_only_refuses_it() {
+    let solver = Solver::new(&pairs_on_two_sockets());
+    assert_eq!(
+        solver.forecast(&[1, 2], set("0-7"), Some(Require::Nvlink)).unwrap().gpus,
+        set("0,2,3")
+    );
+    let unlinked = solver.forecast(&[2], set("0,2"), Some(Require::Nvlink));
+    assert!(matches!(unlinked, Err(NoFit::NoNvlinkSet { .. })));
+    assert!(matches!(
+        solver.forecast(&[usize::MAX, 1], set("0"), None),
+        Err(NoFit::TooFewFree { .. })
+    ));
+}
+
+proptest! {
+    #![proptest_config(seeded(150))]
+
+    #[test]
+    fn whatever_the_kubelets_do_no_gpu_has_two_seats_and_no_grant_passes_its_room(seed: u64) {
+        let (mut rng, nodes) = (Rng::with_seed(seed), ["a", "b", "c"]);
+        let (mut driver, mut given) = (kubelets("a b c"), BTreeMap::new());
+        driver.queues("grace_seconds: 1\nqueues: [{name: default}]").unwrap();
+        let mut tenants = BTreeMap::<&str, BTreeMap<String, GpuSet>>::new();
+        for step in 0..120 {
+            let live = Vec::from_iter(driver.cluster.live_from(0).cloned());
+            let (target, node, seen) = (rng.choice(&live), rng.choice(nodes).unwrap(), driver.stored.len());
+            let some = nodes.map(|node| (node, rng.u16(..4), 3));
+            let some = &some[rng.usize(..2)..];
+            match (rng.u8(..12), target) {
+                (0..3, _) => {
+                    let (name, mut demand) = (format!("g{step}-"), pods(&format!("g{step}-"), rng.usize(1..5), rng.usize(1..5), rooms(some)));
+                    demand.priority = rng.i32(..2).max(0);
+                    given.insert(id(&name), some.to_vec());
+                    let _ = driver.allocate(&name, demand);
+                }
+                (3, Some(target)) => {
+                    given.insert(target.id.clone(), some.to_vec());
+                    driver.send(Command::SetRooms(target.id.clone(), rooms(some))).unwrap();
+                }
+                (4 | 5, Some(target)) => driver.release(&target.id.to_string()),
+                (6, _) => driver.pass(1),
+                (7, _) => driver.restart(5),
+                _ => {
+                    let own = tenants.entry(node).or_default();
+                    own.retain(|_, _| rng.u8(..4) > 0);
+                    let mut free = shuffled(8, &mut rng);
+                    free.retain(|&gpu| own.values().all(|gpus| !gpus.contains(gpu)));
+                    free.truncate(rng.usize(..5));
+                    let name = target.map_or("stranger".into(), |target| format!("{}{}", target.id, rng.u8(..3)));
+                    own.insert(name, GpuSet::from_indices(free).unwrap());
+                    driver.report(node, |report| (report.owner, report.tenants) = (Owner::Kubelet, own.clone())).unwrap();
+                }
+            }
+            let is_new = |job: &&tightknit_scheduler::cluster::Allocation| live.iter().all(|old| old.id != job.id || old.state == State::Queued);
+            let grants = driver.stored[seen..].iter().filter_map(|event| if let Event::Allocation(job) = event { Some(job) } else { None });
+            for job in grants.filter(is_new) {
+                for node in nodes {
+                    let here = Vec::from_iter(job.containers.iter().filter(|each| each.node.to_string() == node));
+                    let room = given[&job.id].iter().find(|room| room.0 == node).map_or(0, |room| room.1);
+                    prop_assert!(here.len() <= room.into(), "{job:?}");
+                    let mut occupied = tenants.get(node).into_iter().flat_map(|own| own.values());
+                    prop_assert!(occupied.all(|&gpus| here.iter().all(|each| (each.gpus & gpus).is_empty())));
+                }
+            }
+        }
+    }
+}
