@@ -14,8 +14,8 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
 use commands::{
-    agent, backup, bench, demo, doctor, health, history, nodes, place, queues, rank, run, selftest,
-    serve, simulate, token, topo,
+    agent, audit, backup, bench, demo, doctor, health, history, kube, nodes, place, queues, rank,
+    run, selftest, serve, simulate, token, topo,
 };
 
 use failure::Failure;
@@ -51,6 +51,11 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Run a node's agent: it registers the node, and reports its faulty and busy GPUs
     Agent(agent::Args),
+    /// Run a part of the Kubernetes plugin
+    #[command(subcommand)]
+    Kube(Box<kube::Command>),
+    /// Rate the GPU sets that this node's kubelet has handed out, changing nothing
+    Audit(audit::Args),
     /// Make a token for the service
     Token(token::Args),
     /// List, add, label, cordon, drain or remove the service's nodes
@@ -106,6 +111,8 @@ fn run() -> Result<(), Failure> {
         Command::Health(args) => health::run(args),
         Command::Serve(args) => serve::run(*args),
         Command::Agent(args) => agent::run(args),
+        Command::Kube(command) => kube::run(*command),
+        Command::Audit(args) => audit::run(args),
         Command::Token(args) => token::run(args),
         Command::Events(args) => history::events(args),
         Command::History(args) => history::history(args),

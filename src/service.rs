@@ -1,5 +1,6 @@
 //! The way to a running service.
 
+pub use tightknit_client::shared::all_pages;
 use tightknit_client::{Access, Client, Error, env};
 
 use crate::failure::Failure;
@@ -38,19 +39,6 @@ pub fn url(flag: Option<&str>) -> Option<String> {
 pub fn user() -> Option<String> {
     let Access { token, token_file, .. } = Access::from_env();
     std::env::var("USER").ok().filter(|_| token.is_none() && token_file.is_none())
-}
-
-/// All items of a list. `page` gives those at a cursor, and the next cursor.
-pub fn all_pages<T>(
-    page: impl Fn(Option<&str>) -> Result<(Vec<T>, Option<String>), Error>,
-) -> Result<Vec<T>, Failure> {
-    let (mut items, mut cursor) = page(None)?;
-    while let Some(current) = cursor {
-        let (more, next) = page(Some(&current))?;
-        items.extend(more);
-        cursor = next.filter(|next| *next != current);
-    }
-    Ok(items)
 }
 
 impl From<Error> for Failure {

@@ -1,4 +1,4 @@
-//! The settings of `serve` and `agent`: a flag goes before a variable, and that before the file of `--config`.
+//! The settings of `serve`, `agent` and `audit`: a flag goes before a variable, and that before the file of `--config`.
 //!
 //! The file's keys are the flags' names, so there is one list of settings, and one check of each value.
 
@@ -14,7 +14,7 @@ use tightknit_topology::input::{document, excerpt};
 use crate::failure::Failure;
 use crate::input;
 
-const CONFIGURABLE: [&str; 2] = ["serve", "agent"];
+const CONFIGURABLE: [&str; 3] = ["serve", "agent", "audit"];
 
 /// Parses the command line. On `--help` or bad usage it exits, as clap does.
 pub fn matches(command: Command) -> Result<ArgMatches, Failure> {

@@ -28,6 +28,7 @@ mod problem;
 mod queue;
 mod rest;
 mod transport;
+mod words;
 
 pub use access::Access;
 pub use agent::{Fault, Report, Task, Work};
@@ -49,6 +50,7 @@ pub use rest::Client;
 #[doc(hidden)]
 pub mod shared {
     pub use crate::access::{key_pair, read as read_credentials};
-    pub use crate::rest::random_token;
+    pub use crate::rest::{all_pages, random_token};
     pub use crate::transport::was_not_sent;
+    pub use crate::words::conditions;
 }

@@ -311,6 +311,19 @@ fn encoded(body: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(body).expect("wire types have only string keys")
 }
 
+/// All items of a list. `page` gives those at a cursor, and the next cursor.
+pub fn all_pages<T>(
+    page: impl Fn(Option<&str>) -> Result<(Vec<T>, Option<String>), Error>,
+) -> Result<Vec<T>, Error> {
+    let (mut items, mut cursor) = page(None)?;
+    while let Some(current) = cursor {
+        let (more, next) = page(Some(&current))?;
+        items.extend(more);
+        cursor = next.filter(|next| *next != current);
+    }
+    Ok(items)
+}
+
 /// 128 random bits as text.
 #[doc(hidden)]
 pub fn random_token() -> std::io::Result<String> {

@@ -1,11 +1,13 @@
 pub mod agent;
 pub mod allocations;
+pub mod audit;
 pub mod backup;
 pub mod bench;
 pub mod demo;
 pub mod doctor;
 pub mod health;
 pub mod history;
+pub mod kube;
 mod local_service;
 pub mod nodes;
 pub mod place;

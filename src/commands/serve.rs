@@ -1,7 +1,9 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use tightknit_api::{Config, Reloader, Server, TlsConfig};
+use tightknit_api::{Config, Reloader, Role, Server, TlsConfig};
+use tightknit_kubernetes::ServiceAccounts;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::Domains;
 use tokio::runtime::Runtime;
@@ -58,6 +60,12 @@ struct Security {
     /// The file that `tightknit token` writes; without one, every caller may do everything
     #[arg(long, value_name = "FILE")]
     tokens: Option<PathBuf>,
+    /// Take the token of a pod of this Kubernetes ServiceAccount as that of the pod's node
+    #[arg(long, value_name = "NAMESPACE/NAME", requires = "tokens")]
+    kube_node_account: Option<String>,
+    /// Take the tokens of this one as an admin's
+    #[arg(long, value_name = "NAMESPACE/NAME", requires = "tokens")]
+    kube_admin_account: Option<String>,
     /// Serve HTTPS with this certificate chain
     #[arg(long, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
@@ -91,7 +99,14 @@ impl Files {
 }
 
 impl Security {
-    fn apply(self, config: &mut Config) -> Result<(), Failure> {
+    async fn apply(self, config: &mut Config) -> Result<(), Failure> {
+        let accounts =
+            [(self.kube_node_account, Role::Node), (self.kube_admin_account, Role::Admin)];
+        let accounts =
+            Vec::from_iter(accounts.into_iter().filter_map(|(name, role)| Some((name?, role))));
+        if !accounts.is_empty() {
+            config.voucher = Some(Arc::new(ServiceAccounts::new(accounts).await?));
+        }
         (config.tokens_file, config.allow_unauthenticated) =
             (self.tokens, self.allow_unauthenticated);
         match (self.tls_cert, self.tls_key) {
@@ -113,10 +128,10 @@ pub fn run(args: Args) -> Result<(), Failure> {
     (config.advertise_url, config.peer_url) = (args.advertise_url, args.peer_url);
     (config.max_connections, config.journal_bytes) =
         (args.max_connections as usize, usize::from(args.journal_mib) << 20);
-    args.security.apply(&mut config)?;
 
     Runtime::new().map_err(Failure::failed)?.block_on(async {
         let mut hangup = signal(SignalKind::hangup()).map_err(Failure::failed)?;
+        args.security.apply(&mut config).await?;
         let server = Server::start(config).await.map_err(Failure::bad_input)?;
         let reloader = server.reloader();
         tokio::spawn(async move {
@@ -145,7 +160,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     })
 }
 
-fn resolve(address: &str) -> Result<SocketAddr, String> {
+pub fn resolve(address: &str) -> Result<SocketAddr, String> {
     let hint = "give an address and a port, like 127.0.0.1:7450";
     let resolved = address.to_socket_addrs().map_err(|error| format!("{error}; {hint}"))?;
     // IPv4 first, since clients try `localhost` there.

@@ -1,0 +1,59 @@
+{{/*
+Sets .Values.generated once for all templates, from the cluster's Secrets where they exist. `server` and
+`client` are in base64. Clients have an authority of their own, so that the service's key cannot bind pods.
+*/}}
+{{- define "tightknit.generate" -}}
+{{- if not .Values.generated }}
+{{- $name := include "tightknit.name" . }}
+{{- $space := .Release.Namespace }}
+{{- $generated := dict "tokens" dict }}
+{{- $hosts := list "localhost" (printf "%s.%s.svc" $name $space) (printf "%s-controller.%s.svc" $name $space) (printf "*.%s-peers.%s.svc" $name $space) }}
+{{- range $side, $secret := dict "server" "tls" "client" "extender-client" }}
+  {{- $data := (lookup "v1" "Secret" $space (printf "%s-%s" $name $secret)).data }}
+  {{- if not $data }}
+    {{- $ca := genCA (printf "tightknit-%s-ca" $side) 3650 }}
+    {{- $pair := genSignedCert (printf "tightknit-%s" $side) nil (ternary (concat $hosts $.Values.service.extraNames) list (eq $side "server")) 3650 $ca }}
+    {{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
+  {{- end }}
+  {{- $_ := set $generated $side $data }}
+{{- end }}
+{{- $_ := set $generated "users" (merge dict .Values.service.users (dict "monitor" (dict "role" "reader"))) }}
+{{- range $user, $_ := $generated.users }}
+  {{- $kept := (lookup "v1" "Secret" $space (printf "%s-token-%s" $name $user)).data | default dict }}
+  {{- $_ := set $generated.tokens $user ($kept.token | default "" | b64dec | trim | default (randAlphaNum 43)) }}
+{{- end }}
+{{- $_ := set .Values "generated" $generated }}
+{{- end }}
+{{- end }}
+
+{{- define "tightknit.tokensFile" -}}
+{{- include "tightknit.generate" . }}
+{{- range $user, $entry := .Values.generated.users }}
+- {{ merge (dict "name" $user "sha256" (get $.Values.generated.tokens $user | sha256sum)) $entry | toJson }}
+{{- end }}
+{{- end }}
+
+{{/* The part of a KubeSchedulerConfiguration that calls the extender. */}}
+{{- define "tightknit.extender" -}}
+{{- include "tightknit.generate" . }}
+{{- $host := printf "%s-controller.%s.svc" (include "tightknit.name" .) .Release.Namespace -}}
+# Otherwise the best node is often not among those that are scored.
+percentageOfNodesToScore: 100
+extenders:
+  - urlPrefix: https://{{ $host }}:7451
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    bindVerb: bind
+    # Our top score then counts 10,000, and all default plugins together under 2,000.
+    weight: 100
+    nodeCacheCapable: true
+    ignorable: true
+    httpTimeout: 3s
+    managedResources: [{name: {{ .Values.resource }}, ignoredByScheduler: false}]
+    enableHTTPS: true
+    tlsConfig:
+      serverName: {{ $host }}
+      caData: {{ get .Values.generated.server "ca.crt" }}
+      certData: {{ get .Values.generated.client "tls.crt" }}
+      keyData: {{ get .Values.generated.client "tls.key" }}
+{{- end }}

@@ -1,0 +1,143 @@
+{{- $name := include "tightknit.name" . }}
+{{- $own := .Values.node }}
+{{- $isAudit := eq .Values.mode "audit" }}
+# Its token is for the service alone, so it has no rights in Kubernetes.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: {{ $name }}-node, namespace: {{ .Release.Namespace | quote }}}
+automountServiceAccountToken: false
+{{- range $role := ternary (list "audit") (list "device-plugin" "agent") $isAudit }}
+{{- $socket := printf "/kubelet/device-plugins/tightknit-%s.sock" (base $.Values.resource | trunc 24) }}
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: {{ $name }}-{{ $role }}
+  namespace: {{ $.Release.Namespace | quote }}
+  labels: {{- include "tightknit.labels" (list $ $role) | nindent 4 }}
+spec:
+  selector:
+    matchLabels: {{- include "tightknit.selector" (list $ $role) | nindent 6 }}
+  updateStrategy: {rollingUpdate: {maxUnavailable: 10%}}
+  template:
+    metadata:
+      labels: {{- include "tightknit.labels" (list $ $role) | nindent 8 }}
+      annotations:
+        {{- $authority := "" }}
+        {{- if not $isAudit }}
+        {{- include "tightknit.generate" $ }}
+        {{- $authority = get $.Values.generated.server "ca.crt" }}
+        {{- end }}
+        checksum/settings: {{ list $.Values.weights $.Values.simulated $authority | toJson | sha256sum }}
+    spec:
+      serviceAccountName: {{ $name }}-node
+      {{- include "tightknit.pod" (list $ $own) | nindent 6 }}
+      priorityClassName: {{ quote $own.priorityClassName }}
+      {{- with $own.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- if eq $role "agent" }}
+      {{- include "tightknit.unprivileged" $ | nindent 6 }}
+      # NVML lists only the processes of the caller's namespace.
+      hostPID: {{ not $.Values.simulated.enabled }}
+      {{- else }}
+      # Only root can open the kubelet's sockets.
+      securityContext: {runAsUser: 0}
+      {{- end }}
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions: [{key: tightknit/role, operator: In, values: [{{ $role }}]}]
+              {{- if or $isAudit (eq $role $own.defaultRole) }}
+              {{- $signs := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
+              {{- range ternary (list "") $signs $.Values.simulated.enabled }}
+              - matchExpressions:
+                  - {key: tightknit/role, operator: DoesNotExist}
+                  {{- with . }}
+                  - {key: {{ . }}, operator: In, values: ["true"]}
+                  {{- end }}
+              {{- end }}
+              {{- end }}
+      containers:
+        - name: {{ $role }}
+          {{- include "tightknit.container" $ | nindent 10 }}
+          args:
+            {{- if $isAudit }}
+            - audit
+            - --metrics-listen=0.0.0.0:7453
+            {{- else if eq $role "agent" }}
+            - agent
+            - --node=$(NODE_NAME)
+            {{- else }}
+            - kube
+            - device-plugin
+            - --node=$(NODE_NAME)
+            - --kubelet-dir=/kubelet
+            - --resource={{ $.Values.resource }}
+            - --weights={{ include "tightknit.weights" $ }}
+            {{- if $.Values.simulated.enabled }}
+            - --topology=/settings/topology.txt
+            - --simulated-state=/simulated/state.yaml
+            {{- end }}
+            {{- with $own.cdi }}
+            - --cdi={{ . }}
+            {{- end }}
+            {{- if $own.deviceNodes }}
+            - --device-nodes
+            {{- end }}
+            {{- end }}
+          # With these, a bare `tightknit audit` works in the pod.
+          env:
+            - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: TIGHTKNIT_KUBELET_DIR, value: /kubelet}
+            - {name: TIGHTKNIT_RESOURCE, value: {{ $.Values.resource }}}
+            - {name: TIGHTKNIT_WEIGHTS, value: {{ include "tightknit.weights" $ }}}
+            {{- if $.Values.simulated.enabled }}
+            - {name: TIGHTKNIT_TOPOLOGY, value: /settings/topology.txt}
+            - {name: TIGHTKNIT_SIMULATED_STATE, value: /simulated/state.yaml}
+            {{- else }}
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- end }}
+            {{- if not $isAudit }}
+            {{- include "tightknit.accessVariables" $ | nindent 12 }}
+            {{- end }}
+          {{- if $isAudit }}
+          ports: [{name: metrics, containerPort: 7453}]
+          livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /metrics, port: metrics}, timeoutSeconds: 5}
+          {{- else if eq $role "device-plugin" }}
+          startupProbe: {exec: {command: [test, -S, {{ $socket }}]}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 60}
+          readinessProbe: {exec: {command: [test, -S, {{ $socket }}]}, timeoutSeconds: 5}
+          {{- end }}
+          resources: {{ toJson $own.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /settings, readOnly: true}
+            {{- if $.Values.simulated.enabled }}
+            - {name: simulated, mountPath: /simulated}
+            {{- end }}
+            {{- if not $isAudit }}
+            - {name: access, mountPath: /access, readOnly: true}
+            {{- end }}
+            {{- if ne $role "agent" }}
+            - {name: pod-resources, mountPath: /kubelet/pod-resources, readOnly: true}
+            {{- end }}
+            {{- if eq $role "device-plugin" }}
+            - {name: device-plugins, mountPath: /kubelet/device-plugins}
+            {{- end }}
+      volumes:
+        - {name: settings, configMap: {name: {{ $name }}}}
+        {{- if $.Values.simulated.enabled }}
+        - {name: simulated, emptyDir: {sizeLimit: 1Mi}}
+        {{- end }}
+        {{- if not $isAudit }}
+        {{- include "tightknit.accessVolume" $ | nindent 8 }}
+        {{- end }}
+        {{- if ne $role "agent" }}
+        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $own.kubeletDir | quote }}, type: Directory}}
+        {{- end }}
+        {{- if eq $role "device-plugin" }}
+        - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $own.kubeletDir | quote }}, type: Directory}}
+        {{- end }}
+{{- end }}

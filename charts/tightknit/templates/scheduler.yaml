@@ -1,0 +1,62 @@
+{{- if and (eq .Values.mode "schedule") .Values.scheduler.enabled }}
+{{- $name := printf "%s-scheduler" (include "tightknit.name" .) }}
+{{- $space := .Release.Namespace }}
+{{- $own := .Values.scheduler }}
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: {{ $name }}, namespace: {{ quote $space }}}
+{{- range list "kube-scheduler" "volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: "{{ $space }}:{{ $name }}:{{ . }}"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:{{ . }}"}
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $space }}}]
+{{- end }}
+---
+apiVersion: v1
+kind: Secret
+metadata: {name: {{ $name }}, namespace: {{ quote $space }}}
+data:
+  config.yaml: {{ include "tightknit.schedulerConfig" . | b64enc }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  namespace: {{ quote $space }}
+  labels: {{- include "tightknit.labels" (list . "scheduler") | nindent 4 }}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {{- include "tightknit.selector" (list . "scheduler") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tightknit.labels" (list . "scheduler") | nindent 8 }}
+      annotations:
+        checksum/settings: {{ include "tightknit.schedulerConfig" . | sha256sum }}
+    spec:
+      serviceAccountName: {{ $name }}
+      {{- include "tightknit.pod" (list . .Values.controller) | nindent 6 }}
+      {{- include "tightknit.unprivileged" . | nindent 6 }}
+      containers:
+        - name: scheduler
+          {{- /* A provider's suffix on the version is in no image's tag. */}}
+          image: {{ $own.image | default (printf "registry.k8s.io/kube-scheduler:%s" (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version)) | quote }}
+          {{- include "tightknit.confined" . | nindent 10 }}
+          command: [kube-scheduler, --config=/config/config.yaml, --secure-port=7454, --authentication-skip-lookup]
+          livenessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
+          resources: {{ toJson $own.resources }}
+          volumeMounts: [{name: config, mountPath: /config, readOnly: true}]
+      volumes: [{name: config, secret: {secretName: {{ $name }}}}]
+{{- end }}
+
+{{- define "tightknit.schedulerConfig" -}}
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection: {leaderElect: false}
+profiles: [{schedulerName: {{ quote .Values.scheduler.name }}}]
+{{ include "tightknit.extender" . }}
+{{- end }}

@@ -1,0 +1,26 @@
+{{- if eq .Values.mode "schedule" }}
+{{- $name := printf "%s-ungate" (include "tightknit.name" .) }}
+{{- /* It runs once the webhook is gone, so that no pod is gated after it. */}}
+{{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+{{- include "tightknit.account" (list . "ungate" (list "{apiGroups: [''], resources: [pods], verbs: [list, patch]}") $hook) }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ $name }}
+  namespace: {{ .Release.Namespace | quote }}
+  annotations: {{ merge (dict "helm.sh/hook-weight" "1") $hook | toJson }}
+spec:
+  activeDeadlineSeconds: 240
+  template:
+    spec:
+      restartPolicy: OnFailure
+      serviceAccountName: {{ $name }}
+      {{- include "tightknit.pod" (list . .Values.controller) | nindent 6 }}
+      {{- include "tightknit.unprivileged" . | nindent 6 }}
+      containers:
+        - name: ungate
+          {{- include "tightknit.container" . | nindent 10 }}
+          args: [kube, ungate]
+          resources: {{ toJson .Values.controller.resources }}
+{{- end }}

@@ -1,0 +1,41 @@
+{{- if eq .Values.mode "schedule" }}
+{{- include "tightknit.generate" . }}
+{{- $name := include "tightknit.name" . }}
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: {{ $name }}.{{ .Release.Namespace }}
+  labels: {{- include "tightknit.labels" (list . "controller") | nindent 4 }}
+webhooks:
+  - name: gang.tightknit.internal
+    # Without its gate a gang would start in part. No other pod is sent here, so no other can be held up.
+    failurePolicy: Fail
+    objectSelector:
+      matchExpressions: [{key: tightknit/gang, operator: Exists}]
+    {{- include "tightknit.webhook" (list . "/gang") | nindent 4 }}
+  {{- if and .Values.scheduler.enabled .Values.scheduler.takeGpuPods }}
+  - name: scheduler.tightknit.internal
+    failurePolicy: Ignore
+    matchConditions:
+      - name: default-scheduler
+        expression: object.spec.schedulerName == 'default-scheduler'
+      - name: has-gpus
+        expression: object.spec.containers.exists(c, has(c.resources.limits) && '{{ .Values.resource }}' in c.resources.limits)
+    {{- include "tightknit.webhook" (list . (printf "/scheduler/%s" .Values.scheduler.name)) | nindent 4 }}
+  {{- end }}
+{{- end }}
+
+{{- define "tightknit.webhook" -}}
+{{- $root := first . -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+timeoutSeconds: 3
+rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
+clientConfig:
+  caBundle: {{ get $root.Values.generated.server "ca.crt" }}
+  service:
+    name: {{ include "tightknit.name" $root }}-controller
+    namespace: {{ $root.Release.Namespace | quote }}
+    port: 7452
+    path: {{ last . }}
+{{- end }}

@@ -1,0 +1,106 @@
+# `schedule` hands out GPUs. `audit` only rates what another device plugin hands out.
+mode: schedule
+
+image:
+  # Build it with the Dockerfile, and push it where your nodes can pull it.
+  repository: tightknit
+  # The chart's version if empty.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The name under which pods ask for GPUs.
+resource: nvidia.com/gpu
+# `default`, `hadoop`, or the text of a file of weights.
+weights: default
+
+simulated:
+  # Gives every node simulated GPUs, which pods can ask for and cannot use.
+  enabled: false
+  # Any text that `tightknit topo` reads. If empty: eight GPUs in NVLink pairs, on two sockets.
+  topology: ""
+
+# The pods on GPU nodes.
+node:
+  # For a GPU node without the label tightknit/role: `device-plugin`, `agent` or `none`.
+  defaultRole: device-plugin
+  # `nvidia` where that is not the default runtime, as under the GPU Operator.
+  runtimeClassName: ""
+  kubeletDir: /var/lib/kubelet
+  # A CDI kind, such as nvidia.com/gpu, to use in place of NVIDIA_VISIBLE_DEVICES.
+  cdi: ""
+  # Also pass /dev/nvidia*, as the kubelet's static CPU manager needs.
+  deviceNodes: false
+  priorityClassName: system-node-critical
+  nodeSelector: {}
+  tolerations:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 256Mi}
+
+service:
+  # More than one needs etcd.
+  replicas: 1
+  etcd:
+    # etcd://host:port[,host:port][/prefix], or etcds:// for TLS. If empty, the state is on a volume.
+    url: ""
+    # For etcds://, a Secret with ca.crt, tls.crt and tls.key.
+    tlsSecret: ""
+    # 0 leaves compaction to others, as an etcd that Kubernetes shares needs.
+    compactSeconds: 300
+  volume:
+    size: 2Gi
+    # The cluster's default if empty.
+    storageClass: ""
+  # Each gets a token in the Secret <release>-token-<name>, which upgrades keep.
+  users:
+    admin: {role: admin}
+    # vision: {role: user, queues: [research]}
+  # The text of a file of queues, and of one of domains.
+  queues: ""
+  domains: ""
+  # More names for its certificate, for callers outside the cluster. They count at the first install.
+  extraNames: []
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+# The extender, the webhooks and the gangs.
+controller:
+  # A gang that is not wholly bound this long after its grant is deleted.
+  bindSeconds: 300
+  # Puts every pod with GPUs in the queue that has its namespace's name.
+  queueByNamespace: false
+  nodeSelector: {}
+  tolerations: []
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 2Gi}
+
+# A second kube-scheduler with the extender, for clusters whose own cannot be configured.
+scheduler:
+  enabled: false
+  # What pods give as schedulerName.
+  name: tightknit
+  # Gives that name to every new pod with GPUs that has the default scheduler.
+  takeGpuPods: true
+  # Kubernetes' own image of the cluster's version if empty.
+  image: ""
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 2Gi}
+
+# For clusters whose control plane cannot reach pods. It takes ports 7450 to 7454 of the nodes.
+hostNetwork: false
+
+serviceMonitor:
+  enabled: false
+  labels: {}
+
+networkPolicy:
+  enabled: false
+  # Who may reach the service and the audit's metrics besides the chart's own pods, as NetworkPolicy peers.
+  from: []

@@ -1,0 +1,87 @@
+"""Drives the lab's Kubernetes and a Tightknit service in it. The benchmark uses it too."""
+
+import json
+import os
+import subprocess
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CHART = ROOT / "charts/tightknit"
+STATE = Path(os.environ["KUBE_LAB_DIR"]) / "state"
+BINARY = os.environ["TIGHTKNIT_BINARY"]
+GPU = "nvidia.com/gpu"
+SCHEDULER_HEADER = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
+
+
+def run(*command, stdin=None, check=True, env=None):
+    """What it printed; if it may fail, its errors too."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        input=stdin,
+        text=True,
+        capture_output=True,
+        timeout=300,
+        env=os.environ | (env or {}),
+        check=False,
+    )
+    assert done.returncode == 0 or not check, f"{command}: {done.stdout}{done.stderr}"
+    return done.stdout if check else done.stdout + done.stderr
+
+
+def lab(*words, env=None):
+    return run(ROOT / "tests/kubernetes/lab", *words, env=env)
+
+
+def kubectl(line, *more, **options):
+    return run("kubectl", *line.split(), *more, **options)
+
+
+def get(line):
+    return json.loads(kubectl(f"get -o json {line}"))
+
+
+def create(*objects):
+    kubectl("create -f -", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
+
+
+def until(condition, seconds=120):
+    """Returns the first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
+        time.sleep(0.4)
+    return value
+
+
+def restart_scheduler(settings):
+    path = STATE / "scheduler-settings.yaml"
+    path.write_text(SCHEDULER_HEADER + settings)
+    lab("restart", "kube-scheduler", env={"KUBE_LAB_SCHEDULER_CONFIG": str(path)})
+
+
+def node_without_kubelet(name):
+    room = {"cpu": "64", "memory": "512Gi", "pods": "110", GPU: "8"}
+    labels = {"tightknit/role": "none", "kubernetes.io/hostname": name, "kind": "made"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": name, "labels": labels},
+        "status": {"capacity": room, "allocatable": room},
+    }
+
+
+def pod(name, gpus, labels=None, annotations=None, **spec):
+    container = {
+        "name": "main",
+        "image": "localhost/busybox:lab",
+        "command": ["sleep", "inf"],
+        "resources": {"limits": {GPU: gpus}},
+    }
+    usual = {"hostNetwork": True, "terminationGracePeriodSeconds": 1, "restartPolicy": "Never"}
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": "default", "labels": labels, "annotations": annotations},
+        "spec": usual | {"automountServiceAccountToken": False, "containers": [container]} | spec,
+    }

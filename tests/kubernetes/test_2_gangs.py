@@ -1,0 +1,118 @@
+"""Gangs and queues."""
+
+import json
+
+import yaml
+from cluster import ROOT, create, get, kubectl, pod, until
+from release import IMAGE, described, node_of, pods, running
+
+
+def gang(name, size, gpus, annotations=None, **spec):
+    labels = {"tightknit/gang": name, "tightknit/gang-size": str(size)}
+    return [pod(f"{name}-{index}", gpus, labels, annotations, **spec) for index in range(size)]
+
+
+def example_job(name):
+    """The manual's Job, whose pods stay until they are told to go."""
+    text = (ROOT / "examples/gang.yaml").read_text().replace("tightknit:0.1.0", IMAGE)
+    job = yaml.safe_load(text.replace(": allreduce", f": {name}"))
+    job["spec"]["template"]["spec"]["containers"][0]["command"][-1] += "until [ -e /go ]; do sleep 0.2; done"
+    return job
+
+
+def is_gated(item):
+    return bool(item["spec"].get("schedulingGates"))
+
+
+def verified_ranks(name):
+    lines = kubectl(f"logs -l job-name={name} --tail=-1", check=False).splitlines()
+    reports = [json.loads(line) for line in lines if line.startswith("{")]
+    return sorted(report["rank"] for report in reports if report["verified"])
+
+
+def test_two_gangs_that_do_not_both_fit_run_one_after_the_other(service):
+    create(example_job("first"))
+    until(lambda: verified_ranks("first") == list(range(6)))
+    create(example_job("second"))
+    waiting = until(lambda: len(found := pods("-l job-name=second")) == 3 and found)
+    described(min(waiting), "number 1 in line, in queue default: ")
+    assert all(map(is_gated, pods("-l job-name=second").values()))
+    for name in ["first", "second"]:
+        until(lambda name=name: verified_ranks(name) == list(range(6)))
+        for member in pods(f"-l job-name={name}"):
+            kubectl(f"exec {member} -- touch /go", check=False)
+        kubectl(f"wait --for=condition=complete --timeout=120s job/{name}")
+    until(lambda: not service.allocations())
+
+
+def test_a_gang_waits_for_all_its_pods_and_ends_with_any(service):
+    first, second = gang("pair", 2, 2)
+    create(first)
+    described("pair-0", "gang pair has 1 of its 2 pods")
+    create(second)
+    running("pair-1")
+    variables = dict(line.split("=", 1) for line in kubectl("exec pair-1 -- env").splitlines())
+    torchrun = [variables[f"PET_{name}"] for name in ["NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR"]]
+    assert torchrun == ["2", "1", "2", get("pod pair-0")["status"]["hostIP"]]
+    kubectl("delete pod pair-0")
+    until(lambda: not pods() and not service.allocations())
+
+
+def test_a_bad_label_is_refused_at_once(service):
+    bad = pod("bad", 1, {"tightknit/gang": "g", "tightknit/gang-size": "many"})
+    assert 'tightknit/gang-size is "many"' in kubectl("create -f -", stdin=json.dumps(bad), check=False)
+
+
+def test_a_gang_gets_only_nodes_that_kubernetes_would_give_it(service):
+    service.add_node("tainted", "NV12")
+    kubectl("taint node tainted reserved=yes:NoSchedule")
+    create(*gang("picky", 2, 1, nodeSelector={"zone": "west"}))
+    described("picky-0", "selectors")
+    kubectl("label nodes --all zone=west")
+    assert [node_of("picky-0"), node_of("picky-1")] == ["lab", "lab"]
+    service.remove_node("tainted")
+
+
+def test_a_lost_node_ends_its_gang(service):
+    service.add_node("doomed", "NV12")
+    create(*gang("wide", 2, 8, hostNetwork=False))
+    homes = {node_of(name): name for name in ["wide-0", "wide-1"]}
+    assert set(homes) == {"lab", "doomed"}
+    (leader,) = [it for it in get("services")["items"] if it["metadata"]["name"].startswith("tightknit-gang-")]
+    assert leader["spec"]["selector"].items() <= get("pod wide-0")["metadata"]["labels"].items()
+    kubectl("delete node doomed")
+    until(lambda: "lost its node" in kubectl("get events") and not service.allocations())
+    assert homes["lab"] not in pods() or pods()[homes["lab"]]["metadata"]["deletionTimestamp"]
+    service.remove_node("doomed")
+
+
+def test_a_gang_that_is_not_wholly_bound_in_time_is_deleted(service):
+    members = gang("stuck", 2, 1)
+    members[1]["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "none"}}]
+    create(*members)
+    node_of("stuck-0")
+    until(lambda: not pods() and not service.allocations())
+    assert "not all its pods were bound in time" in kubectl("get events")
+
+
+def test_a_guarantee_preempts_a_gang_whole(service):
+    create(*gang("borrower", 2, 4))
+    running("borrower-1")
+    create(*gang("owner", 2, 3, {"tightknit/queue": "urgent"}))
+    running("owner-0")
+    running("owner-1")
+    until(lambda: set(pods()) == {"owner-0", "owner-1"})
+    (allocation,) = service.allocations()
+    service.call("DELETE", f"allocations/{allocation['id']}")
+    until(lambda: not pods())
+
+
+def test_a_single_pod_keeps_to_its_queue(service):
+    create(pod("early", 2, None, {"tightknit/queue": "small"}))
+    running("early")
+    create(pod("late", 1, None, {"tightknit/queue": "small"}), pod("lost", 1, None, {"tightknit/queue": "nowhere"}))
+    described("late", "in line, in queue small")
+    until(lambda: "nowhere" in kubectl("get events --field-selector reason=Refused"))
+    assert "nodeName" not in get("pod late")["spec"]
+    kubectl("delete pod early")
+    running("late")
