@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use nix::unistd::{Uid, User};
+use support::fakes::{Fakes, NVML};
 use support::*;
-use tightknit_client::{AllocationRequest, State};
+use tightknit_client::{AllocationRequest, Node, State};
 
 fn started() -> Service {
     let mut service = Service::stopped();
@@ -62,6 +63,37 @@ fn a_faulty_gpu_leaves_the_pool_its_allocation_is_told_and_it_returns() {
     assert!(client.node("a").unwrap().held_back.contains(&0));
     fs::remove_file(&state).unwrap();
     eventually(|| is_all_free(&service));
+}
+
+#[test]
+fn through_nvml_a_busy_a_lost_and_a_faulty_gpu_each_leave_the_pool() {
+    let (service, fakes) = (started(), Fakes::build(&[NVML]));
+    let arguments =
+        format!("agent --node a --probe-seconds 1 --service http://{}", service.address);
+    let _agent = Process::start(&mut fakes.tightknit(&arguments, "fabric"), "");
+    let client = service.client();
+    let becomes_free = |gpus: &[usize]| {
+        let is_reporting = |node: &Node| node.agent.as_deref() == Some("reporting");
+        eventually(|| client.node("a").is_ok_and(|node| is_reporting(&node) && node.free == gpus));
+    };
+    becomes_free(&[0, 1, 2, 3]);
+    let grant = service.allocate(1);
+    assert_eq!(grant.containers[0].env["CUDA_VISIBLE_DEVICES"], "GPU-fake-0");
+
+    for fault in ["busy-0", "busy-1", "lost-2"] {
+        fs::write(fakes.path(fault), "").unwrap();
+    }
+    fs::write(fakes.path("xid-3"), "79").unwrap();
+    eventually(|| service.cli("nodes", "").succeeded().contains("GPU 3 is faulty: Xid 79"));
+    becomes_free(&[]);
+    client.release(&grant.id).unwrap();
+    let node = client.node("a").unwrap();
+    assert_eq!((node.held_back, node.busy.contains(&1)), (vec![0], true));
+
+    for fault in ["busy-0", "busy-1", "lost-2"] {
+        fs::remove_file(fakes.path(fault)).unwrap();
+    }
+    becomes_free(&[0, 1, 2]);
 }
 
 #[test]
