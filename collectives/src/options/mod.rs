@@ -177,7 +177,7 @@ impl JoinOptions {
 
     /// Asks for this generation, and is refused if it has formed without this process.
     #[must_use]
-    pub fn with_generation(self, generation: u64) -> Self {
+    pub(crate) fn with_generation(self, generation: u64) -> Self {
         Self { generation: Some(generation), ..self }
     }
 

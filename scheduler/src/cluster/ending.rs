@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::allocation::millis;
 use super::apply::by_node;
 use super::grant::lease;
+use super::health::AGENT_TIMEOUT;
 use super::serving::Step;
 use super::timers::Timer;
-use super::{AGENT_TIMEOUT, Allocation, Cluster, Event, Notice, State};
+use super::{Allocation, Cluster, Event, Notice, State};
 
 /// How many released allocations are remembered, for repeated requests, and for how long.
 const MAX_RELEASED: usize = 100_000;

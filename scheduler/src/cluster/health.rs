@@ -18,7 +18,7 @@ use super::{Allocation, Cluster, Event, NodeName, Owner, Refusal, State, Tenant}
 use crate::GpuSet;
 
 /// A node whose agent has not reported for this long takes no new jobs.
-pub const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
+pub(super) const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What is known of a node beyond its topology.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -39,7 +39,7 @@ pub use check::BrokenInvariant;
 pub use command::{Command, Event, Plan};
 pub(crate) use decide::{MAX_MODELS, MAX_NODES};
 pub use demand::{Conditions, Demand, Level};
-pub use health::{AGENT_TIMEOUT, Agent, Health, Report};
+pub use health::{Agent, Health, Report};
 pub use names::{AllocationId, NodeName};
 pub use node::{Admission, NodeSettings, NodeStatus};
 pub use owners::{Owner, Pods, Room, Rooms, Tenant};
