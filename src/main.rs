@@ -13,6 +13,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
+use commands::manual;
 use commands::{
     agent, backup, bench, demo, doctor, health, history, nodes, place, queues, rank, run, selftest,
     serve, simulate, token, topo,
@@ -83,6 +84,11 @@ enum Command {
     Rank(rank::Args),
     /// Check NVML and NCCL on this machine's real GPUs
     Selftest,
+    /// Print a shell's completions for this command
+    Completions(manual::CompletionArgs),
+    /// Write the man pages, for the packages
+    #[command(hide = true)]
+    Man(manual::ManArgs),
     /// Clear away the job of a `run` that was killed
     #[command(hide = true)]
     Guard,
@@ -96,8 +102,8 @@ fn main() -> ExitCode {
 }
 
 fn run() -> Result<(), Failure> {
-    let cli =
-        Cli::from_arg_matches(&settings::matches(Cli::command())?).map_err(Failure::bad_input)?;
+    let command = || settings::configurable(Cli::command());
+    let cli = Cli::from_arg_matches(&settings::matches(command())?).map_err(Failure::bad_input)?;
     match cli.command {
         Command::Demo(args) => demo::run(args),
         Command::Topo(args) => topo::run(args),
@@ -124,5 +130,7 @@ fn run() -> Result<(), Failure> {
         Command::Rank(args) => rank::run(args),
         Command::Guard => tightknit_agent::guard().map_err(Into::into),
         Command::Selftest => selftest::run(),
+        Command::Completions(args) => manual::completions(args, command()),
+        Command::Man(args) => manual::man_pages(args, command()),
     }
 }

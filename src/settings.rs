@@ -16,11 +16,15 @@ use crate::input;
 
 const CONFIGURABLE: [&str; 2] = ["serve", "agent"];
 
-/// Parses the command line. On `--help` or bad usage it exits, as clap does.
-pub fn matches(command: Command) -> Result<ArgMatches, Failure> {
-    let command = CONFIGURABLE
+/// Adds `--config`, and a variable for each flag.
+pub fn configurable(command: Command) -> Command {
+    CONFIGURABLE
         .into_iter()
-        .fold(command, |command, name| command.mut_subcommand(name, with_variables));
+        .fold(command, |command, name| command.mut_subcommand(name, with_variables))
+}
+
+/// Parses the line of a [`configurable`] command. On `--help` or bad usage it exits, as clap does.
+pub fn matches(command: Command) -> Result<ArgMatches, Failure> {
     let first = command.clone().get_matches();
     let Some((name, own)) = first.subcommand().filter(|(name, _)| CONFIGURABLE.contains(name))
     else {

@@ -7,6 +7,7 @@ pub mod doctor;
 pub mod health;
 pub mod history;
 mod local_service;
+pub mod manual;
 pub mod nodes;
 pub mod place;
 pub mod queues;
