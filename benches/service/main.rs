@@ -64,12 +64,13 @@ async fn main() {
             service.run(Load::AllocateAndRelease, count).await,
         ]);
     }
-    println!("| Load | Requests a second | p50 | p99 |\n|---|---|---|---|");
+    println!("| Store | Load | Requests a second | p50 | p99 |\n|---|---|---|---|---|");
+    let store = if etcd.is_some() { "etcd" } else { "redb" };
     let column =
         |load: usize, figure: usize| median(rounds.iter().map(|round| round[load][figure]));
     for (load, name) in ["`/healthz`", "Allocate and release"].into_iter().enumerate() {
         println!(
-            "| {name} | {:.0} | {:.1} ms | {:.1} ms |",
+            "| {store} | {name} | {:.0} | {:.1} ms | {:.1} ms |",
             column(load, 0),
             1e3 * column(load, 1),
             1e3 * column(load, 2)

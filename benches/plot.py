@@ -1,0 +1,145 @@
+"""plot.py TABLES NAME.svg: draws the benchmark NAME from a file with its Markdown tables.
+
+The tables are the record, so a plot can show nothing that its table does not.
+"""
+
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+MICROSECONDS = {"ns": 1e-3, "µs": 1.0, "ms": 1e3}
+
+Table = list[dict[str, str]]
+
+
+@dataclass
+class Panel:
+    """A group of bars for each label, with a bar for each series."""
+
+    title: str
+    unit: str
+    labels: list[str]
+    series: dict[str, list[float]]
+    is_log: bool = False
+
+
+def tables(text: str, heading: str) -> list[Table]:
+    """Those that have a column whose heading starts so. An empty cell repeats the one above."""
+    found = []
+    for block in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
+        head, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in block.splitlines())
+        if any(cell.startswith(heading) for cell in head):
+            table: Table = []
+            for row in rows:
+                above = table[-1] if table else {}
+                table.append({key: cell or above.get(key, "") for key, cell in zip(head, row)})
+            found.append(table)
+    if not found:
+        sys.exit(f"no table has a column `{heading}`")
+    return found
+
+
+def number(cell: str) -> float:
+    """The cell's first figure; a time is in microseconds."""
+    figure, unit = re.findall(r"(\d[\d,]*\.?\d*) ?([nµm]s\b)?", cell)[0]
+    return float(figure.replace(",", "")) * MICROSECONDS.get(unit, 1.0)
+
+
+def columns(table: Table, *names: str) -> dict[str, list[float]]:
+    return {name: [number(row[name]) for row in table] for name in names}
+
+
+def solver(text: str) -> list[Panel]:
+    (table,) = tables(text, "NVIDIA")
+    labels = [f"{row['GPUs asked']} of {row['Machine']}" for row in table]
+    series = columns(table, "Loaded", "First call", "First call, new process", "NVIDIA")
+    return [Panel("Choosing a set", "µs, less is better", labels, series, is_log=True)]
+
+
+def scheduler(text: str) -> list[Panel]:
+    (cycles,), (gangs,) = tables(text, "Cycle"), tables(text, "1,024 GPUs as")
+    kinds = [row["Cycle"].replace("; ", ";\n") for row in cycles]
+    shapes = [f"{row['1,024 GPUs as']}, {row['Free GPUs']}" for row in gangs]
+    return [
+        Panel("One placement", "µs", kinds, columns(cycles, "125 nodes", "12,500 nodes")),
+        Panel("A gang of 1,024 GPUs", "µs", shapes, columns(gangs, "First of its kind", "Later")),
+    ]
+
+
+def quality(text: str) -> list[Panel]:
+    (table,) = tables(text, "Worse set")
+    labels = list(dict.fromkeys(f"{row['Nodes']}, load {row['Load']}" for row in table))
+
+    def by_rule(column: str) -> dict[str, list[float]]:
+        rules = dict.fromkeys(row["Rule"] for row in table)
+        return {rule: [number(r[column]) for r in table if r["Rule"] == rule] for rule in rules}
+
+    return [
+        Panel("Simulated jobs with a worse set", "%, less is better", labels, by_rule("Worse set")),
+        Panel("Their mean wait", "minutes, less is better", labels, by_rule("Mean wait")),
+    ]
+
+
+def service(text: str) -> list[Panel]:
+    rows = [row for table in tables(text, "p99") for row in table]
+    labels = [f"{row['Store']}: {row['Load'].strip('`')}" for row in rows]
+    return [
+        Panel("Throughput", "more is better", labels, columns(rows, "Requests a second")),
+        Panel("Latency", "µs, less is better", labels, columns(rows, "p50", "p99")),
+    ]
+
+
+def collectives(text: str) -> list[Panel]:
+    panels = []
+    for table in tables(text, "2 ranks") + tables(text, "8 ranks on"):
+        title, *sizes = table[0]
+        times = {row[title]: row for row in table if row[title].endswith(", µs")}
+        series = {
+            name.removesuffix(", µs"): [number(row[size]) for size in sizes]
+            for name, row in times.items()
+        }
+        panels.append(Panel(f"Allreduce, {title}", "µs, less is better", sizes, series, True))
+    return panels
+
+
+PLOTS: dict[str, Callable[[str], list[Panel]]] = {
+    plot.__name__: plot for plot in (solver, scheduler, quality, service, collectives)
+}
+
+
+def draw(axes: Axes, panel: Panel) -> None:
+    height = 0.8 / len(panel.series)
+    for index, (name, values) in enumerate(panel.series.items()):
+        places = [row - 0.4 + (index + 0.5) * height for row in range(len(values))]
+        bars = axes.barh(places, values, height, label=name, log=panel.is_log)
+        axes.bar_label(bars, [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values], padding=2)
+    axes.set_yticks(range(len(panel.labels)), panel.labels)
+    axes.set_ylim(len(panel.labels) - 0.5, -0.5)
+    axes.set_title(panel.title, loc="left", fontweight="bold")
+    axes.set_xlabel(panel.unit + (", on a log scale" if panel.is_log else ""))
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def main() -> None:
+    source, picture = map(Path, sys.argv[1:])
+    panels = PLOTS[picture.stem](source.read_text())
+    heights = [0.9 + len(each.labels) * (0.15 + 0.13 * len(each.series)) for each in panels]
+    # Text stays text, and the same tables give the same file.
+    with rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": ""}):
+        figure = Figure(figsize=(8, sum(heights)), layout="constrained")
+        places = figure.add_gridspec(len(panels), height_ratios=heights)
+        for index, panel in enumerate(panels):
+            draw(figure.add_subplot(places[index]), panel)
+        figure.savefig(picture, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
