@@ -1,0 +1,16 @@
+"""Commands of the manual that need more than this suite has."""
+
+# How the command starts; the file or folder that runs it; and the words there that do so.
+ELSEWHERE = [
+    ("cargo test --workspace", ".ci/run", "step cargo test --workspace"),
+    ("cargo install --locked", "packaging/check", "cargo install --locked"),
+    ("sudo dpkg --install", "packaging/check", "dpkg_there --install"),
+    ("pip install ./collectives/python", "tests/python/run", "./collectives/python"),
+    (
+        "tightknit run --gpus 2 --topology examples/pairs.txt -- python script.py",
+        "tests/python/test_examples.py",
+        "docs/collectives.md",
+    ),
+    ("tightknit serve --listen 0.0.0.0:7450 --peer-url", "tests/faults", "--etcd-password-file"),
+    ("tightknit selftest", "tests/gpu_libraries.rs", '"selftest"'),
+]
