@@ -59,7 +59,8 @@ pub(super) struct Gang<'a> {
     basis: Basis,
     containers: usize,
     steps_left: usize,
-    node_costs: FxHashMap<(*const Solver, GpuSet), NodeCosts>,
+    /// By shape, free GPUs and room. Nodes with the same GPUs free may hold different numbers of pods.
+    node_costs: FxHashMap<(*const Solver, GpuSet, usize), NodeCosts>,
     /// Whether the cost on every node so far is proven.
     proven: bool,
 }
@@ -185,8 +186,9 @@ impl<'a> Gang<'a> {
     fn costs_on(&mut self, id: NodeId) -> NodeCosts {
         let node = &self.inventory[id];
         let free = self.need.choice(node, self.basis);
-        let costs = self.node_costs.entry((Arc::as_ptr(&node.solver), free)).or_insert_with(|| {
-            let room = self.view.room_below(self.view.layout.leaf(id)).min(self.containers);
+        let room = self.view.room_below(self.view.layout.leaf(id)).min(self.containers);
+        let key = (Arc::as_ptr(&node.solver), free, room);
+        let costs = self.node_costs.entry(key).or_insert_with(|| {
             let packings = (1..=room).map(|count| self.need.pack(node, free, count));
             let costs = packings.flatten().inspect(|packing| self.proven &= packing.optimal);
             [(0, 0)]
