@@ -9,6 +9,7 @@ pub mod health;
 pub mod history;
 pub mod kube;
 mod local_service;
+pub mod manual;
 pub mod nodes;
 pub mod place;
 pub mod queues;
