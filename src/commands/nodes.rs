@@ -152,7 +152,7 @@ fn named_or_all(client: &Client, names: Option<String>) -> Result<Vec<Node>, Fai
 }
 
 fn all_nodes(client: &Client) -> Result<Vec<Node>, Failure> {
-    service::all_pages(|cursor| client.nodes(cursor).map(|page| (page.items, page.next)))
+    Ok(service::all_pages(|cursor| client.nodes(cursor).map(|page| (page.items, page.next)))?)
 }
 
 /// Calls the service for each name, and stops at the first failure.

@@ -57,7 +57,7 @@ pub struct Finding {
 
 impl Audit {
     /// Starts to watch the GPUs.
-    pub fn new(kubelet: Kubelet, gpus: Gpus, weights: Weights) -> Result<Self, Error> {
+    pub fn new(kubelet: Kubelet, gpus: Gpus, weights: Option<Weights>) -> Result<Self, Error> {
         Ok(Self { kubelet, devices: Devices::watch(gpus, weights)? })
     }
 

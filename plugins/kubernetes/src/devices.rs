@@ -25,16 +25,17 @@ pub struct Devices {
 pub type Watched = watch::Receiver<Arc<Devices>>;
 
 impl Devices {
-    pub fn new(topology: &Topology, weights: &Weights) -> Self {
-        let solver = Solver::new(&topology.clone().with_weights(weights)).into();
+    pub fn new(topology: &Topology, weights: Option<&Weights>) -> Self {
+        let weighted = weights.map(|weights| topology.clone().with_weights(weights));
+        let solver = Solver::new(weighted.as_ref().unwrap_or(topology)).into();
         Self { topology: topology.clone(), solver, faults: Vec::new() }
     }
 
     /// Follows the GPUs on a thread of its own, so that a wedged driver never delays an answer.
-    pub fn watch(gpus: Gpus, weights: Weights) -> Result<Watched, Error> {
+    pub fn watch(gpus: Gpus, weights: Option<Weights>) -> Result<Watched, Error> {
         let mut senses = Senses::start(gpus)?;
         let faults = senses.look(Vec::new()).0;
-        let first = Self { faults, ..Self::new(senses.topology(), &weights) };
+        let first = Self { faults, ..Self::new(senses.topology(), weights.as_ref()) };
         let (sender, receiver) = watch::channel(Arc::new(first));
         thread::spawn(move || {
             while !sender.is_closed() {
@@ -42,7 +43,7 @@ impl Devices {
                 let (faults, last) = (senses.look(Vec::new()).0, Arc::clone(&sender.borrow()));
                 if *senses.topology() != last.topology || faults != last.faults {
                     sender.send_replace(
-                        Self { faults, ..Self::new(senses.topology(), &weights) }.into(),
+                        Self { faults, ..Self::new(senses.topology(), weights.as_ref()) }.into(),
                     );
                 }
             }
@@ -101,14 +102,14 @@ mod tests {
 
     #[test]
     fn every_form_of_id_finds_its_gpu() {
-        let devices = Devices::new(&Topology::simulated_mesh(), &Weights::default());
+        let devices = Devices::new(&Topology::simulated_mesh(), None);
         let found = ["gpu-3", "3", "gpu-3::1", "8", "MIG-1", ""].map(|id| devices.index(id));
         assert_eq!(found, [Some(3), Some(3), Some(3), None, None, None]);
     }
 
     #[test]
     fn the_best_set_has_what_it_must_and_no_faulty_gpu() {
-        let mut devices = Devices::new(&Topology::simulated_mesh(), &Weights::default());
+        let mut devices = Devices::new(&Topology::simulated_mesh(), None);
         assert_eq!(devices.best(4, &ids(&[7, 1, 2, 3, 4, 5, 6]), &[]), Some(ids(&[4, 5, 6, 7])));
         devices.faults = vec![Fault::new(5, "a simulated fault")];
         assert_eq!(devices.best(2, &ids(&[4, 5, 2]), &ids(&[4])), Some(ids(&[2, 4])));

@@ -56,12 +56,12 @@ impl Exposure {
 
 #[cfg(test)]
 mod tests {
-    use tightknit_topology::{Topology, Weights};
+    use tightknit_topology::Topology;
 
     use super::*;
 
     fn setup(exposure: Exposure, topology: &Topology) -> ContainerSetup {
-        exposure.setup(&Devices::new(topology, &Weights::default()), GpuSet::first(2))
+        exposure.setup(&Devices::new(topology, None), GpuSet::first(2))
     }
 
     #[test]

@@ -34,8 +34,8 @@ pub struct DevicePlugin {
     pub kubelet: Kubelet,
     /// The GPUs.
     pub gpus: Gpus,
-    /// The weights of their links.
-    pub weights: Weights,
+    /// The weights of their links, in place of those that their topology has.
+    pub weights: Option<Weights>,
     /// How they get into containers.
     pub exposure: Exposure,
     /// The service to keep told, with this node's name.
