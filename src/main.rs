@@ -16,7 +16,7 @@ use commands::allocations::{allocate, explain, list, release};
 use commands::manual;
 use commands::{
     agent, audit, backup, bench, demo, doctor, health, history, kube, nodes, place, queues, rank,
-    run, selftest, serve, simulate, token, topo,
+    run, selftest, serve, simulate, token, topo, yarn,
 };
 
 use failure::Failure;
@@ -89,6 +89,9 @@ enum Command {
     Rank(rank::Args),
     /// Check NVML and NCCL on this machine's real GPUs
     Selftest,
+    /// Work beside a YARN NodeManager
+    #[command(subcommand)]
+    Yarn(yarn::Action),
     /// Print a shell's completions for this command
     Completions(manual::CompletionArgs),
     /// Write the man pages, for the packages
@@ -137,6 +140,7 @@ fn run() -> Result<(), Failure> {
         Command::Rank(args) => rank::run(args),
         Command::Guard => tightknit_agent::guard().map_err(Into::into),
         Command::Selftest => selftest::run(),
+        Command::Yarn(action) => yarn::run(action),
         Command::Completions(args) => manual::completions(args, command()),
         Command::Man(args) => manual::man_pages(args, command()),
     }

@@ -22,6 +22,7 @@ pub mod simulate;
 mod storage;
 pub mod token;
 pub mod topo;
+pub mod yarn;
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
