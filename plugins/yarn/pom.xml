@@ -53,7 +53,7 @@
     <dependency>
       <groupId>org.apache.hadoop</groupId>
       <artifactId>hadoop-yarn-applications-distributedshell</artifactId>
-      <version>3.3.5</version>
+      <version>3.4.2</version>
       <scope>test</scope>
       <exclusions>
         <exclusion>
