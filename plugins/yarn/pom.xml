@@ -62,6 +62,19 @@
         </exclusion>
       </exclusions>
     </dependency>
+    <!-- That job names a class of Jersey 1, which Hadoop 3.5 has dropped. -->
+    <dependency>
+      <groupId>com.sun.jersey</groupId>
+      <artifactId>jersey-client</artifactId>
+      <version>1.19.4</version>
+      <scope>test</scope>
+      <exclusions>
+        <exclusion>
+          <groupId>*</groupId>
+          <artifactId>*</artifactId>
+        </exclusion>
+      </exclusions>
+    </dependency>
     <dependency>
       <groupId>org.junit.jupiter</groupId>
       <artifactId>junit-jupiter</artifactId>
@@ -111,7 +124,7 @@
             <TIGHTKNIT_SYSFS>${machine}/sys</TIGHTKNIT_SYSFS>
           </environmentVariables>
           <systemPropertyVariables>
-            <jar.version>${project.version}</jar.version>
+            <repository>${project.basedir}/../..</repository>
             <junit.jupiter.execution.timeout.default>5m</junit.jupiter.execution.timeout.default>
           </systemPropertyVariables>
         </configuration>
