@@ -11,7 +11,7 @@
 use std::io::{BufRead, Read, Write};
 use std::sync::Arc;
 
-use tightknit_scheduler::{GpuSet, Policy, Request, Solver, Solvers};
+use tightknit_scheduler::{GpuSet, Policy, Request, Solver};
 use tightknit_topology::input::excerpt;
 
 use crate::machine::Sight;
@@ -29,8 +29,7 @@ pub fn choose(
     mut requests: impl BufRead,
     mut replies: impl Write,
 ) -> Result<(), Error> {
-    let mut solvers = Solvers::default();
-    let mut chooser = Chooser::new(machine.sight(), devices, &mut solvers);
+    let mut chooser = Chooser::new(machine.sight(), devices);
     chooser.check_devices()?;
     let kind = if chooser.sight.topology.is_simulated() { "simulated" } else { "real" };
     let mut reply = format!("{GREETING} {kind}");
@@ -43,7 +42,7 @@ pub fn choose(
         let (serial, request) = read_request(&String::from_utf8_lossy(&line))?;
         let sight = machine.sight();
         if !Arc::ptr_eq(&sight, &chooser.sight) {
-            chooser = Chooser::new(sight, devices, &mut solvers);
+            chooser = Chooser::new(sight, devices);
         }
         reply = format!("{serial} {}", chooser.answer(&request)?);
     }
@@ -71,18 +70,18 @@ fn read_request(line: &str) -> Result<(u64, Request), Error> {
 
 struct Chooser {
     sight: Arc<Sight>,
-    solver: Arc<Solver>,
+    solver: Solver,
     /// Each id, with its present index if it still has one.
     indices: Vec<(usize, Option<usize>)>,
 }
 
 impl Chooser {
-    fn new(sight: Arc<Sight>, devices: &[Device], solvers: &mut Solvers) -> Self {
+    fn new(sight: Arc<Sight>, devices: &[Device]) -> Self {
         let indices = match devices {
             [] => (0..sight.topology.gpu_count()).map(|gpu| (gpu, Some(gpu))).collect(),
             _ => devices.iter().map(|device| (device.id, sight.index_of(device))).collect(),
         };
-        Self { solver: solvers.share(&sight.topology), sight, indices }
+        Self { solver: Solver::new(&sight.topology), sight, indices }
     }
 
     /// A view of another machine must not pass for one of failed GPUs, which would fail containers.
@@ -214,7 +213,7 @@ mod tests {
             addresses: [0, 2, 3].map(|bus| Address::read(&format!("0:{bus}:0.0"))).into(),
             faults: Default::default(),
         };
-        let chooser = Chooser::new(sight.into(), &devices(4), &mut Solvers::default());
+        let chooser = Chooser::new(sight.into(), &devices(4));
         let answer = |count| chooser.answer(&Request::new(count, GpuSet::first(4))).unwrap();
         assert!(answer(2).starts_with("2,3 1 cost"), "{}", answer(2));
         assert!(answer(4).ends_with("3 of them healthy; GPU 1: the driver no longer lists it"));

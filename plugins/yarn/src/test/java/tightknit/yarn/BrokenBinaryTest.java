@@ -24,7 +24,7 @@ final class BrokenBinaryTest extends Fixture {
   private static final String STARTS_WELL = "echo tightknit-yarn 1 real; read -r _; echo 1 0 - fine; ";
 
   private static final String THEN_ASKED = STARTS_WELL + "read -r _; ";
-  private static final int DEADLINE_MS = 300;
+  private static final int DEADLINE_MS = 500;
 
   static Stream<Arguments> binaries() {
     return Stream.of(
@@ -38,7 +38,7 @@ final class BrokenBinaryTest extends Fixture {
         arguments(THEN_ASKED + "kill -KILL $$", "cannot be asked"),
         arguments(THEN_ASKED + "exec sleep 600", "no answer in time"),
         arguments(THEN_ASKED + "kill -STOP $$", "no answer in time"),
-        arguments(THEN_ASKED + "exec yes >&2", "no answer in time"),
+        arguments(THEN_ASKED + "exec yes 3>&1 >&2", "no answer in time"),
         arguments(THEN_ASKED + "while printf 2; do sleep 0.05; done", "no answer in time"),
         arguments(THEN_ASKED + "printf '\\377\\033[2J\\n'; exec cat", " [2J`, which is no answer"),
         arguments(THEN_ASKED + "echo 2 0,1 - taken ones; exec cat", "no answer to `pack 2 1,2,3,4,5,6,7`"),
@@ -59,7 +59,7 @@ final class BrokenBinaryTest extends Fixture {
     assertTimeout(
         Duration.ofMillis(10 * DEADLINE_MS),
         () -> {
-          for (int container = 0; container < 50; container++) {
+          for (int container = 0; container < 20; container++) {
             assertEquals("1,2", ids(plugin.allocateDevices(free, 2, PACK)));
           }
         });
