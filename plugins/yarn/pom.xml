@@ -116,7 +116,15 @@
       <plugin>
         <artifactId>maven-surefire-plugin</artifactId>
         <version>3.5.3</version>
+        <!-- The tests run on the jar itself. -->
+        <executions>
+          <execution>
+            <id>default-test</id>
+            <phase>integration-test</phase>
+          </execution>
+        </executions>
         <configuration>
+          <classesDirectory>${project.build.directory}/${project.build.finalName}.jar</classesDirectory>
           <failIfNoTests>true</failIfNoTests>
           <!-- Hadoop's web server needs the opening, which Java 8 does not know. -->
           <argLine>-XX:+IgnoreUnrecognizedVMOptions --add-opens=java.base/java.lang=ALL-UNNAMED -XX:TieredStopAtLevel=1 -XX:+UseSerialGC</argLine>
@@ -130,6 +138,7 @@
             <TIGHTKNIT_SYSFS>${machine}/sys</TIGHTKNIT_SYSFS>
           </environmentVariables>
           <systemPropertyVariables>
+            <user.home>${machine}</user.home>
             <repository>${project.basedir}/../..</repository>
             <junit.jupiter.execution.timeout.default>5m</junit.jupiter.execution.timeout.default>
           </systemPropertyVariables>

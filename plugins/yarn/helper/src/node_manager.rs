@@ -14,6 +14,7 @@ use crate::{Device, Error};
 const RESOURCE: &str = "/ws/v1/node/resources/nvidia.com%2Fgpu";
 const DEADLINE: Duration = Duration::from_secs(5);
 const MAX_REPLY_BYTES: u64 = 1 << 20;
+const MAX_ID_BYTES: usize = 100;
 
 /// The web address of a NodeManager.
 #[derive(Debug)]
@@ -33,8 +34,8 @@ struct Resource {
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Assigned {
-    container_id: String,
-    device: Listed,
+    container_id: Option<String>,
+    device: Option<Listed>,
 }
 
 #[derive(Deserialize)]
@@ -76,7 +77,7 @@ impl NodeManager {
                 return body.read_to_vec().map_err(|error| error.to_string());
             }
             401 | 403 => "it must let anonymous callers read; Kerberos is not supported",
-            500 => "before Hadoop 3.5 it needs Tightknit's jar on its class path to answer",
+            500.. => "its own log has the cause",
             _ => "give the NodeManager's web address, which is yarn.nodemanager.webapp.address",
         };
         Err(format!("{}; {advice}", response.status()))
@@ -92,10 +93,14 @@ fn read(reply: &[u8]) -> Result<Vec<(String, Device)>, String> {
             "it has no nvidia.com/gpu; check its pluggable-device-framework settings".into()
         );
     }
-    let assignment = |Assigned { container_id, device: Listed { id, bus_id } }| {
-        let is_name = |byte: u8| byte.is_ascii_alphanumeric() || byte == b'_';
+    let assignment = |assigned: Assigned| {
+        let (container_id, Listed { id, bus_id }) = (assigned.container_id.zip(assigned.device)).ok_or(
+            "its assignments are blank, as in Hadoop 3.5.0; put Tightknit's jar on its class path",
+        )?;
+        let is_name = (1..=MAX_ID_BYTES).contains(&container_id.len())
+            && container_id.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match Device::new(id, &bus_id) {
-            Some(device) if container_id.bytes().all(is_name) => Ok((container_id, device)),
+            Some(device) if is_name => Ok((container_id, device)),
             _ => Err(format!(
                 "`{}` with device {id} at `{}` is not a container with a GPU",
                 excerpt(&container_id),
@@ -120,6 +125,7 @@ mod tests {
         for (reply, cause) in [
             ("{}", "has no nvidia.com/gpu"),
             (r#"{"nmResourceInfo": {"resourceValue": 0}}"#, "has no nvidia.com/gpu"),
+            (&json!({"totalDevices": [device], "assignedDevices": [{}]}).to_string(), "are blank"),
             ("<html>", "no NodeManager's list"),
             (&odd.to_string(), "not a container with a GPU"),
         ] {

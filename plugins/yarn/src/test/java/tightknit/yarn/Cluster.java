@@ -35,9 +35,11 @@ final class Cluster {
     conf.set("yarn.nodemanager.disk-health-checker.enable", "false");
     conf.set("yarn.nodemanager.container-monitor.enabled", "false");
     conf.set("yarn.nodemanager.env-whitelist", "PATH,LD_LIBRARY_PATH");
+    conf.set("yarn.nodemanager.admin-env.JAVA_HOME", System.getProperty("java.home"));
+    // With no HDFS, a job's files pass through the home folder.
     conf.set(
-        "yarn.nodemanager.admin-env",
-        "JAVA_HOME=" + System.getProperty("java.home") + ",JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1");
+        "yarn.nodemanager.admin-env.JAVA_TOOL_OPTIONS",
+        "-XX:TieredStopAtLevel=1 -Duser.home=" + System.getProperty("user.home"));
     conf.set("yarn.resourcemanager.nodemanagers.heartbeat-interval-ms", "100");
     conf.set("yarn.scheduler.capacity.root.queues", "default");
     conf.set("yarn.scheduler.capacity.root.default.capacity", "100");

@@ -82,8 +82,8 @@ final class JobTest extends Fixture {
           "-num_containers", "" + containers,
           "-container_resources", "memory-mb=1024,vcores=1,nvidia.com/gpu=" + gpus,
           "-master_memory", "512",
-          "-shell_script", REPOSITORY.resolve("examples/yarn/ranks.sh").toString(),
-          "-shell_args", containers + " " + gpus + " " + rank,
+          "-localize_files", REPOSITORY.resolve("examples/yarn/ranks.sh").toString(),
+          "-shell_command", "bash ranks.sh " + containers + " " + gpus + " " + rank,
           "-shell_env", "TIGHTKNIT_URL=" + service,
           "-shell_env", "TIGHTKNIT_CLIQUE_SECRET=test",
           "-shell_env", "TIGHTKNIT_SIMULATED=1"
