@@ -144,6 +144,11 @@
           </systemPropertyVariables>
         </configuration>
       </plugin>
+      <!-- The benchmark asks it for Hadoop's class path. -->
+      <plugin>
+        <artifactId>maven-dependency-plugin</artifactId>
+        <version>3.8.1</version>
+      </plugin>
       <plugin>
         <artifactId>maven-jar-plugin</artifactId>
         <version>3.4.2</version>

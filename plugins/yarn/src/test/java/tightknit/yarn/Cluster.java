@@ -6,19 +6,22 @@ import java.net.InetAddress;
 import java.net.ServerSocket;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.Map;
+import java.util.TreeMap;
 import org.apache.hadoop.conf.Configuration;
 import org.apache.hadoop.metrics2.lib.DefaultMetricsSystem;
+import org.apache.hadoop.yarn.api.records.ContainerId;
 import org.apache.hadoop.yarn.server.nodemanager.ContainerExecutor;
 import org.apache.hadoop.yarn.server.nodemanager.NodeManager;
+import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin.deviceframework.DeviceMappingManager;
 import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin.deviceframework.DevicePluginAdapter;
 import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
 
 /** A real ResourceManager and a real NodeManager with the plugin, in this process and on loopback. */
 final class Cluster {
   final Configuration conf;
-  final ResourceManager resourceManager = new ResourceManager();
-  final NodeManager nodeManager = new NodeManager();
-  final Path logs = Machine.FOLDER.resolve("logs");
+  private final ResourceManager resourceManager = new ResourceManager();
+  private final NodeManager nodeManager = new NodeManager();
 
   Cluster(Machine machine) throws IOException {
     conf = Framework.settings(machine.site, GpuPlugin.class);
@@ -30,11 +33,14 @@ final class Cluster {
     }
     conf.set("hadoop.tmp.dir", Machine.FOLDER.resolve("tmp").toString());
     conf.set("hadoop.http.authentication.signature.secret.file", machine.write("secret", "test").toString());
-    conf.set("yarn.nodemanager.log-dirs", logs.toString());
+    conf.set("yarn.nodemanager.log-dirs", Machine.FOLDER.resolve("logs").toString());
     conf.setClass("yarn.nodemanager.container-executor.class", UnprivilegedExecutor.class, ContainerExecutor.class);
     conf.set("yarn.nodemanager.disk-health-checker.enable", "false");
     conf.set("yarn.nodemanager.container-monitor.enabled", "false");
-    conf.set("yarn.nodemanager.env-whitelist", "PATH,LD_LIBRARY_PATH");
+    conf.set("yarn.nodemanager.log.retain-seconds", "0");
+    conf.set("yarn.nodemanager.process-kill-wait.ms", "500");
+    conf.set("yarn.resourcemanager.am.max-attempts", "1");
+    conf.set("yarn.nodemanager.admin-env.PATH", System.getenv("PATH"));
     conf.set("yarn.nodemanager.admin-env.JAVA_HOME", System.getProperty("java.home"));
     // With no HDFS, a job's files pass through the home folder.
     conf.set(
@@ -67,9 +73,26 @@ final class Cluster {
     nodeManager.start();
   }
 
-  DevicePluginAdapter gpus() {
+  private DevicePluginAdapter gpus() {
     return (DevicePluginAdapter)
         nodeManager.getNMContext().getResourcePluginManager().getNameToPlugins().get(GpuPlugin.RESOURCE);
+  }
+
+  /** Each container's GPUs, as JSON lists. */
+  Map<String, String> assignments() {
+    DeviceMappingManager manager = gpus().getDeviceMappingManager();
+    Map<String, String> assignments = new TreeMap<>();
+    for (ContainerId id : manager.getAllUsedDevices().get(GpuPlugin.RESOURCE).values()) {
+      assignments.put(id.toString(), "[" + Fixture.ids(manager.getAllocatedDevices(GpuPlugin.RESOURCE, id)) + "]");
+    }
+    return assignments;
+  }
+
+  /** What the applications' users are told. */
+  String diagnostics() {
+    StringBuilder all = new StringBuilder();
+    resourceManager.getRMContext().getRMApps().values().forEach(app -> all.append(app.getDiagnostics()));
+    return all.toString();
   }
 
   void stop() {
