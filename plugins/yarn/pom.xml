@@ -59,7 +59,7 @@
     <dependency>
       <groupId>org.apache.hadoop</groupId>
       <artifactId>hadoop-yarn-applications-distributedshell</artifactId>
-      <version>3.4.2</version>
+      <version>3.3.1</version>
       <scope>test</scope>
       <exclusions>
         <exclusion>
@@ -128,6 +128,7 @@
           <failIfNoTests>true</failIfNoTests>
           <!-- Hadoop's web server needs the opening, which Java 8 does not know. -->
           <argLine>-XX:+IgnoreUnrecognizedVMOptions --add-opens=java.base/java.lang=ALL-UNNAMED -XX:TieredStopAtLevel=1 -XX:+UseSerialGC</argLine>
+          <redirectTestOutputToFile>true</redirectTestOutputToFile>
           <useManifestOnlyJar>false</useManifestOnlyJar>
           <environmentVariables>
             <PATH>${machine}:${env.PATH}:${project.basedir}/../../target/release</PATH>
