@@ -108,8 +108,15 @@ def collectives(text: str) -> list[Panel]:
     return panels
 
 
+def yarn(text: str) -> list[Panel]:
+    (table,) = tables(text, "Hadoop's plugin")
+    labels = [f"{row['GPUs']} GPUs: {row['Call'].lower()}" for row in table]
+    series = columns(table, "Tightknit", "Hadoop's plugin")
+    return [Panel("A NodeManager's calls", "µs, less is better", labels, series, is_log=True)]
+
+
 PLOTS: dict[str, Callable[[str], list[Panel]]] = {
-    plot.__name__: plot for plot in (solver, scheduler, quality, service, collectives)
+    plot.__name__: plot for plot in (solver, scheduler, quality, service, collectives, yarn)
 }
 
 

@@ -5,6 +5,8 @@ import com.fasterxml.jackson.databind.node.ArrayNode;
 import com.fasterxml.jackson.databind.node.ObjectNode;
 import java.io.File;
 import java.io.IOException;
+import java.math.BigDecimal;
+import java.math.MathContext;
 import java.nio.file.Files;
 import java.util.ArrayList;
 import java.util.Arrays;
@@ -16,6 +18,7 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin
 /** Runs trials of both plugins in turn. It fails if their sets differ in cost, or an aim is missed. */
 final class Comparison {
   private static final String[] FIGURES = {"start", "first", "start_and_first", "later_median", "later_worst"};
+  private static final String[] TITLES = {"Start", "First", "Start and first", "Later, median", "Later, worst"};
   private static final int TRIAL_MINUTES = 10;
 
   public static void main(String[] arguments) throws Exception {
@@ -23,8 +26,8 @@ final class Comparison {
     ObjectNode report = json.createObjectNode().put("hadoop", VersionInfo.getVersion()).put("simulated", true);
     ArrayNode results = report.putArray("results");
     boolean meetsAims = true;
-    System.out.printf("Simulated GPUs, Hadoop %s%n", VersionInfo.getVersion());
-    System.out.printf("%4s  %-16s %13s %13s %12s%n", "GPUS", "FIGURE", "HADOOP MS", "TIGHTKNIT MS", "TIMES FASTER");
+    System.out.printf("Simulated GPUs, Hadoop %s%n%n", VersionInfo.getVersion());
+    System.out.println("| GPUs | Call | Hadoop's plugin | Tightknit | Times faster |\n|---|---|---|---|---|");
     for (int gpus : new int[] {8, 16, 20}) {
       Meshes.install(gpus);
       List<double[]> theirs = new ArrayList<>();
@@ -41,13 +44,14 @@ final class Comparison {
       for (int at = 0; at < FIGURES.length; at++) {
         double ratio = hadoop[at] / tightknit[at];
         result.putObject(FIGURES[at]).put("hadoop_ms", hadoop[at]).put("tightknit_ms", tightknit[at]).put("ratio", ratio);
-        System.out.printf("%4d  %-16s %13.3f %13.3f %12.2f%n", gpus, FIGURES[at], hadoop[at], tightknit[at], ratio);
+        System.out.printf(
+            "| %d | %s | %s ms | %s ms | %s |%n", gpus, TITLES[at], round(hadoop[at]), round(tightknit[at]), round(ratio));
       }
       meetsAims &= result.at("/later_worst/tightknit_ms").asDouble() <= 10;
       meetsAims &= gpus != 16 || result.at("/first/ratio").asDouble() >= 100;
     }
     json.writerWithDefaultPrettyPrinter().writeValue(new File(arguments[1]), report.put("meets_aims", meetsAims));
-    System.out.println("Aims (first 100 times faster at 16 GPUs, none later over 10 ms): " + (meetsAims ? "met" : "MISSED"));
+    System.out.println("\nAims (first 100 times faster at 16 GPUs, none later over 10 ms): " + (meetsAims ? "met" : "MISSED"));
     System.exit(meetsAims ? 0 : 1);
   }
 
@@ -77,6 +81,10 @@ final class Comparison {
       median(later),
       later[later.length - 1]
     };
+  }
+
+  private static String round(double figure) {
+    return new BigDecimal(figure, new MathContext(2)).toPlainString();
   }
 
   private static double median(double[] values) {

@@ -12,5 +12,8 @@ ELSEWHERE = [
         "docs/collectives.md",
     ),
     ("tightknit serve --listen 0.0.0.0:7450 --peer-url", "tests/faults", "--etcd-password-file"),
+    ("mvn -f plugins/yarn/pom.xml package", "tests/yarn/run", "-f plugins/yarn/pom.xml"),
+    ("tightknit yarn follow", "plugins/yarn/src/test", '"yarn", "follow"'),
+    ("yarn jar", "plugins/yarn/src/test", "examples/yarn/ranks.sh"),
     ("tightknit selftest", "tests/gpu_libraries.rs", '"selftest"'),
 ]
