@@ -11,19 +11,10 @@ use crate::problem::Problem;
 pub(crate) fn demand(request: AllocationRequest) -> Result<Demand, Problem> {
     let mut demand = Demand::new(request.gpus);
     demand.containers = request.containers.unwrap_or(1);
-    demand.policy = match request.policy {
-        None | Some(wire::Policy::Pack) => Policy::Pack,
-        Some(wire::Policy::Spread) => Policy::Spread,
-        Some(other) => return Err(unsupported(other)),
-    };
+    demand.policy = policy(request.policy)?;
     let (require, prefer) =
         (request.require.unwrap_or_default(), request.prefer.unwrap_or_default());
-    demand.require = match require.links {
-        None => None,
-        Some(wire::Require::Nvlink) => Some(Require::Nvlink),
-        Some(wire::Require::Socket) => Some(Require::Socket),
-        Some(other) => return Err(unsupported(other)),
-    };
+    demand.require = links(require.links)?;
     if prefer.links.is_some() {
         let detail = r#"the best links are always preferred; to prefer one NVLink domain, give {"level": "nvlink"}"#;
         return Err(Problem::invalid(detail));
@@ -38,6 +29,23 @@ pub(crate) fn demand(request: AllocationRequest) -> Result<Demand, Problem> {
     (demand.wait, demand.hold_out_seconds) =
         (request.wait.unwrap_or(false), request.hold_out_seconds);
     Ok(demand)
+}
+
+pub(crate) fn policy(given: Option<wire::Policy>) -> Result<Policy, Problem> {
+    match given {
+        None | Some(wire::Policy::Pack) => Ok(Policy::Pack),
+        Some(wire::Policy::Spread) => Ok(Policy::Spread),
+        Some(other) => Err(unsupported(other)),
+    }
+}
+
+pub(crate) fn links(given: Option<wire::Require>) -> Result<Option<Require>, Problem> {
+    match given {
+        None => Ok(None),
+        Some(wire::Require::Nvlink) => Ok(Some(Require::Nvlink)),
+        Some(wire::Require::Socket) => Ok(Some(Require::Socket)),
+        Some(other) => Err(unsupported(other)),
+    }
 }
 
 fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Problem> {

@@ -3,11 +3,12 @@
 //! A request passes `http` (connections, TLS, forwarding to the leader) and `auth`, and its route
 //! translates it. One `writer` thread owns the `ledger`: it takes the routes' calls in order, commits
 //! the changes of a whole batch to the `store`, and only then replies. Deciding is left to
-//! `tightknit-scheduler`.
+//! `tightknit-scheduler`. The page in `web` is one more caller of those routes.
 
 mod auth;
 mod config;
 mod demand;
+mod demo;
 mod grant;
 mod http;
 mod ledger;
@@ -16,6 +17,8 @@ mod problem;
 mod routes;
 mod server;
 mod store;
+mod usage;
+mod web;
 mod writer;
 
 pub use auth::{Role, issue_token};
@@ -27,5 +30,6 @@ pub use store::restore;
 #[doc(hidden)]
 pub mod shared {
     pub use crate::auth::{Verdict, Voucher};
+    pub use crate::demo::Demo;
     pub use crate::http::tls::server as tls_server;
 }

@@ -11,6 +11,8 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use tightknit_scheduler::cluster::{Admission, Cluster, QueueStatus};
 
+use crate::usage::Usage;
+
 type Amount = fn(&QueueStatus) -> usize;
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -123,18 +125,9 @@ pub(crate) fn of_cluster(cluster: &Cluster) -> Registry {
         ];
         let state = states.iter().position(|&is| is).unwrap_or(states.len());
         nodes[state] += 1;
-        for gpu in 0..node.topology.gpu_count() {
-            let states = [
-                health.faults.contains_key(&gpu),
-                node.holders.iter().any(|(_, gpus)| gpus.contains(gpu))
-                    || health.tenants.values().any(|tenant| tenant.gpus.contains(gpu)),
-                health.held_back.contains_key(&gpu),
-                health.busy.contains(gpu),
-                !node.free.contains(gpu),
-                state < states.len(),
-            ];
-            gpus[states.iter().position(|&is| is).unwrap_or(states.len())] += 1;
-        }
+        let Usage { faulty, allocated, held_back, busy, withheld, closed, free } = Usage::of(&node);
+        let sets = [faulty, allocated, held_back, busy, withheld, closed, free];
+        gpus.iter_mut().zip(sets).for_each(|(count, set)| *count += set.len());
     }
     let mut registry = Registry::with_prefix("tightknit");
     let mut gauges = |name, help, label, values: &mut dyn Iterator<Item = (&str, usize)>| {

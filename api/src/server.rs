@@ -123,6 +123,10 @@ impl Server {
         Reloader(self.app.clone(), Arc::clone(&self.config))
     }
 
+    pub(crate) fn writer(&self) -> Writer {
+        self.app.writer.clone()
+    }
+
     /// Serves until `stop` completes, then finishes open requests and closes the store.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
         let Self { listener, address, config, app, mut thread, stop: stopping } = self;

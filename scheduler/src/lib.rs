@@ -28,5 +28,5 @@ pub use solver::{
 #[doc(hidden)]
 pub mod shared {
     pub use crate::cluster::names::{counted, listed};
-    pub use crate::solver::{Forecast, Solvers};
+    pub use crate::solver::{Forecast, PlaceReport, Solvers, links_inside};
 }

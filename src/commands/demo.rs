@@ -1,6 +1,11 @@
+use std::net::Ipv4Addr;
+
+use tightknit_api::shared::Demo;
+use tightknit_api::{Config, Server, Storage};
 use tightknit_client::Allocation;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Error, Topology};
+use tokio::runtime::Runtime;
 
 use super::local_service::{LocalService, verify_ranks};
 use super::place::{link_summary, ratio, refusal};
@@ -18,10 +23,22 @@ pub struct Args {
     /// How many GPUs the job takes [default: 4, or fewer on a small machine]
     #[arg(long, value_name = "K", allow_negative_numbers = true)]
     gpus: Option<usize>,
+    /// Serve the web page on a simulated cluster with jobs coming and going, until interrupted
+    #[arg(long, conflicts_with_all = ["file", "p2p", "weights", "gpus"])]
+    serve: bool,
+    /// How many nodes that cluster has
+    #[arg(long, value_name = "N", requires = "serve", default_value_t = 48, value_parser = clap::value_parser!(u16).range(8..=12_500))]
+    nodes: u16,
+    /// The loopback port to serve on; 0 takes any that is free
+    #[arg(long, requires = "serve", default_value_t = 7450)]
+    port: u16,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
     output::start_logging("warn");
+    if args.serve {
+        return Runtime::new().map_err(Failure::failed)?.block_on(serve(args.nodes, args.port));
+    }
     let topology = machine(&args.source)?;
     let solver = Solver::new(&topology);
     let (count, usable) = (topology.gpu_count(), solver.usable_gpus().len());
@@ -88,6 +105,23 @@ pub fn run(args: Args) -> Result<(), Failure> {
         left => {
             Err(Failure::failed(format!("{} outlived the release", counted(left, "allocation"))))
         }
+    }
+}
+
+async fn serve(nodes: u16, port: u16) -> Result<(), Failure> {
+    let config = Config::new((Ipv4Addr::LOCALHOST, port).into(), Storage::Memory);
+    let server = Server::start(config)
+        .await
+        .map_err(|error| Failure::bad_input(error.to_string().replace("--listen", "--port")))?;
+    line(format!(
+        "Simulating {nodes} nodes and their jobs; nothing is stored, and no GPU is used"
+    ))?;
+    let demo = Demo::start(&server, nodes.into()).await.map_err(Failure::failed)?;
+    let stop = super::serve::stop_signal()?;
+    line(format!("Open http://{}/ in a browser; Ctrl-C ends the demo", server.address()))?;
+    tokio::select! {
+        outcome = server.run(stop) => outcome.map_err(Failure::failed),
+        error = demo.run() => Err(Failure::failed(error)),
     }
 }
 

@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use tightknit_scheduler::shared::{PlaceReport, links_inside};
 use tightknit_scheduler::{
-    Alternative, Criterion, Explanation, GpuSet, PlaceError, Policy, Request, Require, Solver,
+    Criterion, Explanation, GpuSet, PlaceError, Policy, Request, Require, Solver,
 };
 use tightknit_topology::{Link, Topology};
 
@@ -103,7 +103,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let chosen: Vec<usize> = why.placement.gpus.iter().collect();
     match args.format {
         Format::Table => output::print(table(&topology, &request, &why)),
-        Format::Json => output::json(&Report::new(&topology, &why)),
+        Format::Json => output::json(&PlaceReport::new(&topology, &why)),
         Format::Dot => output::print(topology.to_dot(&chosen)),
         Format::Svg => output::print(topology.to_svg(&chosen)),
     }
@@ -113,52 +113,6 @@ pub fn refusal(error: PlaceError) -> Failure {
     match error {
         PlaceError::NoFit(reason) => Failure::failed(format!("no fit: {reason}")),
         other => Failure::bad_input(other),
-    }
-}
-
-#[derive(Serialize)]
-struct Report {
-    gpus: GpuSet,
-    cost: u64,
-    optimal: bool,
-    lower_bound: u64,
-    upper_bound: u64,
-    simulated: bool,
-    links: Vec<PairReport>,
-    narrowest_nvlink_cut: u32,
-    runner_up: Option<Alternative>,
-    decided_by: Option<Criterion>,
-    first_fit: Alternative,
-}
-
-#[derive(Serialize)]
-struct PairReport {
-    gpus: [usize; 2],
-    link: String,
-    weight: u32,
-}
-
-impl Report {
-    fn new(topology: &Topology, why: &Explanation) -> Self {
-        let placement = why.placement;
-        let pair = |(a, b, link): (usize, usize, Link)| PairReport {
-            gpus: [a, b],
-            link: link.to_string(),
-            weight: link.weight(),
-        };
-        Self {
-            gpus: placement.gpus,
-            cost: placement.cost,
-            optimal: placement.optimal,
-            lower_bound: placement.lower_bound,
-            upper_bound: placement.upper_bound,
-            simulated: topology.is_simulated(),
-            links: links_inside(topology, placement.gpus).map(pair).collect(),
-            narrowest_nvlink_cut: why.narrowest_nvlink_cut,
-            runner_up: why.runner_up,
-            decided_by: why.decided_by,
-            first_fit: why.first_fit,
-        }
     }
 }
 
@@ -250,8 +204,4 @@ fn pairs_by_kind(
     links_inside(topology, gpus)
         .for_each(|pair| by_kind.entry(pair.2.kind()).or_default().push(pair));
     by_kind.into_values()
-}
-
-fn links_inside(topology: &Topology, gpus: GpuSet) -> impl Iterator<Item = (usize, usize, Link)> {
-    topology.links().filter(move |&(a, b, _)| gpus.contains(a) && gpus.contains(b))
 }

@@ -49,6 +49,11 @@ impl Caller {
         Some(&self.0.as_ref()?.name)
     }
 
+    /// Without tokens, anyone is an admin.
+    pub fn role(&self) -> Role {
+        self.0.as_ref().map_or(Role::Admin, |identity| identity.role)
+    }
+
     /// Its name, if it is held to its own allocations.
     pub fn user(&self) -> Option<&str> {
         self.0

@@ -6,9 +6,9 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use tightknit_client::shared::random_token;
 use tightknit_client::{self as wire, AllocationPage};
-use tightknit_scheduler::cluster::{AllocationId, Command, Demand, Event};
+use tightknit_scheduler::cluster::{self, Allocation, AllocationId, Command, Demand, Event};
 
-use super::page::{self, PageQuery};
+use super::page::{self, list_query};
 use super::wait::WaitQuery;
 use super::{App, Name, Parameters, body};
 use crate::auth::Caller;
@@ -163,21 +163,33 @@ pub(super) async fn explain(
     app.writer.call(explain).await.map(Json)
 }
 
+list_query!(ListQuery {
+    /// Only those that wait, or only those that hold GPUs.
+    waiting: Option<bool>,
+    /// Only those of this queue, not of the queues in it.
+    queue: Option<String>,
+});
+
 /// The live allocations, oldest first, without secrets
-#[utoipa::path(get, path = "/v1/allocations", params(page::Fields),
+#[utoipa::path(get, path = "/v1/allocations", params(ListQuery),
     responses((status = 200, description = "One page", body = AllocationPage)))]
 pub(super) async fn list(
     State(app): State<App>,
     caller: Caller,
-    query: PageQuery,
+    query: Parameters<ListQuery>,
 ) -> Result<Json<AllocationPage>, Problem> {
     caller.may_read()?;
-    let (first, limit) = page::bounds(query, |cursor| cursor.parse().ok())?;
+    let ListQuery { waiting, queue, cursor, limit } = query?.0;
+    let (first, limit) = page::bounds(cursor, limit, |cursor| cursor.parse().ok())?;
     let shared = app.clone();
     let page = move |ledger: &mut Ledger| {
         let access = Access { url: &shared.url, secret: None };
         let (mut page, mut containers) = (AllocationPage::default(), 0);
-        for allocation in ledger.cluster.live_from(first.unwrap_or(0)) {
+        let is_asked_for = |allocation: &&Allocation| {
+            waiting.is_none_or(|waiting| waiting == (allocation.state == cluster::State::Queued))
+                && queue.as_ref().is_none_or(|queue| queue == allocation.demand.queue_name())
+        };
+        for allocation in ledger.cluster.live_from(first.unwrap_or(0)).filter(is_asked_for) {
             if page.items.len() == limit || containers >= MAX_PAGE_CONTAINERS {
                 page.next = Some(allocation.sequence.to_string());
                 break;

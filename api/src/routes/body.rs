@@ -27,6 +27,12 @@ pub(super) async fn off_thread<T: Send + 'static>(
         .map_err(|_| Problem::unavailable("the request could not be finished"))
 }
 
+/// Waits for one of the few turns at a costly kind of request.
+pub(super) async fn turn(turns: &'static Semaphore) -> Result<SemaphorePermit<'static>, Problem> {
+    let turn = tokio::time::timeout(DEADLINE, turns.acquire()).await.ok().and_then(Result::ok);
+    turn.ok_or_else(|| Problem::busy("too many requests of this kind are in hand"))
+}
+
 async fn bytes(
     body: Body,
     limit_bytes: usize,

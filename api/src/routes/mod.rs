@@ -4,13 +4,16 @@ mod agents;
 mod allocations;
 mod audit;
 mod body;
+mod caller;
 mod cliques;
 mod events;
 mod gangs;
+mod inspection;
 mod launches;
 mod nodes;
 mod openapi;
 mod operations;
+mod overview;
 mod page;
 mod settings;
 mod wait;
@@ -85,6 +88,10 @@ pub(crate) fn router(app: App) -> Router {
         .routes(routes!(operations::metrics))
         .routes(routes!(operations::backup))
         .routes(routes!(openapi::show))
+        .routes(routes!(caller::show))
+        .routes(routes!(overview::show))
+        .routes(routes!(inspection::try_placement))
+        .routes(routes!(inspection::show))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::show, nodes::register, nodes::change, nodes::remove))
         .routes(routes!(nodes::show_topology))
@@ -111,6 +118,8 @@ pub(crate) fn router(app: App) -> Router {
         .method_not_allowed_fallback(wrong_method)
         .layer(axum::middleware::from_fn_with_state(app.clone(), http::front))
         .with_state(app)
+        // The page's files hold nothing of the cluster, so a link from any site may open them.
+        .merge(crate::web::router().method_not_allowed_fallback(wrong_method))
 }
 
 async fn no_such_route() -> Problem {

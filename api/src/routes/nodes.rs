@@ -13,7 +13,7 @@ use tightknit_scheduler::cluster::{
 };
 use tightknit_topology::{Reading, Topology};
 
-use super::page::{self, PageQuery};
+use super::page::{self, list_query};
 use super::{App, Name, Parameters, body};
 use crate::auth::Caller;
 use crate::ledger::Ledger;
@@ -96,23 +96,30 @@ pub(super) async fn show_topology(
     name: Name,
 ) -> Result<Json<Topology>, Problem> {
     caller.may_read()?;
+    topology(&app, name).await.map(Json)
+}
+
+pub(super) async fn topology(app: &App, name: Name) -> Result<Topology, Problem> {
     let name = NodeName::new(&name?)?;
     let look = move |ledger: &mut Ledger| {
         Ok(ledger.cluster.weighted_topology(&name).ok_or(Refusal::UnknownNode)?)
     };
-    app.writer.call(look).await.map(Json)
+    app.writer.call(look).await
 }
 
+list_query!(ListQuery {});
+
 /// The nodes, in order of name
-#[utoipa::path(get, path = "/v1/nodes", params(page::Fields),
+#[utoipa::path(get, path = "/v1/nodes", params(ListQuery),
     responses((status = 200, description = "One page", body = NodePage)))]
 pub(super) async fn list(
     State(app): State<App>,
     caller: Caller,
-    query: PageQuery,
+    query: Parameters<ListQuery>,
 ) -> Result<Json<NodePage>, Problem> {
     caller.may_read()?;
-    let (first, limit) = page::bounds(query, |cursor| NodeName::new(cursor).ok())?;
+    let ListQuery { cursor, limit } = query?.0;
+    let (first, limit) = page::bounds(cursor, limit, |cursor| NodeName::new(cursor).ok())?;
     let page = move |ledger: &mut Ledger| {
         let (mut nodes, mut page) =
             (ledger.cluster.nodes_from(first.as_ref()), NodePage::default());
@@ -174,17 +181,21 @@ fn changed(mut settings: NodeSettings, change: NodeChange) -> Result<NodeSetting
     Ok(settings)
 }
 
-fn view(status: NodeStatus) -> Node {
-    let NodeStatus { topology, settings, health, .. } = status;
-    let mut node = Node::default();
-    node.name = status.name.to_string();
-    node.state = match settings.admission {
+pub(super) fn state(status: &NodeStatus) -> NodeState {
+    match status.settings.admission {
         Admission::Open => NodeState::Open,
         Admission::Cordoned => NodeState::Cordoned,
         Admission::Draining(_) if status.holders.is_empty() => NodeState::Drained,
         Admission::Draining(_) => NodeState::Draining,
         _ => NodeState::Unknown,
-    };
+    }
+}
+
+fn view(status: NodeStatus) -> Node {
+    let NodeStatus { topology, settings, health, .. } = status;
+    let mut node = Node::default();
+    node.name = status.name.to_string();
+    node.state = state(&status);
     (node.note, node.labels) = (settings.note.clone(), settings.labels.clone());
     (node.gpu_count, node.simulated) = (topology.gpu_count(), topology.is_simulated());
     node.models =

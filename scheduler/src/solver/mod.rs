@@ -21,6 +21,7 @@ mod goal;
 mod nvlink;
 mod packing;
 mod ranking;
+mod report;
 mod request;
 mod ring;
 mod search;
@@ -45,6 +46,7 @@ pub use explain::{Alternative, Explanation};
 pub use forecast::Forecast;
 pub(crate) use packing::{Load, Packing};
 pub use ranking::Criterion;
+pub use report::{PlaceReport, links_inside};
 pub use request::{BadRequest, NoFit, PlaceError, Placement, Policy, Request, Require};
 
 /// Room for every free set and size of an 8-GPU node under several policies.

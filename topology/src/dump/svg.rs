@@ -1,4 +1,7 @@
 //! A picture that needs no Graphviz: the PCIe tree above one row of devices, the NVLinks below it.
+//!
+//! Each shape has the class of its kind, and `gpu-N` for each GPU that it is or joins, so that a page
+//! can paint it anew.
 
 use std::collections::BTreeSet;
 
@@ -49,7 +52,8 @@ impl Topology {
             left += width(socket) + SOCKET_GAP;
         }
         if let [first, .., last] = centres[..] {
-            canvas.path(&format!("M{first} {}H{last}", TOP + BOX_HEIGHT / 2.0), PCIE, 2.0, true);
+            let line = format!("M{first} {}H{last}", TOP + BOX_HEIGHT / 2.0);
+            canvas.path("pcie", &line, PCIE, 2.0, true);
         }
         let mut bottom = canvas.arcs(&outline.nvlinks);
         for spokes in &outline.nvswitches {
@@ -63,8 +67,8 @@ impl Topology {
         format!(
             "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{page_width}\" height=\"{page_height:.0}\" \
              viewBox=\"0 0 {page_width} {page_height:.0}\" font-family=\"Helvetica, Arial, sans-serif\" fill=\"{INK}\" role=\"img\">\n\
-             <title>{title}</title>\n<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n\
-             <text x=\"{MARGIN}\" y=\"44\" font-size=\"22\" font-weight=\"bold\">{title}</text>\n{}{}</svg>\n",
+             <title>{title}</title>\n<rect class=\"paper\" width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n\
+             <text class=\"heading\" x=\"{MARGIN}\" y=\"44\" font-size=\"22\" font-weight=\"bold\">{title}</text>\n{}{}</svg>\n",
             canvas.below, canvas.above
         )
     }
@@ -110,7 +114,14 @@ impl Canvas<'_> {
             }
         };
         let is_chosen = matches!(part.role, Role::Gpu(index) if self.chosen.contains(&index));
+        let class = match part.role {
+            Role::Socket => "socket".into(),
+            Role::Switch => "switch".into(),
+            Role::Nic => "nic".into(),
+            Role::Gpu(index) => format!("gpu gpu-{index}"),
+        };
         self.labelled_box(
+            &class,
             (centre, top),
             size,
             (fill, stroke),
@@ -123,6 +134,7 @@ impl Canvas<'_> {
         for child in &part.children {
             let (x, y) = self.part(child, left, next_row);
             self.path(
+                "pcie",
                 &format!("M{centre} {}V{}H{x}V{y}", top + size.1, next_row - 18.0),
                 PCIE,
                 2.0,
@@ -155,8 +167,9 @@ impl Canvas<'_> {
             let (from, radius) = (ends[0].min(ends[1]), (ends[0] - ends[1]).abs() / 2.0);
             let depth = MAX_ARC_DEPTH * (0.8 * radius / MAX_ARC_DEPTH).tanh();
             let arc = format!("M{from:.1} {y}a{radius:.1} {depth:.1} 0 0 0 {:.1} 0", 2.0 * radius);
-            self.path(&arc, "#fff", stroke_width(count) + 3.0, false);
-            self.path(&arc, self.nvlink_colour(&[a, b]), stroke_width(count), false);
+            self.path("halo", &arc, "#fff", stroke_width(count) + 3.0, false);
+            let class = format!("nvlink gpu-{a} gpu-{b}");
+            self.path(&class, &arc, self.nvlink_colour(&[a, b]), stroke_width(count), false);
             // In a mesh, labels would only add to the tangle; there the widths and the legend tell.
             if links.len() <= centres.len() {
                 self.text(
@@ -178,6 +191,7 @@ impl Canvas<'_> {
             let x = self.gpu_centres[gpu];
             (left, right) = (left.min(x), right.max(x));
             self.path(
+                &format!("nvlink gpu-{gpu}"),
                 &format!("M{x} {y}v{length}"),
                 self.nvlink_colour(&[gpu]),
                 stroke_width(count),
@@ -187,6 +201,7 @@ impl Canvas<'_> {
         }
         let size = (right - left + DEVICE_WIDTH, 36.0);
         self.labelled_box(
+            "nvswitch",
             ((left + right) / 2.0, y + length),
             size,
             ("#bbf7d0", NVLINK),
@@ -219,7 +234,8 @@ impl Canvas<'_> {
         );
         let mut x = MARGIN;
         for (label, colour, thickness, dashed) in entries {
-            self.path(&format!("M{x} {}h28", y - 4.0), colour, thickness, dashed);
+            let class = if colour == PCIE { "pcie" } else { "nvlink" };
+            self.path(class, &format!("M{x} {}h28", y - 4.0), colour, thickness, dashed);
             self.text((x + 35.0, y), "font-size=\"13\"", &label);
             x += 56.0 + 7.0 * label.chars().count() as f64;
         }
@@ -234,15 +250,16 @@ impl Canvas<'_> {
         }
     }
 
-    fn path(&mut self, shape: &str, colour: &str, thickness: f64, dashed: bool) {
+    fn path(&mut self, class: &str, shape: &str, colour: &str, thickness: f64, dashed: bool) {
         let dashes = if dashed { " stroke-dasharray=\"6 5\"" } else { "" };
         self.below += &format!(
-            "<path d=\"{shape}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"{thickness:.1}\"{dashes}/>\n"
+            "<path class=\"{class}\" d=\"{shape}\" fill=\"none\" stroke=\"{colour}\" stroke-width=\"{thickness:.1}\"{dashes}/>\n"
         );
     }
 
     fn labelled_box(
         &mut self,
+        class: &str,
         (centre, top): (f64, f64),
         (width, height): (f64, f64),
         (fill, stroke): (&str, &str),
@@ -251,19 +268,21 @@ impl Canvas<'_> {
     ) {
         let left = centre - width / 2.0;
         self.above += &format!(
-            "<rect x=\"{left}\" y=\"{top}\" width=\"{width}\" height=\"{height}\" rx=\"7\" fill=\"{fill}\" stroke=\"{stroke}\" stroke-width=\"1.5\"/>\n"
+            "<rect class=\"{class}\" x=\"{left}\" y=\"{top}\" width=\"{width}\" height=\"{height}\" rx=\"7\" fill=\"{fill}\" stroke=\"{stroke}\" stroke-width=\"1.5\"/>\n"
         );
         let middle = top + height / 2.0;
         let title_y = if detail.is_empty() { middle + 5.0 } else { middle - 2.0 };
         self.text(
             (centre, title_y),
-            "text-anchor=\"middle\" font-size=\"14\" font-weight=\"bold\"",
+            &format!(
+                "class=\"{class}\" text-anchor=\"middle\" font-size=\"14\" font-weight=\"bold\""
+            ),
             &fitted(title, width / 8.5),
         );
         if !detail.is_empty() {
             self.text(
                 (centre, middle + 14.0),
-                "text-anchor=\"middle\" font-size=\"11\"",
+                &format!("class=\"{class}\" text-anchor=\"middle\" font-size=\"11\""),
                 &fitted(detail, width / 6.5),
             );
         }
