@@ -13,7 +13,29 @@ macro_rules! files {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../web/", $name))),)*] };
 }
 
-const FILES: &[(&str, &str)] = files!["index.html",];
+const FILES: &[(&str, &str)] = files![
+    "actions.js",
+    "address.js",
+    "allocation.js",
+    "dom.js",
+    "events.js",
+    "forms.js",
+    "gpus.css",
+    "icon.svg",
+    "index.html",
+    "inspection.js",
+    "main.js",
+    "page.css",
+    "parts.js",
+    "service.js",
+    "views/cluster.js",
+    "views/dry-run.js",
+    "views/jobs.js",
+    "views/node.js",
+    "views/playground.js",
+    "views/queues.js",
+    "views/sign-in.js",
+];
 
 pub(crate) fn router() -> Router {
     FILES.iter().fold(Router::new(), |router, &(name, text)| {

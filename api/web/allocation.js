@@ -1,0 +1,67 @@
+// Allocations as tables, and one with the grounds for its placement. The page calls them jobs.
+
+import { releaseButton } from "./actions.js";
+import { el } from "./dom.js";
+import { badge, counted, facts, gpuList, link, number, section, sentence, table } from "./parts.js";
+
+const MAX_CONTAINERS = 100;
+
+export function stateBadge({ state, notice_seconds, faults }) {
+  if (notice_seconds !== undefined) return badge(`notice, ${notice_seconds} s`, "warn");
+  if (faults && state === "granted") return badge("granted, faulty", "bad");
+  const tones = { granted: "good", queued: "plain", released: "plain" };
+  return badge(state === "queued" ? "waiting" : state, tones[state] ?? "warn");
+}
+
+export const cost = ({ cost, ideal_cost }) =>
+  ideal_cost === undefined ? number(cost) : `${number(cost)} (${cost === ideal_cost ? "ideal" : `ideal: ${number(ideal_cost)}`})`;
+
+export function jobTable(jobs) {
+  const row = (job) => [
+    job.id,
+    link("job", job.id),
+    stateBadge(job),
+    job.user,
+    job.queue,
+    number(job.total_gpus),
+    [job.containers.length > 0 && el("div", whereabouts(job)), job.reason && el("div", why(job))],
+    releaseButton(job),
+  ];
+  return table(["Job", "State", "User", "Queue", "#GPUs", "Where it runs, or why it waits", ""], jobs.map(row));
+}
+
+const why = ({ position, reason }) => [position && el("b", `No. ${number(position)} in line. `), sentence(reason)];
+
+function whereabouts({ containers, place }) {
+  const [{ node, gpus }] = containers;
+  if (containers.length === 1) return [link("node", node), ` GPU ${gpuList(gpus)}`];
+  return [counted(containers.length, "container"), place && ` in ${place}`];
+}
+
+/** Of a reply of `explain` or a dry run. */
+export function account(job) {
+  const { containers, runner_up: rival } = job;
+  const proof = job.optimal ? "proven best" : `not proven best; none costs under ${number(job.lower_bound ?? 0)}`;
+  const rivalGpus = rival?.gpus ? ` GPU ${gpuList(rival.gpus)}` : "";
+  const rows = containers.slice(0, MAX_CONTAINERS).map(({ node, gpus, simulated }, index) => [
+    index,
+    [link("node", node), " ", simulated && badge("simulated")],
+    gpuList(gpus),
+    ...(job.pods ? [job.pods[index]?.name] : []),
+  ]);
+  const grounds = facts({
+    [job.state === "queued" ? "Why it waits" : "Note"]: job.reason && why(job),
+    Faults: job.faults?.map((fault) => el("div", fault)),
+    GPUs: number(job.total_gpus),
+    User: job.user,
+    Queue: `${job.queue}, priority ${job.priority}`,
+    Cost: job.cost !== null && `${cost(job)}, ${proof}`,
+    "Why there": job.explanation && sentence(job.explanation),
+    "Runner-up": rival && `${rival.place}${rivalGpus}, at a cost of ${number(rival.cost)}: ${rival.lost_because}`,
+  });
+  const rest = containers.length > MAX_CONTAINERS && el("span.quiet", `the first ${MAX_CONTAINERS} of ${number(containers.length)}`);
+  return [
+    el("div.card", grounds),
+    rows.length > 0 && section("Containers", table(["Node", "GPUs", ...(job.pods ? ["Pod"] : [])], rows), rest),
+  ];
+}

@@ -1,0 +1,84 @@
+// One node: its links with who holds each GPU, and what is wrong with it.
+
+import { admissionButton, releaseButton } from "../actions.js";
+import { cost, stateBadge } from "../allocation.js";
+import { el } from "../dom.js";
+import { findings, picture } from "../inspection.js";
+import { badge, empty, facts, gpuList, heading, link, section, table, trail } from "../parts.js";
+import { get, path } from "../service.js";
+
+const TONES = 8;
+const OWNERS = { kubelet: "its kubelet", node_manager: "its NodeManager" };
+
+/** By its first GPU, so that a holder keeps its colour while others come and go. */
+const tone = ({ gpus }) => `holder-${gpus[0] % TONES}`;
+const chip = (holder) => el("i.swatch", { "data-tone": tone(holder) });
+
+export async function node({ name }) {
+  const node = await get(path`nodes/${name}`);
+  const job = async ([id, gpus]) => ({ ...(await get(path`allocations/${id}/explain`)), gpus });
+  const [inspection, ...jobs] = await Promise.all([
+    get(path`nodes/${name}/inspection`),
+    ...Object.entries(node.allocations).map(job),
+  ]);
+  const owner = OWNERS[node.owner];
+  return [
+    trail(node.domains.toReversed()),
+    heading(
+      node.name,
+      badge(node.state, node.state === "open" ? "good" : "warn"),
+      node.agent === "silent" && badge("agent silent", "bad"),
+      node.unconfirmed && badge("unconfirmed", "warn"),
+      node.simulated && badge("simulated", "warn"),
+      owner && badge(`owned by ${owner}`),
+      node.note && el("span.quiet", node.note),
+      el("div.end", admissionButton(node)),
+    ),
+    picture(inspection.svg, marks(node, jobs)),
+    node.faults.length > 0 &&
+      section("Faulty GPUs", table(["GPU", "Fault"], node.faults.map(({ gpu, reason }) => [gpu, `GPU${gpu}`, reason]))),
+    owner && section("Tenants", tenantTable(node.tenants), el("span.quiet", `${owner} hands out this node's GPUs`)),
+    (!owner || jobs.length > 0) && section("Jobs", jobTable(jobs)),
+    findings(inspection.findings),
+    section("Details", el("div.card", details(node))),
+  ];
+}
+
+function marks(node, jobs) {
+  const holder = (label) => (own) => ({ gpus: own.gpus, label: label(own), tone: tone(own), isSet: true });
+  const isOpen = node.state === "open" && node.agent !== "silent" && !node.unconfirmed;
+  return [
+    { gpus: [...Array(node.gpu_count).keys()], label: "withheld", tone: "closed" },
+    { gpus: node.free, label: isOpen ? "free" : "closed", tone: isOpen ? "free" : "closed" },
+    { gpus: node.reserved, label: "reserved", tone: "closed" },
+    { gpus: node.busy, label: "in use", tone: "closed" },
+    { gpus: node.held_back, label: "held back", tone: "closed" },
+    ...jobs.map(holder((job) => job.id.slice(0, 8))),
+    ...node.tenants.map(holder((tenant) => tenant.name)),
+    { gpus: node.faults.map((fault) => fault.gpu), label: "✕ faulty", tone: "faulty" },
+  ];
+}
+
+const inOrder = (holders) => holders.toSorted((a, b) => a.gpus[0] - b.gpus[0]);
+
+function jobTable(jobs) {
+  if (jobs.length === 0) return empty("No job is on this node.");
+  const row = (job) => [job.id, [chip(job), link("job", job.id)], gpuList(job.gpus), stateBadge(job), job.user, job.queue, job.cost !== null && cost(job), releaseButton(job)];
+  return table(["Job", "GPUs", "State", "User", "Queue", "Cost", ""], inOrder(jobs).map(row));
+}
+
+function tenantTable(tenants) {
+  if (tenants.length === 0) return empty("No tenant is on this node.");
+  const row = (tenant) => [tenant.name, [chip(tenant), tenant.name], gpuList(tenant.gpus), cost(tenant)];
+  return table(["Tenant", "GPUs", "Cost"], inOrder(tenants).map(row));
+}
+
+const details = (node) =>
+  facts({
+    Models: node.models.join(", "),
+    Agent: [node.agent ?? "none", node.launcher && ", starts ranks"],
+    Labels: Object.entries(node.labels).map(([name, value]) => el("div", `${name}=${value}`)),
+    Reserved: node.reserved.length && `GPU ${gpuList(node.reserved)}, for the first job in line`,
+    "In use": node.busy.length && `GPU ${gpuList(node.busy)}, by a process of no job`,
+    "Held back": node.held_back.length && `GPU ${gpuList(node.held_back)}, until reported idle`,
+  });
