@@ -1,0 +1,62 @@
+"""The real binary on a loopback port of its own choosing, and calls to it past the page."""
+
+import json
+import os
+import re
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+BINARY = os.environ["TIGHTKNIT_BINARY"]
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PAIRS = (EXAMPLES / "pairs.txt").read_text()
+START_SECONDS = 120
+
+
+def tightknit(*arguments):
+    command = [BINARY, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+
+
+class Service:
+    def __init__(self, log, *arguments, token=None):
+        self.token = token
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [BINARY, *map(str, arguments)], stdout=output, stderr=output
+            )
+        deadline = time.monotonic() + START_SECONDS
+        while not (found := re.search(r"127\.0\.0\.1:\d+(?=\D)", log.read_text())):
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                self.stop()
+                raise AssertionError(f"it did not start: {log.read_text()}")
+            time.sleep(0.02)
+        self.address = found[0]
+        self.url = f"http://{self.address}"
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait(30)
+
+    def call(self, method, route, body=None):
+        text = json.dumps(body) if isinstance(body, dict) else body
+        headers = {"Authorization": f"Bearer {self.token}"} if self.token else {}
+        request = urllib.request.Request(
+            f"{self.url}/v1/{route}", text and text.encode(), headers, method=method
+        )
+        with urllib.request.urlopen(request, timeout=60) as reply:
+            return json.loads(reply.read() or "null")
+
+    def add(self, *names, topology=PAIRS):
+        for name in names:
+            self.call("PUT", f"nodes/{name}", topology)
+
+    def report(self, node, **report):
+        self.call("PUT", f"nodes/{node}/report", {"instance": "test", **report})
+
+    def allocate(self, gpus, **request):
+        return self.call("POST", "allocations", {"gpus": gpus, **request})["id"]
+
+    def state(self, route):
+        return self.call("GET", route)["state"]
