@@ -22,6 +22,8 @@ export function gpuList(gpus) {
 export const link = (view, name) => el("a.name", { href: to(view, name) }, name);
 export const button = (label, onclick, attributes = {}) => el("button", { type: "button", onclick, ...attributes }, label);
 export const badge = (text, tone = "plain") => el("span.badge", { class: tone }, text);
+export const simulatedBadge = ({ nodes, simulated_nodes: count }) =>
+  count > 0 && badge(count === nodes ? "simulated" : counted(count, "simulated node"), "warn");
 export const empty = (...content) => el("p.empty", content);
 export const failure = (error) => el("p.failure", { role: "alert" }, sentence(error.message));
 

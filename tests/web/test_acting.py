@@ -24,7 +24,7 @@ def test_a_dry_run_starts_waits_or_is_refused_and_allocates_nothing(page, servic
     expect(heading(page, "It would start now")).to_be_visible()
     expect_marks(page, {2: "chosen", 3: "chosen"})
 
-    page.get_by_label("GPUs a container").fill("4")
+    page.get_by_label("GPUs per container").fill("4")
     button(page, "Try it").click()
     expect(heading(page, "It would wait")).to_be_visible()
     expect(page.get_by_text("0 of 1 node")).to_be_visible()
@@ -121,7 +121,7 @@ def test_the_playground_says_what_is_wrong_with_a_paste(page, service, provoked)
     provoked.append(422)
     page.goto(f"{service.url}/#/playground")
     for text, words in [
-        (PAIRS.replace("NV4", "<b>", 1), "<b>"),
+        (PAIRS.replace("NV4", "NVX", 1), "unknown link label `NVX`"),
         ("x" * 512_001, "over 500 KiB"),
     ]:
         page.get_by_label("nvidia-smi").fill(text)

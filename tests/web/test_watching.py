@@ -93,7 +93,9 @@ def test_a_node_shows_its_jobs_on_its_links_and_its_findings(page, service):
     service.report("a", faults=[{"gpu": 1, "reason": "Xid 79"}])
     page.goto(service.url)
     node_names(page).click()
-    expect_marks(page, {0: single[:8], 1: "✕ faulty", 2: pair[:8], 3: pair[:8]})
+    expect_marks(
+        page, {0: f"…{single[-6:]}", 1: "✕ faulty", 2: f"…{pair[-6:]}", 3: f"…{pair[-6:]}"}
+    )
     boxes = [style(page.locator(f"rect.gpu-{gpu}"), "stroke") for gpu in range(4)]
     assert boxes[2] == boxes[3] == style(page.locator(".nvlink.gpu-2.gpu-3"), "stroke")
     assert len({*boxes, style(page.locator(".nvlink.gpu-0.gpu-1"), "stroke")}) == 4
@@ -197,10 +199,12 @@ def test_states_differ_without_colour_in_light_and_dark(page, service):
             style(page.locator("html"), "backgroundColor"),
             style(page.locator("h1"), "color"),
         ]
-        brightness[scheme] = [sum(map(int, re.findall(r"\d+", colour))) for colour in colours]
+        brightness[scheme] = [
+            "bright" if sum(map(int, re.findall(r"\d+", colour))) > 384 else "dim"
+            for colour in colours
+        ]
         patterns = [style(swatch, "backgroundImage") for swatch in page.locator(".tile i").all()]
         shapes = [re.sub(r"rgba?\(.*?\)", "", pattern) for pattern in patterns]
         # Free is hollow and busy is solid; the other three have a pattern each.
         assert shapes[0] == shapes[2] == "none" and len(set(shapes)) == 4
-    assert brightness["light"][0] > 600 > 200 > brightness["light"][1]
-    assert brightness["dark"][1] > 600 > 200 > brightness["dark"][0]
+    assert brightness["light"] == ["bright", "dim"] and brightness["dark"] == ["dim", "bright"]

@@ -2,7 +2,7 @@
 
 import { to, varied } from "../address.js";
 import { el } from "../dom.js";
-import { badge, counted, empty, heading, number, pager, section, table, trail } from "../parts.js";
+import { badge, counted, empty, heading, number, pager, section, simulatedBadge, table, trail } from "../parts.js";
 import { get } from "../service.js";
 
 const PAGE_NODES = 60;
@@ -23,14 +23,13 @@ export async function cluster({ query: { domain, state, name, cursor } }) {
   const overview = await get("overview", { domain, state, name, cursor, limit: PAGE_NODES });
   const { total, domains, more_domains } = overview;
   if (total.nodes === 0) return [heading("Cluster"), noNodes()];
-  const simulated = total.simulated_nodes === total.nodes ? "simulated" : `${number(total.simulated_nodes)} simulated`;
   return [
     domain && trail(overview.within),
     heading(
       domain ?? "Cluster",
       total.level && badge(total.level),
       el("span.quiet", `${counted(total.nodes, "node")}, ${counted(sum(total.gpus), "GPU")}`),
-      total.simulated_nodes > 0 && badge(simulated, "warn"),
+      simulatedBadge(total),
     ),
     el("nav.tiles", { "aria-label": "GPUs by state" }, NAMES.map((own) => tile(own, total.gpus, own === state))),
     domains.length > 0 &&

@@ -17,7 +17,7 @@ export async function dryRun() {
   const output = el("div", { "aria-live": "polite" }, empty("Describe a job to see where it would run, or why it would wait."));
   const fields = el(
     "div.fields",
-    numberField("GPUs a container", "gpus", 2, 1, 128),
+    numberField("GPUs per container", "gpus", 2, 1, 128),
     numberField("Containers", "containers", 1, 1),
     choice("Queue", { name: "queue" }, queues, "default"),
     numberField("Priority", "priority", 0, -(2 ** 31), 2 ** 31 - 1),

@@ -53,7 +53,8 @@ function marks(node, jobs) {
     { gpus: node.reserved, label: "reserved", tone: "closed" },
     { gpus: node.busy, label: "in use", tone: "closed" },
     { gpus: node.held_back, label: "held back", tone: "closed" },
-    ...jobs.map(holder((job) => job.id.slice(0, 8))),
+    // Ids start with the time, so it is their ends that differ.
+    ...jobs.map(holder((job) => `…${job.id.slice(-6)}`)),
     ...node.tenants.map(holder((tenant) => tenant.name)),
     { gpus: node.faults.map((fault) => fault.gpu), label: "✕ faulty", tone: "faulty" },
   ];
@@ -64,7 +65,7 @@ const inOrder = (holders) => holders.toSorted((a, b) => a.gpus[0] - b.gpus[0]);
 function jobTable(jobs) {
   if (jobs.length === 0) return empty("No job is on this node.");
   const row = (job) => [job.id, [chip(job), link("job", job.id)], gpuList(job.gpus), stateBadge(job), job.user, job.queue, job.cost !== null && cost(job), releaseButton(job)];
-  return table(["Job", "GPUs", "State", "User", "Queue", "Cost", ""], inOrder(jobs).map(row));
+  return table(["Job", "GPUs", "State", "User", "Queue", "Cost of the whole job", ""], inOrder(jobs).map(row));
 }
 
 function tenantTable(tenants) {

@@ -3,7 +3,7 @@
 import { to } from "../address.js";
 import { jobTable } from "../allocation.js";
 import { el } from "../dom.js";
-import { badge, counted, empty, heading, number, pager, section, table } from "../parts.js";
+import { badge, counted, empty, heading, number, pager, section, simulatedBadge, table } from "../parts.js";
 import { get } from "../service.js";
 
 const PAGE_JOBS = 50;
@@ -15,12 +15,12 @@ export function leaves({ items }) {
 }
 
 export async function queues({ query: { cursor } }) {
-  const [list, waiting] = await Promise.all([get("queues"), get("allocations", { waiting: true, cursor, limit: PAGE_JOBS })]);
+  const [list, waiting, { total }] = await Promise.all([get("queues"), get("allocations", { waiting: true, cursor, limit: PAGE_JOBS }), get("overview", { limit: 1 })]);
   const preemption = list.grace_seconds === null ? "no preemption" : `preemption after ${list.grace_seconds} s of notice`;
   const count = list.items.reduce((all, queue) => all + (queue.parent ? 0 : queue.waiting), 0);
   const inLine = waiting.items.toSorted((a, b) => a.position - b.position);
   return [
-    heading("Queues", el("span.quiet", `sharing ${counted(list.gpus, "GPU")}, with ${preemption}`)),
+    heading("Queues", el("span.quiet", `sharing ${counted(list.gpus, "GPU")}, with ${preemption}`), simulatedBadge(total)),
     queueTable(list),
     el("p.key", ["held", "guaranteed", "maximum"].map((part) => el("span", el("i", { class: part }), part))),
     section(
