@@ -28,7 +28,10 @@ export function releaseButton({ id, state, user, queue, total_gpus }) {
   const ask = () => {
     const effect = [
       el("p", counted(total_gpus, "GPU"), user && [" for ", el("b", user)], " in queue ", el("b", queue), "."),
-      el("p", "It gives up its GPUs or its place in line for good. Ranks that an agent started are stopped; any others must be stopped by their owner."),
+      el(
+        "p",
+        "It gives up its GPUs or its place in line for good. Ranks that an agent started are stopped; any others must be stopped by their owner.",
+      ),
     ];
     confirm("Release", `job ${id}`, effect, () => call("DELETE", path`allocations/${id}`));
   };
@@ -51,7 +54,11 @@ function confirm(verb, subject, effect, act) {
     }
   };
   // Cancel comes first, so it has the focus and a stray Enter changes nothing.
-  const choices = el("div.choices", button("Cancel", () => dialog.close()), go);
+  const choices = el(
+    "div.choices",
+    button("Cancel", () => dialog.close()),
+    go,
+  );
   const dialog = el(
     "dialog",
     { "aria-labelledby": "question", onclose: () => dialog.remove() },

@@ -2,7 +2,7 @@
 
 import { releaseButton } from "./actions.js";
 import { el } from "./dom.js";
-import { badge, counted, facts, gpuList, link, number, section, sentence, table } from "./parts.js";
+import { badge, counted, extent, facts, gpuList, link, number, section, sentence, table } from "./parts.js";
 
 const MAX_CONTAINERS = 100;
 
@@ -14,7 +14,9 @@ export function stateBadge({ state, notice_seconds, faults }) {
 }
 
 export const cost = ({ cost, ideal_cost }) =>
-  ideal_cost === undefined ? number(cost) : `${number(cost)} (${cost === ideal_cost ? "ideal" : `ideal: ${number(ideal_cost)}`})`;
+  ideal_cost === undefined
+    ? number(cost)
+    : `${number(cost)} (${cost === ideal_cost ? "ideal" : `ideal: ${number(ideal_cost)}`})`;
 
 export function jobTable(jobs) {
   const row = (job) => [
@@ -41,14 +43,18 @@ function whereabouts({ containers, place }) {
 /** Of a reply of `explain` or a dry run. */
 export function account(job) {
   const { containers, runner_up: rival } = job;
-  const proof = job.optimal ? "proven best" : `not proven best; none costs under ${number(job.lower_bound ?? 0)}`;
+  const proof = job.optimal
+    ? "proven best of what was free"
+    : `not proven best; none costs under ${number(job.lower_bound ?? 0)}`;
   const rivalGpus = rival?.gpus ? ` GPU ${gpuList(rival.gpus)}` : "";
-  const rows = containers.slice(0, MAX_CONTAINERS).map(({ node, gpus, simulated }, index) => [
-    index,
-    [link("node", node), " ", simulated && badge("simulated")],
-    gpuList(gpus),
-    ...(job.pods ? [job.pods[index]?.name] : []),
-  ]);
+  const rows = containers
+    .slice(0, MAX_CONTAINERS)
+    .map(({ node, gpus, simulated }, index) => [
+      index,
+      [link("node", node), " ", simulated && badge("simulated")],
+      gpuList(gpus),
+      ...(job.pods ? [job.pods[index]?.name] : []),
+    ]);
   const grounds = facts({
     [job.state === "queued" ? "Why it waits" : "Note"]: job.reason && why(job),
     Faults: job.faults?.map((fault) => el("div", fault)),
@@ -59,9 +65,13 @@ export function account(job) {
     "Why there": job.explanation && sentence(job.explanation),
     "Runner-up": rival && `${rival.place}${rivalGpus}, at a cost of ${number(rival.cost)}: ${rival.lost_because}`,
   });
-  const rest = containers.length > MAX_CONTAINERS && el("span.quiet", `the first ${MAX_CONTAINERS} of ${number(containers.length)}`);
   return [
     el("div.card", grounds),
-    rows.length > 0 && section("Containers", table(["Node", "GPUs", ...(job.pods ? ["Pod"] : [])], rows), rest),
+    rows.length > 0 &&
+      section(
+        "Containers",
+        table(["Node", "GPUs", ...(job.pods ? ["Pod"] : [])], rows),
+        extent(rows.length, containers.length),
+      ),
   ];
 }

@@ -59,9 +59,8 @@ function updated(shown, wanted) {
   }
   for (const handler of ["onclick", "oninput", "onchange", "onsubmit"]) shown[handler] = wanted[handler];
   updateChildren(shown, wanted);
-  if (shown.matches("input, select") && shown !== document.activeElement) {
-    shown.value = value;
-    shown.checked = wanted.checked;
-  }
+  const isBeingTyped = shown.matches("input:focus");
+  if (shown.matches("input, select") && !isBeingTyped && shown.value !== value) shown.value = value;
+  if (shown.type === "checkbox") shown.checked = wanted.checked;
   return shown;
 }

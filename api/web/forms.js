@@ -10,13 +10,27 @@ export const numberField = (label, name, value, min, max) =>
 
 /** `options` are pairs of a value and its label. */
 export const choice = (label, attributes, options, chosen) =>
-  field(label, el("select", attributes, options.map(([value, text]) => el("option", { value, selected: value === chosen }, text))));
+  field(
+    label,
+    el(
+      "select",
+      attributes,
+      options.map(([value, text]) => el("option", { value, selected: value === chosen }, text)),
+    ),
+  );
 
 export const policyField = () =>
-  choice("Policy", { name: "policy" }, [["pack", "Pack: cheapest set"], ["spread", "Spread: costliest set"]]);
+  choice("Policy", { name: "policy" }, [
+    ["pack", "Pack (cheapest)"],
+    ["spread", "Spread (costliest)"],
+  ]);
 
 export const linksField = () =>
-  choice("Required links", { name: "links" }, [["", "Any"], ["nvlink", "NVLink"], ["socket", "Within a socket"]]);
+  choice("Required links", { name: "links" }, [
+    ["", "Any"],
+    ["nvlink", "NVLink"],
+    ["socket", "Within a socket"],
+  ]);
 
 /** A form that shows in `output` what `answer` makes of its fields, of which empty ones are undefined. */
 export function question(output, answer, ...content) {

@@ -43,7 +43,7 @@ async function show() {
   const next = await drawn().catch((error) => ({ error }));
   if (turn !== latestTurn) return;
   const { error } = next;
-  if (error?.status === 401) return signOut();
+  if (error?.status === 401 && mayRead()) return signOut();
   if (error) {
     const age = main.children.length > 1 ? " What is shown may be out of date." : "";
     update(document.querySelector("#trouble"), el("p", sentence(error.message), age));
@@ -58,10 +58,15 @@ async function show() {
 }
 
 async function drawn() {
-  if (!mayRead()) await identify();
+  // The stream also ends when the token is revoked, which a form would never notice.
+  if (!mayRead() || !feed.isUp) await identify();
   const address = current();
   const view = mayRead() ? (VIEWS.get(address.view) ?? UNKNOWN) : SIGN_IN;
-  const next = { view, name: address.name, tab: view === SIGN_IN ? null : (view.tab ?? address.view) };
+  const next = {
+    view,
+    subject: address.name || address.query.domain,
+    tab: view === SIGN_IN ? null : (view.tab ?? address.view),
+  };
   if (view.isForm && view === shown?.view) return next;
   try {
     return { ...next, content: await view.draw(address) };
@@ -71,9 +76,9 @@ async function drawn() {
   }
 }
 
-function place({ view, name, tab, content }) {
+function place({ view, subject, tab, content }) {
   if (!content) return;
-  if (view === shown?.view && name === shown.name) {
+  if (view === shown?.view && subject === shown.subject) {
     update(main, content);
   } else {
     main.replaceChildren();
@@ -82,7 +87,7 @@ function place({ view, name, tab, content }) {
     const first = main.querySelector("[autofocus]") ?? (shown && main);
     first?.focus({ preventScroll: true });
   }
-  shown = { view, name };
+  shown = { view, subject };
   document.title = `${main.querySelector("h1").textContent} · Tightknit`;
   for (const link of document.querySelectorAll("#views a")) {
     link.ariaCurrent = link.hash === `#/${tab}` ? "page" : null;

@@ -119,10 +119,16 @@ async fn serve(nodes: u16, port: u16) -> Result<(), Failure> {
     let demo = Demo::start(&server, nodes.into()).await.map_err(Failure::failed)?;
     let stop = super::serve::stop_signal()?;
     line(format!("Open http://{}/ in a browser; Ctrl-C ends the demo", server.address()))?;
-    tokio::select! {
-        outcome = server.run(stop) => outcome.map_err(Failure::failed),
-        error = demo.run() => Err(Failure::failed(error)),
-    }
+    // The simulation ends first, or it would take the service's stopping for a failure.
+    let mut outcome = Ok(());
+    let simulation = async {
+        tokio::select! {
+            () = stop => {}
+            cause = demo.run() => outcome = Err(Failure::failed(cause)),
+        }
+    };
+    server.run(simulation).await.map_err(Failure::failed)?;
+    outcome
 }
 
 fn machine(source: &Source) -> Result<Topology, Failure> {

@@ -2,7 +2,19 @@
 
 import { to, varied } from "../address.js";
 import { el } from "../dom.js";
-import { badge, counted, empty, heading, number, pager, section, simulatedBadge, table, trail } from "../parts.js";
+import {
+  badge,
+  counted,
+  empty,
+  extent,
+  heading,
+  number,
+  pager,
+  section,
+  simulatedBadge,
+  table,
+  trail,
+} from "../parts.js";
 import { get } from "../service.js";
 
 const PAGE_NODES = 60;
@@ -31,9 +43,13 @@ export async function cluster({ query: { domain, state, name, cursor } }) {
       el("span.quiet", `${counted(total.nodes, "node")}, ${counted(sum(total.gpus), "GPU")}`),
       simulatedBadge(total),
     ),
-    el("nav.tiles", { "aria-label": "GPUs by state" }, NAMES.map((own) => tile(own, total.gpus, own === state))),
+    el(
+      "nav.tiles",
+      { "aria-label": "GPUs by state" },
+      NAMES.map((own) => tile(own, total.gpus, own === state)),
+    ),
     domains.length > 0 &&
-      section("Domains", domainTable(domains), more_domains > 0 && el("span.quiet", `and ${number(more_domains)} more`)),
+      section("Domains", domainTable(domains), extent(domains.length, domains.length + more_domains)),
     nodeSection(overview, state, name),
   ];
 }
@@ -59,28 +75,37 @@ const tile = (state, gpus, isChosen) =>
   );
 
 function domainTable(domains) {
-  const part = (gpus) => (state) => gpus[state] > 0 && el("i", { "data-state": state, style: `flex-grow: ${gpus[state]}` });
-  const count = (gpus) => (state) => el("span", { class: gpus[state] ? `some-${state}` : "quiet" }, number(gpus[state]));
-  const row = ({ name, level, nodes, gpus }) => [
-    name,
-    el("a.name", { href: varied({ domain: name }) }, name),
-    level,
-    number(nodes),
-    el("div.bar", NAMES.map(part(gpus))),
-    NAMES.map(count(gpus)),
-  ].flat();
+  const part = (gpus) => (state) =>
+    gpus[state] > 0 && el("i", { "data-state": state, style: `flex-grow: ${gpus[state]}` });
+  const count = (gpus) => (state) =>
+    el("span", { class: gpus[state] ? `some-${state}` : "quiet" }, number(gpus[state]));
+  const row = ({ name, level, nodes, gpus }) =>
+    [
+      name,
+      el("a.name", { href: varied({ domain: name }) }, name),
+      level,
+      number(nodes),
+      el("div.bar", NAMES.map(part(gpus))),
+      NAMES.map(count(gpus)),
+    ].flat();
   const titles = ["Domain", "Level", "#Nodes", "GPUs", ...NAMES.map((state) => `#${capital(state)}`)];
   return el("div.domains", table(titles, domains.map(row)));
 }
 
 function nodeSection({ nodes, matching_nodes, next }, state, name) {
   const oninput = (event) => location.replace(varied({ name: event.target.value.trim() }));
-  const finder = { type: "search", value: name, maxlength: 253, placeholder: "Find by name", "aria-label": "Find by name", oninput };
-  const shown = nodes.length < matching_nodes ? `${nodes.length} of ` : "";
+  const finder = {
+    type: "search",
+    value: name,
+    maxlength: 253,
+    placeholder: "Find by name",
+    "aria-label": "Find by name",
+    oninput,
+  };
   return section(
     "Nodes",
     [nodes.length ? el("div.nodes", nodes.map(nodeCard)) : empty("No node matches."), pager(next)],
-    el("span.quiet", shown, number(matching_nodes), state && ` with a ${state} GPU`),
+    extent(nodes.length, matching_nodes, state && ` with a ${state} GPU`),
     state && el("a", { href: varied({ state: null }) }, "Show all"),
     el("input.end", finder),
   );
@@ -92,6 +117,10 @@ function nodeCard({ name, domain, state, gpus }) {
     "a.card.node",
     { href: to("node", name), title: name, "data-key": name },
     el("span", el("b", name), state === "open" ? el("small", domain) : badge(state, "warn")),
-    el("span.gpus", { role: "img", "aria-label": counts.join(", ") }, gpus.map((own, gpu) => swatch(own, `GPU${gpu}: ${own}`))),
+    el(
+      "span.gpus",
+      { role: "img", "aria-label": counts.join(", ") },
+      gpus.map((own, gpu) => swatch(own, `GPU${gpu}: ${own}`)),
+    ),
   );
 }

@@ -8,13 +8,24 @@ import { empty, heading, sentence } from "../parts.js";
 import { call, caller, get, path } from "../service.js";
 import { leaves } from "./queues.js";
 
-const LEVELS = [["", "Anywhere"], ["nvlink", "One NVLink domain"], ["node", "One node"], ["rack", "One rack"], ["spine", "One spine"]];
+const LEVELS = [
+  ["", "Anywhere"],
+  ["nvlink", "One NVLink domain"],
+  ["node", "One node"],
+  ["rack", "One rack"],
+  ["spine", "One spine"],
+];
 
 export async function dryRun() {
   const title = heading("Dry run", el("span.quiet", "what a request would get now; nothing is allocated"));
-  if (caller.role === "reader") return [title, empty("A dry run takes a user's or an admin's token, and yours is a reader's.")];
+  if (caller.role === "reader")
+    return [title, empty("A dry run takes a user's or an admin's token, and yours is a reader's.")];
   const queues = leaves(await get("queues")).map((name) => [name, name]);
-  const output = el("div", { "aria-live": "polite" }, empty("Describe a job to see where it would run, or why it would wait."));
+  const output = el(
+    "div",
+    { "aria-live": "polite" },
+    empty("Describe a job to see where it would run, or why it would wait."),
+  );
   const fields = el(
     "div.fields",
     numberField("GPUs per container", "gpus", 2, 1, 128),

@@ -12,15 +12,35 @@ import { leaves } from "./queues.js";
 const PAGE_JOBS = 50;
 
 export async function jobs({ query: { queue, waiting, cursor } }) {
-  const [page, queues, { total }] = await Promise.all([get("allocations", { queue, waiting, cursor, limit: PAGE_JOBS }), get("queues"), get("overview", { limit: 1 })]);
+  const [page, queues, { total }] = await Promise.all([
+    get("allocations", { queue, waiting, cursor, limit: PAGE_JOBS }),
+    get("queues"),
+    get("overview", { limit: 1 }),
+  ]);
   const filter = (label, name, chosen, options) =>
-    choice(label, { onchange: (event) => location.assign(varied({ [name]: event.target.value })) }, [["", "All"], ...options], chosen);
+    choice(
+      label,
+      { onchange: (event) => location.assign(varied({ [name]: event.target.value })) },
+      [["", "All"], ...options],
+      chosen,
+    );
   const filters = el(
     "div.filters.end",
-    filter("State", "waiting", waiting, [["false", "Holding GPUs"], ["true", "Waiting"]]),
-    filter("Queue", "queue", queue, leaves(queues).map((name) => [name, name])),
+    filter("State", "waiting", waiting, [
+      ["false", "Holding GPUs"],
+      ["true", "Waiting"],
+    ]),
+    filter(
+      "Queue",
+      "queue",
+      queue,
+      leaves(queues).map((name) => [name, name]),
+    ),
   );
-  const none = queue || waiting || cursor ? "No job matches." : ["There is no job. Ask for GPUs with ", el("code", "tightknit allocate --gpus 2"), "."];
+  const none =
+    queue || waiting || cursor
+      ? "No job matches."
+      : ["There is no job. Ask for GPUs with ", el("code", "tightknit allocate --gpus 2"), "."];
   return [
     heading("Jobs", el("span.quiet", "oldest first"), simulatedBadge(total), filters),
     page.items.length ? jobTable(page.items) : empty(none),

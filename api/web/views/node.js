@@ -36,7 +36,13 @@ export async function node({ name }) {
     ),
     picture(inspection.svg, marks(node, jobs)),
     node.faults.length > 0 &&
-      section("Faulty GPUs", table(["GPU", "Fault"], node.faults.map(({ gpu, reason }) => [gpu, `GPU${gpu}`, reason]))),
+      section(
+        "Faulty GPUs",
+        table(
+          ["GPU", "Fault"],
+          node.faults.map(({ gpu, reason }) => [gpu, `GPU${gpu}`, reason]),
+        ),
+      ),
     owner && section("Tenants", tenantTable(node.tenants), el("span.quiet", `${owner} hands out this node's GPUs`)),
     (!owner || jobs.length > 0) && section("Jobs", jobTable(jobs)),
     findings(inspection.findings),
@@ -64,7 +70,16 @@ const inOrder = (holders) => holders.toSorted((a, b) => a.gpus[0] - b.gpus[0]);
 
 function jobTable(jobs) {
   if (jobs.length === 0) return empty("No job is on this node.");
-  const row = (job) => [job.id, [chip(job), link("job", job.id)], gpuList(job.gpus), stateBadge(job), job.user, job.queue, job.cost !== null && cost(job), releaseButton(job)];
+  const row = (job) => [
+    job.id,
+    [chip(job), link("job", job.id)],
+    gpuList(job.gpus),
+    stateBadge(job),
+    job.user,
+    job.queue,
+    job.cost !== null && cost(job),
+    releaseButton(job),
+  ];
   return table(["Job", "GPUs", "State", "User", "Queue", "Cost of the whole job", ""], inOrder(jobs).map(row));
 }
 

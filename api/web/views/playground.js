@@ -28,7 +28,11 @@ const LOST_BECAUSE = {
 export function playground() {
   // The GPUs that the visitor has ticked as taken, among those that the pasted node can offer.
   const gpus = { topology: null, offered: [], taken: new Set() };
-  const output = el("div", { "aria-live": "polite" }, empty("Paste a node, or use the example, to see its best set lit."));
+  const output = el(
+    "div",
+    { "aria-live": "polite" },
+    empty("Paste a node, or use the example, to see its best set lit."),
+  );
   const ask = () => paste.value.trim() && form.requestSubmit();
   const paste = el("textarea", {
     name: "topology",
@@ -52,11 +56,17 @@ export function playground() {
       numberField("GPUs wanted", "gpus", 2, 1, 128),
       policyField(),
       linksField(),
-      choice("Weights", { name: "weights" }, [["", "Default"], ["hadoop", "Hadoop's"]]),
+      choice("Weights", { name: "weights" }, [
+        ["", "Default"],
+        ["hadoop", "Hadoop's"],
+      ]),
     ),
     el("div.choices", el("button.primary", "Find the best set"), button("Use the example", useExample)),
   );
-  return [heading("Playground", el("span.quiet", "the best set on any machine; nothing is stored")), el("div.workbench", form, output)];
+  return [
+    heading("Playground", el("span.quiet", "the best set on any machine; nothing is stored")),
+    el("div.workbench", form, output),
+  ];
 }
 
 async function answer({ topology = "", gpus: wanted, policy, links, weights }, gpus, ask) {
@@ -65,7 +75,14 @@ async function answer({ topology = "", gpus: wanted, policy, links, weights }, g
   }
   if (topology !== gpus.topology) Object.assign(gpus, { topology, offered: [], taken: new Set() });
   const free = gpus.taken.size ? gpus.offered.filter((gpu) => !gpus.taken.has(gpu)).join() : undefined;
-  const outcome = await call("POST", "playground", { topology, gpus: Number(wanted), free, policy, require: links, weights });
+  const outcome = await call("POST", "playground", {
+    topology,
+    gpus: Number(wanted),
+    free,
+    policy,
+    require: links,
+    weights,
+  });
   if (free === undefined && topology === gpus.topology) gpus.offered = outcome.free;
   const { placement, inspection } = outcome;
   const marks = [
@@ -73,7 +90,10 @@ async function answer({ topology = "", gpus: wanted, policy, links, weights }, g
     { gpus: placement?.gpus ?? [], label: "chosen", tone: "chosen", isSet: true },
   ];
   return [
-    el("h2", placement ? `${policy === "spread" ? "Costliest" : "Best"} set: GPU ${gpuList(placement.gpus)}` : "No set fits"),
+    el(
+      "h2",
+      placement ? `${policy === "spread" ? "Costliest" : "Best"} set: GPU ${gpuList(placement.gpus)}` : "No set fits",
+    ),
     outcome.warnings.map((warning) => el("p", badge("warning", "warn"), " ", sentence(warning))),
     picture(inspection.svg, marks),
     takenBoxes(gpus, ask),
@@ -94,14 +114,30 @@ function takenBoxes({ offered, taken }, ask) {
   return el("fieldset", el("legend", "Taken by other jobs"), offered.map(box));
 }
 
-function grounds({ cost, optimal, lower_bound, upper_bound, links, narrowest_nvlink_cut: cut, runner_up, decided_by, first_fit }) {
-  const proof = optimal ? "proven optimal" : `not proven optimal: the best lies between ${number(lower_bound)} and ${number(upper_bound)}`;
-  const kinds = Object.entries(Object.groupBy(links, (pair) => pair.link)).map(([kind, pairs]) => `${pairs.length} × ${kind}`);
+function grounds({
+  cost,
+  optimal,
+  lower_bound,
+  upper_bound,
+  links,
+  narrowest_nvlink_cut: cut,
+  runner_up,
+  decided_by,
+  first_fit,
+}) {
+  const proof = optimal
+    ? "proven optimal"
+    : `not proven optimal: the best lies between ${number(lower_bound)} and ${number(upper_bound)}`;
+  const kinds = Object.entries(Object.groupBy(links, (pair) => pair.link)).map(
+    ([kind, pairs]) => `${pairs.length} × ${kind}`,
+  );
   const rival = (set) => `GPU ${gpuList(set.gpus)}, at a cost of ${number(set.cost)}`;
   return facts({
     Cost: `${number(cost)}, ${proof}`,
     Links: kinds.join(", ") + (cut ? `; narrowest cut: ${counted(cut, "NVLink")}` : ""),
     "Runner-up": runner_up && [rival(runner_up), LOST_BECAUSE[decided_by]].filter(Boolean).join(": "),
-    "First fit": rival(first_fit) + (cost > 0 && first_fit.cost > cost ? `, ${(first_fit.cost / cost).toFixed(2)} times as much` : ""),
+    "First fit":
+      rival(first_fit) +
+      (cost > 0 && first_fit.cost > cost ? `, ${(first_fit.cost / cost).toFixed(2)} times as much` : ""),
   });
 }

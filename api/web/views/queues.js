@@ -3,7 +3,7 @@
 import { to } from "../address.js";
 import { jobTable } from "../allocation.js";
 import { el } from "../dom.js";
-import { badge, counted, empty, heading, number, pager, section, simulatedBadge, table } from "../parts.js";
+import { badge, counted, empty, extent, heading, number, pager, section, simulatedBadge, table } from "../parts.js";
 import { get } from "../service.js";
 
 const PAGE_JOBS = 50;
@@ -15,18 +15,30 @@ export function leaves({ items }) {
 }
 
 export async function queues({ query: { cursor } }) {
-  const [list, waiting, { total }] = await Promise.all([get("queues"), get("allocations", { waiting: true, cursor, limit: PAGE_JOBS }), get("overview", { limit: 1 })]);
-  const preemption = list.grace_seconds === null ? "no preemption" : `preemption after ${list.grace_seconds} s of notice`;
+  const [list, waiting, { total }] = await Promise.all([
+    get("queues"),
+    get("allocations", { waiting: true, cursor, limit: PAGE_JOBS }),
+    get("overview", { limit: 1 }),
+  ]);
+  const preemption =
+    list.grace_seconds === null ? "no preemption" : `preemption after ${list.grace_seconds} s of notice`;
   const count = list.items.reduce((all, queue) => all + (queue.parent ? 0 : queue.waiting), 0);
   const inLine = waiting.items.toSorted((a, b) => a.position - b.position);
   return [
-    heading("Queues", el("span.quiet", `sharing ${counted(list.gpus, "GPU")}, with ${preemption}`), simulatedBadge(total)),
+    heading(
+      "Queues",
+      el("span.quiet", `sharing ${counted(list.gpus, "GPU")}, with ${preemption}`),
+      simulatedBadge(total),
+    ),
     queueTable(list),
-    el("p.key", ["held", "guaranteed", "maximum"].map((part) => el("span", el("i", { class: part }), part))),
+    el(
+      "p.key",
+      ["held", "guaranteed", "maximum"].map((part) => el("span", el("i", { class: part }), part)),
+    ),
     section(
       "Waiting jobs",
       [inLine.length ? jobTable(inLine) : empty("No job waits."), pager(waiting.next)],
-      count > 0 && el("span.quiet", number(count), waiting.next && `, the oldest ${PAGE_JOBS} first`),
+      count > 0 && extent(inLine.length, count, waiting.next && ", oldest first"),
     ),
   ];
 }
@@ -37,17 +49,20 @@ function queueTable(list) {
     const { name, held, guaranteed, maximum, waiting } = queue;
     depths.set(name, (depths.get(queue.parent) ?? -1) + 1);
     const title = takesJobs.has(name) ? el("a.name", { href: to("jobs", null, { queue: name }) }, name) : el("b", name);
-    const part = (kind) => el("i", { class: kind, style: `width: ${Math.min(100, (100 * queue[kind]) / (list.gpus || 1))}%` });
+    const part = (kind) => el("i", { class: kind, style: `width: ${Math.min(100, (100 * queue[kind]) / list.gpus)}%` });
     return [
       name,
       el("span", { style: `margin-left: ${depths.get(name)}em` }, title),
-      el("div.share", ["maximum", "held", "guaranteed"].map(part)),
+      list.gpus > 0 && el("div.share", ["maximum", "held", "guaranteed"].map(part)),
       ...[held, guaranteed, maximum].map(number),
       waiting ? `${counted(waiting, "job")}, ${counted(queue.waiting_gpus, "GPU")}` : el("span.quiet", "none"),
       el("span.badges", standing(queue)),
     ];
   };
-  return table(["Queue", "Share of the cluster", "#Held", "#Guaranteed", "#Maximum", "Waiting", "Standing"], list.items.map(row));
+  return table(
+    ["Queue", "Share of the cluster", "#Held", "#Guaranteed", "#Maximum", "Waiting", "Standing"],
+    list.items.map(row),
+  );
 }
 
 const standing = ({ held, guaranteed, maximum, user_limit, preemptible }) => [
