@@ -2,7 +2,10 @@
 
 import json
 import re
+from urllib.error import HTTPError
+from urllib.parse import quote
 
+import pytest
 from finding import (
     button,
     cells,
@@ -178,7 +181,9 @@ def test_names_like_html_stay_text(page, service, provoked):
     expect_text(2)
     page.keyboard.press("Escape")
 
-    # The service has no node of such a name, but a link can ask for one.
+    # The service refuses a node of such a name, but a link can still ask for one.
+    with pytest.raises(HTTPError, match="422"):
+        service.add(quote(MARKUP, safe=""))
     provoked.extend([404, 422])
     for view in ["node/", "job/", "cluster?domain=", "%/"]:
         page.goto(f"{service.url}/#/playground")
