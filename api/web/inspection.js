@@ -9,7 +9,7 @@ const markup = globalThis.trustedTypes?.createPolicy("picture", { createHTML: (t
 /** The picture's own heading takes this much, and the caption stands in for it. */
 const HEADING_HEIGHT = 56;
 /** A wider picture scrolls, so that its text stays readable. */
-const LEAST_SCALE = 0.7;
+const LEAST_SCALE = 0.6;
 const MAX_LABEL_CHARS = 11;
 
 /**

@@ -10,8 +10,8 @@ import { get, path } from "../service.js";
 const TONES = 8;
 const OWNERS = { kubelet: "its kubelet", node_manager: "its NodeManager" };
 
-/** By its first GPU, so that a holder keeps its colour while others come and go. */
-const tone = ({ gpus }) => `holder-${gpus[0] % TONES}`;
+/** By its first GPU, so that a holder keeps its colour while others come and go. Each further eight shift by one. */
+const tone = ({ gpus }) => `holder-${(gpus[0] + Math.floor(gpus[0] / TONES)) % TONES}`;
 const chip = (holder) => el("i.swatch", { "data-tone": tone(holder) });
 
 export async function node({ name }) {
