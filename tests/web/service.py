@@ -8,7 +8,7 @@ import time
 import urllib.request
 from pathlib import Path
 
-BINARY = os.environ["TIGHTKNIT_BINARY"]
+BINARY = Path(os.environ["TIGHTKNIT_BUILD"]) / "tightknit"
 EXAMPLES = Path(__file__).parents[2] / "examples"
 PAIRS = (EXAMPLES / "pairs.txt").read_text()
 START_SECONDS = 120

@@ -97,7 +97,9 @@ def test_a_refused_change_is_shown_in_its_dialog(page, service, provoked):
 def test_the_playground_lights_the_set_that_place_gives(page, service):
     page.goto(f"{service.url}/#/playground")
     page.get_by_label("nvidia-smi").fill(PAIRS)
-    button(page, "Find the best set").click()
+    # A paste is answered at once.
+    for keys in ["Control+a", "Control+x", "Control+v"]:
+        page.keyboard.press(keys)
     expect_marks(page, {0: "chosen", 1: "chosen"})
 
     page.get_by_role("checkbox", name="GPU0").check()

@@ -23,7 +23,7 @@ const STATES = {
   stranded: "free, on partly used nodes",
   busy: "held by a job or process",
   faulty: "reported bad, or lost",
-  closed: "cordoned, silent or in MIG mode",
+  closed: "cordoned, silent or MIG",
 };
 const NAMES = Object.keys(STATES);
 
