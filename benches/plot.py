@@ -108,6 +108,13 @@ def collectives(text: str) -> list[Panel]:
     return panels
 
 
+def kubernetes(text: str) -> list[Panel]:
+    (table,) = tables(text, "kube-scheduler")
+    labels = [row["kube-scheduler"] for row in table]
+    series = columns(table, "Pods a second")
+    return [Panel("kube-scheduler at 1,000 nodes", "more is better", labels, series)]
+
+
 def yarn(text: str) -> list[Panel]:
     (table,) = tables(text, "Hadoop's plugin")
     labels = [f"{row['GPUs']} GPUs: {row['Call'].lower()}" for row in table]
@@ -116,7 +123,8 @@ def yarn(text: str) -> list[Panel]:
 
 
 PLOTS: dict[str, Callable[[str], list[Panel]]] = {
-    plot.__name__: plot for plot in (solver, scheduler, quality, service, collectives, yarn)
+    plot.__name__: plot
+    for plot in (solver, scheduler, quality, service, collectives, kubernetes, yarn)
 }
 
 

@@ -34,7 +34,9 @@ def send(port: int, calls: list[tuple[str, str, Any]]) -> None:
             server = http.client.HTTPSConnection("127.0.0.1", port, timeout=600, context=UNCHECKED)
             headers["Authorization"] = f"Bearer {token}"
         for method, path, body in part:
-            server.request(method, path, body if isinstance(body, str) else json.dumps(body), headers)
+            server.request(
+                method, path, body if isinstance(body, str) else json.dumps(body), headers
+            )
             reply = server.getresponse()
             text = reply.read()
             if reply.status >= 300:
@@ -72,7 +74,10 @@ def is_listening(port: int) -> bool:
 def scheduled() -> int:
     scheduler = http.client.HTTPSConnection("127.0.0.1", 10259, timeout=60, context=UNCHECKED)
     scheduler.request("GET", "/metrics")
-    counts = re.findall(r'attempts_total\{profile="timed",result="scheduled"\} (\d+)', scheduler.getresponse().read().decode())
+    counts = re.findall(
+        r'attempts_total\{profile="timed",result="scheduled"\} (\d+)',
+        scheduler.getresponse().read().decode(),
+    )
     return sum(map(int, counts))
 
 
@@ -83,7 +88,10 @@ def measure(settings: str, with_extender: bool) -> tuple[float, float]:
     send(443, [("POST", "/api/v1/namespaces/default/pods", it) for it in backlog])
     with ExitStack() as running:
         if with_extender:
-            files = [f"--tls-cert={STATE}/tightknit-tls.tls.crt", f"--tls-key={STATE}/tightknit-tls.tls.key"]
+            files = [
+                f"--tls-cert={STATE}/tightknit-tls.tls.crt",
+                f"--tls-key={STATE}/tightknit-tls.tls.key",
+            ]
             files.append(f"--client-ca={STATE}/tightknit-extender-client.ca.crt")
             running.enter_context(tightknit("kube", "controller", *files))
             until(lambda: is_listening(7451))
@@ -100,7 +108,13 @@ def measure(settings: str, with_extender: bool) -> tuple[float, float]:
         raise RuntimeError("kube-scheduler skipped the extender, so this run proves nothing")
     (start, first), *_, (end, last) = [it for it in samples if PODS * 0.1 <= it[1] <= PODS * 0.9]
     used = set(run("kubectl", "get", "pods", "-o", "jsonpath={..nodeName}").split())
-    send(443, [("DELETE", f"/api/v1/namespaces/default/pods/p{index}", {"gracePeriodSeconds": 0}) for index in range(PODS)])
+    send(
+        443,
+        [
+            ("DELETE", f"/api/v1/namespaces/default/pods/p{index}", {"gracePeriodSeconds": 0})
+            for index in range(PODS)
+        ],
+    )
     return (last - first) / (end - start), len(used)
 
 
@@ -113,17 +127,27 @@ def main() -> None:
         until(lambda: is_listening(7450))
         topology = (CHART / "files/pairs.txt").read_text()
         send(7450, [("PUT", f"/v1/nodes/{name}", topology) for name in names])
-        send(7450, [("PUT", f"/v1/nodes/{name}/report", {"instance": "bench", "owner": "kubelet"}) for name in names])
+        send(
+            7450,
+            [
+                ("PUT", f"/v1/nodes/{name}/report", {"instance": "bench", "owner": "kubelet"})
+                for name in names
+            ],
+        )
         for _ in range(int(sys.argv[1])):
             for case, settings in cases.items():
                 results[case].append(measure(settings, case == WITH))
                 print(case, results[case][-1], file=sys.stderr)
     baseline = statistics.median(rate for rate, _ in results[WITHOUT])
-    print("| kube-scheduler | Pods a second | Lowest to highest | Ratio | Nodes used |\n|---|---|---|---|---|")
+    print(
+        "| kube-scheduler | Pods a second | Lowest to highest | Ratio | Nodes used |\n|---|---|---|---|---|"
+    )
     for case, runs in results.items():
         rates, used = zip(*runs)
         rate = statistics.median(rates)
-        print(f"| {case} | {rate:.0f} | {min(rates):.0f} to {max(rates):.0f} | {rate / baseline:.2f} | {max(used)} |")
+        print(
+            f"| {case} | {rate:.0f} | {min(rates):.0f} to {max(rates):.0f} | {rate / baseline:.2f} | {max(used)} |"
+        )
 
 
 if __name__ == "__main__":

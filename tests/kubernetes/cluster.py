@@ -82,6 +82,11 @@ def pod(name, gpus, labels=None, annotations=None, **spec):
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": {"name": name, "namespace": "default", "labels": labels, "annotations": annotations},
+        "metadata": {
+            "name": name,
+            "namespace": "default",
+            "labels": labels,
+            "annotations": annotations,
+        },
         "spec": usual | {"automountServiceAccountToken": False, "containers": [container]} | spec,
     }

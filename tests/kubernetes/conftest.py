@@ -16,8 +16,19 @@ def installed():
         hosts.write(f"127.0.0.1 {HOST} tightknit-controller.gpu.svc\n")
     (STATE / "volume").mkdir()
     (STATE / "volume").chmod(0o777)
-    volume = {"capacity": {"storage": "2Gi"}, "accessModes": ["ReadWriteOnce"], "hostPath": {"path": f"{STATE}/volume"}}
-    create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "state"}, "spec": volume})
+    volume = {
+        "capacity": {"storage": "2Gi"},
+        "accessModes": ["ReadWriteOnce"],
+        "hostPath": {"path": f"{STATE}/volume"},
+    }
+    create(
+        {
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": "state"},
+            "spec": volume,
+        }
+    )
     try:
         helm("install")
     except AssertionError:
@@ -40,7 +51,9 @@ def service(installed):
 
 def account_of_cluster():
     logs = "-n gpu logs -l app.kubernetes.io/name=tightknit --prefix --tail=40 --ignore-errors"
-    return "\n".join(kubectl(line, check=False) for line in ["get pods -A -o wide", "get events -A", logs])
+    return "\n".join(
+        kubectl(line, check=False) for line in ["get pods -A -o wide", "get events -A", logs]
+    )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -26,7 +26,10 @@ def import_image(name, program):
     root = STATE / "image"
     shutil.copytree(STATE / "busybox", root, symlinks=True)
     libraries = re.findall(r"(/\S+) \(0x", run("ldd", program))
-    places = {library: library if library.startswith("/lib") else f"/lib/{Path(library).name}" for library in libraries}
+    places = {
+        library: library if library.startswith("/lib") else f"/lib/{Path(library).name}"
+        for library in libraries
+    }
     for source, place in (places | {program: f"/usr/local/bin/{name}"}).items():
         (root / place[1:]).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, root / place[1:])
@@ -38,7 +41,17 @@ def helm(verb, *values):
     (STATE / "queues.yaml").write_text(QUEUES)
     settings = [f"--set={value}" for value in [*VALUES, *values]]
     settings.append(f"--set-file=service.queues={STATE}/queues.yaml")
-    return run("helm", verb, "tightknit", CHART, "-n", "gpu", "--create-namespace", "--wait", *settings)
+    return run(
+        "helm",
+        *verb.split(),
+        "tightknit",
+        CHART,
+        "-n",
+        "gpu",
+        "--create-namespace",
+        "--wait",
+        *settings,
+    )
 
 
 def secret(name, key):
@@ -53,7 +66,9 @@ class Service:
     def call(self, method, path, body=None, token=None):
         data = body.encode() if isinstance(body, str) else body and json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {token or self.token}"}
-        request = urllib.request.Request(f"https://{HOST}:7450/v1/{path}", data, headers, method=method)
+        request = urllib.request.Request(
+            f"https://{HOST}:7450/v1/{path}", data, headers, method=method
+        )
         try:
             reply = urllib.request.urlopen(request, timeout=30, context=self.tls)
         except urllib.error.HTTPError as refusal:
@@ -73,7 +88,10 @@ class Service:
         """A node with no kubelet, whose eight GPUs have this link between any two."""
         links = [["X" if a == b else link for a in range(8)] for b in range(8)]
         create(node_without_kubelet(name))
-        assert self.call("PUT", f"nodes/{name}", {"links": links, "simulated": True})[0] in (200, 201)
+        assert self.call("PUT", f"nodes/{name}", {"links": links, "simulated": True})[0] in (
+            200,
+            201,
+        )
         report = {"instance": "test", "owner": "kubelet"}
         assert self.call("PUT", f"nodes/{name}/report", report)[0] < 300
 

@@ -26,12 +26,17 @@ def rival_plugin():
         "ListAndWatch": grpc.unary_stream_rpc_method_handler(list_and_watch),
         "Allocate": grpc.unary_unary_rpc_method_handler(lambda *_: field(1, b"")),
     }
-    server = grpc.server(ThreadPoolExecutor(4), [grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)])
+    server = grpc.server(
+        ThreadPoolExecutor(4),
+        [grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)],
+    )
     server.add_insecure_port(f"{FOLDER}/rival.sock")
     server.start()
     try:
         with grpc.insecure_channel(f"{FOLDER}/kubelet.sock") as kubelet:
-            registration = field(1, b"v1beta1") + field(2, b"rival.sock") + field(3, b"nvidia.com/gpu")
+            registration = (
+                field(1, b"v1beta1") + field(2, b"rival.sock") + field(3, b"nvidia.com/gpu")
+            )
             kubelet.unary_unary("/v1beta1.Registration/Register")(registration, timeout=30)
         yield
     finally:

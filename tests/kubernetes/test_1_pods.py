@@ -23,7 +23,9 @@ def test_small_pods_leave_a_socket_whole(service):
     until(lambda: service.tenants() == given)
     cost = next(it["cost"] for it in service.node()["tenants"] if it["name"] == "default/two")
     described("two", f"simulated GPUs 2,3 of lab at cost {cost};")
-    until(lambda: get("pod two")["metadata"].get("annotations", {}).get("tightknit/cost") == str(cost))
+    until(
+        lambda: get("pod two")["metadata"].get("annotations", {}).get("tightknit/cost") == str(cost)
+    )
 
 
 @pytest.mark.parametrize("cached", ["false", "true"])
@@ -34,7 +36,15 @@ def test_a_pod_goes_to_the_cheapest_node_or_is_told_why_not(service, cached):
     for name, link in nodes.items():
         service.add_node(name, link)
     # It can go nowhere until the controller knows the last of them.
-    create(pod("probe", 1, None, {"tightknit/require": "nvlink"}, nodeSelector={"kubernetes.io/hostname": "z-middling"}))
+    create(
+        pod(
+            "probe",
+            1,
+            None,
+            {"tightknit/require": "nvlink"},
+            nodeSelector={"kubernetes.io/hostname": "z-middling"},
+        )
+    )
     node_of("probe")
     burst = [f"burst-{index}" for index in range(4)]
     create(*(pod(name, 4) for name in burst))
@@ -79,6 +89,10 @@ def test_a_nodes_token_speaks_for_that_node_alone(service):
     assert service.call("GET", "nodes/lab", token=own)[0] == 200
     assert service.call("PUT", "nodes/other/report", {"instance": "x"}, token=own)[0] == 403
     assert service.call("POST", "allocations", {"gpus": 1}, token=own)[0] == 403
-    for flags in ["tightknit-node", "tightknit-node --audience tightknit", "default --audience tightknit"]:
+    for flags in [
+        "tightknit-node",
+        "tightknit-node --audience tightknit",
+        "default --audience tightknit",
+    ]:
         stranger = kubectl(f"-n gpu create token {flags}").strip()
         assert service.call("GET", "nodes/lab", token=stranger)[0] == 401

@@ -16,7 +16,9 @@ def example_job(name):
     """The manual's Job, whose pods stay until they are told to go."""
     text = (ROOT / "examples/gang.yaml").read_text().replace("tightknit:0.1.0", IMAGE)
     job = yaml.safe_load(text.replace(": allreduce", f": {name}"))
-    job["spec"]["template"]["spec"]["containers"][0]["command"][-1] += "until [ -e /go ]; do sleep 0.2; done"
+    job["spec"]["template"]["spec"]["containers"][0]["command"][-1] += (
+        "until [ -e /go ]; do sleep 0.2; done"
+    )
     return job
 
 
@@ -52,7 +54,10 @@ def test_a_gang_waits_for_all_its_pods_and_ends_with_any(service):
     create(second)
     running("pair-1")
     variables = dict(line.split("=", 1) for line in kubectl("exec pair-1 -- env").splitlines())
-    torchrun = [variables[f"PET_{name}"] for name in ["NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR"]]
+    torchrun = [
+        variables[f"PET_{name}"]
+        for name in ["NNODES", "NODE_RANK", "NPROC_PER_NODE", "MASTER_ADDR"]
+    ]
     assert torchrun == ["2", "1", "2", get("pod pair-0")["status"]["hostIP"]]
     kubectl("delete pod pair-0")
     until(lambda: not pods() and not service.allocations())
@@ -60,7 +65,9 @@ def test_a_gang_waits_for_all_its_pods_and_ends_with_any(service):
 
 def test_a_bad_label_is_refused_at_once(service):
     bad = pod("bad", 1, {"tightknit/gang": "g", "tightknit/gang-size": "many"})
-    assert 'tightknit/gang-size is "many"' in kubectl("create -f -", stdin=json.dumps(bad), check=False)
+    assert 'tightknit/gang-size is "many"' in kubectl(
+        "create -f -", stdin=json.dumps(bad), check=False
+    )
 
 
 def test_a_gang_gets_only_nodes_that_kubernetes_would_give_it(service):
@@ -78,7 +85,11 @@ def test_a_lost_node_ends_its_gang(service):
     create(*gang("wide", 2, 8, hostNetwork=False))
     homes = {node_of(name): name for name in ["wide-0", "wide-1"]}
     assert set(homes) == {"lab", "doomed"}
-    (leader,) = [it for it in get("services")["items"] if it["metadata"]["name"].startswith("tightknit-gang-")]
+    (leader,) = [
+        it
+        for it in get("services")["items"]
+        if it["metadata"]["name"].startswith("tightknit-gang-")
+    ]
     assert leader["spec"]["selector"].items() <= get("pod wide-0")["metadata"]["labels"].items()
     kubectl("delete node doomed")
     until(lambda: "lost its node" in kubectl("get events") and not service.allocations())
@@ -88,7 +99,9 @@ def test_a_lost_node_ends_its_gang(service):
 
 def test_a_gang_that_is_not_wholly_bound_in_time_is_deleted(service):
     members = gang("stuck", 2, 1)
-    members[1]["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "none"}}]
+    members[1]["spec"]["volumes"] = [
+        {"name": "data", "persistentVolumeClaim": {"claimName": "none"}}
+    ]
     create(*members)
     node_of("stuck-0")
     until(lambda: not pods() and not service.allocations())
@@ -110,7 +123,10 @@ def test_a_guarantee_preempts_a_gang_whole(service):
 def test_a_single_pod_keeps_to_its_queue(service):
     create(pod("early", 2, None, {"tightknit/queue": "small"}))
     running("early")
-    create(pod("late", 1, None, {"tightknit/queue": "small"}), pod("lost", 1, None, {"tightknit/queue": "nowhere"}))
+    create(
+        pod("late", 1, None, {"tightknit/queue": "small"}),
+        pod("lost", 1, None, {"tightknit/queue": "nowhere"}),
+    )
     described("late", "in line, in queue small")
     until(lambda: "nowhere" in kubectl("get events --field-selector reason=Refused"))
     assert "nodeName" not in get("pod late")["spec"]

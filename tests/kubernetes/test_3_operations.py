@@ -4,7 +4,18 @@ import json
 import urllib.request
 
 from cluster import BINARY, CHART, create, get, kubectl, lab, pod, restart_scheduler, run, until
-from release import Service, allocatable, described, gpus_inside, helm, in_plugin, node_of, pods, running, secret
+from release import (
+    Service,
+    allocatable,
+    described,
+    gpus_inside,
+    helm,
+    in_plugin,
+    node_of,
+    pods,
+    running,
+    secret,
+)
 from rival import rival_plugin
 from test_2_gangs import gang, is_gated
 
@@ -15,7 +26,10 @@ def replace_pods(component, kind, name):
 
 
 def lives():
-    return {name: (it["metadata"]["uid"], it["status"].get("containerStatuses", [{}])[0].get("state")) for name, it in pods().items()}
+    return {
+        name: (it["metadata"]["uid"], it["status"].get("containerStatuses", [{}])[0].get("state"))
+        for name, it in pods().items()
+    }
 
 
 def test_restarts_and_an_upgrade_disturb_no_pod(service):
@@ -33,21 +47,41 @@ def test_restarts_and_an_upgrade_disturb_no_pod(service):
         assert [it["id"] for it in service.allocations()] == [allocation["id"]]
 
     lab("restart", "kubelet")
-    until(lambda: kubectl("-n gpu logs daemonset/tightknit-device-plugin", check=False).count("registered with the kubelet") > 1)
+    until(
+        lambda: (
+            kubectl("-n gpu logs daemonset/tightknit-device-plugin", check=False).count(
+                "registered with the kubelet"
+            )
+            > 1
+        )
+    )
     check("after-kubelet")
     replace_pods("device-plugin", "daemonset", "tightknit-device-plugin")
-    until(lambda: "registered with the kubelet" in kubectl("-n gpu logs daemonset/tightknit-device-plugin", check=False))
+    until(
+        lambda: (
+            "registered with the kubelet"
+            in kubectl("-n gpu logs daemonset/tightknit-device-plugin", check=False)
+        )
+    )
     check("after-plugin")
 
     kubectl("-n gpu scale --replicas=0 statefulset/tightknit deployment/tightknit-controller")
-    kubectl("-n gpu wait --for=delete --timeout=120s pods -l", "app.kubernetes.io/component in (service,controller)")
+    kubectl(
+        "-n gpu wait --for=delete --timeout=120s pods -l",
+        "app.kubernetes.io/component in (service,controller)",
+    )
     create(pod("in-outage", 2))
     given["default/in-outage"] = gpus_inside("in-outage")
     assert given["default/in-outage"] in ([4, 5], [6, 7])
     kubectl("-n gpu scale --replicas=1 statefulset/tightknit deployment/tightknit-controller")
 
     restart_scheduler("")
-    helm("upgrade", "scheduler.enabled=true", "service.users.vision.role=user", "service.users.vision.queues={small}")
+    helm(
+        "upgrade --install",
+        "scheduler.enabled=true",
+        "service.users.vision.role=user",
+        "service.users.vision.queues={small}",
+    )
     assert secret("token-admin", "token") == token
     check("after-upgrade")
     assert get("pod after-upgrade")["spec"]["schedulerName"] == "tightknit"
@@ -55,7 +89,10 @@ def test_restarts_and_an_upgrade_disturb_no_pod(service):
     kubectl("delete pod after-upgrade")
     create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
     described("typo", "Tightknit: tightknit/require")
-    assert service.call("POST", "allocations", {"gpus": 1}, token=secret("token-vision", "token"))[0] == 403
+    assert (
+        service.call("POST", "allocations", {"gpus": 1}, token=secret("token-vision", "token"))[0]
+        == 403
+    )
 
 
 def test_rest_grants_land_only_on_a_node_in_agent_mode(service):
@@ -74,7 +111,9 @@ def test_an_uninstall_leaves_no_pod_gated(installed):
     run("helm", "uninstall", "tightknit", "-n", "gpu", "--wait")
     assert not is_gated(get("pod half-0"))
     kubectl("delete pod half-0")
-    assert ":tightknit" not in kubectl("get clusterroles,clusterrolebindings -o name").replace("/", " ")
+    assert ":tightknit" not in kubectl("get clusterroles,clusterrolebindings -o name").replace(
+        "/", " "
+    )
     kubectl("label node lab tightknit/role-")
 
 
@@ -89,26 +128,42 @@ def test_the_audit_reports_a_poor_set_of_another_plugin(installed):
         assert (found["pod"], found["gpus"]) == ("default/unlucky", [0, 4])
         assert found["cost"] > found["best_cost"] == found["ideal_cost"] > 0
         assert "Costlier than the ideal: 1 of 1 container with simulated GPUs" in kubectl(audit)
-        metrics = urllib.request.urlopen("http://127.0.0.1:7453/metrics", timeout=30).read().decode()
+        metrics = (
+            urllib.request.urlopen("http://127.0.0.1:7453/metrics", timeout=30).read().decode()
+        )
         labels = 'gpu_namespace="default",gpu_pod="unlucky",gpu_container="main",simulated="true"'
         assert f"tightknit_audit_cost{{{labels}}} {found['cost']}\n" in metrics
 
-        refusal = run(BINARY, "kube", "device-plugin", "--topology", CHART / "files/pairs.txt", check=False)
+        refusal = run(
+            BINARY, "kube", "device-plugin", "--topology", CHART / "files/pairs.txt", check=False
+        )
         assert "another device plugin already serves nvidia.com/gpu" in refusal
         assert allocatable() == "2"
     kubectl("delete pod unlucky")
 
 
 def test_from_the_audit_to_scheduling_with_the_state_in_etcd(installed):
-    helm("upgrade", "service.etcd.url=etcd://127.0.0.1:2379/tightknit", "service.etcd.compactSeconds=0", "node.cdi=example.com/gpu")
+    helm(
+        "upgrade",
+        "service.etcd.url=etcd://127.0.0.1:2379/tightknit",
+        "service.etcd.compactSeconds=0",
+        "node.cdi=example.com/gpu",
+    )
     service = Service()
     until(lambda: service.node().get("agent") == "reporting")
     assert "/tightknit" in run("etcdctl", "get", "--prefix", "--keys-only", "/tightknit")
-    devices = [{"name": str(gpu), "containerEdits": {"env": [f"CDI_GPU_{gpu}=yes"]}} for gpu in range(8)]
+    devices = [
+        {"name": str(gpu), "containerEdits": {"env": [f"CDI_GPU_{gpu}=yes"]}} for gpu in range(8)
+    ]
     run("mkdir", "-p", "/run/cdi")
     with open("/run/cdi/gpus.json", "w") as specification:
-        json.dump({"cdiVersion": "0.5.0", "kind": "example.com/gpu", "devices": devices}, specification)
+        json.dump(
+            {"cdiVersion": "0.5.0", "kind": "example.com/gpu", "devices": devices}, specification
+        )
     create(*gang("last", 1, 2))
     assert (node_of("last-0"), gpus_inside("last-0")) == ("lab", [0, 1])
-    assert kubectl("exec last-0 -- sh -c", "env | grep ^CDI_ | sort").split() == ["CDI_GPU_0=yes", "CDI_GPU_1=yes"]
+    assert kubectl("exec last-0 -- sh -c", "env | grep ^CDI_ | sort").split() == [
+        "CDI_GPU_0=yes",
+        "CDI_GPU_1=yes",
+    ]
     until(lambda: "default/last-0" in in_plugin("tightknit audit"))
