@@ -2,6 +2,7 @@ use std::fmt::Display;
 use std::process::ExitCode;
 
 use tightknit_agent::JobError;
+use tightknit_scheduler::PlaceError;
 
 use crate::output;
 
@@ -44,5 +45,14 @@ impl Failure {
     pub fn report(self) -> ExitCode {
         output::remark("error", &self.message);
         ExitCode::from(self.code)
+    }
+}
+
+impl From<PlaceError> for Failure {
+    fn from(error: PlaceError) -> Self {
+        match error {
+            PlaceError::NoFit(reason) => Self::failed(format!("no fit: {reason}")),
+            other => Self::bad_input(other),
+        }
     }
 }

@@ -6,7 +6,9 @@ mod input;
 mod node;
 mod output;
 mod service;
+mod sets;
 mod settings;
+mod wishes;
 
 use std::process::ExitCode;
 

@@ -90,7 +90,7 @@ pub fn table<const N: usize>(
         if rows.iter().all(|row| row[column].is_empty()) { "" } else { headings[column] }
     };
     let headings = (0..N).map(heading).map(String::from).collect();
-    tightknit_topology::input::aligned(&[vec![headings], rows].concat())
+    tightknit_topology::shared::aligned(&[vec![headings], rows].concat())
 }
 
 /// A state by its name in JSON.

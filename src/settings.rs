@@ -9,7 +9,7 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgMatches, Command, ValueHint};
 use serde_json::Value;
 use tightknit_topology::Weights;
-use tightknit_topology::input::{document, excerpt};
+use tightknit_topology::shared::{document, excerpt};
 
 use crate::failure::Failure;
 use crate::input;

@@ -143,8 +143,8 @@ fn a_lent_share_is_taken_back_and_the_preempted_job_is_stopped() {
         &["red 4 8 6 2 -", "blue 4 8 6 0 0 -", "1 s of notice"],
     );
     service
-        .cli("allocate --gpus 7 --queue blue --user ann --wait", "")
-        .failed(1, "user ann in queue blue may have 6");
+        .cli("allocate --gpus 7 --queue blue --user audio --wait", "")
+        .failed(1, "user audio in queue blue may have 6");
     service
         .cli("queues load -", "queues: [{name: blue}]")
         .failed(1, "queue red has live allocations");

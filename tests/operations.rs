@@ -56,7 +56,7 @@ fn a_flag_goes_before_a_variable_and_that_before_the_file() {
         ("listen: {port: 1}", "`listen`: give one value"),
         ("listen: a\nlisten: b", "line 2"),
         ("listen: 0.0.0.0:0\ndata_dir: state", "add --tokens FILE"),
-        ("store: etcd://ann:secret@127.0.0.1\nlisten: 127.0.0.1:0", "not in the URL"),
+        ("store: etcd://audio:secret@127.0.0.1\nlisten: 127.0.0.1:0", "not in the URL"),
     ] {
         fs::write(&file, settings).unwrap();
         run(tightknit("serve --config").arg(&file), "").failed(2, cause);
@@ -154,8 +154,8 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
         request.user = Some(user.into());
         client.allocate(&request, None).unwrap().id
     };
-    client.release(&hold("ann", 4)).unwrap();
-    hold("bob", 2);
+    client.release(&hold("audio", 4)).unwrap();
+    hold("bio", 2);
     let holders = |arguments: &str| {
         let audit = service.cli(&format!("history {arguments} --format json"), "").json();
         json!(Vec::from_iter(
@@ -166,8 +166,8 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
                 .map(|item| json!([item["user"], item["until_ms"].is_null()]))
         ))
     };
-    assert_eq!(holders("--node a --gpu 3"), json!([["ann", false]]));
-    assert_eq!(holders("--gpu 1 --user bob --since 1h"), json!([["bob", true]]));
+    assert_eq!(holders("--node a --gpu 3"), json!([["audio", false]]));
+    assert_eq!(holders("--gpu 1 --user bio --since 1h"), json!([["bio", true]]));
     assert_eq!([holders("--until 2020-01-31T09:00"), holders("--node b")], [json!([]), json!([])]);
 
     std::thread::scope(|scope| {
@@ -181,7 +181,7 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
             })
         }))
     });
-    query.user = Some("ann".into());
+    query.user = Some("audio".into());
     let audit = client.audit(&query).unwrap();
     assert!(audit.items.is_empty() && audit.kept_since_ms.is_some());
     assert!(

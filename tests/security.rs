@@ -16,9 +16,9 @@ use tightknit_client::env;
 
 /// The callers, by the letter that stands for each in the table of routes.
 const CALLERS: [(char, &str); 6] = [
-    ('r', "eve --role reader"),
-    ('u', "ann --role user --queues research"),
-    ('o', "bob --role user --queues *"),
+    ('r', "eval --role reader"),
+    ('u', "audio --role user --queues research"),
+    ('o', "bio --role user --queues *"),
     ('n', "a --role node"),
     ('m', "b --role node"),
     ('A', "root --role admin"),
@@ -158,7 +158,7 @@ fn a_user_has_only_their_own_name_queues_keys_and_secrets() {
             .unwrap()
             .contains("its queues are research")
     );
-    assert_eq!(post('o', r#"{"gpus": 3, "user": "ann"}"#).0, 403);
+    assert_eq!(post('o', r#"{"gpus": 3, "user": "audio"}"#).0, 403);
 
     let (id, secret) = (
         grant["id"].as_str().unwrap(),
@@ -185,7 +185,7 @@ fn a_user_has_only_their_own_name_queues_keys_and_secrets() {
         String::from_iter(listings.map(|path| secured.call('A', "GET", path, "").1.to_string()));
     public += &fs::read_to_string(secured.service.data.path().join("tokens.yaml")).unwrap();
     public += &secured.service.stop(Signal::SIGTERM).stderr;
-    assert!(public.contains(r#""by":"ann""#));
+    assert!(public.contains(r#""by":"audio""#));
     for hidden in secured.tokens.values().map(String::as_str).chain([secret, "the-nccl-id"]) {
         assert!(!public.contains(hidden), "{hidden}");
     }

@@ -1,6 +1,9 @@
 //! A node's side of Tightknit: its agent, its GPUs' health, and starting and checking a grant's ranks.
 //!
 //! Which GPUs they get is the scheduler's decision, and what they do is `tightknit-collectives`.
+//!
+//! It serves the `tightknit` command; none of its items is part of the public interface.
+#![doc(hidden)]
 
 mod daemon;
 mod exercise;
@@ -14,8 +17,7 @@ pub use launch::{
     run_ranks, run_remotely,
 };
 
-/// What the project's other crates share with this one. It is no part of the public interface.
-#[doc(hidden)]
+/// What the plugins and the demo need besides.
 pub mod shared {
     pub use crate::daemon::{Reporter, Senses};
 }

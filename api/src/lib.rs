@@ -4,6 +4,9 @@
 //! translates it. One `writer` thread owns the `ledger`: it takes the routes' calls in order, commits
 //! the changes of a whole batch to the `store`, and only then replies. Deciding is left to
 //! `tightknit-scheduler`. The page in `web` is one more caller of those routes.
+//!
+//! It serves the `tightknit` command; none of its items is part of the public interface.
+#![doc(hidden)]
 
 mod auth;
 mod config;
@@ -26,8 +29,7 @@ pub use config::{Config, EtcdConfig, Storage, TlsConfig};
 pub use server::{Error, Reloader, Server};
 pub use store::restore;
 
-/// What the project's other crates share with this one. It is no part of the public interface.
-#[doc(hidden)]
+/// What the plugins and the demo need besides.
 pub mod shared {
     pub use crate::auth::{Verdict, Voucher};
     pub use crate::demo::Demo;

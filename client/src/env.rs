@@ -48,11 +48,13 @@ pub const RUN_ID: &str = "TIGHTKNIT_RUN_ID";
 
 /// The abstract Unix socket at which that run's launcher hears which rank a clique has lost, as a
 /// datagram of its number. The rank that fails first is often not the first to exit.
+#[doc(hidden)]
 pub fn launcher_socket(run_id: &str) -> String {
     format!("tightknit/run/{run_id}")
 }
 
 /// The variables that list one item for each local index.
+#[doc(hidden)]
 pub const BY_LOCAL_INDEX: &[&str] = &[GPUS, RANKS, CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES];
 
 const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
@@ -61,6 +63,7 @@ const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// A container's GPUs, as its variables tell of them.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub struct Devices {
     /// Their indices, by local index.
     pub gpus: Vec<usize>,
@@ -113,6 +116,7 @@ impl Devices {
 }
 
 /// Reads from [`LINK_WEIGHTS`] each lower rank on the node of `rank`, with the weight of the link to it.
+#[doc(hidden)]
 pub fn weights_to_lower_ranks(value: &str, rank: usize) -> Option<Vec<(usize, u32)>> {
     let (first, weights) = value.split_once(':')?;
     let first: usize = first.parse().ok()?;

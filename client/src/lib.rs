@@ -31,7 +31,9 @@ mod transport;
 mod words;
 
 pub use access::Access;
-pub use agent::{Fault, Report, Task, Work};
+pub use agent::Fault;
+#[doc(hidden)]
+pub use agent::{Report, Task, Work};
 pub use allocation::{
     Allocation, AllocationPage, AllocationRequest, Container, Policy, RunnerUp, State,
 };
@@ -39,9 +41,12 @@ pub use clique::{JoinReply, JoinRequest, Offer};
 pub use conditions::{Conditions, Level, Require};
 pub use error::Error;
 pub use event::{Audit, AuditQuery, Event, EventPage, Holding, Tenure};
+#[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
 pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};
-pub use owner::{GangRequest, Owner, Pod, Room, Tenant};
+#[doc(hidden)]
+pub use owner::{GangRequest, Room};
+pub use owner::{Owner, Pod, Tenant};
 pub use problem::Problem;
 pub use queue::{Queue, QueueList};
 pub use rest::Client;

@@ -216,16 +216,19 @@ impl Client {
     }
 
     /// Has the agents of an allocation's nodes start a command for each GPU.
+    #[doc(hidden)]
     pub fn launch(&self, id: &str, launch: &Launch) -> Result<(), Error> {
         self.put(&format!("allocations/{}/launch", escaped(id)), launch)
     }
 
     /// Has them stop it.
+    #[doc(hidden)]
     pub fn stop_launch(&self, id: &str) -> Result<(), Error> {
         self.0.send(&call(Method::DELETE, &format!("allocations/{}/launch", escaped(id)))).map(drop)
     }
 
     /// Its output beyond what is `taken`, as soon as there is any, or none after `wait`.
+    #[doc(hidden)]
     pub fn read_output(&self, id: &str, taken: &Taken, wait: Duration) -> Result<Outputs, Error> {
         self.call(Call {
             body: &encoded(taken),
@@ -234,21 +237,25 @@ impl Client {
     }
 
     /// For an agent: registers its node. A new one takes no job before its first report.
+    #[doc(hidden)]
     pub fn enlist_node(&self, node: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
         self.json(Method::PUT, &format!("nodes/{}?await_report=true", escaped(node)), topology)
     }
 
     /// For an agent: tells what it has seen on its node.
+    #[doc(hidden)]
     pub fn report(&self, node: &str, report: &Report) -> Result<(), Error> {
         self.put(&format!("nodes/{}/report", escaped(node)), report)
     }
 
     /// For an agent: its node's work, once that differs from the revision `after`, or after `wait`.
+    #[doc(hidden)]
     pub fn work(&self, node: &str, after: Option<&str>, wait: Duration) -> Result<Work, Error> {
         self.call(waiting(Method::GET, &format!("nodes/{}/work", escaped(node)), after, wait))
     }
 
     /// For an agent: offers output, and waits up to `wait` for the reader to take it.
+    #[doc(hidden)]
     pub fn offer_output(
         &self,
         node: &str,

@@ -37,8 +37,11 @@ pub use element::{DataType, Element, ReduceOp};
 pub use error::Error;
 pub use half::{bf16, f16};
 pub use keyed::{Batch, BatchPlan, Commands, Context, Route, Source};
-pub use nccl::{Nccl, NcclId};
+#[doc(hidden)]
+pub use nccl::Nccl;
+pub use nccl::NcclId;
 pub use options::{JoinOptions, Transport};
+#[doc(hidden)]
 pub use rendezvous::{Generation, JoinRefusal, Rendezvous};
 pub use tensor::{Buffer, Collective, Location, RawTensor, Tensor};
 

@@ -13,9 +13,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
+// These two serve the service and the command, whose routes and flags are their interface.
+#[doc(hidden)]
 pub mod cluster;
-mod gpu_set;
+#[doc(hidden)]
 pub mod simulation;
+
+mod gpu_set;
 mod solver;
 
 pub use gpu_set::{GpuSet, ParseGpuSetError};

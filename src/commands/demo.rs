@@ -8,10 +8,10 @@ use tightknit_topology::{Error, Topology};
 use tokio::runtime::Runtime;
 
 use super::local_service::{LocalService, verify_ranks};
-use super::place::{link_summary, ratio, refusal};
 use crate::failure::Failure;
 use crate::input::Source;
 use crate::output::{self, counted, line};
+use crate::sets::{link_summary, ratio};
 
 #[derive(clap::Args)]
 #[command(
@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let solver = Solver::new(&topology);
     let (count, usable) = (topology.gpu_count(), solver.usable_gpus().len());
     let gpus = args.gpus.unwrap_or(if usable > 4 { 4 } else { usable.clamp(1, 2) });
-    solver.place(&Request::new(gpus, solver.gpus())).map_err(refusal)?;
+    solver.place(&Request::new(gpus, solver.gpus()))?;
 
     let service = LocalService::start(&topology)?;
     line(format!("1. Started the service at {}", service.url))?;
@@ -70,8 +70,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     };
     line(format!("\n3. Allocated {} over REST{context}", counted(gpus, "GPU")))?;
     let chosen = granted_gpus(&grant);
-    let first_fit =
-        solver.explain(&Request::new(gpus, solver.gpus() - busy)).map_err(refusal)?.first_fit.gpus;
+    let first_fit = solver.explain(&Request::new(gpus, solver.gpus() - busy))?.first_fit.gpus;
     for (name, set) in [("Tightknit", chosen), ("First fit", first_fit)] {
         let (cost, links) = (solver.cost(set), link_summary(&topology, set));
         line(format!(

@@ -4,10 +4,10 @@ use serde::Serialize;
 use tightknit_scheduler::{Request, Solver};
 use tightknit_topology::{Finding, Severity, Topology};
 
-use super::place::link_summary;
 use crate::failure::Failure;
 use crate::input::{self, Source};
 use crate::output::{self, Format, counted};
+use crate::sets::link_summary;
 
 #[derive(clap::Args)]
 pub struct Args {

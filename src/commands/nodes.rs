@@ -2,7 +2,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 use tightknit_client::{Client, Node, NodeChange, NodeState, Owner};
-use tightknit_topology::input::host_names;
+use tightknit_topology::shared::host_names;
 
 use crate::failure::Failure;
 use crate::input::{self, Source};

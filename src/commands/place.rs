@@ -1,14 +1,12 @@
-use std::collections::BTreeMap;
-
-use tightknit_scheduler::shared::{PlaceReport, links_inside};
-use tightknit_scheduler::{
-    Criterion, Explanation, GpuSet, PlaceError, Policy, Request, Require, Solver,
-};
-use tightknit_topology::{Link, Topology};
+use tightknit_scheduler::shared::PlaceReport;
+use tightknit_scheduler::{Criterion, Explanation, GpuSet, Request, Solver};
+use tightknit_topology::Topology;
 
 use crate::failure::Failure;
 use crate::input::Source;
 use crate::output::{self, counted};
+use crate::sets::{pairs_by_kind, ratio};
+use crate::wishes::Wishes;
 
 /// Beyond this many pairs of one link type, the table counts them instead of listing them.
 const MAX_LISTED_PAIRS: usize = 12;
@@ -31,49 +29,6 @@ pub struct Args {
     /// How to print the answer
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
     format: Format,
-}
-
-/// What a job may ask of its set.
-#[derive(clap::Args)]
-pub struct Wishes {
-    /// Which end of the cost scale to take
-    #[arg(long, value_enum, ignore_case = true, default_value_t = PolicyArg::Pack)]
-    policy: PolicyArg,
-    /// Refuse any set without this
-    #[arg(long, value_enum, ignore_case = true)]
-    require: Option<RequireArg>,
-}
-
-impl Wishes {
-    pub fn policy(&self) -> Policy {
-        match self.policy {
-            PolicyArg::Pack => Policy::Pack,
-            PolicyArg::Spread => Policy::Spread,
-        }
-    }
-
-    pub fn require(&self) -> Option<Require> {
-        self.require.map(|require| match require {
-            RequireArg::Nvlink => Require::Nvlink,
-            RequireArg::Socket => Require::Socket,
-        })
-    }
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum PolicyArg {
-    /// The cheapest set
-    Pack,
-    /// The costliest set
-    Spread,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum RequireArg {
-    /// The set is connected over NVLink
-    Nvlink,
-    /// No pair's link crosses CPU sockets
-    Socket,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -99,20 +54,13 @@ pub fn run(args: Args) -> Result<(), Failure> {
             output::remark("warning", format!("GPU{index} is withheld: it is {reason}"))
         });
     }
-    let why = solver.explain(&request).map_err(refusal)?;
+    let why = solver.explain(&request)?;
     let chosen: Vec<usize> = why.placement.gpus.iter().collect();
     match args.format {
         Format::Table => output::print(table(&topology, &request, &why)),
         Format::Json => output::json(&PlaceReport::new(&topology, &why)),
         Format::Dot => output::print(topology.to_dot(&chosen)),
         Format::Svg => output::print(topology.to_svg(&chosen)),
-    }
-}
-
-pub fn refusal(error: PlaceError) -> Failure {
-    match error {
-        PlaceError::NoFit(reason) => Failure::failed(format!("no fit: {reason}")),
-        other => Failure::bad_input(other),
     }
 }
 
@@ -177,31 +125,4 @@ fn lost_because(criterion: Option<Criterion>) -> &'static str {
         Some(Criterion::Index) => " too, and is as good but for its higher indices",
         _ => "",
     }
-}
-
-/// How one cost compares with another, as the end of a sentence.
-pub fn ratio(cost: u64, to: u64) -> String {
-    if to == 0 || cost == to {
-        String::new()
-    } else {
-        format!(", {:.2} times as much", cost as f64 / to as f64)
-    }
-}
-
-/// The links of a set in a few words, such as "2 NV2, 4 NV1".
-pub fn link_summary(topology: &Topology, gpus: GpuSet) -> String {
-    let counts: Vec<String> = pairs_by_kind(topology, gpus)
-        .map(|pairs| format!("{} {}", pairs.len(), pairs[0].2))
-        .collect();
-    if counts.is_empty() { "none".into() } else { counts.join(", ") }
-}
-
-fn pairs_by_kind(
-    topology: &Topology,
-    gpus: GpuSet,
-) -> impl Iterator<Item = Vec<(usize, usize, Link)>> {
-    let mut by_kind = BTreeMap::<_, Vec<_>>::new();
-    links_inside(topology, gpus)
-        .for_each(|pair| by_kind.entry(pair.2.kind()).or_default().push(pair));
-    by_kind.into_values()
 }

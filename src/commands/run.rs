@@ -7,12 +7,12 @@ use tightknit_agent::{Ending, Job, Venue};
 use tightknit_client::Container;
 use tightknit_topology::Topology;
 
-use super::place::Wishes;
 use super::run_remote::RemoteArgs;
 use crate::failure::Failure;
 use crate::input::{self, WeightsArg};
 use crate::output::{self, counted, gpu_list};
 use crate::service;
+use crate::wishes::Wishes;
 
 #[derive(clap::Args)]
 #[command(

@@ -10,7 +10,7 @@ from service import tightknit
 
 @pytest.fixture
 def tokens(tmp_path):
-    roles = {"root": "admin", "ann": "user", "watcher": "reader", "a": "node"}
+    roles = {"root": "admin", "audio": "user", "watcher": "reader", "a": "node"}
     return {
         name: tightknit("token", name, "--role", role, "--file", tmp_path / "tokens").strip()
         for name, role in roles.items()
@@ -46,22 +46,22 @@ def test_nothing_shows_without_a_token_that_may_read(page, secured, tokens):
 
 
 def test_each_role_gets_only_the_buttons_that_it_may_use(page, secured, tokens):
-    own, other = secured.allocate(1, user="ann"), secured.allocate(1, user="bob")
+    own, other = secured.allocate(1, user="audio"), secured.allocate(1, user="bio")
     page.goto(f"{secured.url}/#/node/a")
     for name, buttons in [
         ("watcher", []),
         ("root", ["Cordon", "Release", "Release"]),
-        ("ann", ["Release"]),
+        ("audio", ["Release"]),
     ]:
         sign_in(page, tokens[name])
         expect(row(page, other)).to_be_visible()
         expect(page.locator("main button")).to_have_text(buttons)
-        if name != "ann":
+        if name != "audio":
             button(page, "Sign out").click()
     button(page, "Release").click()
     button(page.get_by_role("dialog"), "Release").click()
     expect(row(page, own)).to_have_count(0)
-    assert secured.call("GET", "events?after=0")["items"][-1]["by"] == "ann"
+    assert secured.call("GET", "events?after=0")["items"][-1]["by"] == "audio"
 
 
 def test_a_revoked_token_leads_back_to_signing_in(page, secured, tokens, tmp_path, provoked):

@@ -66,6 +66,7 @@ pub enum Withheld {
 
 impl Gpu {
     /// Whether `cpu` is in its [`cpu_affinity`](Self::cpu_affinity).
+    #[doc(hidden)]
     pub fn is_near_cpu(&self, cpu: usize) -> bool {
         self.cpu_affinity.as_ref().is_some_and(|list| id_list::contains(list, cpu))
     }

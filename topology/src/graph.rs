@@ -183,6 +183,7 @@ impl Topology {
     }
 
     /// The same node with every GPU of this model, or of none that is known.
+    #[doc(hidden)]
     pub fn with_model(mut self, model: Option<&str>) -> Result<Self, Error> {
         self.graph.node_weights_mut().for_each(|gpu| gpu.model = model.map(Into::into));
         check_gpus(&Vec::from_iter(self.gpus().cloned())).map(|()| self)

@@ -22,11 +22,17 @@ pub(crate) fn count(list: &str) -> Option<u32> {
         .sum()
 }
 
-pub(crate) fn contains(list: &str, id: usize) -> bool {
-    list.split(',').any(|range| {
+/// The ids of a list that `count` has passed.
+pub fn ids(list: &str) -> impl Iterator<Item = u16> {
+    let range = |range: &str| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&id))
-    })
+        Some(first.parse().ok()?..=last.parse().ok()?)
+    };
+    list.split(',').filter_map(range).flatten()
+}
+
+pub(crate) fn contains(list: &str, id: usize) -> bool {
+    ids(list).any(|listed| usize::from(listed) == id)
 }
 
 /// Writes the set bits of a kernel-style mask as a list; `None` if no bit is set.

@@ -19,8 +19,6 @@ mod dump;
 mod error;
 mod graph;
 mod id_list;
-#[doc(hidden)]
-pub mod input;
 mod link;
 mod nccl_xml;
 mod nvml;
@@ -28,6 +26,8 @@ mod pci;
 mod peers;
 mod read;
 mod sample;
+#[doc(hidden)]
+pub mod shared;
 mod smi;
 mod syntax;
 mod text;

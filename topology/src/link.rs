@@ -55,7 +55,7 @@ impl LinkType {
     }
 
     /// The type in words, such as "2 NVLinks".
-    pub fn description(self) -> String {
+    pub(crate) fn description(self) -> String {
         match self {
             Self::NvLink(NonZeroU8::MIN) => "1 NVLink".into(),
             Self::NvLink(count) => format!("{count} NVLinks"),

@@ -4,6 +4,8 @@
 //! what they bring into processes and reports.
 
 mod account;
+mod backoff;
+mod launcher;
 mod output;
 mod reporter;
 mod senses;
@@ -16,11 +18,12 @@ use std::time::Duration;
 use tightknit_client::{Client, Error as CallError, Work};
 
 pub use account::Account;
+use backoff::{Backoff, FIRST_PAUSE};
+pub use launcher::run_task;
 pub use reporter::Reporter;
-use reporter::{Backoff, FIRST_PAUSE};
 pub use senses::{Gpus, Senses};
+pub use tasks::Launching;
 use tasks::Tasks;
-pub use tasks::{Launching, run_task};
 
 use crate::JobError;
 

@@ -15,11 +15,11 @@ use nix::poll::{PollFd, PollFlags, poll};
 use tightknit_client::{Chunk, Client, Error, Exit, Output};
 
 use super::Backoff;
+use crate::launch::LINE_PATIENCE_MS;
 
 const CHUNK_BYTES: usize = 16 << 10;
 /// How much of a line waits for its end, and for how long.
 const MAX_HELD_BYTES: usize = 64 << 10;
-const LINE_PATIENCE_MS: u16 = 250;
 const MAX_OFFERED_BYTES: usize = 256 << 10;
 const MAX_OFFERED_CHUNKS: usize = 1024;
 /// With the pipes' own buffers, what the ranks can write during an outage before they must wait.

@@ -6,33 +6,12 @@ use tightknit_client::shared::random_token;
 use tightknit_client::{Client, Error as CallError, Fault, Report};
 use tightknit_topology::Topology;
 
+use super::backoff::{Backoff, LONGEST_PAUSE};
 use crate::JobError;
 
 /// The service waits three times as long before it calls an agent silent.
 const REPORT_TIME: Duration = Duration::from_secs(10);
 const CALL_TIME: Duration = Duration::from_secs(8);
-pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-
-/// Pauses that double, with jitter so that the agents of a cluster do not all return at once.
-pub(super) struct Backoff {
-    pause: Duration,
-    last_problem: Option<String>,
-}
-
-impl Backoff {
-    pub fn new() -> Self {
-        Self { pause: FIRST_PAUSE, last_problem: None }
-    }
-
-    pub fn after(&mut self, action: &str, error: &CallError) -> Duration {
-        if self.last_problem.replace(error.to_string()) != self.last_problem {
-            tracing::warn!("cannot {action}: {error}; trying again");
-        }
-        self.pause = (2 * self.pause).min(LONGEST_PAUSE);
-        self.pause.mul_f64(0.5 + fastrand::f64() / 2.0)
-    }
-}
 
 /// Registers a node and reports on it.
 pub struct Reporter {

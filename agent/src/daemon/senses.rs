@@ -10,7 +10,7 @@ use nvml_wrapper::Nvml;
 use serde::Deserialize;
 use tightknit_client::Fault;
 use tightknit_client::shared::read_credentials;
-use tightknit_topology::{Topology, input};
+use tightknit_topology::{Topology, shared};
 
 use crate::JobError;
 use crate::health::{HealthState, Watcher, XidClasses};
@@ -155,7 +155,7 @@ fn simulated_state(path: Option<&Path>) -> Result<SimulatedState, String> {
     let Some(path) = path.filter(|path| path.exists()) else {
         return Ok(SimulatedState::default());
     };
-    let state = input::document::<Option<SimulatedState>>(
+    let state = shared::document::<Option<SimulatedState>>(
         &read_credentials(path).map_err(|error| error.to_string())?,
     );
     state.map(Option::unwrap_or_default).map_err(|error| format!("--simulated-state: {error}"))

@@ -2,7 +2,7 @@
 //! starts and supervises the node's ranks as `tightknit run` does.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::{self, Write};
+use std::io::Write;
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use serde::{Deserialize, Serialize};
 use tightknit_client::{Client, Exit, Task, env};
 use tightknit_topology::Topology;
 
-use super::{Account, account, output};
+use super::launcher::Order;
+use super::{Account, output};
+use crate::JobError;
 use crate::launch::die_with_parent;
-use crate::{Ending, Job, JobError, Venue};
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 const DEFAULT_MAX_GRACE: Duration = Duration::from_secs(120);
@@ -37,23 +37,15 @@ pub struct Launching {
     pub ca_file: Option<PathBuf>,
     /// The longest that ranks may take once they are told to stop, whatever their job asks for.
     pub max_grace: Duration,
-    /// Makes a process that calls [`run_task`].
+    /// Makes a process that calls `run_task`.
     launcher: fn() -> Command,
 }
 
 impl Launching {
-    /// `launcher` must make a command whose process calls [`run_task`].
+    /// `launcher` must make a command whose process calls `run_task`.
     pub fn new(account: Account, launcher: fn() -> Command) -> Self {
         Self { account, address: None, ca_file: None, max_grace: DEFAULT_MAX_GRACE, launcher }
     }
-}
-
-/// What a launcher reads from standard input.
-#[derive(Serialize, Deserialize)]
-struct Order {
-    task: Task,
-    topology: Topology,
-    account: String,
 }
 
 /// A task that this agent has seen. It is kept until the service forgets it, so that it starts once.
@@ -273,36 +265,4 @@ fn exit(code: u8, problem: Option<String>) -> Exit {
     let mut exit = Exit::default();
     (exit.code, exit.problem) = (code, problem);
     exit
-}
-
-/// All that a launcher does. It reads its task from standard input. `guard` is as for [`Job::run`].
-pub fn run_task(guard: Command) -> Result<Ending, JobError> {
-    let Order { task, topology, account } =
-        serde_json::from_reader(io::stdin().lock()).map_err(JobError::host("read the task"))?;
-    account::assume(&account).map_err(JobError::host("change to the job's account"))?;
-    let launch = task.launch.clone();
-    let [program, arguments @ ..] = &launch.command[..] else {
-        return Err(JobError::BadRequest("the task has no command".into()));
-    };
-    match &launch.directory {
-        Some(directory) => std::env::set_current_dir(directory).map_err(|error| {
-            JobError::BadRequest(format!(
-                "cannot enter {directory:?}: {error}; give --directory a folder that every node has, and that account {account} may enter"
-            ))
-        })?,
-        None => drop(std::env::home_dir().map(std::env::set_current_dir)),
-    }
-    let (gpus, containers) = (
-        task.containers.first().map_or(0, |container| container.gpus.len()),
-        task.containers.len(),
-    );
-    let mut job = Job::new(Venue::Granted(Box::new(task), topology), gpus);
-    (job.containers, job.grace) =
-        (containers, launch.grace_seconds.map(|seconds| Duration::from_secs(seconds.into())));
-    let command = || {
-        let mut command = Command::new(program);
-        command.args(arguments).envs(&launch.env);
-        command
-    };
-    job.run(command, guard, |_| {})
 }

@@ -14,47 +14,17 @@ use tightknit_client::{self as wire, AllocationRequest, Client, Container, Task,
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
-use super::local::{self, Lock};
+use super::JobError;
+use super::local;
+use super::locks::Lock;
 use super::notice::NoticeWatch;
 use super::process::{Process, with_grant};
-
 use super::relay::{Sink, relay};
 use super::remains::{Guard, Remains, persist};
 use super::seats::{Master, Seat, seats};
 use super::supervise::{Ending, Inbox, ROUND, supervise};
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
-
-/// Why a job did not run, or was not cleared away.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages explain the variants and their fields")]
-pub enum JobError {
-    #[error("no fit: {0}")]
-    NoFit(String),
-    #[error("{0}")]
-    BadRequest(String),
-    #[error("cannot {action}: {problem}")]
-    #[non_exhaustive]
-    Host { action: &'static str, problem: String },
-}
-
-impl JobError {
-    /// Sorts the service's answer into no fit, bad input and all else.
-    pub(crate) fn refusal(action: &'static str) -> impl Fn(wire::Error) -> Self {
-        move |error| match error {
-            wire::Error::Refused(problem) if problem.status == 409 => Self::NoFit(problem.detail),
-            wire::Error::Refused(problem) if problem.status < 429 => {
-                Self::BadRequest(problem.detail)
-            }
-            other => Self::host(action)(other),
-        }
-    }
-
-    pub(crate) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
-        move |error| Self::Host { action, problem: error.to_string() }
-    }
-}
 
 /// Who gives a job its GPUs.
 #[derive(Debug)]

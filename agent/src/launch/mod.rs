@@ -1,8 +1,10 @@
 //! A process for each GPU of a container, from its start to the last trace of it.
 
 mod capture;
+mod error;
 mod job;
 mod local;
+mod locks;
 mod notice;
 mod process;
 mod relay;
@@ -12,10 +14,13 @@ mod seats;
 mod supervise;
 
 pub use capture::{LaunchError, run_ranks};
-pub use job::{Job, JobError, Venue, request_for};
+pub use error::JobError;
+pub use job::{Job, Venue, request_for};
 pub use local::LocalGrant;
-pub(crate) use local::{gpus_with_processes, locked_gpus};
+pub(crate) use local::gpus_with_processes;
+pub(crate) use locks::locked_gpus;
 pub(crate) use process::die_with_parent;
+pub(crate) use relay::LINE_PATIENCE_MS;
 pub use remains::guard;
 pub use remote::{RemoteFailure, run_remotely};
 pub use supervise::Ending;

@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use nix::poll::{PollFd, PollFlags, poll};
 
 /// How long the start of a line, such as a progress bar, waits for its end.
-const LINE_PATIENCE_MS: u16 = 250;
+pub(crate) const LINE_PATIENCE_MS: u16 = 250;
 const MAX_HELD_BYTES: usize = 1 << 20;
 /// More than a pipe holds, so that only a process that escaped its job is cut off.
 const MAX_BYTES_AFTER_END: usize = 2 << 20;

@@ -12,7 +12,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use axum::http::{HeaderMap, header};
 use serde::{Deserialize, Serialize};
 use tightknit_client::shared::{random_token, read_credentials};
-use tightknit_topology::input::{self, Located};
+use tightknit_topology::shared::{self, Located};
 
 use super::{Authentication, Caller};
 use crate::Error;
@@ -72,7 +72,7 @@ impl Tokens {
 
     fn parse(file: &[u8]) -> Result<Self, String> {
         let entries: Option<Vec<Entry>> =
-            input::document(file).map_err(|error| error.to_string())?;
+            shared::document(file).map_err(|error| error.to_string())?;
         let mut by_hash = HashMap::new();
         for Entry { name, role, queues, sha256 } in entries.unwrap_or_default() {
             let refuse = |problem: &str| format!("{}: {problem}", name.place(String::new));

@@ -19,7 +19,7 @@ use crate::auth::Caller;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
 
-const DEFAULT_GRACE_SECONDS: u32 = 60;
+const DRAIN_GRACE_SECONDS: u32 = 60;
 
 #[derive(serde::Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -162,7 +162,7 @@ fn changed(mut settings: NodeSettings, change: NodeChange) -> Result<NodeSetting
         (Some(NodeState::Open), None) => Admission::Open,
         (Some(NodeState::Cordoned), None) => Admission::Cordoned,
         (Some(NodeState::Draining), grace) => {
-            Admission::Draining(grace.unwrap_or(DEFAULT_GRACE_SECONDS))
+            Admission::Draining(grace.unwrap_or(DRAIN_GRACE_SECONDS))
         }
         (_, None) => {
             return Err(Problem::invalid("`state` must be `open`, `cordoned` or `draining`"));

@@ -54,6 +54,7 @@ impl Clique {
 
 impl Context {
     /// The same clique's context of another name.
+    #[doc(hidden)]
     pub fn renamed(&self, name: &str) -> Self {
         Self { name: name.into(), ..self.clone() }
     }

@@ -163,18 +163,6 @@ impl JoinOptions {
         Self { transport: Some(transport), ..self }
     }
 
-    /// Gives this rank the GPU with this CUDA ordinal.
-    #[must_use]
-    pub fn with_gpu(self, ordinal: usize) -> Self {
-        Self { gpu: Some(ordinal), ..self }
-    }
-
-    /// Sets the address at which the other ranks reach this one, in place of the one on its route to them.
-    #[must_use]
-    pub fn with_address(self, address: IpAddr) -> Self {
-        Self { address: Some(address), ..self }
-    }
-
     /// Asks for this generation, and is refused if it has formed without this process.
     #[must_use]
     pub(crate) fn with_generation(self, generation: u64) -> Self {

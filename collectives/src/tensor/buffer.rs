@@ -60,6 +60,7 @@ impl Clique {
 
     /// The yardstick for this crate's own cost on NCCL: how long `calls` sums from `input` to `output`
     /// take when NCCL is called bare. Nothing checks that the ranks agree.
+    #[doc(hidden)]
     pub fn time_bare_nccl(
         &mut self,
         input: &Buffer<f32>,

@@ -30,6 +30,7 @@ pub enum Collective {
 
 impl Collective {
     /// How many blocks the input and the output have on `rank` of `size`; 0 if it is not used.
+    #[doc(hidden)]
     pub fn blocks(self, rank: usize, size: usize) -> (usize, usize) {
         let on = |root: usize, blocks: usize| if rank == root { blocks } else { 0 };
         match self {
@@ -45,6 +46,7 @@ impl Collective {
     }
 
     /// How many blocks the one array has when the operation is done in place.
+    #[doc(hidden)]
     pub fn blocks_in_place(self, size: usize) -> usize {
         match self {
             Self::Allreduce(_) | Self::Reduce(..) | Self::Broadcast(_) => 1,

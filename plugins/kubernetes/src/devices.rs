@@ -24,11 +24,15 @@ pub struct Devices {
 
 pub type Watched = watch::Receiver<Arc<Devices>>;
 
+/// The service gets the node with these weights too, so that the extender foresees our choice.
+fn weighted(topology: &Topology, weights: Option<&Weights>) -> Topology {
+    weights.into_iter().fold(topology.clone(), Topology::with_weights)
+}
+
 impl Devices {
     pub fn new(topology: &Topology, weights: Option<&Weights>) -> Self {
-        let weighted = weights.map(|weights| topology.clone().with_weights(weights));
-        let solver = Solver::new(weighted.as_ref().unwrap_or(topology)).into();
-        Self { topology: topology.clone(), solver, faults: Vec::new() }
+        let topology = weighted(topology, weights);
+        Self { solver: Solver::new(&topology).into(), topology, faults: Vec::new() }
     }
 
     /// Follows the GPUs on a thread of its own, so that a wedged driver never delays an answer.
@@ -41,7 +45,9 @@ impl Devices {
             while !sender.is_closed() {
                 thread::sleep(LOOK_TIME);
                 let (faults, last) = (senses.look(Vec::new()).0, Arc::clone(&sender.borrow()));
-                if *senses.topology() != last.topology || faults != last.faults {
+                if weighted(senses.topology(), weights.as_ref()) != last.topology
+                    || faults != last.faults
+                {
                     sender.send_replace(
                         Self { faults, ..Self::new(senses.topology(), weights.as_ref()) }.into(),
                     );

@@ -43,11 +43,18 @@ impl Port {
         let router = router.layer(axum::middleware::from_fn(within_deadline));
         let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
-            let Ok((stream, _)) = self.listener.accept().await else {
-                sleep(Duration::from_millis(100)).await;
+            let stream = match self.listener.accept().await {
+                Ok((stream, _)) => stream,
+                Err(error) => {
+                    tracing::warn!("cannot accept a connection: {error}");
+                    sleep(Duration::from_secs(1)).await;
+                    continue;
+                }
+            };
+            let Ok(place) = Arc::clone(&places).try_acquire_owned() else {
+                tracing::warn!("closed a new connection, since {MAX_CONNECTIONS} are open");
                 continue;
             };
-            let Ok(place) = Arc::clone(&places).try_acquire_owned() else { continue };
             let (tls, router, _) = (self.tls.clone(), router.clone(), stream.set_nodelay(true));
             tokio::spawn(async move {
                 match tls {

@@ -76,7 +76,7 @@ pub struct Allocation {
 
 impl Allocation {
     /// When `max_run_seconds` ends it.
-    pub fn run_end(&self) -> Option<Duration> {
+    pub(crate) fn run_end(&self) -> Option<Duration> {
         after(self.granted_ms?, self.demand.max_run_seconds?)
     }
 

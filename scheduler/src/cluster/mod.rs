@@ -13,6 +13,7 @@
 //!
 //! `placing` finds where a demand fits, `queues` what each queue may have, and `serving` who is next.
 
+mod account;
 mod allocation;
 mod apply;
 mod check;
@@ -33,6 +34,7 @@ mod serving;
 mod state;
 mod timers;
 
+pub use account::{Account, Rival};
 pub use allocation::{Allocation, Cause, Container, Grounds, LostOn, Notice, RunnerUp, State};
 pub(crate) use apply::by_node;
 pub use check::BrokenInvariant;
@@ -44,6 +46,6 @@ pub use names::{AllocationId, NodeName};
 pub use node::{Admission, NodeSettings, NodeStatus};
 pub use owners::{Owner, Pods, Room, Rooms, Tenant};
 pub use queues::{QueueStatus, Queues};
-pub use reasons::{Account, Rival, Wait};
+pub use reasons::Wait;
 pub use refusal::Refusal;
 pub use state::Cluster;

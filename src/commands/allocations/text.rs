@@ -1,7 +1,7 @@
 //! An allocation in words.
 
 use tightknit_client::{Allocation, Container, RunnerUp};
-use tightknit_topology::input::aligned;
+use tightknit_topology::shared::aligned;
 
 use crate::failure::Failure;
 use crate::output::{self, Format, counted, gpu_list, word};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use tightknit_scheduler::simulation::{Fleet, Jobs, Outcome, Simulation};
-use tightknit_topology::input::aligned;
+use tightknit_topology::shared::aligned;
 
 use crate::output::counted;
 

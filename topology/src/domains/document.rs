@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{Domain, Domains, Draft, Level, hosts};
 use crate::dump;
 use crate::error::Error;
-use crate::input::Located;
+use crate::shared::Located;
 use crate::syntax;
 
 #[derive(Deserialize)]

@@ -16,6 +16,7 @@ impl Topology {
     }
 
     /// The same table for a terminal, its links coloured from green for the cheapest to red.
+    #[doc(hidden)]
     pub fn to_coloured_table(&self) -> String {
         const CHEAP_TO_COSTLY: [u8; 6] = [34, 70, 142, 172, 166, 160];
         let weights =

@@ -212,7 +212,7 @@ impl Gateway {
             .read_to_vec()
             .map_err(missed)?;
         let Ok(reply) = serde_json::from_slice::<Value>(&bytes) else {
-            return Err(Miss::Refused(tightknit_topology::input::excerpt(
+            return Err(Miss::Refused(tightknit_topology::shared::excerpt(
                 &String::from_utf8_lossy(&bytes),
             )));
         };

@@ -12,6 +12,7 @@ use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use prost::Message;
 use tightknit_topology::Withheld;
+use tightknit_topology::shared::ids;
 use tokio::net::UnixListener;
 use tokio::sync::Notify;
 use tokio::task::{JoinSet, spawn_blocking};
@@ -25,6 +26,8 @@ use crate::kubelet::OPTIONS;
 use crate::kubelet::messages::{Choice, ContainerSetup, Device, Ids, List, NumaNode};
 
 /// The kubelet admits no pod while it waits for a preference.
+/// The most that Linux has.
+const MAX_NUMA_NODES: usize = 1024;
 const CHOICE_TIME: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -114,11 +117,8 @@ fn listed(devices: &Devices) -> List<Device> {
     let whole =
         devices.topology.gpus().enumerate().filter(|(_, gpu)| gpu.withheld != Some(Withheld::Mig));
     let items = whole.map(|(index, gpu)| {
-        let numa = gpu.numa.iter().flat_map(|list| list.split(',')).filter_map(|range| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some(first.parse::<u8>().ok()?..=last.parse().ok()?)
-        });
-        let items = Vec::from_iter(numa.flatten().map(|id| NumaNode { id: id.into() }));
+        let numa = ids(gpu.numa.as_deref().unwrap_or_default()).take(MAX_NUMA_NODES);
+        let items = Vec::from_iter(numa.map(|id| NumaNode { id: id.into() }));
         Device {
             id: devices.id(index),
             health: if devices.healthy().contains(index) { "Healthy" } else { "Unhealthy" }.into(),

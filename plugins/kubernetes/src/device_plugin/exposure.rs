@@ -34,6 +34,8 @@ impl Exposure {
         setup.envs.extend([
             (env::GPUS.into(), gpus.to_string()),
             ("NVIDIA_VISIBLE_DEVICES".into(), visible),
+            // So that CUDA numbers them in the order of the list above.
+            ("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into()),
         ]);
         setup.envs.extend(is_simulated.then(|| (env::SIMULATED.into(), "1".into())));
         if let Some(kind) = &self.cdi_kind {

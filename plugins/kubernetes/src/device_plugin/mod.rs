@@ -69,7 +69,10 @@ impl DevicePlugin {
             loop {
                 refuse_to_fight(&self.kubelet, &answers).await?;
                 match serve_one_kubelet(&self.kubelet, &answers, || registered.notify_one()).await {
-                    Ok(()) => tracing::info!("the kubelet has gone; waiting for the next"),
+                    Ok(()) => {
+                        tracing::info!("the kubelet has gone; waiting for the next");
+                        last_problem.clear();
+                    }
                     Err(error) if error.to_string() == last_problem => {}
                     Err(error) => {
                         tracing::warn!("{error}; trying again");

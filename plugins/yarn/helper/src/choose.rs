@@ -12,7 +12,7 @@ use std::io::{BufRead, Read, Write};
 use std::sync::Arc;
 
 use tightknit_scheduler::{GpuSet, Policy, Request, Solver};
-use tightknit_topology::input::excerpt;
+use tightknit_topology::shared::excerpt;
 
 use crate::machine::Sight;
 use crate::{Device, Error, Machine};

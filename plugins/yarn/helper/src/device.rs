@@ -4,7 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use tightknit_topology::MAX_GPUS;
-use tightknit_topology::input::excerpt;
+use tightknit_topology::shared::excerpt;
 
 use crate::Error;
 

@@ -2,6 +2,9 @@
 //! that shows its assignments in the service.
 //!
 //! The plugin is the jar built from the folder above. Choosing is left to `tightknit-scheduler`.
+//!
+//! It serves the `tightknit` command; none of its items is part of the public interface.
+#![doc(hidden)]
 
 mod choose;
 mod device;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 use tightknit_client::Access;
-use tightknit_topology::input::excerpt;
+use tightknit_topology::shared::excerpt;
 use ureq::Agent;
 use ureq::http::Uri;
 
@@ -136,7 +136,7 @@ mod tests {
 
     #[test]
     fn only_a_plain_web_address_is_taken() {
-        for url in ["", "127.0.0.1:8042", "ftp://a", "http://ann:secret@a", "http://a?b"] {
+        for url in ["", "127.0.0.1:8042", "ftp://a", "http://audio:secret@a", "http://a?b"] {
             assert!(NodeManager::new(url, None).is_err(), "{url}");
         }
         let taken = NodeManager::new("http://127.0.0.1:8042/", None).unwrap();

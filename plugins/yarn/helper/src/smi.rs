@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tightknit_topology::input::excerpt;
+use tightknit_topology::shared::excerpt;
 use tightknit_topology::{MAX_INPUT_BYTES, Topology};
 use wait_timeout::ChildExt;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 use tightknit_topology::Error;
-use tightknit_topology::input::{self, Located, excerpt, invalid};
+use tightknit_topology::shared::{self, Located, excerpt, invalid};
 
 pub(crate) const DEFAULT_QUEUE: &str = "default";
 pub(super) const MAX_DEPTH: usize = 6;
@@ -97,7 +97,7 @@ impl Default for Queues {
 impl Queues {
     /// Reads YAML or JSON.
     pub fn parse(input: &[u8]) -> Result<Self, Error> {
-        let document: Option<Document> = input::document(input)?;
+        let document: Option<Document> = shared::document(input)?;
         document.ok_or_else(no_queues)?.try_into()
     }
 

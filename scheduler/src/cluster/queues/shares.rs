@@ -207,7 +207,7 @@ impl Shares {
         self.find(demand).filter(is_its_path).ok_or_else(|| {
             let leaves =
                 self.iter().filter(|queue| queue.status.is_leaf).map(|queue| &queue.status.name);
-            let given = tightknit_topology::input::excerpt(given);
+            let given = tightknit_topology::shared::excerpt(given);
             Refusal::Invalid(format!(
                 "no queue `{given}` takes allocations; set `queue` to one of {}",
                 listed(leaves)

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
-use tightknit_topology::input::excerpt;
+use tightknit_topology::shared::excerpt;
 use tightknit_topology::{Domains, MAX_GPUS, Topology};
 
 use super::table::Table;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tightknit_topology::input::{excerpt, plain_text};
+use tightknit_topology::shared::{excerpt, plain_text};
 
 use super::{MAX_TRACE_BYTES, TraceError};
 

@@ -1,4 +1,4 @@
-//! What the project's other readers share with this crate's. It is no part of the public interface.
+//! What the project's other crates share with this one. It is no part of the public interface.
 
 use serde::de::DeserializeOwned;
 
@@ -37,4 +37,5 @@ pub fn invalid(place: impl Into<String>, problem: impl Into<String>) -> Error {
 pub use crate::domains::host_names;
 pub use crate::dump::aligned;
 pub use crate::error::excerpt;
+pub use crate::id_list::ids;
 pub use crate::text::plain_text;
