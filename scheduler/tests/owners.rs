@@ -147,8 +147,8 @@ fn a_forecast_is_what_the_plugin_would_choose_and_a_requirement_only_refuses_it(
         solver.forecast(&[1, 2], set("0-7"), Some(Require::Nvlink)).unwrap().gpus,
         set("0,2,3")
     );
-    let unlinked = solver.forecast(&[2], set("0,2"), Some(Require::Nvlink));
-    assert!(matches!(unlinked, Err(NoFit::NoNvlinkSet { .. })));
+    let unlinked = solver.forecast(&[2], set("0,2,4"), Some(Require::Nvlink));
+    assert!(matches!(unlinked, Err(NoFit::NoNvlinkSet { free: 3, .. })));
     assert!(matches!(
         solver.forecast(&[usize::MAX, 1], set("0"), None),
         Err(NoFit::TooFewFree { .. })

@@ -50,10 +50,9 @@ def service(installed):
 
 
 def account_of_cluster():
-    logs = "-n gpu logs -l app.kubernetes.io/name=tightknit --prefix --tail=40 --ignore-errors"
-    return "\n".join(
-        kubectl(line, check=False) for line in ["get pods -A -o wide", "get events -A", logs]
-    )
+    events = "get events -A --field-selector type=Warning,reason!=MissingClusterDNS"
+    logs = "-n gpu logs -l app.kubernetes.io/name=tightknit --prefix --tail=15 --ignore-errors"
+    return "\n".join(kubectl(line, check=False) for line in ["get pods -A -o wide", events, logs])
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,7 +9,18 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-from cluster import CHART, STATE, create, get, kubectl, lab, node_without_kubelet, run, until
+from cluster import (
+    BINARY,
+    CHART,
+    STATE,
+    create,
+    get,
+    kubectl,
+    lab,
+    node_without_kubelet,
+    run,
+    until,
+)
 
 HOST = "tightknit.gpu.svc"
 IMAGE = "localhost/tightknit:lab"
@@ -25,7 +36,8 @@ def import_image(name, program):
     """As the Dockerfile lays it out: the program, the C library and a shell."""
     root = STATE / "image"
     shutil.copytree(STATE / "busybox", root, symlinks=True)
-    libraries = re.findall(r"(/\S+) \(0x", run("ldd", program))
+    # For a Go program ldd leaves out the loader, which ours names.
+    libraries = re.findall(r"(/\S+) \(0x", run("ldd", program, BINARY))
     places = {
         library: library if library.startswith("/lib") else f"/lib/{Path(library).name}"
         for library in libraries
@@ -50,6 +62,7 @@ def helm(verb, *values):
         "gpu",
         "--create-namespace",
         "--wait",
+        "--timeout=150s",
         *settings,
     )
 

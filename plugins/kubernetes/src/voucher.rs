@@ -24,11 +24,13 @@ const TRUST_TIME: Duration = Duration::from_secs(60);
 const OUTAGE_TIME: Duration = Duration::from_secs(900);
 const MAX_REVIEWS: usize = 32;
 
+type Identity = (String, Role);
+
 /// Asks Kubernetes whose a token is.
 pub struct ServiceAccounts {
     reviews: Api<TokenReview>,
     accounts: Vec<(String, Role)>,
-    known: Mutex<HashMap<String, (Instant, (String, Role))>>,
+    known: Mutex<HashMap<String, (Instant, Identity)>>,
     places: Semaphore,
 }
 

@@ -34,11 +34,14 @@ impl Solver {
         for &size in sizes.iter().filter(|&&size| size > 0) {
             let each = Request::new(size, free - gpus);
             let packing = self.pack(&Load { each, containers: 1, linked: false })?;
-            if require.is_some()
-                && let Err(PlaceError::NoFit(unmet)) =
-                    self.place(&Request { require, free: packing.gpus, ..each })
-            {
-                return Err(unmet);
+            let unmet_among = |free| match self.place(&Request { require, free, ..each }) {
+                Err(PlaceError::NoFit(unmet)) => Some(unmet),
+                _ => None,
+            };
+            if require.is_some() && unmet_among(packing.gpus).is_some() {
+                return Err(
+                    unmet_among(each.free).unwrap_or(NoFit::CheapestMisses { gpus: packing.gpus })
+                );
             }
             (gpus, cost, damage) =
                 (gpus | packing.gpus, cost + packing.cost, damage.saturating_add(packing.damage));

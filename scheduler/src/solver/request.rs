@@ -129,6 +129,9 @@ pub enum NoFit {
         "no set that meets the requirement was found within the step budget, though one may exist"
     )]
     Undecided,
+    #[doc(hidden)]
+    #[error("the pod would get the cheapest set, {gpus}, which misses the requirement")]
+    CheapestMisses { gpus: GpuSet },
 }
 
 fn with_included(included: usize) -> String {

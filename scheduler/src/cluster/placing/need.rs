@@ -298,7 +298,7 @@ impl Need {
                 NoFit::Withheld { .. } => Lack::UsableGpus,
                 NoFit::NoNvlinkSet { .. } => Lack::NvlinkSet,
                 NoFit::NoSocketSet { .. } => Lack::SocketSet,
-                NoFit::Undecided => Lack::Steps,
+                NoFit::Undecided | NoFit::CheapestMisses { .. } => Lack::Steps,
             })?;
         match self.ideal_cost {
             Some(ideal) if self.score(packing.cost) > self.score(ideal) => Err(Lack::IdealSet),

@@ -28,6 +28,7 @@ pub fn cluster(nodes: &[(&str, Value)]) -> Cluster {
         let host = json!({"metadata": {"name": name}, "status": {"allocatable": {GPU: "8", "cpu": "8", "pods": "110"}}});
         cluster.set_host(name, Some(Host::read(from_value(host).unwrap())));
         let mut node = wire::Node::default();
+        node.gpu_count = 8;
         (node.state, node.agent) = (wire::NodeState::Open, Some("reporting".into()));
         for (pod_name, gpus) in tenants.as_object().unwrap() {
             let mut tenant = wire::Tenant::default();
