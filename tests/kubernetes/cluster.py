@@ -45,7 +45,7 @@ def create(*objects):
     kubectl("create -f -", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
 
-def until(condition, seconds=int(os.environ.get("W", 120))):
+def until(condition, seconds=120):
     """Returns the first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
