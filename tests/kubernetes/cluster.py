@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 CHART = ROOT / "charts/tightknit"
@@ -14,7 +16,12 @@ GPU = "nvidia.com/gpu"
 SCHEDULER_HEADER = "apiVersion: kubescheduler.config.k8s.io/v1\nkind: KubeSchedulerConfiguration\n"
 
 
-def run(*command, stdin=None, check=True, env=None):
+def run(
+    *command: object,
+    stdin: str | None = None,
+    check: bool = True,
+    env: dict[str, str] | None = None,
+) -> str:
     """What it printed; if it may fail, its errors too."""
     done = subprocess.run(
         [str(word) for word in command],
@@ -29,23 +36,23 @@ def run(*command, stdin=None, check=True, env=None):
     return done.stdout if check else done.stdout + done.stderr
 
 
-def lab(*words, env=None):
+def lab(*words: object, env: dict[str, str] | None = None) -> str:
     return run(ROOT / "tests/kubernetes/lab", *words, env=env)
 
 
-def kubectl(line, *more, **options):
+def kubectl(line: str, *more: str, **options: Any) -> str:
     return run("kubectl", *line.split(), *more, **options)
 
 
-def get(line):
+def get(line: str) -> Any:
     return json.loads(kubectl(f"get -o json {line}"))
 
 
-def create(*objects):
+def create(*objects: object) -> None:
     kubectl("create -f -", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
 
-def until(condition, seconds=120):
+def until(condition: Callable[[], object], seconds: int = 120) -> Any:
     """Returns the first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
@@ -54,13 +61,13 @@ def until(condition, seconds=120):
     return value
 
 
-def restart_scheduler(settings):
+def restart_scheduler(settings: str) -> None:
     path = STATE / "scheduler-settings.yaml"
     path.write_text(SCHEDULER_HEADER + settings)
     lab("restart", "kube-scheduler", env={"KUBE_LAB_SCHEDULER_CONFIG": str(path)})
 
 
-def node_without_kubelet(name):
+def node_without_kubelet(name: str) -> dict[str, Any]:
     room = {"cpu": "64", "memory": "512Gi", "pods": "110", GPU: "8"}
     labels = {"tightknit/role": "none", "kubernetes.io/hostname": name, "kind": "made"}
     return {
@@ -71,7 +78,9 @@ def node_without_kubelet(name):
     }
 
 
-def pod(name, gpus, labels=None, annotations=None, **spec):
+def pod(
+    name: str, gpus: int, labels: object = None, annotations: object = None, **spec: Any
+) -> dict[str, Any]:
     container = {
         "name": "main",
         "image": "localhost/busybox:lab",

@@ -16,7 +16,7 @@ ELSEWHERE = [
     ("tightknit yarn follow", "plugins/yarn/src/test", '"yarn", "follow"'),
     ("yarn jar", "plugins/yarn/src/test", "examples/yarn/ranks.sh"),
     ("helm install tightknit", "tests/kubernetes", 'helm("install", "mode=audit")'),
-    ("helm upgrade --install", "tests/kubernetes", 'helm("upgrade --install", "scheduler.enabled'),
+    ("helm upgrade --install", "tests/kubernetes", '"upgrade --install"'),
     ("helm test tightknit", "tests/kubernetes", '"helm", "test", "tightknit"'),
     ("helm uninstall tightknit", "tests/kubernetes", '"helm", "uninstall", "tightknit"'),
     ("kubectl -n gpu exec daemonset/", "tests/kubernetes", "tightknit-audit -- tightknit audit"),
