@@ -13,7 +13,7 @@ def url(tmp_path):
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as service:
         try:
             url = next(
-                found[0] for line in service.stderr if (found := re.search(r"http\S+", line))
+                found[0] for line in service.stderr if (found := re.search(r"http://[\d.:]+", line))
             )
             topology = (ROOT / "examples/pairs.txt").read_bytes()
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
