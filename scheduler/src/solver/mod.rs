@@ -37,7 +37,7 @@ use tightknit_topology::Topology;
 use crate::GpuSet;
 use budget::Budget;
 use goal::Goal;
-use ranking::IdealCosts;
+use ranking::KnownIdeals;
 use search::Search;
 use shape::Shape;
 use tree::Tree;
@@ -59,7 +59,7 @@ type Answers = FxHashMap<Request, Result<Placement, NoFit>>;
 pub struct Solver {
     shape: Shape,
     tree: OnceLock<Tree>,
-    ideal: OnceLock<Option<IdealCosts>>,
+    ideal: KnownIdeals,
     answers: Mutex<Answers>,
     rings: Mutex<FxHashMap<GpuSet, Vec<usize>>>,
     packings: Mutex<FxHashMap<Load, Result<Packing, NoFit>>>,
@@ -86,7 +86,7 @@ impl Solver {
         Self {
             shape,
             tree: OnceLock::new(),
-            ideal: OnceLock::new(),
+            ideal: KnownIdeals::default(),
             answers: Mutex::default(),
             rings: Mutex::default(),
             packings: Mutex::default(),

@@ -1,6 +1,7 @@
 //! Chooses among sets of equal cost.
 
 use std::cmp::{Ordering, Reverse};
+use std::sync::OnceLock;
 
 use serde::Serialize;
 use tightknit_topology::MAX_GPUS;
@@ -18,7 +19,9 @@ pub(super) const LATER_SIZES: [usize; 3] = [2, 4, 8];
 
 type ForLaterSizes<T> = [T; LATER_SIZES.len()];
 /// What each later size costs at best on an empty node.
-pub(super) type IdealCosts = ForLaterSizes<Score>;
+type IdealCosts = ForLaterSizes<Score>;
+/// By the largest size that is asked for. A nearly full node needs only the small ones, which are quickly found.
+pub(super) type KnownIdeals = ForLaterSizes<OnceLock<Option<IdealCosts>>>;
 
 /// The grounds on which one set beats another, in the order in which they are tried.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -66,7 +69,11 @@ impl Solver {
             // At most one set remains, and its cost is compared next.
             return false;
         }
-        let Some(ideal) = self.ideal.get_or_init(|| self.ideal_costs()) else {
+        if left < LATER_SIZES[1] {
+            return self.narrow_by_later_pairs(free, sets);
+        }
+        let largest = LATER_SIZES.iter().rposition(|&size| size <= left).unwrap_or(0);
+        let Some(ideal) = self.ideal[largest].get_or_init(|| self.ideal_costs(left)) else {
             return false;
         };
         let mut budget = Budget::for_ties();
@@ -87,13 +94,19 @@ impl Solver {
         sets.len() == 1
     }
 
-    fn ideal_costs(&self) -> Option<IdealCosts> {
+    /// The same where only a pair fits what is left, which needs no search.
+    fn narrow_by_later_pairs(&self, free: GpuSet, sets: &mut Vec<GpuSet>) -> bool {
+        let weights = |set: GpuSet| set.pairs().map(|(a, b)| self.shape.edge(a, b).weight);
+        let ideal = weights(self.usable_gpus()).min();
+        narrow(sets, |set| {
+            let ideal_pairs = weights(free - set).filter(|&weight| Some(weight) == ideal).count();
+            (Reverse(ideal_pairs), weights(free - set).min())
+        })
+    }
+
+    fn ideal_costs(&self, left: usize) -> Option<IdealCosts> {
         let mut budget = Budget::for_ties();
-        let best = best_later_sets(
-            &mut self.later_search(self.usable_gpus().len()),
-            self.usable_gpus(),
-            &mut budget,
-        );
+        let best = best_later_sets(&mut self.later_search(left), self.usable_gpus(), &mut budget);
         (!budget.is_spent()).then(|| best.map(|cell| cell.score))
     }
 
