@@ -15,6 +15,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use k8s_openapi::api::core::v1 as core;
 use kube::Api;
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -112,6 +113,10 @@ fn afresh<'a>(shared: &'a Shared, pod: &Pod) -> std::sync::MutexGuard<'a, Cluste
     cluster
 }
 
+fn has_wishes(pod: &Pod) -> bool {
+    pod.waiting.as_ref().is_some_and(|waiting| waiting.selection.has_wishes)
+}
+
 async fn filter(State(shared): State<Arc<Shared>>, body: Bytes) -> Result<Response, Refusal> {
     let (pod, names, whole) = read(&shared, &body)?;
     let mut cluster = afresh(&shared, &pod);
@@ -123,7 +128,13 @@ async fn filter(State(shared): State<Arc<Shared>>, body: Bytes) -> Result<Respon
             Some(reason) => drop(failed.insert(&**name, format!("Tightknit: {reason}"))),
         }
     }
-    // With one node left, kube-scheduler asks for no scores.
+    // With one node left, kube-scheduler scores none, which saves it more time than we cost it.
+    if !has_wishes(&pod)
+        && !pod.sizes.is_empty()
+        && let [best, ..] = judge.cheapest(passed.iter().copied())[..]
+    {
+        passed = vec![best];
+    }
     if let [only] = passed[..] {
         cluster.promise(&pod, only, Instant::now());
     }
@@ -132,8 +143,8 @@ async fn filter(State(shared): State<Arc<Shared>>, body: Bytes) -> Result<Respon
         shared.refused().insert(pod.uid.clone());
     }
     let nodes = whole.map(|all| {
-        let kept =
-            all.into_iter().zip(&names).filter(|(_, Name(name))| !failed.contains_key(&**name));
+        let passed = FxHashSet::from_iter(passed.iter().copied());
+        let kept = all.into_iter().zip(&names).filter(|(_, Name(name))| passed.contains(&**name));
         NodeList { items: Some(kept.map(|(node, _)| node).collect()) }
     });
     let reply = Filtered {
@@ -159,7 +170,7 @@ async fn prioritize(
         cluster.promise(&pod, first, Instant::now());
     }
     drop(cluster);
-    if !pod.waiting.as_ref().is_some_and(|waiting| waiting.selection.has_wishes) {
+    if !has_wishes(&pod) {
         best.truncate(1);
     }
     Ok(Json(best.iter().map(|node| json!({"Host": node, "Score": TOP_SCORE})).collect()))
