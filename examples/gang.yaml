@@ -20,7 +20,7 @@ spec:
       hostIPC: true # NVLink
       containers:
         - name: ranks
-          image: tightknit:0.1.0
+          image: tightknit:0.1.0 # the one that you pushed
           command:
             - sh
             - -ec

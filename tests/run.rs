@@ -231,6 +231,10 @@ fn with_a_service_it_takes_its_own_node_and_always_releases() {
     machine.run(&at("other", 1), "true").failed(2, "the service has no node other");
     run(&mut tightknit(&format!("run {} -- /no/such/program", at("a", 1))), "")
         .failed(2, "cannot run \"/no/such/program\"");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/ddp.py");
+    let as_for_torchrun = at("a", 1).replace("--gpus", "--nproc_per_node");
+    run(tightknit(&format!("run {as_for_torchrun}")).arg(script), "")
+        .failed(2, "put `python` before");
     assert_eq!(live(), []);
 
     let (job, processes) = machine.start(&at("worse", 2), 2, "");

@@ -116,6 +116,7 @@ fn every_refusal_is_a_problem_that_names_its_cause_and_changes_nothing() {
         (("DELETE", "/v1/allocations/none", ""), 404, "no allocation has this id"),
         (("GET", "/v1/allocations?cursor=x", ""), 400, "`cursor` must be"),
         (("GET", "/v1/allocations?cusor=1", ""), 400, "unknown field `cusor`"),
+        (("POST", "/v1/allocations/none/renew", r#"{"ttl_seconds": 9}"#), 422, "takes no body"),
         (("GET", "/v2", ""), 404, "no such route"),
         (("PUT", "/v1/allocations", ""), 405, "does not take PUT"),
     ] {
@@ -271,4 +272,17 @@ fn a_service_that_cannot_start_says_why_and_changes_nothing() {
         run(&mut service.command(""), "").failed(2, "the store is damaged");
         assert_eq!(fs::read(&file).unwrap().len(), damaged.len());
     }
+}
+
+#[test]
+fn a_busy_node_does_not_hide_that_a_request_never_fits() {
+    let service = Service::with_node();
+    let grant = service.call("POST", "/v1/allocations", r#"{"gpus": 6, "ttl_seconds": 300}"#);
+    assert_eq!(grant.body["ttl_seconds"], 300);
+    let is_hopeless = |request| {
+        let detail = &service.call("POST", "/v1/allocations", request).body["detail"];
+        detail.as_str().unwrap().contains("waiting would not help")
+    };
+    assert!(is_hopeless(r#"{"gpus": 4, "require": "nvlink"}"#));
+    assert!(!is_hopeless(r#"{"gpus": 4}"#));
 }

@@ -31,6 +31,7 @@ pub(crate) fn view(
         _ => wire::State::Unknown,
     };
     (view.queue, view.user) = (demand.queue_name().into(), demand.user.as_deref().map(Into::into));
+    view.ttl_seconds = demand.ttl_seconds;
     view.faults = cluster.faults_of(allocation);
     view.revision = revision((
         view.state as u8,

@@ -121,6 +121,8 @@ impl From<PathRejection> for Problem {
 
 impl From<QueryRejection> for Problem {
     fn from(rejection: QueryRejection) -> Self {
-        Self::malformed(rejection.body_text())
+        Self::malformed(
+            rejection.body_text().replace("Failed to deserialize query string", "in the query"),
+        )
     }
 }

@@ -74,9 +74,12 @@ def is_listening(port: int) -> bool:
 def scheduled() -> int:
     scheduler = http.client.HTTPSConnection("127.0.0.1", 10259, timeout=60, context=UNCHECKED)
     scheduler.request("GET", "/metrics")
+    reply = scheduler.getresponse()
+    if reply.status != 200:
+        raise RuntimeError(f"kube-scheduler refuses its metrics: {reply.read()!r}")
     counts = re.findall(
         r'attempts_total\{profile="timed",result="scheduled"\} (\d+)',
-        scheduler.getresponse().read().decode(),
+        reply.read().decode(),
     )
     return sum(map(int, counts))
 

@@ -155,6 +155,9 @@ pub struct Allocation {
     /// What it would cost in an empty cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ideal_cost: Option<u64>,
+    /// Its lease, which starts afresh at the grant and at each renewal.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_seconds: Option<u32>,
     /// While it waits: its place in line, from 1.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,

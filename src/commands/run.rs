@@ -20,7 +20,7 @@ use crate::wishes::Wishes;
 )]
 pub struct Args {
     /// How many GPUs each container has; a process starts for each
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    #[arg(long, value_name = "K", allow_negative_numbers = true, aliases = ["nproc-per-node", "nproc_per_node"])]
     gpus: usize,
     /// How many containers, all on this machine unless --remote; each sees only its own GPUs
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]

@@ -123,7 +123,11 @@ impl Security {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     args.log.start();
-    let mut config = Config::new(args.listen, args.storage.storage()?);
+    let storage = args.storage.storage()?;
+    if let tightknit_api::Storage::Folder(folder) = &storage {
+        tracing::info!("keeping the state in {}", folder.display());
+    }
+    let mut config = Config::new(args.listen, storage);
     (config.weights, (config.queues, config.domains)) = (args.weights.load()?, args.files.read()?);
     (config.advertise_url, config.peer_url) = (args.advertise_url, args.peer_url);
     (config.max_connections, config.journal_bytes) =

@@ -2,16 +2,43 @@
 
 import json
 import ssl
+import subprocess
 import urllib.request
 
 import pytest
-from cluster import create, get, kubectl, pod, restart_scheduler, run, until
+from cluster import STATE, create, get, kubectl, pod, restart_scheduler, run, until
 from release import allocatable, described, gpus_inside, in_plugin, node_of, secret
+
+
+def await_node(name):
+    """This pod can go nowhere until the controller knows the node."""
+    selector = {"kubernetes.io/hostname": name}
+    create(pod("probe", 1, None, {"tightknit/require": "nvlink"}, nodeSelector=selector))
+    node_of("probe")
 
 
 def test_helm_test_passes(service):
     assert "Succeeded" in run("helm", "test", "tightknit", "-n", "gpu")
     assert "lab" in kubectl("-n gpu exec deployment/tightknit-controller -- tightknit nodes")
+
+
+def test_rest_answers_through_a_port_forward(service):
+    (STATE / "served.crt").write_text(secret("tls", "ca.crt"))
+    command = "kubectl -n gpu port-forward service/tightknit 8450:7450"
+    header = f"Authorization: Bearer {secret('token-admin', 'token')}"
+    curl = [
+        "curl",
+        "--cacert",
+        STATE / "served.crt",
+        "-H",
+        header,
+        "https://127.0.0.1:8450/v1/nodes",
+    ]
+    with subprocess.Popen(command.split()) as forward:
+        try:
+            until(lambda: '"name":"lab"' in run(*curl, check=False))
+        finally:
+            forward.kill()
 
 
 def test_small_pods_leave_a_socket_whole(service):
@@ -35,26 +62,34 @@ def test_a_pod_goes_to_the_cheapest_node_or_is_told_why_not(service, cached):
     nodes = {"a-slow": "SYS", "m-fast": "NV12", "z-middling": "NV6"}
     for name, link in nodes.items():
         service.add_node(name, link)
-    # It can go nowhere until the controller knows the last of them.
-    create(
-        pod(
-            "probe",
-            1,
-            None,
-            {"tightknit/require": "nvlink"},
-            nodeSelector={"kubernetes.io/hostname": "z-middling"},
-        )
-    )
-    node_of("probe")
+    await_node("z-middling")
     burst = [f"burst-{index}" for index in range(4)]
     create(*(pod(name, 4) for name in burst))
     assert sorted(map(node_of, burst)) == ["lab", "m-fast", "m-fast", "z-middling"]
     create(pod("linked", 4, None, {"tightknit/require": "nvlink"}))
-    described("linked", "Tightknit: no 4 of the 8 free GPUs are connected over NVLink")
+    described(
+        "linked",
+        "Tightknit: even on the empty node, no 4 of the 8 free GPUs are connected over NVLink",
+    )
     create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
     described("typo", 'tightknit/require "nvlnk": give nvlink')
     kubectl("delete pod --force", next(name for name in burst if node_of(name) == "m-fast"))
     assert node_of("linked") == "m-fast"
+    for name in nodes:
+        service.remove_node(name)
+
+
+def test_a_pods_wish_chooses_only_among_the_cheapest_nodes(service):
+    nodes = {"a-fast": "NV12", "b-fast": "NV12", "c-slow": "NV6"}
+    for name, link in nodes.items():
+        service.add_node(name, link)
+    await_node("c-slow")
+    rule = {"key": "kubernetes.io/hostname", "operator": "In", "values": ["b-fast", "c-slow"]}
+    wishes = [{"weight": 100, "preference": {"matchExpressions": [rule]}}]
+    affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wishes}}
+    for name, expected in [("first", "b-fast"), ("second", "a-fast")]:
+        create(pod(name, 6, affinity=affinity))
+        assert node_of(name) == expected
     for name in nodes:
         service.remove_node(name)
 

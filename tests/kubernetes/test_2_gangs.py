@@ -38,6 +38,8 @@ def test_two_gangs_that_do_not_both_fit_run_one_after_the_other(service):
     create(example_job("second"))
     waiting = until(lambda: len(found := pods("-l job-name=second")) == 3 and found)
     described(min(waiting), "number 1 in line, in queue default: ")
+    listed = kubectl("-n gpu exec deployment/tightknit-controller -- tightknit list")
+    assert f"default/{min(waiting)} and 2 more" in listed
     assert all(map(is_gated, pods("-l job-name=second").values()))
     for name in ["first", "second"]:
         until(lambda name=name: verified_ranks(name) == list(range(6)))
@@ -118,6 +120,15 @@ def test_a_guarantee_preempts_a_gang_whole(service):
     (allocation,) = service.allocations()
     service.call("DELETE", f"allocations/{allocation['id']}")
     until(lambda: not pods())
+
+
+def test_a_gang_says_that_other_pods_have_its_gpus(service):
+    create(pod("plain", 6))
+    running("plain")
+    create(*gang("patient", 2, 2))
+    described("patient-0", "pods in no queue, which pass a reservation, have 6 GPUs there")
+    kubectl("delete pod plain")
+    running("patient-1")
 
 
 def test_a_single_pod_keeps_to_its_queue(service):

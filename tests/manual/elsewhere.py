@@ -22,6 +22,8 @@ ELSEWHERE = [
     ("kubectl -n gpu exec daemonset/", "tests/kubernetes", "tightknit-audit -- tightknit audit"),
     ("kubectl -n gpu exec deployment/", "tests/kubernetes", "-controller -- tightknit nodes"),
     ("kubectl -n gpu get secret", "tests/kubernetes", 'secret("extender", "extender.yaml")'),
+    ("kubectl -n gpu port-forward", "tests/kubernetes", "port-forward service/tightknit 8450:7450"),
+    ("curl --cacert ca.crt", "tests/kubernetes", "https://127.0.0.1:8450/v1/nodes"),
     ("kubectl apply -f examples/gang.yaml", "tests/kubernetes", "examples/gang.yaml"),
     ("kubectl describe pods", "tests/kubernetes", "describe pod"),
     ("tightknit selftest", "tests/gpu_libraries.rs", '"selftest"'),

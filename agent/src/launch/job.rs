@@ -244,7 +244,10 @@ fn start(seat: &Seat, mut command: Command, run_id: &str) -> Result<Process, Job
         .stderr(Stdio::piped());
     Process::start(&mut command, seat.cpus).map_err(|error| {
         let program = Path::new(command.get_program());
-        let hint = match error.kind() == io::ErrorKind::NotFound && program.is_file() {
+        let is_script = program.extension().is_some_and(|end| end == "py");
+        let hint = match program.is_file() && (error.kind() == io::ErrorKind::NotFound || is_script)
+        {
+            true if is_script => "; put `python` before a script",
             true if program.components().count() == 1 => "; put ./ before a program in this folder",
             true => "; the interpreter on its first line is missing",
             false => "",

@@ -120,8 +120,10 @@ pub(super) async fn renew(
     State(app): State<App>,
     caller: Caller,
     id: Name,
+    body: Body,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_allocate()?;
+    body::none(body, "a lease keeps the `ttl_seconds` of its request").await?;
     let (id, shared) = (AllocationId::from(id?.0), app.clone());
     let renew = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;

@@ -82,6 +82,14 @@ pub(super) async fn file<T: Send + 'static>(
     parsed.map_err(|error| Problem::invalid(format!("{error}{hint}")))
 }
 
+/// Refuses a body that says anything, since the caller would believe it heeded.
+pub(super) async fn none(body: Body, why: &str) -> Result<(), Problem> {
+    match bytes(body, MAX_JSON_BYTES).await?.0.trim_ascii() {
+        b"" | b"{}" | b"null" => Ok(()),
+        _ => Err(Problem::invalid(format!("this route takes no body: {why}"))),
+    }
+}
+
 pub(super) async fn json<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
     json_up_to(body, MAX_JSON_BYTES).await
 }

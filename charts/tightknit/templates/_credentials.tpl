@@ -12,7 +12,7 @@ Sets .Values.generated once for all templates, from the cluster's Secrets where 
   {{- $data := (lookup "v1" "Secret" $space (printf "%s-%s" $name $secret)).data }}
   {{- if not $data }}
     {{- $ca := genCA (printf "tightknit-%s-ca" $side) 3650 }}
-    {{- $pair := genSignedCert (printf "tightknit-%s" $side) nil (ternary (concat $hosts $.Values.service.extraNames) list (eq $side "server")) 3650 $ca }}
+    {{- $pair := genSignedCert (printf "tightknit-%s" $side) (list "127.0.0.1") (ternary (concat $hosts $.Values.service.extraNames) list (eq $side "server")) 3650 $ca }}
     {{- $data = dict "ca.crt" (b64enc $ca.Cert) "tls.crt" (b64enc $pair.Cert) "tls.key" (b64enc $pair.Key) }}
   {{- end }}
   {{- $_ := set $generated $side $data }}
@@ -40,6 +40,7 @@ Sets .Values.generated once for all templates, from the cluster's Secrets where 
 # Otherwise the best node is often not among those that are scored.
 percentageOfNodesToScore: 100
 extenders:
+  # Keep it the last: it often leaves only the best node, which a later one might refuse.
   - urlPrefix: https://{{ $host }}:7451
     filterVerb: filter
     prioritizeVerb: prioritize

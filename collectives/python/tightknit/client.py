@@ -41,6 +41,7 @@ class Allocation:
     ideal_cost: int | None = None
     position: int | None = None
     notice_seconds: int | None = None
+    ttl_seconds: int | None = None
 
 
 def _allocation(reply: Any) -> Allocation:

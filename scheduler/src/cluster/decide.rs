@@ -214,7 +214,14 @@ impl Cluster {
             return Ok(events);
         }
         if !queued.demand.wait {
-            let reason = self.obstacle(&queued, now);
+            let mut reason = self.obstacle(&queued, now);
+            // Busy GPUs would hide a lack that outlasts them.
+            if let Some(lack) = self.lasting_lack(&Ask::of(&queued.demand), Basis::Empty)
+                && !reason.replace(" free GPUs", " GPUs").contains(&lack)
+            {
+                reason =
+                    format!("{reason}; waiting would not help: even with every GPU free, {lack}");
+            }
             Err(if is_within_limits { Refusal::NoFit(reason) } else { Refusal::OverLimit(reason) })
         } else if let Some(reason) =
             self.never_fits(&Ask::of(&queued.demand), Basis::Empty).or_else(|| limits.never(&job))

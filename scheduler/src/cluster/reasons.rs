@@ -43,12 +43,12 @@ impl Cluster {
     }
 
     pub(super) fn never_fits(&self, ask: &Ask, basis: Basis) -> Option<String> {
-        (!self.inventory.fits(ask, basis)).then(|| {
-            format!(
-                "even with every GPU free, {}",
-                self.inventory.misfits(ask, basis).replace(" free GPUs", " GPUs")
-            )
-        })
+        self.lasting_lack(ask, basis).map(|lack| format!("even with every GPU free, {lack}"))
+    }
+
+    pub(super) fn lasting_lack(&self, ask: &Ask, basis: Basis) -> Option<String> {
+        (!self.inventory.fits(ask, basis))
+            .then(|| self.inventory.misfits(ask, basis).replace(" free GPUs", " GPUs"))
     }
 
     /// What keeps a queued allocation from being granted now.
@@ -90,6 +90,15 @@ impl Cluster {
             let ids = listed(BTreeSet::from_iter(ended));
             if !ids.is_empty() {
                 let _ = write!(reason, "; these have ended there but are not released: {ids}");
+            }
+            let nodes = reservation.nodes.keys().map(|&id| &self.inventory[id]);
+            let unqueued = nodes.map(|node| (node.health.occupied() - node.held).len()).sum();
+            if unqueued > 0 {
+                let gpus = counted(unqueued, "GPU");
+                let _ = write!(
+                    reason,
+                    "; pods in no queue, which pass a reservation, have {gpus} there"
+                );
             }
         } else if basis == Basis::Open
             && (holder.queue == job.queue || self.inventory.fits(&ask, Basis::ReservedToo))

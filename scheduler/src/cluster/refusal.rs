@@ -35,7 +35,9 @@ pub enum Refusal {
     UnknownAllocation,
     #[error("no node has this name; list the nodes to see theirs")]
     UnknownNode,
-    #[error("allocation {0} is {1}, so it has no lease to renew")]
+    #[error(
+        "allocation {0} is {1}, so it has no lease to renew; once it has ended, release it and ask again"
+    )]
     NotGranted(AllocationId, State),
     #[error(
         "GPU {gpu} of node {node} is allocated, so it must stay, with the same UUID; \

@@ -63,7 +63,8 @@ fn row(allocation: &Allocation) -> [String; 10] {
         allocation.id.clone(),
         word(allocation.state),
         allocation.queue.clone(),
-        allocation.user.clone().unwrap_or_default(),
+        // A pod's name starts with its namespace, which is the user.
+        text::pods(allocation).or(allocation.user.clone()).unwrap_or_default(),
         allocation.priority.to_string(),
         text::gpu_count(allocation),
         text::place(allocation),

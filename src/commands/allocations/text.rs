@@ -41,6 +41,8 @@ fn facts(allocation: &Allocation) -> String {
         ),
         ("State", Some(word(allocation.state))),
         ("Queue", Some(format!("{}, priority {}{owner}", allocation.queue, allocation.priority))),
+        ("Pods", pods(allocation)),
+        ("Lease", allocation.ttl_seconds.map(|seconds| format!("{seconds} s"))),
         ("GPUs", Some(gpu_count(allocation))),
         ("Level", allocation.level.clone()),
         ("Cost", allocation.cost.map(cost)),
@@ -54,6 +56,15 @@ fn facts(allocation: &Allocation) -> String {
     ];
     let rows = facts.into_iter().chain(containers).chain(reasons);
     aligned(&Vec::from_iter(rows.filter_map(|(name, value)| Some(vec![name.into(), value?]))))
+}
+
+pub(super) fn pods(allocation: &Allocation) -> Option<String> {
+    let (first, rest) = allocation.pods.split_first()?;
+    Some(if rest.is_empty() {
+        first.name.clone()
+    } else {
+        format!("{} and {} more", first.name, rest.len())
+    })
 }
 
 pub(super) fn gpu_count(allocation: &Allocation) -> String {

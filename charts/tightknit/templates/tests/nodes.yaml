@@ -6,7 +6,7 @@ metadata:
   name: {{ $name }}-test
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "tightknit.labels" (list . "test") | nindent 4 }}
-  annotations: {helm.sh/hook: test, helm.sh/hook-delete-policy: before-hook-creation}
+  annotations: {helm.sh/hook: test, helm.sh/hook-delete-policy: "before-hook-creation,hook-succeeded"}
 spec:
   restartPolicy: Never
   activeDeadlineSeconds: 120

@@ -34,8 +34,9 @@ pub struct Pod {
     pub host_ports: Vec<i32>,
     /// The GPUs of each container that has some.
     pub sizes: Vec<usize>,
-    /// Our annotations, and the labels of a gang.
+    /// Our annotations and labels.
     pub notes: BTreeMap<String, String>,
+    pub gang_is_annotation: bool,
     /// Only for a pod that waits for a node, and has GPUs or our gate.
     pub waiting: Option<Box<Waiting>>,
 }
@@ -99,11 +100,11 @@ impl Pod {
                 .flatten()
                 .any(|it| it.reason.as_deref() == Some("Unschedulable")),
         });
-        let is_of_gang = |name: &str| name == names::GANG || name == names::GANG_SIZE;
-        let notes = annotations
-            .into_iter()
-            .filter(|(name, _)| name.starts_with("tightknit/") && !is_of_gang(name));
-        let notes = notes.chain(labels.into_iter().filter(|(name, _)| is_of_gang(name)));
+        let gang_is_annotation =
+            annotations.contains_key(names::GANG) && !labels.contains_key(names::GANG);
+        // The two are easily mixed up, so a label does for an annotation. The webhook sees only labels.
+        let annotations = annotations.into_iter().filter(|(name, _)| name != names::GANG);
+        let notes = annotations.chain(labels).filter(|(name, _)| name.starts_with("tightknit/"));
         Self {
             uid: meta.uid.unwrap_or_default(),
             key: format!(
@@ -118,6 +119,7 @@ impl Pod {
                 .filter(|&port| port > 0)
                 .collect(),
             notes: notes.collect(),
+            gang_is_annotation,
             waiting: waiting.map(Box::new),
             life,
             node,

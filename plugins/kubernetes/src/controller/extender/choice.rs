@@ -37,6 +37,9 @@ impl<'a> Judge<'a> {
         let rule = match cluster.seats.get(&pod.uid) {
             Some(node) => Rule::Seat(node),
             None if pod.sizes.is_empty() => Rule::Anywhere(None),
+            None if pod.gang_is_annotation => {
+                Rule::Nowhere(format!("{} is an annotation; make it a label", names::GANG))
+            }
             None if needs_grant(pod, queue_by_namespace) => {
                 Rule::Nowhere("the pod waits for its queue; its events say why".into())
             }
@@ -80,7 +83,13 @@ impl<'a> Judge<'a> {
             Err(NoFit::TooFewFree { .. }) if !entry.node.allocations.is_empty() => {
                 Some("the node's GPUs are granted to other pods".into())
             }
-            Err(unmet) if require.is_some() => Some(unmet.to_string()),
+            Err(unmet) if require.is_some() => {
+                let solver = &entry.solver;
+                Some(match solver.forecast(&self.pod.sizes, solver.usable_gpus(), require) {
+                    Ok(_) => unmet.to_string(),
+                    Err(lasting) => format!("even on the empty node, {lasting}"),
+                })
+            }
             _ => None,
         }
     }
@@ -186,6 +195,9 @@ mod tests {
             why(&cluster, &annotated(names::REQUIRE, &"x".repeat(2000)), "b")
                 .contains("longer than 1024 bytes")
         );
+        assert!(why(&cluster, &annotated(names::GANG, "g"), "b").ends_with("make it a label"));
+        let labelled = pod("new", 2, json!({"metadata": {"labels": {names::QUEUE: "research"}}}));
+        assert!(why(&cluster, &labelled, "b").contains("waits for its queue"));
         let queued = annotated(names::QUEUE, "research");
         assert!(why(&cluster, &queued, "b").contains("waits for its queue"));
         cluster.set_seats([("new".into(), "b".into())].into_iter().collect());

@@ -206,7 +206,7 @@ impl Gangs<'_> {
     ) -> Result<(), wire::Error> {
         let Allocation { id, queue, position, reason, .. } = gang.allocation.clone();
         let message = format!(
-            "number {} in line, in queue {queue}: {}",
+            "allocation {id} is number {} in line, in queue {queue}: {}",
             position.unwrap_or(1),
             reason.unwrap_or_default()
         );
