@@ -56,8 +56,13 @@ impl TensorCase {
     fn starting_values<T: Copy>(&self, clique: &Clique, narrow: fn(f64) -> T) -> (Vec<T>, Vec<T>) {
         let (rank, size) = (clique.rank(), clique.size());
         let given = |places: Range<usize>| {
-            periodic(places, |place| narrow(self.given(rank, size, place))).collect()
+            let period = places.clone().take(PERIOD);
+            let period = Vec::from_iter(period.map(|place| narrow(self.given(rank, size, place))));
+            let mut values = period.repeat(places.len().div_ceil(PERIOD));
+            values.truncate(places.len());
+            values
         };
+        let untouched = |blocks: usize| [narrow(UNTOUCHED)].repeat(blocks * self.count);
         let (input_blocks, output_blocks) =
             self.collective.map_or((1, 1), |collective| collective.blocks(rank, size));
         match self.collective {
@@ -65,14 +70,10 @@ impl TensorCase {
                 (Vec::new(), given(0..collective.blocks_in_place(size) * self.count))
             }
             // A rank's one block is the same that it would give in place.
-            Some(Collective::Allgather | Collective::Gather(_)) => (
-                given(rank * self.count..(rank + 1) * self.count),
-                vec![narrow(UNTOUCHED); output_blocks * self.count],
-            ),
-            _ => (
-                given(0..input_blocks * self.count),
-                vec![narrow(UNTOUCHED); output_blocks * self.count],
-            ),
+            Some(Collective::Allgather | Collective::Gather(_)) => {
+                (given(rank * self.count..(rank + 1) * self.count), untouched(output_blocks))
+            }
+            _ => (given(0..input_blocks * self.count), untouched(output_blocks)),
         }
     }
 
@@ -152,8 +153,8 @@ impl TensorCase {
     }
 }
 
-fn periodic<T: Copy>(places: Range<usize>, value: impl Fn(usize) -> T) -> impl Iterator<Item = T> {
-    Vec::from_iter(places.clone().take(PERIOD).map(value)).into_iter().cycle().take(places.len())
+fn same_bits<T: Element>(left: &[T], right: &[T]) -> bool {
+    bytemuck::cast_slice::<T, u8>(left) == bytemuck::cast_slice::<T, u8>(right)
 }
 
 struct Prepared<T> {
@@ -188,16 +189,19 @@ impl<T: Element> Exercise for Prepared<T> {
         clique.write(&mut self.output, &output)?;
         self.run(clique)?;
         let tolerance = case.tolerance(clique);
-        let mut expected = (0..output.len() / case.count.max(1)).flat_map(|block| {
-            periodic(block * case.count..(block + 1) * case.count, |place| {
-                widen(narrow(case.expected(rank, size, place)))
+        let block_is_right = |(block, values): (usize, &[T])| {
+            let period = (block * case.count..).take(values.len().min(PERIOD));
+            let expected =
+                Vec::from_iter(period.map(|place| widen(narrow(case.expected(rank, size, place)))));
+            let is_close = |(&value, expected)| f64::abs(widen(value) - expected) <= tolerance;
+            // A period with the bits of the one before it is as right as that was.
+            let mut before: &[T] = &[];
+            values.chunks(PERIOD).all(|period| {
+                same_bits(period, std::mem::replace(&mut before, period))
+                    || period.iter().zip(&expected).all(is_close)
             })
-        });
-        let is_right = |value: T| {
-            expected.next().is_some_and(|expected| (widen(value) - expected).abs() <= tolerance)
         };
-        let input_is_whole = bytemuck::cast_slice::<T, u8>(&clique.read(&self.input)?)
-            == bytemuck::cast_slice::<T, u8>(&input);
-        Ok(clique.read(&self.output)?.into_iter().all(is_right) && input_is_whole)
+        Ok(clique.read(&self.output)?.chunks(case.count.max(1)).enumerate().all(block_is_right)
+            && same_bits(&clique.read(&self.input)?, &input))
     }
 }
