@@ -1,9 +1,7 @@
 //! Nodes with an agent: silence is not release, and one bad GPU costs only itself.
 
-mod support;
-
-use support::driver::*;
-use support::*;
+use crate::support::driver::*;
+use crate::support::*;
 use tightknit_scheduler::cluster::{Command, NodeName, State};
 
 fn watched(names: &str) -> Driver {

@@ -1,12 +1,10 @@
 //! Holds the solver to an enumeration that is written straight from the rules.
 
-mod support;
-
 use std::cmp::Reverse;
 
+use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
-use support::*;
 use tightknit_scheduler::{GpuSet, PlaceError, Policy, Request, Require, Solver};
 use tightknit_topology::{LinkType, Topology, Weights};
 

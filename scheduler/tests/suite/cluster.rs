@@ -1,9 +1,7 @@
 //! The core, on a fake clock.
 
-mod support;
-
-use support::driver::*;
-use support::*;
+use crate::support::driver::*;
+use crate::support::*;
 use tightknit_scheduler::Require;
 use tightknit_scheduler::cluster::{Admission, Command, Demand, Event, NodeName, Refusal, State};
 use tightknit_topology::Topology;

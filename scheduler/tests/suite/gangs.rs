@@ -1,10 +1,8 @@
 //! Where gangs land, and what requests can need and prefer.
 
-mod support;
-
+use crate::support::driver::*;
+use crate::support::*;
 use serde_json::json;
-use support::driver::*;
-use support::*;
 use tightknit_scheduler::cluster::{Level, LostOn, State};
 use tightknit_topology::Topology;
 

@@ -1,10 +1,8 @@
 //! On small clusters, a placement's level and cost beside those of every placement there is.
 
-mod support;
-
+use crate::support::driver::*;
+use crate::support::*;
 use proptest::prelude::*;
-use support::driver::*;
-use support::*;
 use tightknit_scheduler::Require;
 use tightknit_scheduler::cluster::{Level, NodeName};
 use tightknit_topology::{LinkType, Topology};

@@ -1,13 +1,11 @@
 //! Seeded random histories of every command, with the invariants checked between them.
 
-mod support;
-
 use std::collections::HashMap;
 
+use crate::support::driver::*;
+use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
-use support::driver::*;
-use support::*;
 use tightknit_scheduler::cluster::{
     Admission, Allocation, Cause, Cluster, Command, Demand, Event, Level, NodeName, NodeStatus,
     Refusal, State,

@@ -1,9 +1,7 @@
 //! Machines far beyond enumeration.
 
-mod support;
-
+use crate::support::*;
 use fastrand::Rng;
-use support::*;
 use tightknit_scheduler::{GpuSet, NoFit, PlaceError, Policy, Request, Require, Solver};
 use tightknit_topology::{Topology, Weights};
 

@@ -1,14 +1,12 @@
 //! Nodes that a kubelet or a NodeManager owns, and allocations for pods on them.
 
-mod support;
-
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::support::driver::*;
+use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
-use support::driver::*;
-use support::*;
 use tightknit_scheduler::cluster::{
     Command, Demand, Event, NodeName, Owner, Pods, Refusal, Room, Rooms, State,
 };

@@ -1,10 +1,8 @@
 //! Shares, the order of service, reservations and preemption.
 
-mod support;
-
+use crate::support::driver::*;
+use crate::support::*;
 use proptest::prelude::*;
-use support::driver::*;
-use support::*;
 use tightknit_scheduler::cluster::State::{Granted, Preempted, Queued};
 use tightknit_scheduler::cluster::{Queues, Refusal};
 

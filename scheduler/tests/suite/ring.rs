@@ -1,9 +1,7 @@
 //! The order of a set's ranks.
 
-mod support;
-
+use crate::support::*;
 use proptest::prelude::*;
-use support::*;
 use tightknit_scheduler::{GpuSet, Solver};
 
 fn length(solver: &Solver, ring: &[usize]) -> u64 {

@@ -1,9 +1,7 @@
 //! The placement rules, one example each.
 
-mod support;
-
+use crate::support::*;
 use proptest::prelude::*;
-use support::*;
 use tightknit_scheduler::{Criterion, GpuSet, Policy, Request, Require, Solver};
 use tightknit_topology::{Topology, Weights};
 

@@ -1,9 +1,7 @@
 //! The readers of traces and queues on damaged input, and the simulator on what they accept.
 
-mod support;
-
+use crate::support::seeded;
 use proptest::prelude::*;
-use support::seeded;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_scheduler::simulation::{Fleet, Jobs, Machines, Rule, Simulation};
 

@@ -1,5 +1,4 @@
 //! Machines for the solver's tests.
-#![allow(dead_code, reason = "each test file uses a part")]
 
 pub mod driver;
 

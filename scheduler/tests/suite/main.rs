@@ -1,0 +1,15 @@
+//! One program, so that what the tests share is optimised once and they all run side by side.
+
+mod agents;
+mod brute_force;
+mod cluster;
+mod gangs;
+mod gangs_brute_force;
+mod histories;
+mod large_machines;
+mod owners;
+mod queues;
+mod ring;
+mod rules;
+mod support;
+mod traces;
