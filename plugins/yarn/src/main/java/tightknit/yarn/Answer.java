@@ -10,6 +10,8 @@ import org.apache.hadoop.yarn.server.nodemanager.api.deviceplugin.Device;
 final class Answer {
   /** Empty if too few of the free GPUs are healthy. */
   final Set<Device> chosen = new TreeSet<>();
+  /** Those of the chosen. */
+  final Set<Integer> ids;
   /** The ids of the free GPUs that have failed. */
   final Set<Integer> failed;
   /** The cost, or the reason that none are chosen. */
@@ -20,7 +22,7 @@ final class Answer {
     if (words.length < 4 || !words[0].equals(Long.toString(serial))) {
       throw nonsense(line, question);
     }
-    Set<Integer> ids = freeIds(words[1], line, question);
+    ids = freeIds(words[1], line, question);
     failed = freeIds(words[2], line, question);
     remark = words[3];
     boolean fits = question.free.size() - failed.size() >= question.count;

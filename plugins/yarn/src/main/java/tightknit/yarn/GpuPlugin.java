@@ -87,7 +87,8 @@ public final class GpuPlugin extends Configured implements DevicePlugin, DeviceP
       // A short set would fail the container too, but only an exception carries the reason to its user.
       throw new YarnRuntimeException(answer.remark);
     }
-    LOG.info("Chose {} for {}: {}", answer.chosen, question, answer.remark);
+    // Not the devices themselves: their first toString costs the JVM 20 ms, under the NodeManager's lock.
+    LOG.info("Chose GPUs {} for {}: {}", answer.ids, question, answer.remark);
     return answer.chosen;
   }
 
