@@ -139,7 +139,13 @@ impl Post {
             answer.iter().for_each(|answer| state.send(from, answer));
             piece
         };
-        match self.wait_for(from, &call, patience, take)? {
+        let piece = self.wait_for(from, &call, patience, take).or_else(|error| match error {
+            Error::RankGone { rank } if rank == from => {
+                self.wait_for_last_words(from, take).map(Some).ok_or(error)
+            }
+            error => Err(error),
+        })?;
+        match piece {
             Some(piece) if piece.call != call => {
                 Err(self.declare(Verdict::mismatch(self.rank, call, from, piece.call), &call))
             }

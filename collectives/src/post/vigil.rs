@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::inquiry::Wait;
 use super::peer::Frame;
 use super::state::State;
-use super::{NEWS_TIME, Post, Verdict};
+use super::{FAREWELL_TIME, NEWS_TIME, Post, Verdict};
 use crate::Error;
 
 /// How often a sleeping rank looks up.
@@ -140,5 +140,74 @@ impl Post {
                 }
             }
         }
+    }
+
+    /// Goes on with `attempt` until the link to `peer`, who is said to be gone, has ended.
+    /// The news can come through a third rank, and overtake what `peer` sent before it left.
+    pub(super) fn wait_for_last_words<T>(
+        &self,
+        peer: usize,
+        mut attempt: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<T> {
+        let mut outcome = None;
+        let mut state = self.wait_while(FAREWELL_TIME, |state| {
+            outcome = attempt(state);
+            outcome.is_none() && state.peers[peer].is_here()
+        });
+        if outcome.is_none() {
+            // So that a link which never ends is waited for only once.
+            state.peers[peer].link = None;
+        }
+        outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+    use crate::link::Link;
+    use crate::post::{Key, Piece};
+    use crate::{JoinOptions, frame};
+
+    fn link() -> (Option<Link>, TcpStream) {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let theirs = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let ours = socket2::Socket::from(listener.accept().unwrap().0);
+        (Some(Link::new(ours.into(), None, false).unwrap()), theirs)
+    }
+
+    fn tell(mut stream: &TcpStream, frame: &Frame) {
+        let mut bytes = Vec::new();
+        frame::append(&mut bytes, frame);
+        stream.write_all(&bytes).unwrap();
+    }
+
+    #[test]
+    fn news_that_a_rank_has_left_does_not_overtake_its_messages() {
+        let ((to_root, root), (to_other, other)) = (link(), link());
+        let options = JoinOptions::at_root("@unused", "secret", 1, 3).unwrap();
+        let post = Post::start(&options, vec![to_root, None, to_other]).unwrap();
+        let key = Key { context: "c".into(), name: "n".into() };
+        let receive = |from| Ok(post.receive_piece(from, &key, "call", None)?.unwrap().bytes);
+
+        tell(&other, &Frame::Verdict(Verdict::Gone(0)));
+        drop(post.wait_while(Duration::from_secs(60), |state| state.verdict.is_none()));
+        assert!(post.has_failed());
+
+        let piece = Piece { call: "call".into(), is_last: true, confirm: false, bytes: vec![7] };
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                std::thread::sleep(2 * TICK);
+                tell(&root, &Frame::Piece(key.clone(), piece));
+                tell(&root, &Frame::Goodbye);
+            });
+            assert_eq!(receive(0), Ok(vec![7]));
+        });
+        assert_eq!(receive(0), Err(Error::RankGone { rank: 0 }));
+        assert_eq!(receive(2), Err(Error::RankGone { rank: 0 }));
+        post.leave();
     }
 }
