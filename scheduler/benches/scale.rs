@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use tightknit_scheduler::cluster::{
-    AllocationId, Cluster, Command, Demand, Event, NodeName, Queues, State,
+    AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, Queues, State,
 };
 use tightknit_topology::{Domains, Topology};
 
@@ -269,14 +269,14 @@ impl Site {
     ) -> Option<AllocationId> {
         self.submitted += 1;
         let (id, mut demand) =
-            (AllocationId::from(format!("{:016x}", self.submitted)), Demand::new(gpus));
+            (AllocationId::from(format!("{:016x}", self.submitted)), AllocationSpec::new(gpus));
         (demand.queue, demand.containers, demand.wait) = (Some(queue.into()), containers, wait);
         self.send(Command::Allocate(id.clone(), demand)).then_some(id)
     }
 
     fn send(&mut self, command: Command) -> bool {
         self.now += Duration::from_millis(1);
-        let observe = |event: &Event| {
+        let observe = |_: &Cluster, event: &Event| {
             if let Event::Allocation(allocation) = event
                 && allocation.state == State::Granted
             {

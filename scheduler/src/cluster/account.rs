@@ -2,23 +2,21 @@
 
 use std::fmt::Write;
 
-use super::{Allocation, Cluster, Grounds, Level, LostOn};
+use super::{Allocation, Cluster, Level, LostOn, PlacementInfo};
 use crate::{Criterion, GpuSet, Request};
 
 /// Why a grant is where it is.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Account {
+pub struct PlacementExplanation {
     /// Its place and cost, beside what an empty cluster offers.
     pub summary: String,
     /// The next best placement at its level, if there was one.
-    pub runner_up: Option<Rival>,
+    pub runner_up: Option<ExplainedRunnerUp>,
 }
 
 /// A placement that was not chosen.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Rival {
+pub struct ExplainedRunnerUp {
     /// Its node or domain.
     pub place: String,
     /// Its GPUs, if it is another set of the same node.
@@ -31,9 +29,9 @@ pub struct Rival {
 
 impl Cluster {
     /// Why a grant is where it is. For one container this searches its node again.
-    pub fn account_of(&self, allocation: &Allocation) -> Option<Account> {
+    pub fn explain_placement(&self, allocation: &Allocation) -> Option<PlacementExplanation> {
         let grounds = allocation.grounds.as_deref()?;
-        let elsewhere = grounds.runner_up.as_ref().map(|other| Rival {
+        let elsewhere = grounds.runner_up.as_ref().map(|other| ExplainedRunnerUp {
             place: other.place.as_deref().unwrap_or("the cluster").into(),
             gpus: None,
             cost: other.cost,
@@ -45,13 +43,17 @@ impl Cluster {
             },
         });
         let rivals = self.rival_on_node(allocation, grounds).into_iter().chain(elsewhere);
-        Some(Account {
+        Some(PlacementExplanation {
             summary: summary(grounds),
             runner_up: rivals.min_by_key(|rival| rival.cost.abs_diff(grounds.cost)),
         })
     }
 
-    fn rival_on_node(&self, allocation: &Allocation, grounds: &Grounds) -> Option<Rival> {
+    fn rival_on_node(
+        &self,
+        allocation: &Allocation,
+        grounds: &PlacementInfo,
+    ) -> Option<ExplainedRunnerUp> {
         let (container, demand) = (allocation.containers.first()?, &allocation.demand);
         let request = Request {
             policy: demand.policy,
@@ -71,7 +73,7 @@ impl Cluster {
             Criterion::Nearness => "it spans more NUMA nodes or is farther from the NICs",
             Criterion::Index => "it is as good, and has higher indices",
         };
-        why.runner_up.map(|other| Rival {
+        why.runner_up.map(|other| ExplainedRunnerUp {
             place: container.node.to_string(),
             gpus: Some(other.gpus),
             cost: other.cost,
@@ -82,8 +84,8 @@ impl Cluster {
 
 const BY_COST: &str = "its cost suits the policy less";
 
-fn summary(grounds: &Grounds) -> String {
-    let Grounds { cost, level, ideal_cost, ideal_level, .. } = *grounds;
+fn summary(grounds: &PlacementInfo) -> String {
+    let PlacementInfo { cost, level, ideal_cost, ideal_level, .. } = *grounds;
     let place = grounds.place.as_deref().unwrap_or_default();
     let mut text = match level {
         Level::Nvlink => format!("it is connected over NVLink in {place}"),

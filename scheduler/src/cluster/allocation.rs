@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{AllocationId, Demand, Level, NodeName};
+use super::{AllocationId, AllocationSpec, Level, NodeName};
 use crate::GpuSet;
 
 /// Where an allocation is in its life.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum State {
     /// Waiting for GPUs.
     Queued,
@@ -40,14 +39,13 @@ impl fmt::Display for State {
 
 /// A demand and what came of it.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Allocation {
     /// Its id.
     pub id: AllocationId,
     /// Rises with each new allocation.
     pub sequence: u64,
     /// What it asked for.
-    pub demand: Demand,
+    pub demand: AllocationSpec,
     /// Where it is in its life.
     pub state: State,
     /// What it was granted, in the order of ranks; empty until then, and once released.
@@ -68,7 +66,7 @@ pub struct Allocation {
     pub ended_as: Option<State>,
     /// Why it got these GPUs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub grounds: Option<Arc<Grounds>>,
+    pub grounds: Option<Arc<PlacementInfo>>,
     /// Its notice to leave them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub notice: Option<Box<Notice>>,
@@ -109,7 +107,6 @@ pub(super) fn millis(time: Duration) -> u64 {
 
 /// The GPUs of one container, as they were when granted.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Container {
     /// Its node.
     pub node: NodeName,
@@ -132,8 +129,7 @@ pub struct Container {
 
 /// How a grant compared with the alternatives when it was made.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Grounds {
+pub struct PlacementInfo {
     /// The sum of the weights of all pairs of its GPUs, between containers too.
     pub cost: u64,
     /// Whether nothing at its level could have had a better cost.
@@ -152,13 +148,12 @@ pub struct Grounds {
     pub runner_up: Option<RunnerUp>,
     /// For one container: the GPUs of its node that it could choose from.
     pub choice: Option<GpuSet>,
-    /// The fields of [`Demand::prefers`] that could not be had.
+    /// The fields of [`AllocationSpec::prefers`] that could not be had.
     pub unmet: Vec<String>,
 }
 
 /// A placement that was not chosen.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct RunnerUp {
     /// Its node or domain; `None` for the whole cluster.
     pub place: Option<Arc<str>>,
@@ -171,7 +166,6 @@ pub struct RunnerUp {
 /// Why one placement loses to another, in the order in which the grounds are tried.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum LostOn {
     /// Its GPUs are simulated.
     Simulated,
@@ -185,7 +179,6 @@ pub enum LostOn {
 
 /// An allocation must give up its GPUs.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Notice {
     /// Why.
     pub cause: Cause,
@@ -205,7 +198,6 @@ impl Notice {
 /// Why an allocation has notice.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Cause {
     /// One of its nodes is being drained.
     Drain,

@@ -16,7 +16,7 @@ impl Cluster {
     /// Changes the state by one event.
     pub fn apply(&mut self, event: Event) {
         self.claims.pass.is_needed |=
-            !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heard(..));
+            !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heartbeat(..));
         match event {
             Event::Node(name, topology) => {
                 self.drop_claims_on_node(&name);
@@ -30,7 +30,7 @@ impl Cluster {
                     .inspect(|&id| self.inventory.configure(id, |node| node.settings = settings));
             }
             Event::Health(name, health) => self.set_health(&name, health),
-            Event::Heard(name, deadline) => self.timers.set_agent(&name, Some(deadline)),
+            Event::Heartbeat(name, deadline) => self.timers.set_agent(&name, Some(deadline)),
             Event::NodeRemoved(name) => {
                 self.timers.set_agent(&name, None);
                 self.drop_claims_on_node(&name);

@@ -5,17 +5,17 @@ use tightknit_topology::{Domains, Topology};
 
 use super::serving::Step;
 use super::{
-    Allocation, AllocationId, Demand, Health, NodeName, NodeSettings, Queues, Report, Rooms,
+    Allocation, AllocationId, AllocationSpec, Health, NodeFilter, NodeName, NodeSettings, Queues,
+    Report,
 };
 
 /// Something asked of the cluster.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub enum Command {
     /// Adds a node, or replaces its topology.
     Register(NodeName, Arc<Topology>),
     /// The same for an agent: a new node takes no job before its first report.
-    Enlist(NodeName, Arc<Topology>),
+    RegisterByAgent(NodeName, Arc<Topology>),
     /// Replaces a node's labels and what it admits.
     Configure(NodeName, NodeSettings),
     /// Removes a node, none of whose GPUs may be allocated.
@@ -31,9 +31,9 @@ pub enum Command {
     /// Replaces the queues. Those with live allocations must stay.
     SetQueues(Arc<Queues>),
     /// Asks for GPUs under a new id.
-    Allocate(AllocationId, Demand),
+    Allocate(AllocationId, AllocationSpec),
     /// Replaces the nodes that the pods of a waiting allocation fit. It keeps its place in line.
-    SetRooms(AllocationId, Arc<Rooms>),
+    SetNodeFilter(AllocationId, Arc<NodeFilter>),
     /// Starts a lease afresh.
     Renew(AllocationId),
     /// Ends an allocation, granted or waiting. Repeating it does nothing.
@@ -49,7 +49,6 @@ pub enum Command {
 
 /// A change of state.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 #[allow(clippy::large_enum_variant, reason = "most events are the large one")]
 pub enum Event {
     /// A node has this topology now.
@@ -59,7 +58,7 @@ pub enum Event {
     /// A node has this health now.
     Health(NodeName, Health),
     /// A node's agent counts as silent from this time. It need not be stored: [`Command::Resume`] sets it again.
-    Heard(NodeName, Duration),
+    Heartbeat(NodeName, Duration),
     /// A node is gone, with its settings and health.
     NodeRemoved(NodeName),
     /// These are the domains now.

@@ -13,8 +13,8 @@ use super::queues::Shares;
 use super::serving::{Job, Limits};
 
 use super::{
-    Admission, Allocation, AllocationId, Cause, Cluster, Command, Demand, Event, Health, NodeName,
-    NodeSettings, Notice, Queues, Refusal, State,
+    Allocation, AllocationId, AllocationSpec, Cause, Cluster, Command, Event, Health,
+    NodeAdmission, NodeName, NodeSettings, Notice, Queues, Refusal, State,
 };
 
 pub(crate) const MAX_NODES: usize = 200_000;
@@ -30,12 +30,12 @@ impl Cluster {
         &mut self,
         command: Command,
         now: Duration,
-        mut observe: impl FnMut(&Event),
+        mut observe: impl FnMut(&Self, &Event),
     ) -> Result<(), Refusal> {
         let mut events = self.decide(command, now)?;
         loop {
             for event in events {
-                observe(&event);
+                observe(self, &event);
                 self.apply(event);
             }
             events = self.serve(now);
@@ -51,7 +51,7 @@ impl Cluster {
         let known = |id| self.allocation(id).ok_or(Refusal::UnknownAllocation);
         match command {
             Command::Register(name, topology) => self.register(name, topology),
-            Command::Enlist(name, topology) => {
+            Command::RegisterByAgent(name, topology) => {
                 let unheard =
                     (!self.has_node(&name)).then(|| Event::Health(name.clone(), Health::unheard()));
                 Ok(self.register(name, topology)?.into_iter().chain(unheard).collect())
@@ -66,7 +66,7 @@ impl Cluster {
             Command::SetDomains(domains) => self.replace_domains(domains),
             Command::SetQueues(queues) => self.replace_queues(queues),
             Command::Allocate(id, demand) => self.allocate(id, demand, now),
-            Command::SetRooms(id, rooms) => self.set_rooms(&id, rooms),
+            Command::SetNodeFilter(id, rooms) => self.set_rooms(&id, rooms),
             Command::Renew(ref id) => match known(id)? {
                 allocation if allocation.state == State::Granted => {
                     Ok(Vec::from_iter(lease(allocation, now)))
@@ -132,7 +132,7 @@ impl Cluster {
             let drains = by_node(allocation.held()).filter_map(|(other, _)| {
                 let own =
                     if *other == name { &settings } else { &self.inventory.get(other)?.settings };
-                let Admission::Draining(grace_seconds) = own.admission else { return None };
+                let NodeAdmission::Draining(grace_seconds) = own.admission else { return None };
                 // A notice does not say which node it is for, but has that node's grace.
                 let running = old
                     .filter(|old| old.cause == Cause::Drain && old.grace_seconds == grace_seconds);
@@ -184,7 +184,7 @@ impl Cluster {
     }
 
     /// All who wait have been served as far as they can be, so a newcomer passes none who could go.
-    fn allocate(&self, id: AllocationId, demand: Demand, now: Duration) -> Decision {
+    fn allocate(&self, id: AllocationId, demand: AllocationSpec, now: Duration) -> Decision {
         demand.check()?;
         self.shares.resolve(&demand)?;
         if demand.node.as_ref().is_some_and(|node| !self.has_node(node)) {

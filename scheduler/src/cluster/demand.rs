@@ -11,7 +11,7 @@ use super::names::check_text;
 use super::node::check_labels;
 use super::owners::check_tenant_name;
 use super::queues::DEFAULT_QUEUE;
-use super::{NodeName, Pods, Refusal};
+use super::{ExternalGang, NodeName, Refusal};
 use crate::{Policy, Require};
 
 const MAX_CONTAINERS: usize = 16_384;
@@ -20,8 +20,7 @@ const MAX_GANG_GPUS: usize = 65_536;
 
 /// What an allocation asks for.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Demand {
+pub struct AllocationSpec {
     /// GPUs in each container.
     pub gpus: usize,
     /// How many containers, all or nothing.
@@ -63,7 +62,7 @@ pub struct Demand {
     pub hold_out_seconds: Option<u32>,
     /// The pods that it is for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pods: Option<Box<Pods>>,
+    pub pods: Option<Box<ExternalGang>>,
 }
 
 fn one() -> usize {
@@ -74,7 +73,7 @@ fn is_one(count: &usize) -> bool {
     *count == 1
 }
 
-impl Demand {
+impl AllocationSpec {
     /// Asks for one container of the cheapest `gpus` GPUs, now, until released.
     pub fn new(gpus: usize) -> Self {
         Self {
@@ -150,7 +149,6 @@ impl Demand {
 /// What a demand can need or prefer of its GPUs.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Conditions {
     /// All lie within this level, or a tighter one.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -200,7 +198,6 @@ fn words(name: &str) -> impl Iterator<Item = &str> {
 /// What holds all the GPUs of an allocation, tightest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Level {
     /// NVLinks connect them, within a node or in an NVLink domain.
     Nvlink,

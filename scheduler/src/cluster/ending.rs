@@ -90,8 +90,8 @@ impl Cluster {
         let granted = self.live_from(0).filter(|allocation| allocation.state == State::Granted);
         let nodes = self.inventory.by_name().values().map(|&id| &self.inventory[id]);
         let heard = nodes.filter(|node| node.health.agent.is_some() && !node.health.silent);
-        let agents =
-            heard.map(|node| Event::Heard(node.name.clone(), now.saturating_add(AGENT_TIMEOUT)));
+        let agents = heard
+            .map(|node| Event::Heartbeat(node.name.clone(), now.saturating_add(AGENT_TIMEOUT)));
         granted.flat_map(afresh).chain(agents).collect()
     }
 

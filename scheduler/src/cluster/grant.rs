@@ -7,7 +7,7 @@ use super::allocation::millis;
 use super::node::Node;
 use super::placing::{Ask, Basis, Found};
 use super::serving::{Job, Wish};
-use super::{Allocation, Cluster, Container, Event, Grounds, State};
+use super::{Allocation, Cluster, Container, Event, PlacementInfo, State};
 use crate::GpuSet;
 use crate::solver::Packing;
 
@@ -49,7 +49,7 @@ impl Cluster {
         let choice = (ask.containers == 1).then(|| found.shares[0].load.each.free);
         let Found { cost, optimal, lower_bound, level, place, runner_up, .. } = found;
         let (ideal_cost, ideal_level) = (ideal.cost, ideal.level);
-        let grounds = Grounds {
+        let grounds = PlacementInfo {
             cost,
             optimal,
             lower_bound,

@@ -23,7 +23,6 @@ pub(super) const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 /// What is known of a node beyond its topology.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct Health {
     /// Its agent, if it has one.
     pub agent: Option<Agent>,
@@ -49,7 +48,6 @@ pub struct Health {
 
 /// One process of a node's agent.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Agent {
     /// Differs each time that it starts.
     pub instance: String,
@@ -59,7 +57,6 @@ pub struct Agent {
 
 /// What an agent has seen.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct Report {
     /// Who has seen it.
     pub agent: Agent,
@@ -68,6 +65,8 @@ pub struct Report {
     /// The GPUs that have a process.
     pub busy: GpuSet,
     /// [`Health::endings`] as the agent knew it before it looked.
+    pub release_epoch: u64,
+    /// TEMPORARY-ALIAS
     pub endings: u64,
     /// Who hands out the node's GPUs.
     pub owner: Owner,
@@ -107,7 +106,8 @@ impl Cluster {
         now: Duration,
     ) -> Result<Vec<Event>, Refusal> {
         let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
-        let Report { agent, faults, busy, endings, owner, tenants } = report;
+        let Report { agent, faults, busy, release_epoch, endings, owner, tenants } = report;
+        let endings = endings.max(release_epoch);
         Self::check_handover(node, owner)?;
         tenants.keys().try_for_each(|name| check_tenant_name(name))?;
         if owner.is_service() && !tenants.is_empty() {
@@ -132,7 +132,7 @@ impl Cluster {
             owner,
             ..Health::clone(&node.health)
         };
-        let heard = Event::Heard(name, now.saturating_add(AGENT_TIMEOUT));
+        let heard = Event::Heartbeat(name, now.saturating_add(AGENT_TIMEOUT));
         if !owner.is_service() {
             let dated = |(name, gpus)| {
                 let known = node.health.tenants.get(&name).filter(|known| known.gpus == gpus);
@@ -245,7 +245,7 @@ impl Cluster {
     }
 
     /// What is wrong with the GPUs and nodes that an allocation holds, for its holder to hear.
-    pub fn faults_of(&self, allocation: &Allocation) -> Vec<String> {
+    pub fn explain_faults(&self, allocation: &Allocation) -> Vec<String> {
         let mut faults = Vec::new();
         for (name, gpus) in by_node(allocation.held()) {
             let Some(health) = self.inventory.get(name).map(|node| &node.health) else { continue };

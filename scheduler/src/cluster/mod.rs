@@ -14,6 +14,7 @@
 //! `placing` finds where a demand fits, `queues` what each queue may have, and `serving` who is next.
 
 mod account;
+mod aliases; // TEMPORARY-ALIAS
 mod allocation;
 mod apply;
 mod check;
@@ -34,18 +35,21 @@ mod serving;
 mod state;
 mod timers;
 
-pub use account::{Account, Rival};
-pub use allocation::{Allocation, Cause, Container, Grounds, LostOn, Notice, RunnerUp, State};
+pub use account::{ExplainedRunnerUp, PlacementExplanation};
+pub use aliases::*; // TEMPORARY-ALIAS
+pub use allocation::{
+    Allocation, Cause, Container, LostOn, Notice, PlacementInfo, RunnerUp, State,
+};
 pub(crate) use apply::by_node;
 pub use check::BrokenInvariant;
 pub use command::{Command, Event, Plan};
 pub(crate) use decide::{MAX_MODELS, MAX_NODES};
-pub use demand::{Conditions, Demand, Level};
+pub use demand::{AllocationSpec, Conditions, Level};
 pub use health::{Agent, Health, Report};
 pub use names::{AllocationId, NodeName};
-pub use node::{Admission, NodeSettings, NodeStatus};
-pub use owners::{Owner, Pods, Room, Rooms, Tenant};
+pub use node::{NodeAdmission, NodeSettings, NodeStatus};
+pub use owners::{ExternalGang, Member, NodeCapacity, NodeFilter, Owner, Tenant};
 pub use queues::{QueueStatus, Queues};
-pub use reasons::Wait;
+pub use reasons::WaitExplanation;
 pub use refusal::Refusal;
 pub use state::Cluster;

@@ -18,12 +18,11 @@ const MAX_LABELS: usize = 64;
 /// What an operator sets on a node. It outlasts a new topology.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-#[non_exhaustive]
 pub struct NodeSettings {
     /// For demands to select it by.
     pub labels: BTreeMap<String, String>,
     /// Whether it takes jobs.
-    pub admission: Admission,
+    pub admission: NodeAdmission,
     /// Why it does not, for people.
     pub note: Option<String>,
 }
@@ -31,8 +30,7 @@ pub struct NodeSettings {
 /// Whether a node takes jobs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Admission {
+pub enum NodeAdmission {
     /// It does.
     #[default]
     Open,
@@ -64,7 +62,6 @@ pub(super) fn check_labels(labels: &BTreeMap<String, String>) -> Result<(), Refu
 
 /// A node as it stands.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
 pub struct NodeStatus<'a> {
     /// Its name.
     pub name: &'a NodeName,
@@ -167,7 +164,7 @@ impl Node {
 
     /// Whether it takes new jobs.
     pub fn admits(&self) -> Result<(), Lack> {
-        let cordon = (self.settings.admission != Admission::Open).then_some(Lack::Admission);
+        let cordon = (self.settings.admission != NodeAdmission::Open).then_some(Lack::Admission);
         cordon.or(self.absence).map_or(Ok(()), Err)
     }
 

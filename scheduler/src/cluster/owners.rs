@@ -20,7 +20,6 @@ const MAX_TENANT_NAME_BYTES: usize = 63 + 1 + 253;
 /// Who hands out a node's GPUs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Owner {
     /// The scheduler itself.
     #[default]
@@ -49,7 +48,6 @@ impl fmt::Display for Owner {
 
 /// A pod or YARN container that a node's owner has given GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Tenant {
     /// Its GPUs.
     pub gpus: GpuSet,
@@ -59,26 +57,46 @@ pub struct Tenant {
 
 /// The pods that a demand is for. It lands only on nodes that their kubelet owns.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Pods {
+pub struct ExternalGang {
     /// For each container, its pod's name as a tenant, and its UID.
     pub members: Vec<(String, String)>,
     /// While it waits: the nodes that its pods' selectors and tolerations allow.
-    pub rooms: Arc<Rooms>,
+    pub rooms: Arc<NodeFilter>,
+}
+
+/// The tenant that one container of an [`ExternalGang`] is for.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(String, String)", into = "(String, String)")]
+pub struct Member {
+    /// The name under which the node's owner reports it.
+    pub name: String,
+    /// Tells it from an earlier tenant of the same name.
+    pub uid: String,
+}
+
+impl From<(String, String)> for Member {
+    fn from((name, uid): (String, String)) -> Self {
+        Self { name, uid }
+    }
+}
+
+impl From<Member> for (String, String) {
+    fn from(member: Member) -> Self {
+        (member.name, member.uid)
+    }
 }
 
 /// By node.
-pub type Rooms = BTreeMap<NodeName, Room>;
+pub type NodeFilter = BTreeMap<NodeName, NodeCapacity>;
 
 /// How many pods of a gang a node holds by all that they request but GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Room {
+pub struct NodeCapacity {
     pub(super) now: u16,
     pub(super) ever: u16,
 }
 
-impl Room {
+impl NodeCapacity {
     pub(super) const ANY: Self = Self::new(u16::MAX, u16::MAX);
 
     /// It holds this many `now`, and `ever` once the pods that have GPUs there have left.
@@ -130,7 +148,7 @@ impl Cluster {
     pub(super) fn set_rooms(
         &self,
         id: &AllocationId,
-        rooms: Arc<Rooms>,
+        rooms: Arc<NodeFilter>,
     ) -> Result<Vec<Event>, Refusal> {
         let mut allocation = self.allocation(id).ok_or(Refusal::UnknownAllocation)?.clone();
         let pods = allocation.demand.pods.as_mut();

@@ -8,12 +8,11 @@ use super::apply::by_node;
 use super::names::{counted, listed};
 use super::placing::{Ask, Basis};
 use super::serving::{Job, Limits};
-use super::{Admission, Allocation, Cause, Cluster, NodeName, State};
+use super::{Allocation, Cause, Cluster, NodeAdmission, NodeName, State};
 
 /// Why an allocation waits.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Wait {
+pub struct WaitExplanation {
     /// Its place in line, from 1.
     pub position: usize,
     /// What is in its way.
@@ -22,7 +21,7 @@ pub struct Wait {
 
 impl Cluster {
     /// Why an allocation waits, or would if it joined the line now; `None` if it is not queued.
-    pub fn wait_of(&self, allocation: &Allocation, now: Duration) -> Option<Wait> {
+    pub fn explain_wait(&self, allocation: &Allocation, now: Duration) -> Option<WaitExplanation> {
         if allocation.state != State::Queued {
             return None;
         }
@@ -39,7 +38,7 @@ impl Cluster {
             .or_else(|| self.never_fits(&ask, Basis::Soonest))
             .or_else(|| Limits::new(self).never(&job))
             .unwrap_or_else(|| self.obstacle(allocation, now));
-        Some(Wait { position: 1 + ahead.sum::<usize>(), reason })
+        Some(WaitExplanation { position: 1 + ahead.sum::<usize>(), reason })
     }
 
     pub(super) fn never_fits(&self, ask: &Ask, basis: Basis) -> Option<String> {
@@ -144,11 +143,11 @@ impl Cluster {
     }
 
     /// Why an allocation has notice, or has ended while it still holds its GPUs.
-    pub fn ending_of(&self, allocation: &Allocation, now: Duration) -> Option<String> {
+    pub fn explain_ending(&self, allocation: &Allocation, now: Duration) -> Option<String> {
         let is_draining = |name: &&NodeName| {
             self.inventory
                 .get(name)
-                .is_some_and(|node| matches!(node.settings.admission, Admission::Draining(_)))
+                .is_some_and(|node| matches!(node.settings.admission, NodeAdmission::Draining(_)))
         };
         let cause = allocation.notice.as_ref().map(|notice| match &notice.cause {
             Cause::Drain => {

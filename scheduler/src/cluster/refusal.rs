@@ -4,7 +4,6 @@ use super::{AllocationId, NodeName, Owner, State};
 
 /// Why a command changed nothing.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants and their fields")]
 pub enum Refusal {
     /// It does not fit now, for this reason.
@@ -43,23 +42,18 @@ pub enum Refusal {
         "GPU {gpu} of node {node} is allocated, so it must stay, with the same UUID; \
          drain the node, or release its allocation first"
     )]
-    #[non_exhaustive]
     GpuInUse { node: NodeName, gpu: usize },
     #[error(
         "allocation {allocation} is on node {node}; drain the node, and remove it once that is released"
     )]
-    #[non_exhaustive]
     NodeInUse { node: NodeName, allocation: AllocationId },
     #[error("the GPUs of node {node} are handed out by {owner}; {obstacle}")]
-    #[non_exhaustive]
     OtherOwner { node: NodeName, owner: Owner, obstacle: &'static str },
     #[error("{uuid} is already a GPU of node {node}; register a machine under one name only")]
-    #[non_exhaustive]
     UuidTaken { uuid: String, node: NodeName },
     #[error(
         "queue {queue} has live allocations, such as {allocation}, so it must stay and hold no \
          queues; release them first"
     )]
-    #[non_exhaustive]
     QueueInUse { queue: String, allocation: AllocationId },
 }

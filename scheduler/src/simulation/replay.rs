@@ -13,7 +13,8 @@ use super::outcome::{History, Sample, Waits, ratio};
 use super::{Fleet, Jobs, Outcome, Rule};
 use crate::Request;
 use crate::cluster::{
-    Allocation, AllocationId, Cluster, Command, Demand, Event, NodeName, Queues, State, by_node,
+    Allocation, AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, Queues, State,
+    by_node,
 };
 
 /// A cluster and its jobs.
@@ -127,7 +128,7 @@ impl<'a> Run<'a> {
     fn submit(&mut self, position: usize) {
         let job = &self.simulation.jobs.jobs[position];
         let wait = job.run.is_some();
-        let demand = Demand {
+        let demand = AllocationSpec {
             wait,
             queue: job.demand.queue.clone().filter(|_| self.simulation.queues.is_some()),
             hold_out_seconds: self
@@ -158,7 +159,7 @@ impl<'a> Run<'a> {
         if let Command::Release(id) = &command {
             self.cluster.allocation(id).into_iter().for_each(&mut note_nodes);
         }
-        let outcome = self.cluster.handle(command, self.now, |event| {
+        let outcome = self.cluster.handle(command, self.now, |_, event| {
             if let Event::Allocation(allocation) = event {
                 changed.push((allocation.id.clone(), allocation.state));
                 note_nodes(allocation);

@@ -66,7 +66,7 @@ fn an_agents_new_node_takes_no_job_before_its_first_report() {
     driver.ask("first", r#""gpus": 8"#);
     driver.ask("second", r#""gpus": 2, "wait": true"#);
     driver
-        .send(Command::Enlist(NodeName::new("b").unwrap(), pairs_on_two_sockets().into()))
+        .send(Command::RegisterByAgent(NodeName::new("b").unwrap(), pairs_on_two_sockets().into()))
         .unwrap();
     assert_eq!(driver.state("second"), State::Queued);
     busy(&mut driver, "b", "0-5");
@@ -83,7 +83,10 @@ fn a_faulty_or_busy_gpu_leaves_the_pool_alone_and_returns() {
             report.busy = "0,4".parse().unwrap();
         })
         .unwrap();
-    assert_eq!(driver.cluster.faults_of(driver.get("job")), ["GPU 1 of node a is faulty: Xid 79"]);
+    assert_eq!(
+        driver.cluster.explain_faults(driver.get("job")),
+        ["GPU 1 of node a is faulty: Xid 79"]
+    );
     assert!(driver.refusal(r#""gpus": 5"#).contains("1 has a GPU that is busy"));
     assert!(driver.refusal(r#""gpus": 6"#).contains("1 has a faulty GPU"));
     assert_eq!(driver.ask("six", r#""gpus": 6, "wait": true"#), State::Queued);
@@ -104,7 +107,7 @@ fn a_silent_node_takes_no_job_and_frees_none_and_downtime_does_not_count() {
     driver.pass(1);
     assert!(driver.refusal(r#""gpus": 1"#).contains("1 has a silent agent"));
     assert_eq!(
-        (driver.state("job"), driver.cluster.faults_of(driver.get("job")).len()),
+        (driver.state("job"), driver.cluster.explain_faults(driver.get("job")).len()),
         (State::Granted, 1)
     );
     driver.send(Command::ForgetAgent(NodeName::new("a").unwrap())).unwrap();

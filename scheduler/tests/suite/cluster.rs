@@ -3,7 +3,9 @@
 use crate::support::driver::*;
 use crate::support::*;
 use tightknit_scheduler::Require;
-use tightknit_scheduler::cluster::{Admission, Command, Demand, Event, NodeName, Refusal, State};
+use tightknit_scheduler::cluster::{
+    AllocationSpec, Command, Event, NodeAdmission, NodeName, Refusal, State,
+};
 use tightknit_topology::Topology;
 
 fn with_uuids(uuids: &[&str]) -> Topology {
@@ -19,7 +21,7 @@ fn a_job_goes_to_the_cheapest_node_and_among_equals_the_fullest() {
     driver.register("c-small", tree(4, &[(4, "NV18")])).unwrap();
     for (job, node) in [("1", "c-small"), ("2", "b-large"), ("3", "b-large"), ("4", "a-pcie")] {
         assert_eq!(
-            driver.allocate(job, Demand::new(4)).unwrap().containers[0].node.to_string(),
+            driver.allocate(job, AllocationSpec::new(4)).unwrap().containers[0].node.to_string(),
             node
         );
     }
@@ -50,7 +52,7 @@ fn a_refusal_counts_nodes_by_reason() {
 fn waiting_jobs_are_served_by_priority_then_age() {
     let mut driver = Driver::default();
     driver.register("a", tree(2, &[])).unwrap();
-    driver.allocate("running", Demand::new(2)).unwrap();
+    driver.allocate("running", AllocationSpec::new(2)).unwrap();
     for (job, priority) in [("old", 0), ("young", 0), ("urgent", 1), ("withdrawn", 2)] {
         let queued = driver
             .allocate(job, demand(2, |demand| (demand.wait, demand.priority) = (true, priority)));
@@ -80,9 +82,9 @@ fn an_expired_job_keeps_its_gpus_and_downtime_does_not_count() {
         driver.send(Command::Renew(id("job"))),
         Err(Refusal::NotGranted(_, State::Expired))
     ));
-    assert!(matches!(driver.allocate("next", Demand::new(1)), Err(Refusal::NoFit(_))));
+    assert!(matches!(driver.allocate("next", AllocationSpec::new(1)), Err(Refusal::NoFit(_))));
     driver.send(Command::Release(id("job"))).unwrap();
-    driver.allocate("next", Demand::new(1)).unwrap();
+    driver.allocate("next", AllocationSpec::new(1)).unwrap();
 }
 
 #[test]
@@ -93,12 +95,12 @@ fn no_registration_gives_a_gpu_a_second_owner() {
         driver.register("alias", with_uuids(&["gpu-B"])),
         Err(Refusal::UuidTaken { .. })
     ));
-    driver.allocate("job", Demand::new(2)).unwrap();
+    driver.allocate("job", AllocationSpec::new(2)).unwrap();
     for changed in [with_uuids(&["GPU-b", "GPU-a"]), with_uuids(&["GPU-a"]), tree(2, &[])] {
         assert!(matches!(driver.register("a", changed), Err(Refusal::GpuInUse { .. })));
     }
     driver.register("a", with_uuids(&["GPU-a", "GPU-b", "GPU-c"])).unwrap();
-    let added = driver.allocate("next", Demand::new(1)).unwrap();
+    let added = driver.allocate("next", AllocationSpec::new(1)).unwrap();
     assert_eq!(added.containers[0].uuids, Some(vec!["GPU-c".to_owned()]));
 }
 
@@ -106,7 +108,7 @@ fn no_registration_gives_a_gpu_a_second_owner() {
 fn the_checker_sees_a_gpu_with_two_owners() {
     let mut driver = Driver::default();
     driver.register("a", tree(2, &[])).unwrap();
-    let mut twin = driver.allocate("job", Demand::new(1)).unwrap();
+    let mut twin = driver.allocate("job", AllocationSpec::new(1)).unwrap();
     (twin.id, twin.sequence) = (id("twin"), 99);
     driver.cluster.apply(Event::Allocation(twin));
     assert!(driver.cluster.check().unwrap_err().to_string().contains("another owner"));
@@ -117,7 +119,7 @@ fn only_the_latest_releases_are_remembered() {
     let mut driver = Driver::default();
     driver.register("a", tree(1, &[])).unwrap();
     for job in 0..=100_000 {
-        driver.allocate(&job.to_string(), Demand::new(1)).unwrap();
+        driver.allocate(&job.to_string(), AllocationSpec::new(1)).unwrap();
         driver.send(Command::Release(id(&job.to_string()))).unwrap();
         driver.stored.clear();
     }
@@ -134,7 +136,7 @@ fn a_run_limit_ends_a_job_however_it_is_renewed() {
     driver.restart(5);
     assert_eq!(driver.state("job"), State::Granted);
     driver.pass(1);
-    let ending = driver.cluster.ending_of(driver.get("job"), driver.now).unwrap();
+    let ending = driver.cluster.explain_ending(driver.get("job"), driver.now).unwrap();
     assert_eq!(ending, "its `max_run_seconds` have passed; it keeps its GPUs until it is released");
 }
 
@@ -142,13 +144,13 @@ fn a_run_limit_ends_a_job_however_it_is_renewed() {
 fn a_cordoned_node_keeps_its_jobs_and_takes_no_more() {
     let mut driver = Driver::with("a", &tree(2, &[]));
     driver.ask("running", "");
-    driver.admit("a", Admission::Cordoned);
+    driver.admit("a", NodeAdmission::Cordoned);
     driver.register("a", tree(3, &[])).unwrap();
     assert_eq!(driver.refusal(""), "0 of 1 nodes fit: 1 is cordoned");
     assert_eq!(driver.ask("waiting", r#""wait": true"#), State::Queued);
     driver.restart(0);
     assert_eq!((driver.state("running"), driver.noticed()), (State::Granted, String::new()));
-    driver.admit("a", Admission::Open);
+    driver.admit("a", NodeAdmission::Open);
     assert_eq!(driver.state("waiting"), State::Granted);
 }
 
@@ -156,14 +158,14 @@ fn a_cordoned_node_keeps_its_jobs_and_takes_no_more() {
 fn a_drain_gives_notice_to_whole_gangs_and_can_be_called_off() {
     let mut driver = Driver::with("a b", &tree(2, &[]));
     driver.ask("gang", r#""gpus": 2, "containers": 2"#);
-    driver.admit("a", Admission::Draining(30));
-    driver.admit("b", Admission::Draining(90));
-    driver.admit("a", Admission::Open);
+    driver.admit("a", NodeAdmission::Draining(30));
+    driver.admit("b", NodeAdmission::Draining(90));
+    driver.admit("a", NodeAdmission::Open);
     assert_eq!(driver.noticed(), "gang");
-    driver.admit("b", Admission::Cordoned);
+    driver.admit("b", NodeAdmission::Cordoned);
     assert_eq!(driver.noticed(), "");
 
-    driver.admit("a", Admission::Draining(30));
+    driver.admit("a", NodeAdmission::Draining(30));
     driver.pass(29);
     driver.restart(1000);
     driver.pass(29);

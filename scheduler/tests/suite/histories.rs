@@ -7,8 +7,8 @@ use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
 use tightknit_scheduler::cluster::{
-    Admission, Allocation, Cause, Cluster, Command, Demand, Event, Level, NodeName, NodeStatus,
-    Refusal, State,
+    Allocation, AllocationSpec, Cause, Cluster, Command, Event, Level, NodeAdmission, NodeName,
+    NodeStatus, Refusal, State,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
 use tightknit_topology::Topology;
@@ -27,8 +27,8 @@ const DOMAINS: [&str; 2] = [
     "domains: [{name: v, level: nvlink, nodes: 'a,e'}, {name: r, level: rack, nodes: 'b,c', domains: v}]",
 ];
 
-fn any_demand(rng: &mut Rng) -> Demand {
-    let mut demand = Demand::new(rng.choice([1, 1, 2, 2, 3, 4, 8]).unwrap());
+fn any_demand(rng: &mut Rng) -> AllocationSpec {
+    let mut demand = AllocationSpec::new(rng.choice([1, 1, 2, 2, 3, 4, 8]).unwrap());
     demand.containers = rng.choice([1, 1, 1, 2, 3]).unwrap();
     demand.queue = rng.choice(["x", "y", "z"]).map(Into::into);
     demand.user = rng.choice([None, Some("u".into()), Some("v".into())]).unwrap();
@@ -81,10 +81,10 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
                 driver.cluster.node(&node).ok_or(Refusal::UnknownNode)?.settings.clone();
             settings.admission = rng
                 .choice([
-                    Admission::Open,
-                    Admission::Open,
-                    Admission::Cordoned,
-                    Admission::Draining(7),
+                    NodeAdmission::Open,
+                    NodeAdmission::Open,
+                    NodeAdmission::Cordoned,
+                    NodeAdmission::Draining(7),
                 ])
                 .unwrap();
             settings.labels.insert("pool".into(), rng.u8(..2).to_string());
@@ -157,7 +157,7 @@ fn audit(auditor: &mut Cluster, event: &Event) {
                     || health.busy.contains(gpu)
             };
             assert!(
-                settings.admission == Admission::Open
+                settings.admission == NodeAdmission::Open
                     && !health.silent
                     && !container.gpus.iter().any(is_out)
             );
@@ -193,7 +193,7 @@ proptest! {
             if any_step(&mut driver, &mut rng, step).is_err() {
                 prop_assert_eq!(stored, driver.stored.len());
             }
-            let waiting = Vec::from_iter(driver.cluster.live_from(0).filter_map(|job| driver.cluster.wait_of(job, driver.now)));
+            let waiting = Vec::from_iter(driver.cluster.live_from(0).filter_map(|job| driver.cluster.explain_wait(job, driver.now)));
             let mut positions = Vec::from_iter(waiting.iter().map(|wait| wait.position));
             positions.sort_unstable();
             prop_assert_eq!(positions, Vec::from_iter(1..=waiting.len()));
@@ -223,7 +223,7 @@ proptest! {
             driver.pass(1);
         }
         for job in waiting.iter().map(|job| driver.cluster.allocation(job).unwrap()) {
-            if let Some(wait) = driver.cluster.wait_of(job, driver.now) {
+            if let Some(wait) = driver.cluster.explain_wait(job, driver.now) {
                 prop_assert!(wait.reason.starts_with("even with every GPU free") || wait.reason.contains(" may have "), "{} waits in\n{}", job.id, driver.describe());
             }
         }

@@ -8,7 +8,7 @@ use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
 use tightknit_scheduler::cluster::{
-    Command, Demand, Event, NodeName, Owner, Pods, Refusal, Room, Rooms, State,
+    AllocationSpec, Command, Event, NodeCapacity, NodeFilter, NodeName, Owner, Pods, Refusal, State,
 };
 use tightknit_scheduler::{GpuSet, NoFit, Require, Solver};
 
@@ -30,17 +30,17 @@ fn kubelets(names: &str) -> Driver {
     driver
 }
 
-fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<Rooms> {
+fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<NodeFilter> {
     Arc::new(
         rooms
             .iter()
-            .map(|&(node, now, ever)| (NodeName::new(node).unwrap(), Room::new(now, ever)))
+            .map(|&(node, now, ever)| (NodeName::new(node).unwrap(), NodeCapacity::new(now, ever)))
             .collect(),
     )
 }
 
 /// Its pods are `name0`, `name1` and so on.
-fn pods(name: &str, count: usize, gpus: usize, rooms: Arc<Rooms>) -> Demand {
+fn pods(name: &str, count: usize, gpus: usize, rooms: Arc<NodeFilter>) -> AllocationSpec {
     let (mut demand, mut pods) = (gang(count, gpus), Pods::default());
     pods.members = (0..count).map(|index| (format!("{name}{index}"), String::new())).collect();
     pods.rooms = rooms;
@@ -89,7 +89,7 @@ fn a_gang_keeps_to_its_rooms_and_to_its_place_in_line_when_they_change() {
         "there is room for 1 of 3 containers of 2 GPUs; 1 of 3 nodes fit a container: 1 has too little left of \
          what else the pods request, 1 is ruled out by the pods' selectors or tolerations, or not ready"
     );
-    driver.send(Command::SetRooms(id("first"), rooms(&[("a", 2, 2), ("c", 1, 1)]))).unwrap();
+    driver.send(Command::SetNodeFilter(id("first"), rooms(&[("a", 2, 2), ("c", 1, 1)]))).unwrap();
     assert_eq!(driver.place("first"), "a:0,1 a:2,3 c:0,1");
     let never = driver.allocate("never", pods("n", 2, 2, rooms(&[("a", 1, 1)])));
     assert!(matches!(never, Err(Refusal::NeverFits(_))));
@@ -176,7 +176,7 @@ proptest! {
                 }
                 (3, Some(target)) => {
                     given.insert(target.id.clone(), some.to_vec());
-                    driver.send(Command::SetRooms(target.id.clone(), rooms(some))).unwrap();
+                    driver.send(Command::SetNodeFilter(target.id.clone(), rooms(some))).unwrap();
                 }
                 (4 | 5, Some(target)) => driver.release(&target.id.to_string()),
                 (6, _) => driver.pass(1),

@@ -127,7 +127,11 @@ fn the_order_is_fair_share_then_priority_then_age() {
     }
     let order = ["b-urgent", "b-old", "b-young", "a-urgent"];
     assert_eq!(
-        order.map(|name| driver.cluster.wait_of(driver.get(name), driver.now).unwrap().position),
+        order.map(|name| driver
+            .cluster
+            .explain_wait(driver.get(name), driver.now)
+            .unwrap()
+            .position),
         [1, 2, 3, 4]
     );
     for (at, name) in order.into_iter().enumerate() {
@@ -356,7 +360,7 @@ fn a_higher_priority_inherits_what_preemption_has_cleared() {
 
 #[test]
 fn a_gang_has_the_notice_of_the_drains_that_stand() {
-    use tightknit_scheduler::cluster::Admission::{Draining, Open};
+    use tightknit_scheduler::cluster::NodeAdmission::{Draining, Open};
     let mut driver = Driver::with("m n", &pairs_on_two_sockets());
     driver.ask("gang", r#""gpus": 8, "containers": 2"#);
     for (node, admission, due_ms) in [

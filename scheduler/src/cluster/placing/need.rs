@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use crate::cluster::allocation::millis;
 use crate::cluster::node::{Model, Node};
-use crate::cluster::{Conditions, Demand, Level, NodeName, Owner, Room, Rooms};
+use crate::cluster::{
+    AllocationSpec, Conditions, Level, NodeCapacity, NodeFilter, NodeName, Owner,
+};
 use crate::solver::{Load, Packing};
 use crate::{GpuSet, NoFit, Policy, Request, Require};
 
@@ -20,14 +22,14 @@ pub(crate) struct Ask {
     pub mix_models: bool,
     pub node: Option<NodeName>,
     /// For pods: the only nodes that will do.
-    pub rooms: Option<Arc<Rooms>>,
+    pub rooms: Option<Arc<NodeFilter>>,
     /// While it holds out: the level that will do, and the cost.
     pub ideal: Option<(Level, u64)>,
 }
 
 impl Ask {
     /// What the demand cannot do without.
-    pub fn of(demand: &Demand) -> Self {
+    pub fn of(demand: &AllocationSpec) -> Self {
         Self {
             gpus: demand.gpus,
             containers: demand.containers,
@@ -122,7 +124,7 @@ pub(crate) struct Need {
     pub links: Option<Require>,
     pub conditions: Vec<Arc<Conditions>>,
     pub family: Option<Family>,
-    pub rooms: Option<Arc<Rooms>>,
+    pub rooms: Option<Arc<NodeFilter>>,
     /// Whether it holds this many containers, linked by NVLink or not. `None` asks how many it holds.
     pub together: Option<(usize, bool)>,
     pub ideal_cost: Option<u64>,
@@ -182,9 +184,9 @@ impl Need {
     }
 
     /// One owner for each GPU: pods land only on a kubelet's nodes, and all else only on the service's.
-    fn room_for_pods(&self, node: &Node) -> Result<Room, Lack> {
+    fn room_for_pods(&self, node: &Node) -> Result<NodeCapacity, Lack> {
         match (&self.rooms, node.owner) {
-            (None, Owner::Service) => Ok(Room::ANY),
+            (None, Owner::Service) => Ok(NodeCapacity::ANY),
             (None, Owner::Kubelet) => Err(Lack::Kubelet),
             (_, Owner::NodeManager) => Err(Lack::NodeManager),
             (Some(_), Owner::Service) => Err(Lack::Service),

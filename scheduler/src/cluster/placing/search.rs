@@ -184,7 +184,7 @@ impl Inventory {
                 floor_of: found.tier.filter(|_| is_floor).map(|tier| (tier, simulated)),
             }
         });
-        // Rooms are large, and soon replaced.
+        // NodeFilter are large, and soon replaced.
         if ask.rooms.is_some() {
             return ideal;
         }

@@ -11,14 +11,13 @@ use smallvec::SmallVec;
 use super::settings::{self, Amount, DEFAULT_QUEUE, MAX_DEPTH, Queues};
 use crate::cluster::names::listed;
 use crate::cluster::placing::count_down;
-use crate::cluster::{Allocation, Demand, Refusal, State};
+use crate::cluster::{Allocation, AllocationSpec, Refusal, State};
 
 pub(crate) type QueueId = usize;
 pub(crate) type User = Option<Arc<str>>;
 
 /// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct QueueStatus {
     /// Its name.
     pub name: Arc<str>,
@@ -187,17 +186,17 @@ impl Shares {
     }
 
     /// The queue of a demand, if it takes allocations.
-    pub fn find(&self, demand: &Demand) -> Option<QueueId> {
+    pub fn find(&self, demand: &AllocationSpec) -> Option<QueueId> {
         self.by_name.get(demand.queue_name()).copied().filter(|&id| self[id].status.is_leaf)
     }
 
     /// The queue of a live allocation. Only a damaged store has one without, and the checker says so.
-    pub fn id_of(&self, demand: &Demand) -> QueueId {
+    pub fn id_of(&self, demand: &AllocationSpec) -> QueueId {
         self.find(demand).unwrap_or(0)
     }
 
     /// The queue of a new demand.
-    pub fn resolve(&self, demand: &Demand) -> Result<QueueId, Refusal> {
+    pub fn resolve(&self, demand: &AllocationSpec) -> Result<QueueId, Refusal> {
         let given = demand.queue.as_deref().unwrap_or(DEFAULT_QUEUE);
         let is_its_path = |&id: &QueueId| {
             let mut path =
@@ -253,7 +252,7 @@ impl Shares {
         }
     }
 
-    pub fn count_promised(&mut self, demand: &Demand, sign: isize) {
+    pub fn count_promised(&mut self, demand: &AllocationSpec, sign: isize) {
         let (id, gpus) = (self.id_of(demand), sign * demand.total_gpus() as isize);
         self.along_path(id, |queue| add(&mut queue.promised, gpus));
         self.count_for_user(id, &demand.user, gpus);

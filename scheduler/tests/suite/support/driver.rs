@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_scheduler::cluster::{
-    Admission, Allocation, AllocationId, Cluster, Command, Conditions, Demand, Event, NodeName,
-    NodeSettings, Queues, Refusal, Report, State,
+    Allocation, AllocationId, AllocationSpec, Cluster, Command, Conditions, Event, NodeAdmission,
+    NodeName, NodeSettings, Queues, Refusal, Report, State,
 };
 use tightknit_topology::{Domains, Topology};
 
@@ -20,19 +20,19 @@ pub fn id(name: &str) -> AllocationId {
     name.to_owned().into()
 }
 
-pub fn demand(gpus: usize, change: impl FnOnce(&mut Demand)) -> Demand {
-    let mut demand = Demand::new(gpus);
+pub fn demand(gpus: usize, change: impl FnOnce(&mut AllocationSpec)) -> AllocationSpec {
+    let mut demand = AllocationSpec::new(gpus);
     change(&mut demand);
     demand
 }
 
-pub fn gang(containers: usize, gpus: usize) -> Demand {
+pub fn gang(containers: usize, gpus: usize) -> AllocationSpec {
     demand(gpus, |demand| demand.containers = containers)
 }
 
 /// A demand from its stored fields, as in `"gpus": 2, "wait": true`.
-pub fn asks(fields: &str) -> Demand {
-    let mut all = serde_json::to_value(Demand::new(1)).unwrap();
+pub fn asks(fields: &str) -> AllocationSpec {
+    let mut all = serde_json::to_value(AllocationSpec::new(1)).unwrap();
     let given: serde_json::Map<_, _> = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
     all.as_object_mut().unwrap().extend(given);
     serde_json::from_value(all).unwrap()
@@ -54,7 +54,7 @@ impl Driver {
 
     pub fn send(&mut self, command: Command) -> Result<(), Refusal> {
         let mut steps = 0;
-        self.cluster.handle(command, self.now, |event| {
+        self.cluster.handle(command, self.now, |_, event| {
             steps += 1;
             assert!(steps < 10_000, "serving does not come to rest: {event:?}");
             self.stored.push(event.clone());
@@ -74,7 +74,7 @@ impl Driver {
         self.send(Command::Configure(name, settings)).unwrap();
     }
 
-    pub fn admit(&mut self, name: &str, admission: Admission) {
+    pub fn admit(&mut self, name: &str, admission: NodeAdmission) {
         self.configure(name, |settings| settings.admission = admission);
     }
 
@@ -94,7 +94,7 @@ impl Driver {
         self.send(Command::SetDomains(Some(Arc::new(Domains::parse(text.as_bytes()).unwrap().0))))
     }
 
-    pub fn allocate(&mut self, name: &str, demand: Demand) -> Result<Allocation, Refusal> {
+    pub fn allocate(&mut self, name: &str, demand: AllocationSpec) -> Result<Allocation, Refusal> {
         self.send(Command::Allocate(id(name), demand))?;
         Ok(self.get(name).clone())
     }
@@ -129,7 +129,7 @@ impl Driver {
     }
 
     pub fn reason(&self, name: &str) -> String {
-        self.cluster.wait_of(self.get(name), self.now).unwrap().reason
+        self.cluster.explain_wait(self.get(name), self.now).unwrap().reason
     }
 
     /// The nodes and live allocations, a line each.
@@ -139,7 +139,12 @@ impl Driver {
         });
         let jobs = self.cluster.live_from(0).map(|job| {
             let demand = serde_json::to_string(&job.demand).unwrap();
-            format!("{} {} {demand} {:?}\n", job.id, job.state, self.cluster.wait_of(job, self.now))
+            format!(
+                "{} {} {demand} {:?}\n",
+                job.id,
+                job.state,
+                self.cluster.explain_wait(job, self.now)
+            )
         });
         nodes.chain(jobs).collect()
     }
@@ -157,11 +162,9 @@ impl Driver {
 
     pub fn restart(&mut self, downtime_seconds: u64) {
         self.cluster = Cluster::default();
-        for event in self
-            .stored
-            .iter()
-            .filter(|event| !matches!(event, Event::Lease(..) | Event::Plan(_) | Event::Heard(..)))
-        {
+        for event in self.stored.iter().filter(|event| {
+            !matches!(event, Event::Lease(..) | Event::Plan(_) | Event::Heartbeat(..))
+        }) {
             self.cluster.apply(event.clone());
         }
         self.now += Duration::from_secs(downtime_seconds);

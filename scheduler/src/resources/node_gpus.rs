@@ -1,0 +1,85 @@
+//! The GPUs of one node, by who has them or has a claim on them.
+
+use crate::GpuSet;
+
+/// Which GPUs a search for a placement may count on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Availability {
+    /// The free GPUs that are neither reserved nor nominated.
+    Unreserved,
+    /// The free GPUs that are not nominated, reserved or not.
+    IncludingReserved,
+    /// All GPUs in service on the nodes that take jobs. Nodes rank by how soon they are free.
+    Eventually,
+    /// All GPUs, on cordoned nodes too, as if nothing ran anywhere.
+    EmptyCluster,
+}
+
+impl Availability {
+    /// Whether only the GPUs that are free at this moment count.
+    pub fn is_immediate(self) -> bool {
+        matches!(self, Self::Unreserved | Self::IncludingReserved)
+    }
+}
+
+/// The GPUs of one node, by who has them or has a claim on them.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct NodeGpus {
+    /// Every GPU of the topology.
+    pub all: GpuSet,
+    /// The GPUs that the topology does not withhold, as it does those in MIG mode or lost.
+    pub usable: GpuSet,
+    /// The GPUs of allocations that are not yet released.
+    pub allocated: GpuSet,
+    /// The GPUs that an external owner of the node has given to its tenants.
+    pub with_tenant: GpuSet,
+    /// The GPUs of ended allocations that the agent has not yet reported idle.
+    pub held_back: GpuSet,
+    /// The GPUs with a process that belongs to no allocation.
+    pub busy: GpuSet,
+    /// The GPUs that the agent reports as faulty.
+    pub faulty: GpuSet,
+    /// The GPUs that preemption is clearing for pending allocations.
+    pub nominated: GpuSet,
+    /// The GPUs that are kept for the head of the pending queue.
+    pub reserved: GpuSet,
+}
+
+impl NodeGpus {
+    /// The GPUs of a node on which nothing runs.
+    pub fn new(all: GpuSet, usable: GpuSet) -> Self {
+        Self { all, usable, ..Self::default() }
+    }
+
+    /// The GPUs that are in use, or may still be.
+    pub fn in_use(&self) -> GpuSet {
+        self.allocated | self.held_back | self.with_tenant
+    }
+
+    /// The GPUs that the end of no allocation will free.
+    pub fn out_of_service(&self) -> GpuSet {
+        self.busy | self.faulty
+    }
+
+    /// The GPUs that a job could have, if no pending allocation had a claim on them.
+    pub fn free(&self) -> GpuSet {
+        self.usable - self.in_use() - self.out_of_service()
+    }
+
+    /// The free GPUs that are kept for a pending allocation.
+    pub fn free_but_claimed(&self) -> GpuSet {
+        self.free() & (self.reserved | self.nominated)
+    }
+
+    /// The GPUs that a search may count on. Withheld GPUs stay in: the solver never chooses
+    /// them, and names them as the reason when they are why a request does not fit.
+    pub fn available(&self, availability: Availability) -> GpuSet {
+        let in_service = self.all - self.out_of_service();
+        match availability {
+            Availability::Unreserved => in_service - self.in_use() - self.nominated - self.reserved,
+            Availability::IncludingReserved => in_service - self.in_use() - self.nominated,
+            Availability::Eventually => in_service,
+            Availability::EmptyCluster => self.all,
+        }
+    }
+}
