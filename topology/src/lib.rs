@@ -31,6 +31,7 @@ pub mod shared;
 mod smi;
 mod syntax;
 mod text;
+mod tolerant;
 mod weights;
 
 pub use device::{Fabric, Gpu, Nic, Withheld};

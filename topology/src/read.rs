@@ -2,7 +2,7 @@ use crate::document::Document;
 use crate::error::{Error, Warning};
 use crate::graph::Topology;
 use crate::syntax::{self, Scalar};
-use crate::{domains, nccl_xml, smi, text};
+use crate::{domains, nccl_xml, smi, text, tolerant};
 
 /// A topology, and what was doubtful in its source.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +33,17 @@ pub fn parse(input: &[u8]) -> Result<Reading, Error> {
             _ => error,
         }),
     }?;
+    Ok(Reading { topology, warnings })
+}
+
+/// Like [`parse`], but our own JSON may have unknown fields. For input from our own programs.
+pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
+    let text = text::decode(input)?;
+    let Ok(document) = tolerant::from_json::<Document<Scalar>>(text.as_bytes()) else {
+        return parse(input);
+    };
+    let mut warnings = Vec::new();
+    let topology = document.into_topology(&mut warnings)?;
     Ok(Reading { topology, warnings })
 }
 

@@ -38,4 +38,10 @@ pub use crate::domains::host_names;
 pub use crate::dump::aligned;
 pub use crate::error::excerpt;
 pub use crate::id_list::ids;
+pub use crate::read::parse_tolerant;
 pub use crate::text::plain_text;
+
+/// Reads JSON from our own programs and from the store, ignoring unknown fields.
+pub mod tolerant {
+    pub use crate::tolerant::{deserialize, from_json};
+}
