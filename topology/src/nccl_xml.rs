@@ -11,6 +11,7 @@ use crate::graph::{MAX_GPUS, Topology};
 use crate::id_list;
 use crate::link::MAX_NVLINKS;
 use crate::pci::{Address, NvLinks, Place};
+use crate::text::{NOT_UTF8, REPLACED_BYTE};
 
 const MAX_DEPTH: usize = 32;
 const MAX_ATTRIBUTES: usize = 64;
@@ -255,6 +256,10 @@ impl Attributes {
     fn of(element: &BytesStart) -> Result<Self, String> {
         let pairs = element.attributes().take(MAX_ATTRIBUTES + 1).map(|attribute| {
             let attribute = attribute.map_err(|error| error.to_string())?;
+            // A misread name would hide the attribute, and with `class` a whole GPU.
+            if attribute.key.as_ref().contains(REPLACED_BYTE) {
+                return Err(format!("the name of an attribute {NOT_UTF8}"));
+            }
             Ok((attribute.key.as_ref().to_owned(), attribute.value.trim().to_owned()))
         });
         match pairs.collect::<Result<Vec<_>, String>>()? {

@@ -2,7 +2,8 @@ use crate::document::Document;
 use crate::error::{Error, Warning};
 use crate::graph::Topology;
 use crate::syntax::{self, Scalar};
-use crate::{domains, nccl_xml, smi, text, tolerant};
+use crate::text::Text;
+use crate::{domains, nccl_xml, smi, tolerant};
 
 /// A topology, and what was doubtful in its source.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -17,15 +18,16 @@ pub struct Reading {
 /// Reads one node from the text of `nvidia-smi topo -m`, a P2P test's output, both together,
 /// NCCL's topology XML, or our own JSON or YAML. The format is detected.
 pub fn parse(input: &[u8]) -> Result<Reading, Error> {
-    let text = text::decode(input)?;
+    let decoded = Text::decode(input)?;
+    let text = decoded.as_str();
     let mut warnings = Vec::new();
-    let document = || syntax::from_document::<Document<Scalar>>(&text);
-    let topology = match syntax::has_field(&text, &["gpus", "links"]).then(document) {
+    let document = || syntax::from_document::<Document<Scalar>>(&decoded);
+    let topology = match syntax::has_field(text, &["gpus", "links"]).then(document) {
         Some(Ok(document)) => document.into_topology(&mut warnings),
         // A log or a comment can have `gpus: 8` in it, so the other formats get their turn.
-        Some(Err(error)) => foreign(&text, false, &mut warnings)
+        Some(Err(error)) => foreign(text, false, &mut warnings)
             .map_err(|other| if other == Error::NotANode { other } else { error }),
-        None => foreign(&text, true, &mut warnings).map_err(|error| match error {
+        None => foreign(text, true, &mut warnings).map_err(|error| match error {
             // Say which field is misspelt.
             Error::UnknownFormat if text.trim_start().starts_with('{') => {
                 document().err().unwrap_or(error)
@@ -38,10 +40,11 @@ pub fn parse(input: &[u8]) -> Result<Reading, Error> {
 
 /// Like [`parse`], but our own JSON may have unknown fields. For input from our own programs.
 pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
-    let text = text::decode(input)?;
-    let Ok(document) = tolerant::from_json::<Document<Scalar>>(text.as_bytes()) else {
+    let text = Text::decode(input)?;
+    let Ok(document) = tolerant::from_json::<Document<Scalar>>(text.as_str().as_bytes()) else {
         return parse(input);
     };
+    text.check_outside_comments()?;
     let mut warnings = Vec::new();
     let topology = document.into_topology(&mut warnings)?;
     Ok(Reading { topology, warnings })
@@ -83,7 +86,7 @@ impl Reading {
     ///
     /// The links that it changes get default weights, so apply any other profile afterwards.
     pub fn with_p2p_test(mut self, input: &[u8]) -> Result<Self, Error> {
-        let tests = smi::scan(&text::decode(input)?, &mut self.warnings)?.tests;
+        let tests = smi::scan(Text::decode(input)?.as_str(), &mut self.warnings)?.tests;
         if tests.is_empty() {
             let problem = "not found; pass the output of `nvidia-smi topo -p2p r` or of p2pBandwidthLatencyTest";
             return Err(Error::invalid("the P2P test", problem));

@@ -26,7 +26,7 @@ impl Located {
 
 /// Reads JSON or YAML, however it was saved.
 pub fn document<T: DeserializeOwned>(input: &[u8]) -> Result<T, Error> {
-    crate::syntax::from_document(&crate::text::decode(input)?)
+    crate::syntax::from_document(&crate::text::Text::decode(input)?)
 }
 
 /// The refusal of a value that is well formed but cannot be right.
@@ -39,7 +39,7 @@ pub use crate::dump::aligned;
 pub use crate::error::excerpt;
 pub use crate::id_list::ids;
 pub use crate::read::parse_tolerant;
-pub use crate::text::plain_text;
+pub use crate::text::{NOT_UTF8, REPLACED_BYTE, plain_text};
 
 /// Reads JSON from our own programs and from the store, ignoring unknown fields.
 pub mod tolerant {

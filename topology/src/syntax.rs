@@ -5,11 +5,14 @@ use std::fmt;
 use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
 
 use crate::error::Error;
+use crate::text::Text;
 
 const MAX_MESSAGE_CHARS: usize = 400;
 
 /// Reads JSON or YAML, also from inside a Markdown code fence.
-pub(crate) fn from_document<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+pub(crate) fn from_document<T: DeserializeOwned>(text: &Text) -> Result<T, Error> {
+    text.check_outside_comments()?;
+    let text = text.as_str();
     let inside = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
     // The fence's own line stays, empty, so that lines keep their numbers.
     let text = inside.and_then(|inside| Some(&inside[inside.find('\n')?..])).unwrap_or(text);

@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use crate::error::{Error, Warning, excerpt};
 use crate::link::{HADOOP_SAME_SOCKET, LinkType};
 use crate::syntax::{self, Scalar};
-use crate::text;
+use crate::text::Text;
 
 /// The highest weight. The sum over all pairs of 128 GPUs then stays exact in a JSON number.
 const MAX_WEIGHT: u32 = 1_000_000_000;
@@ -43,7 +43,7 @@ impl Weights {
     /// that names the built-in profile for the links it leaves out.
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
         let entries: Option<BTreeMap<String, Scalar>> =
-            syntax::from_document(&text::decode(input)?)?;
+            syntax::from_document(&Text::decode(input)?)?;
         let mut base = None;
         let mut site = BTreeMap::new();
         for (name, Scalar(value)) in entries.unwrap_or_default() {

@@ -68,6 +68,6 @@ impl Synthetic {
             self.seed,
             100.0 * self.load
         );
-        Jobs { jobs: (0..self.jobs).map(job).collect(), notes: vec![note] }
+        Jobs { jobs: (0..self.jobs).map(job).collect(), notes: vec![note], garbled_name: None }
     }
 }

@@ -7,6 +7,7 @@ use crate::dump;
 use crate::error::Error;
 use crate::shared::Located;
 use crate::syntax;
+use crate::text::Text;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,7 +31,7 @@ enum Lists {
     Many(Vec<String>),
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<Draft>, Error> {
+pub(super) fn read(text: &Text) -> Result<Vec<Draft>, Error> {
     syntax::from_document(text).map(drafts)
 }
 

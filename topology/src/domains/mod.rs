@@ -13,7 +13,8 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Warning};
-use crate::{syntax, text};
+use crate::syntax;
+use crate::text::Text;
 use hosts::Allowance;
 
 const MAX_DOMAINS: usize = 100_000;
@@ -78,10 +79,10 @@ pub(crate) fn is_domains(text: &str) -> bool {
 impl Domains {
     /// Reads Slurm's `topology.conf`, or our own YAML or JSON. The format is detected.
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
-        let text = text::decode(input)?;
+        let text = Text::decode(input)?;
         let mut warnings = Vec::new();
-        let drafts = if slurm::is_slurm(&text) {
-            slurm::read(&text, &mut warnings)
+        let drafts = if slurm::is_slurm(text.as_str()) {
+            slurm::read(text.as_str(), &mut warnings)
         } else {
             document::read(&text)
         }?;

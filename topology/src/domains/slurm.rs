@@ -2,6 +2,7 @@
 
 use super::{Draft, Level};
 use crate::error::{Error, Warning, excerpt};
+use crate::text::{NOT_UTF8, REPLACED_BYTE};
 
 pub(super) fn is_slurm(text: &str) -> bool {
     let keys = ["SwitchName", "BlockName", "RingName"];
@@ -47,6 +48,9 @@ struct File {
 
 impl File {
     fn take(&mut self, statement: &str, place: impl Fn() -> String) -> Result<(), String> {
+        if statement.contains(REPLACED_BYTE) {
+            return Err(format!("it {NOT_UTF8}"));
+        }
         let (mut name, mut nodes, mut switches, mut sizes, mut speed) =
             (None, None, None, None, None);
         let mut is_block = false;

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use crate::error::Error;
+use crate::text::REPLACED_BYTE;
 
 /// Several times what 128 GPUs and 256 NICs take.
 const MAX_ROW_BYTES: usize = 32 << 10;
@@ -41,9 +42,16 @@ pub(super) struct Word<'a> {
 pub(super) fn split(text: &str) -> Vec<Line<'_>> {
     let lines = text.lines().zip(1..).flat_map(|(line, number)| {
         // A matrix inside a quoted string has `\n` spelt out.
-        line.split("\\n").map(move |text| Line { number, text: without_escapes(text) })
+        line.split("\\n").map(move |text| Line { number, text: plain(text) })
     });
     lines.filter(Line::has_content).collect()
+}
+
+/// Removes escape codes, and makes a space of each byte that was not UTF-8. Cells are ASCII, so
+/// such a byte is in prose or between cells, as a code page's no-break space is.
+fn plain(line: &str) -> Cow<'_, str> {
+    let line = without_escapes(line);
+    if line.contains(REPLACED_BYTE) { line.replace(REPLACED_BYTE, " ").into() } else { line }
 }
 
 /// Removes colour and underline codes, whichever way their escape character was mangled.
@@ -95,7 +103,7 @@ pub(super) fn words(line: &str, comma_separated: bool) -> impl Iterator<Item = W
                         && line[..at].ends_with(is_digit)
                         && line[at + 1..].starts_with(is_digit)
                 }
-                '\u{2500}'..='\u{257F}' | '\u{FFFD}' => false,
+                '\u{2500}'..='\u{257F}' => false,
                 _ => !(c.is_whitespace() || c.is_control() || "|;:\"'`*+#[]<>(){}\\".contains(c)),
             };
             if inside_word {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::table::{Row, Table};
+use super::table::{Column, Row, Table};
 use super::{Job, Jobs, TraceError, sacct, values};
 use crate::cluster::names::counted;
 use crate::cluster::{Conditions, Demand};
@@ -20,12 +20,21 @@ pub(super) struct Reading {
     jobs: Vec<Job>,
     remarks: BTreeMap<&'static str, usize>,
     pub notes: Vec<String>,
+    garbled_name: Option<TraceError>,
 }
 
 impl Reading {
     /// `remark` has `{}` for the number of jobs.
     pub fn remark(&mut self, remark: &'static str) {
         *self.remarks.entry(remark).or_default() += 1;
+    }
+
+    /// Reads a user's or a queue's name, and remembers the first that was not UTF-8.
+    pub fn name(&mut self, row: &Row, column: Column) -> Option<Arc<str>> {
+        if self.garbled_name.is_none() {
+            self.garbled_name = row.check_encoding(column).err();
+        }
+        row.text(column).map(Into::into)
     }
 
     pub fn add(&mut self, job: Job) -> Result<(), String> {
@@ -60,7 +69,7 @@ impl Jobs {
             Some(_) => read_plain(&table, &mut reading),
             None => sacct::read(&table, &mut reading),
         }?;
-        let Reading { mut jobs, remarks, mut notes } = reading;
+        let Reading { mut jobs, remarks, mut notes, garbled_name } = reading;
         notes.splice(
             ..0,
             remarks.into_iter().map(|(remark, count)| remark.replace("{}", &counted(count, "job"))),
@@ -73,7 +82,7 @@ impl Jobs {
             notes.push("the times are read as seconds, but look like a spreadsheet's day numbers; if so, save them as dates".into());
         }
         jobs.iter_mut().for_each(|job| job.submit -= first);
-        let jobs = Self { jobs, notes };
+        let jobs = Self { jobs, notes, garbled_name };
         Ok(if jobs.are_timed() { jobs } else { jobs.into_filling() })
     }
 }
@@ -153,9 +162,9 @@ fn read_plain(table: &Table, reading: &mut Reading) -> Result<(), TraceError> {
             containers: row.get(containers, values::count)?.unwrap_or(1),
             max_run_seconds: run_limit(row.get(limit, values::duration)?),
             priority: row.get(priority, values::priority)?.unwrap_or(0),
-            queue: row.text(queue).map(Into::into),
-            user: row.text(user).map(Into::into),
-            needs: of_model(row.text(model)),
+            queue: reading.name(row, queue),
+            user: reading.name(row, user),
+            needs: of_model(row.get(model, values::text)?.as_deref()),
             ..Demand::new(asked.ceil() as usize)
         };
         reading.add(Job { submit, run, demand })

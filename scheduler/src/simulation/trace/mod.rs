@@ -71,6 +71,8 @@ impl Fleet {
 pub struct Jobs {
     pub(super) jobs: Vec<Job>,
     pub(super) notes: Vec<String>,
+    /// The refusal of the first user or queue name that was not UTF-8.
+    pub(super) garbled_name: Option<TraceError>,
 }
 
 #[derive(Debug, Clone)]
@@ -93,6 +95,15 @@ impl Jobs {
         &self.notes
     }
 
+    /// Refuses user and queue names that were not UTF-8, since two of them could look alike.
+    /// Those names count only in a simulation with queues.
+    pub fn check_names_for_queues(&self) -> Result<(), TraceError> {
+        match &self.garbled_name {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
     /// Whether they end. If not, they fill the cluster.
     pub fn are_timed(&self) -> bool {
         self.jobs.first().is_some_and(|job| job.run.is_some())
@@ -110,5 +121,26 @@ impl Jobs {
                 (Duration::from_secs(position as u64), None, None);
         }
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_byte_that_is_not_utf8_is_refused_only_where_it_counts() {
+        let in_a_job_name = Jobs::parse(b"name,gpus,user\ncaf\xE9,1,ann\n").unwrap();
+        assert_eq!(in_a_job_name.check_names_for_queues(), Ok(()));
+
+        let in_a_user = Jobs::parse(b"gpus,user\n1,ann\n2,Jos\xE9\n").unwrap();
+        assert_eq!(in_a_user.count(), 2);
+        assert_eq!(
+            in_a_user.check_names_for_queues().unwrap_err().to_string(),
+            "line 3: `user` has a byte that is not UTF-8; save the file as UTF-8"
+        );
+
+        let in_a_model = Jobs::parse(b"gpus,model\n1,Tesla\xAE\n").unwrap_err();
+        assert!(in_a_model.to_string().starts_with("line 2: `model` has a byte"), "{in_a_model}");
     }
 }

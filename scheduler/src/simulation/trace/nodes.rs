@@ -52,7 +52,8 @@ impl Fleet {
             } else if gpus > MAX_GPUS || fleet.nodes.len() + count > MAX_NODES || kinds.len() > MAX_MODELS {
                 return Err(format!("the limits are {MAX_GPUS} GPUs in a node, {MAX_NODES} nodes and {MAX_MODELS} kinds of node"));
             }
-            let (model, shape) = (row.text(model), row.text(shape));
+            let model = row.get(model, values::text)?;
+            let (model, shape) = (model.as_deref(), row.text(shape));
             let kind = (model.map(str::to_owned), shape.map(str::to_owned), gpus);
             if !kinds.contains_key(&kind) {
                 let (topology, shape) = machines.topology(model.or(shape).unwrap_or_default(), shape, gpus)?;

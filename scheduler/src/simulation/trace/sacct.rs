@@ -66,8 +66,8 @@ pub(super) fn read(table: &Table, reading: &mut Reading) -> Result<(), TraceErro
         let demand = Demand {
             containers,
             max_run_seconds: run_limit(row.get(known(limit), values::duration)?.or(minutes)),
-            user: row.text(user).map(Into::into),
-            queue: row.text(queue).map(Into::into),
+            user: reading.name(row, user),
+            queue: reading.name(row, queue),
             ..Demand::new(gpus.div_ceil(containers))
         };
         reading.add(Job { submit: row.need(submit, values::time)?, run: Some(run), demand })

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tightknit_topology::shared::{excerpt, plain_text};
+use tightknit_topology::shared::{NOT_UTF8, REPLACED_BYTE, excerpt, plain_text};
 
 use super::{MAX_TRACE_BYTES, TraceError};
 
@@ -29,6 +29,8 @@ enum Split {
 
 pub(super) struct Row<'a> {
     table: &'a Table,
+    /// Counted from 1.
+    line: usize,
     cells: Vec<&'a str>,
 }
 
@@ -141,7 +143,7 @@ impl Table {
                     cells.len()
                 ))
             } else {
-                read(&Row { table: self, cells })
+                read(&Row { table: self, line: self.header_line + line, cells })
             };
             outcome.map_err(|problem| TraceError { line: Some(self.header_line + line), problem })
         };
@@ -183,6 +185,7 @@ impl Row<'_> {
         column: Column,
         read: impl Fn(&str) -> Result<T, String>,
     ) -> Result<Option<T>, String> {
+        self.check_encoding(column).map_err(|error| error.problem)?;
         let read = |text| {
             read(text)
                 .map_err(|fix| format!("`{}` is `{}`; {fix}", self.name(column), excerpt(text)))
@@ -197,6 +200,15 @@ impl Row<'_> {
     ) -> Result<T, String> {
         self.get(column, read)?
             .ok_or_else(|| format!("`{}` is empty; fill it in or drop the row", self.name(column)))
+    }
+
+    /// Refuses a cell in which decoding replaced a byte, since two names could then look alike.
+    pub fn check_encoding(&self, column: Column) -> Result<(), TraceError> {
+        if self.text(column).is_some_and(|cell| cell.contains(REPLACED_BYTE)) {
+            let problem = format!("`{}` {NOT_UTF8}", self.name(column));
+            return Err(TraceError { line: Some(self.line), problem });
+        }
+        Ok(())
     }
 
     fn name(&self, column: Column) -> &str {

@@ -9,6 +9,10 @@ use jiff::tz::Offset;
 /// Over 30,000 years, so that milliseconds since 1970 are caught.
 const MAX_SECONDS: f64 = 1e12;
 
+pub(super) fn text(text: &str) -> Result<String, String> {
+    Ok(text.to_owned())
+}
+
 fn signed(text: &str) -> Result<f64, String> {
     let is_grouped = text.split_once(',').is_some_and(|(whole, rest)| {
         whole != "0" && rest.split([',', '.']).next().is_some_and(|group| group.len() == 3)
