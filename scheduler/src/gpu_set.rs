@@ -1,3 +1,5 @@
+//! A set of GPU indices on one node, held as a bit mask.
+
 use std::cmp::Reverse;
 use std::fmt;
 use std::ops::{BitAnd, BitOr, BitOrAssign, Sub, SubAssign};
@@ -21,9 +23,14 @@ impl GpuSet {
 
     /// The set of these indices; `None` if one is not below [`MAX_GPUS`].
     pub fn from_indices(indices: impl IntoIterator<Item = usize>) -> Option<Self> {
-        indices
-            .into_iter()
-            .try_fold(Self::EMPTY, |set, gpu| (gpu < MAX_GPUS).then(|| set.with(gpu)))
+        let mut set = Self::EMPTY;
+        for gpu in indices {
+            if gpu >= MAX_GPUS {
+                return None;
+            }
+            set.insert(gpu);
+        }
+        Some(set)
     }
 
     /// The number of GPUs.
@@ -41,7 +48,7 @@ impl GpuSet {
     /// Whether the set has this GPU.
     #[inline]
     pub fn contains(self, gpu: usize) -> bool {
-        gpu < MAX_GPUS && self.0 >> gpu & 1 == 1
+        gpu < MAX_GPUS && (self.0 >> gpu) & 1 == 1
     }
 
     /// The indices, lowest first.
@@ -51,9 +58,15 @@ impl GpuSet {
         std::iter::from_fn(move || rest.pop())
     }
 
+    /// The set of one GPU.
     #[inline]
     pub(crate) fn one(gpu: usize) -> Self {
         Self(1 << gpu)
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, gpu: usize) {
+        *self |= Self::one(gpu);
     }
 
     #[inline]
@@ -68,7 +81,7 @@ impl GpuSet {
 
     #[inline]
     pub(crate) fn lowest(self) -> Option<usize> {
-        (self.0 != 0).then(|| self.0.trailing_zeros() as usize)
+        if self.is_empty() { None } else { Some(self.0.trailing_zeros() as usize) }
     }
 
     /// Removes and returns the lowest index.
@@ -85,14 +98,33 @@ impl GpuSet {
     }
 
     #[inline]
-    pub(crate) fn filter(self, mut keep: impl FnMut(usize) -> bool) -> Self {
-        self.iter().filter(|&gpu| keep(gpu)).fold(Self::EMPTY, Self::with)
+    pub(crate) fn is_subset(self, other: Self) -> bool {
+        (self - other).is_empty()
     }
 
-    /// Every pair once.
+    /// The GPUs for which `keep` holds.
+    #[inline]
+    pub(crate) fn filter(self, mut keep: impl FnMut(usize) -> bool) -> Self {
+        let mut kept = Self::EMPTY;
+        for gpu in self.iter() {
+            if keep(gpu) {
+                kept.insert(gpu);
+            }
+        }
+        kept
+    }
+
+    /// The `count` lowest indices, or all if there are fewer.
+    pub(crate) fn take_lowest(self, count: usize) -> Self {
+        self.iter().take(count).fold(Self::EMPTY, Self::with)
+    }
+
+    /// Every pair once, the lower index first.
     #[inline]
     pub(crate) fn pairs(self) -> impl Iterator<Item = (usize, usize)> {
-        let (mut firsts, mut first, mut seconds) = (self, 0, Self::EMPTY);
+        let mut first = 0;
+        let mut firsts = self;
+        let mut seconds = Self::EMPTY;
         std::iter::from_fn(move || {
             if seconds.is_empty() {
                 first = firsts.pop()?;
@@ -102,7 +134,7 @@ impl GpuSet {
         })
     }
 
-    /// Sorts sets of one size as their index lists sort.
+    /// A key that sorts sets of one size as their index lists sort.
     #[inline]
     pub(crate) fn index_order(self) -> Reverse<u128> {
         Reverse(self.0.reverse_bits())
@@ -152,7 +184,8 @@ impl SubAssign for GpuSet {
 
 impl fmt::Display for GpuSet {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.iter().map(|gpu| gpu.to_string()).collect::<Vec<_>>().join(","))
+        let indices: Vec<String> = self.iter().map(|gpu| gpu.to_string()).collect();
+        f.pad(&indices.join(","))
     }
 }
 
@@ -169,22 +202,32 @@ impl fmt::Debug for GpuSet {
 )]
 pub struct ParseGpuSetError(String);
 
-/// Takes indices and ranges, parted by commas or spaces, also in the brackets of a JSON list.
+/// Takes indices and ranges, separated by commas or spaces, also in the brackets of a JSON list.
 impl FromStr for GpuSet {
     type Err = ParseGpuSetError;
 
     fn from_str(list: &str) -> Result<Self, Self::Err> {
-        let range = |item: &str| {
-            let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let (first, last): (usize, usize) = (first.parse().ok()?, last.parse().ok()?);
-            (first <= last && last < MAX_GPUS).then(|| Self::first(last + 1) - Self::first(first))
-        };
         let items = list.trim().trim_matches(['[', ']']).split([',', ' ', '\t', '\n']);
-        items.filter(|item| !item.is_empty()).try_fold(Self::EMPTY, |set, item| {
-            let error = || ParseGpuSetError(item.escape_debug().take(40).collect());
-            Ok(set | range(item).ok_or_else(error)?)
-        })
+        let mut set = Self::EMPTY;
+        for item in items.filter(|item| !item.is_empty()) {
+            let Some(range) = parse_range(item) else {
+                return Err(ParseGpuSetError(item.escape_debug().take(40).collect()));
+            };
+            set |= range;
+        }
+        Ok(set)
     }
+}
+
+/// Reads `3` or `4-7`.
+fn parse_range(item: &str) -> Option<GpuSet> {
+    let (first, last) = item.split_once('-').unwrap_or((item, item));
+    let first: usize = first.parse().ok()?;
+    let last: usize = last.parse().ok()?;
+    if first > last || last >= MAX_GPUS {
+        return None;
+    }
+    Some(GpuSet::first(last + 1) - GpuSet::first(first))
 }
 
 impl Serialize for GpuSet {

@@ -1,4 +1,6 @@
-/// Work left to a search, in steps. Counting steps, not time, keeps answers reproducible.
+//! The limit on a search's work. Counting steps, not time, keeps answers reproducible.
+
+/// The steps that a search has left.
 #[derive(Debug)]
 pub(super) struct Budget {
     steps_left: usize,
@@ -16,11 +18,9 @@ impl Budget {
         Self { steps_left: 10_000_000 }
     }
 
-    /// Takes the steps and says whether any are left.
     #[inline]
-    pub fn spend(&mut self, steps: usize) -> bool {
+    pub fn spend(&mut self, steps: usize) {
         self.steps_left = self.steps_left.saturating_sub(steps);
-        !self.is_spent()
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::budget::Budget;
-use super::goal::Goal;
+use super::problem::{Score, SearchProblem};
 use super::request::{PlaceError, Placement, Request};
 use super::{Criterion, Solver, nvlink};
 use crate::GpuSet;
@@ -38,51 +38,83 @@ impl Solver {
     /// Places a request and says why. This searches once more for each GPU of the set.
     pub fn explain(&self, request: &Request) -> Result<Explanation, PlaceError> {
         let placement = self.place(request)?;
-        let request = &Request { free: request.free & self.usable_gpus(), ..*request };
-        let alternative = |gpus| Alternative { gpus, cost: self.shape.cost(gpus) };
-        let lowest =
-            (request.free - request.include).iter().take(request.gpus - request.include.len());
-        let runner_up =
-            placement.optimal.then(|| self.runner_up(request, placement.gpus)).flatten();
-        let runner_up = runner_up.map(alternative);
-        let decided_by = runner_up.and_then(|other| {
-            if other.cost != placement.cost {
-                return Some(Criterion::Cost);
-            }
-            // With more ties than can be listed, the runner-up may be one that was passed over.
-            let (winner, criterion) = self.rank(request.free, vec![placement.gpus, other.gpus]);
-            (winner == placement.gpus).then_some(criterion)
-        });
+        let request = Request { free: request.free & self.usable_gpus(), ..*request };
+
+        let mut runner_up = None;
+        let mut decided_by = None;
+        if placement.optimal
+            && let Some(gpus) = self.runner_up(&request, placement.gpus)
+        {
+            let alternative = self.alternative(gpus);
+            runner_up = Some(alternative);
+            decided_by = self.deciding_criterion(request.free, &placement, alternative);
+        }
+
+        let missing = request.gpus - request.include.len();
+        let first_fit = request.include | (request.free - request.include).take_lowest(missing);
         Ok(Explanation {
             placement,
-            narrowest_nvlink_cut: nvlink::narrowest_cut(&self.shape, placement.gpus),
+            narrowest_nvlink_cut: nvlink::narrowest_cut(&self.node, placement.gpus),
             runner_up,
             decided_by,
-            first_fit: alternative(lowest.fold(request.include, GpuSet::with)),
+            first_fit: self.alternative(first_fit),
         })
     }
 
+    fn alternative(&self, gpus: GpuSet) -> Alternative {
+        Alternative { gpus, cost: self.node.cost(gpus) }
+    }
+
+    fn deciding_criterion(
+        &self,
+        free: GpuSet,
+        placement: &Placement,
+        runner_up: Alternative,
+    ) -> Option<Criterion> {
+        if runner_up.cost != placement.cost {
+            return Some(Criterion::Cost);
+        }
+        let winner = self.break_tie(free, vec![placement.gpus, runner_up.gpus]);
+        // With more ties than can be listed, the runner-up may be a set that was passed over.
+        if winner.gpus != placement.gpus {
+            return None;
+        }
+        Some(winner.decided_by)
+    }
+
+    /// The best set other than `winner`.
+    ///
     /// Any other set lacks some GPU of the winner. Searching without the first, then with the
     /// first but without the second, and so on, meets each other set exactly once.
     fn runner_up(&self, request: &Request, winner: GpuSet) -> Option<GpuSet> {
-        let (mut proof, mut tie_steps) = (Budget::for_proof(), Budget::for_ties());
+        let mut proof_budget = Budget::for_proof();
+        let mut tie_budget = Budget::for_ties();
         let mut narrowed = *request;
-        let mut best = Vec::new();
+        let mut best_score = Score::MAX;
+        // The tied sets of each search that reached the best score.
+        let mut best_ties = Vec::new();
         for gpu in (winner - request.include).iter() {
-            let goal = Goal::new(&self.shape, &narrowed, GpuSet::one(gpu));
-            if let Ok((goal, found)) =
-                goal.and_then(|goal| Ok((goal, self.find(&goal, &mut proof, &mut tie_steps)?)))
+            if let Ok(problem) = SearchProblem::new(&self.node, &narrowed, GpuSet::one(gpu))
+                && let Ok(best) = self.best_sets(&problem, &mut proof_budget, &mut tie_budget)
             {
-                best.push((goal.score_of(&self.shape, found.sets[0]), found.sets));
+                let score = problem.set_score(&self.node, best.sets[0]);
+                if score < best_score {
+                    best_score = score;
+                    best_ties.clear();
+                }
+                if score == best_score {
+                    best_ties.push(best.sets);
+                }
             }
-            if proof.is_spent() {
+            if proof_budget.is_spent() {
                 return None;
             }
-            narrowed.include = narrowed.include.with(gpu);
+            narrowed.include.insert(gpu);
         }
-        let least = best.iter().map(|&(score, _)| score).min()?;
-        best.retain(|&(score, _)| score == least);
-        let finalists = best.into_iter().map(|(_, sets)| self.rank(request.free, sets).0).collect();
-        Some(self.rank(request.free, finalists).0)
+        if best_ties.is_empty() {
+            return None;
+        }
+        let finalists = best_ties.into_iter().map(|sets| self.break_tie(request.free, sets).gpus);
+        Some(self.break_tie(request.free, finalists.collect()).gpus)
     }
 }

@@ -1,23 +1,25 @@
-//! What a node's own plugin will give a pod, and how that node compares with others.
+//! Predicts what a node's own device plugin will give a pod.
 
-use super::{Load, NoFit, PlaceError, Request, Require, Solver};
+use super::fragmentation::Fragmentation;
+use super::{JointRequest, NoFit, PlaceError, Request, Require, Solver};
 use crate::GpuSet;
 
 /// The GPUs that a node would give some containers.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Forecast {
-    /// Those of all containers.
+    /// The GPUs of all the containers.
     pub gpus: GpuSet,
     /// The sum of the costs of the containers' sets.
     pub cost: u64,
-    /// Among nodes of equal cost, the lowest leaves the best room for later jobs.
-    pub room_rank: u32,
+    /// Among nodes of equal cost, the lowest leaves the best sets for later jobs.
+    pub fragmentation: Fragmentation,
+    #[doc(hidden)]
+    pub room_rank: Fragmentation, // TEMPORARY-ALIAS
 }
 
 impl Solver {
-    /// Gives each container in turn its cheapest set, as a plugin does that is told only their sizes.
-    /// So `require` does not steer the choice, and can only refuse it.
+    /// Gives each container in turn its cheapest set, as a plugin does that is told only their
+    /// sizes. So `require` does not steer the choice, and can only refuse it.
     #[doc(hidden)]
     pub fn forecast(
         &self,
@@ -26,32 +28,39 @@ impl Solver {
         require: Option<Require>,
     ) -> Result<Forecast, NoFit> {
         let free = free & self.usable_gpus();
-        let wanted = sizes.iter().fold(0, |sum: usize, &size| sum.saturating_add(size));
+        let wanted = sizes.iter().copied().fold(0, usize::saturating_add);
         if wanted > free.len() {
             return Err(NoFit::TooFewFree { gpus: wanted, free: free.len() });
         }
-        let (mut gpus, mut cost, mut damage) = (GpuSet::EMPTY, 0, 0u16);
+
+        let mut gpus = GpuSet::EMPTY;
+        let mut cost = 0;
+        let mut ideal_gpus_lost = 0u16;
         for &size in sizes.iter().filter(|&&size| size > 0) {
             let each = Request::new(size, free - gpus);
-            let packing = self.pack(&Load { each, containers: 1, linked: false })?;
-            let unmet_among = |free| match self.place(&Request { require, free, ..each }) {
-                Err(PlaceError::NoFit(unmet)) => Some(unmet),
-                _ => None,
-            };
-            if require.is_some() && unmet_among(packing.gpus).is_some() {
-                return Err(
-                    unmet_among(each.free).unwrap_or(NoFit::CheapestMisses { gpus: packing.gpus })
-                );
+            let cheapest =
+                self.place_joint(&JointRequest { each, containers: 1, linked: false })?;
+            if require.is_some() {
+                self.check_requirement(&Request { require, ..each }, cheapest.gpus)?;
             }
-            (gpus, cost, damage) =
-                (gpus | packing.gpus, cost + packing.cost, damage.saturating_add(packing.damage));
+            gpus |= cheapest.gpus;
+            cost += cheapest.cost;
+            ideal_gpus_lost = ideal_gpus_lost.saturating_add(cheapest.ideal_gpus_lost);
         }
-        Ok(Forecast { gpus, cost, room_rank: self.room_rank(gpus, damage, free) })
+        let fragmentation = Fragmentation::new(self, free, gpus, ideal_gpus_lost);
+        Ok(Forecast { gpus, cost, fragmentation, room_rank: fragmentation })
     }
 
-    /// A node in use goes before a whole one; then the one where fewer ideal sets are broken; then the fuller.
-    pub(crate) fn room_rank(&self, taken: GpuSet, damage: u16, free: GpuSet) -> u32 {
-        let breaks_whole = free == self.usable_gpus() && taken != free;
-        u32::from(breaks_whole) << 24 | u32::from(damage) << 8 | free.len() as u32
+    /// Checks that the `cheapest` set meets the request's requirement. If it does not, the refusal
+    /// says whether any set of the free GPUs would.
+    fn check_requirement(&self, request: &Request, cheapest: GpuSet) -> Result<(), NoFit> {
+        let within_cheapest = self.place(&Request { free: cheapest, ..*request });
+        if !matches!(within_cheapest, Err(PlaceError::NoFit(_))) {
+            return Ok(());
+        }
+        match self.place(request) {
+            Err(PlaceError::NoFit(no_set_would)) => Err(no_set_would),
+            _ => Err(NoFit::CheapestMisses { gpus: cheapest }),
+        }
     }
 }

@@ -4,24 +4,24 @@ use std::cmp::{Ordering, Reverse};
 use std::sync::OnceLock;
 
 use serde::Serialize;
-use tightknit_topology::MAX_GPUS;
 
-use super::Solver;
 use super::budget::Budget;
-use super::goal::{Goal, Score};
-use super::nvlink;
-use super::search::{Ask, Cell, Search};
-use super::shape::Shape;
+use super::problem::{Score, SearchProblem};
+use super::table::{Solution, SolutionTable, Subproblem};
+use super::{Solver, nvlink, search};
 use crate::GpuSet;
 
 /// The sizes that the look-ahead expects of later jobs.
 pub(super) const LATER_SIZES: [usize; 3] = [2, 4, 8];
 
-type ForLaterSizes<T> = [T; LATER_SIZES.len()];
-/// What each later size costs at best on an empty node.
-type IdealCosts = ForLaterSizes<Score>;
-/// By the largest size that is asked for. A nearly full node needs only the small ones, which are quickly found.
-pub(super) type KnownIdeals = ForLaterSizes<OnceLock<Option<IdealCosts>>>;
+type PerLaterSize<T> = [T; LATER_SIZES.len()];
+
+/// What each later size costs at best on an empty node. A set of that cost is *ideal*.
+type IdealCosts = PerLaterSize<Score>;
+
+/// The ideal costs up to each later size; `None` where the budget ran out. They are kept apart
+/// because a nearly full node needs only the small sizes, which are quickly found.
+pub(super) type IdealCostCache = PerLaterSize<OnceLock<Option<IdealCosts>>>;
 
 /// The grounds on which one set beats another, in the order in which they are tried.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -40,123 +40,159 @@ pub enum Criterion {
     Index,
 }
 
+pub(super) struct Winner {
+    pub gpus: GpuSet,
+    pub decided_by: Criterion,
+}
+
+/// What a set leaves for later jobs. The lowest is the best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Leftover {
+    /// How many ideal sets remain of each later size, the largest size first.
+    ideal_sets: Reverse<PerLaterSize<u64>>,
+    /// The cost of the cheapest remaining set of each later size, the smallest size first.
+    cheapest: PerLaterSize<Score>,
+}
+
+impl Leftover {
+    fn new(best: &PerLaterSize<Solution>, ideal_costs: &IdealCosts) -> Self {
+        let mut ideal_sets = [0; LATER_SIZES.len()];
+        for (index, solution) in best.iter().enumerate() {
+            if solution.score == ideal_costs[index] {
+                ideal_sets[index] = solution.set_count;
+            }
+        }
+        ideal_sets.reverse();
+        Self { ideal_sets: Reverse(ideal_sets), cheapest: best.map(|solution| solution.score) }
+    }
+}
+
 impl Solver {
-    /// The best of `sets`, which have equal costs, and what decided.
-    pub(super) fn rank(&self, free: GpuSet, mut sets: Vec<GpuSet>) -> (GpuSet, Criterion) {
-        let shape = &self.shape;
-        let decided_by = if sets.len() == 1 {
-            Criterion::Cost
-        } else if narrow(&mut sets, |set| Reverse(nvlink::narrowest_cut(shape, set))) {
-            Criterion::NvlinkCut
-        } else if self.narrow_by_later_jobs(free, &mut sets)
-            || narrow(&mut sets, |set| shape.cost(free - set))
-        {
-            Criterion::LookAhead
-        } else if narrow(&mut sets, |set| distance(shape, set)) {
-            Criterion::Nearness
-        } else {
-            narrow(&mut sets, GpuSet::index_order);
-            Criterion::Index
-        };
-        (sets[0], decided_by)
+    /// The best of `sets`, which have equal costs and are subsets of `free`.
+    pub(super) fn break_tie(&self, free: GpuSet, mut sets: Vec<GpuSet>) -> Winner {
+        let decided_by = self.keep_winner(free, &mut sets);
+        Winner { gpus: sets[0], decided_by }
     }
 
-    /// Prefers to leave the most sets that are as good as an empty node's, the largest size first,
-    /// and then the cheapest set of each size, the smallest first.
-    fn narrow_by_later_jobs(&self, free: GpuSet, sets: &mut Vec<GpuSet>) -> bool {
-        let left = free.len() - sets[0].len();
-        if left <= LATER_SIZES[0] {
-            // At most one set remains, and its cost is compared next.
-            return false;
+    /// Applies one criterion after another until one set is left, and returns the last applied.
+    fn keep_winner(&self, free: GpuSet, sets: &mut Vec<GpuSet>) -> Criterion {
+        let node = &self.node;
+        if sets.len() == 1 {
+            return Criterion::Cost;
         }
-        if left < LATER_SIZES[1] {
-            return self.narrow_by_later_pairs(free, sets);
+
+        keep_least(sets, |set| Reverse(nvlink::narrowest_cut(node, set)));
+        if sets.len() == 1 {
+            return Criterion::NvlinkCut;
         }
-        let largest = LATER_SIZES.iter().rposition(|&size| size <= left).unwrap_or(0);
-        let Some(ideal) = self.ideal[largest].get_or_init(|| self.ideal_costs(left)) else {
-            return false;
-        };
+
+        self.keep_best_for_later_jobs(free, sets);
+        if sets.len() > 1 {
+            keep_least(sets, |set| node.cost(free - set));
+        }
+        if sets.len() == 1 {
+            return Criterion::LookAhead;
+        }
+
+        keep_least(sets, |set| node.host_distance(set));
+        if sets.len() == 1 {
+            return Criterion::Nearness;
+        }
+
+        keep_least(sets, GpuSet::index_order);
+        Criterion::Index
+    }
+
+    /// Keeps the sets with the best [`Leftover`], or all of them if the budget runs out.
+    fn keep_best_for_later_jobs(&self, free: GpuSet, sets: &mut Vec<GpuSet>) {
+        let gpus_left = free.len() - sets[0].len();
+        if gpus_left <= LATER_SIZES[0] {
+            // At most one later set remains, and the next criterion compares its cost.
+            return;
+        }
+        if gpus_left < LATER_SIZES[1] {
+            self.keep_best_for_later_pairs(free, sets);
+            return;
+        }
+        let largest = LATER_SIZES.iter().rposition(|&size| size <= gpus_left).unwrap_or(0);
+        let largest_size = LATER_SIZES[largest];
+        let ideal_costs =
+            self.ideal_costs[largest].get_or_init(|| self.find_ideal_costs(largest_size));
+        let Some(ideal_costs) = ideal_costs else { return };
+
         let mut budget = Budget::for_ties();
-        let mut search = self.later_search(left);
-        let before = sets.clone();
-        narrow(sets, |set| {
-            let best = best_later_sets(&mut search, free - set, &mut budget);
-            let mut ideal_sets: ForLaterSizes<u64> =
-                std::array::from_fn(
-                    |at| if best[at].score == ideal[at] { best[at].ways } else { 0 },
-                );
-            ideal_sets.reverse();
-            (Reverse(ideal_sets), best.map(|cell| cell.score))
+        let mut table = self.look_ahead_table(largest_size);
+        let all_sets = sets.clone();
+        keep_least(sets, |set| {
+            let best = best_later_sets(&mut table, free - set, &mut budget);
+            Leftover::new(&best, ideal_costs)
         });
         if budget.is_spent() {
-            *sets = before;
+            *sets = all_sets;
         }
-        sets.len() == 1
     }
 
-    /// The same where only a pair fits what is left, which needs no search.
-    fn narrow_by_later_pairs(&self, free: GpuSet, sets: &mut Vec<GpuSet>) -> bool {
-        let weights = |set: GpuSet| set.pairs().map(|(a, b)| self.shape.edge(a, b).weight);
-        let ideal = weights(self.usable_gpus()).min();
-        narrow(sets, |set| {
-            let ideal_pairs = weights(free - set).filter(|&weight| Some(weight) == ideal).count();
-            (Reverse(ideal_pairs), weights(free - set).min())
-        })
+    /// The look-ahead where only a pair fits in what is left, which needs no search.
+    fn keep_best_for_later_pairs(&self, free: GpuSet, sets: &mut Vec<GpuSet>) {
+        let node = &self.node;
+        let ideal_weight = node.weights(self.usable_gpus()).min();
+        keep_least(sets, |set| {
+            let left = free - set;
+            let ideal_pairs = node.weights(left).filter(|&weight| Some(weight) == ideal_weight);
+            (Reverse(ideal_pairs.count()), node.weights(left).min())
+        });
     }
 
-    fn ideal_costs(&self, left: usize) -> Option<IdealCosts> {
+    fn find_ideal_costs(&self, largest_size: usize) -> Option<IdealCosts> {
         let mut budget = Budget::for_ties();
-        let best = best_later_sets(&mut self.later_search(left), self.usable_gpus(), &mut budget);
-        (!budget.is_spent()).then(|| best.map(|cell| cell.score))
+        let mut table = self.look_ahead_table(largest_size);
+        let best = best_later_sets(&mut table, self.usable_gpus(), &mut budget);
+        if budget.is_spent() {
+            return None;
+        }
+        Some(best.map(|solution| solution.score))
     }
 
-    fn later_search(&self, left: usize) -> Search<'_> {
-        let largest = LATER_SIZES.into_iter().rfind(|&size| size <= left).unwrap_or(0);
-        let mut search =
-            Search::new(&self.shape, self.tree(), Goal::cheapest(largest, GpuSet::EMPTY));
-        search.counts_ways = true;
-        search
+    /// A table that [`best_later_sets`] can use again and again.
+    fn look_ahead_table(&self, largest_size: usize) -> SolutionTable<'_> {
+        let problem = SearchProblem::cheapest(largest_size, GpuSet::EMPTY);
+        let mut table = SolutionTable::new(&self.node, self.tree(), problem);
+        table.counts_sets = true;
+        table
     }
 }
 
-fn best_later_sets(search: &mut Search, free: GpuSet, budget: &mut Budget) -> ForLaterSizes<Cell> {
+/// The cheapest sets of each later size among the `free` GPUs.
+fn best_later_sets(
+    table: &mut SolutionTable,
+    free: GpuSet,
+    budget: &mut Budget,
+) -> PerLaterSize<Solution> {
     if budget.is_spent() {
-        return [Cell::NONE; LATER_SIZES.len()];
+        return [Solution::NONE; LATER_SIZES.len()];
     }
-    search.goal = Goal::cheapest(search.goal.size, free);
-    search.fill(LATER_SIZES[0], budget);
-    LATER_SIZES
-        .map(|size| search.answer(Ask { group: search.tree.root(), size, spanning: false }, budget))
+    table.problem = SearchProblem::cheapest(table.problem.size, free);
+    search::fill(table, LATER_SIZES[0], budget);
+    let root = table.tree.root();
+    LATER_SIZES.map(|size| search::solve(table, Subproblem::any(root, size), budget))
 }
 
-/// The pairs that span NUMA nodes, then the total distance to NICs.
-pub(super) fn distance(shape: &Shape, set: GpuSet) -> (usize, usize) {
-    let mut on_node = [0u8; MAX_GPUS];
-    let (mut spanning_pairs, mut to_nics) = (0, 0);
-    for (earlier, gpu) in set.iter().enumerate() {
-        let seat = shape.seat(gpu);
-        let neighbours = &mut on_node[usize::from(seat.numa)];
-        spanning_pairs += earlier - usize::from(*neighbours);
-        *neighbours += 1;
-        to_nics += usize::from(seat.nic_distance);
-    }
-    (spanning_pairs, to_nics)
-}
-
-/// Keeps the sets with the least key, and says whether only one is left.
-fn narrow<K: Ord>(sets: &mut Vec<GpuSet>, mut key: impl FnMut(GpuSet) -> K) -> bool {
-    let mut least = key(sets[0]);
+/// Keeps the sets with the least key.
+fn keep_least<K: Ord>(sets: &mut Vec<GpuSet>, mut key_of: impl FnMut(GpuSet) -> K) {
+    let mut least = key_of(sets[0]);
     let mut kept = 1;
-    for at in 1..sets.len() {
-        let own = key(sets[at]);
-        match own.cmp(&least) {
-            Ordering::Less => (least, kept) = (own, 0),
+    for index in 1..sets.len() {
+        let key = key_of(sets[index]);
+        match key.cmp(&least) {
+            Ordering::Less => {
+                least = key;
+                kept = 0;
+            }
             Ordering::Equal => {}
             Ordering::Greater => continue,
         }
-        sets[kept] = sets[at];
+        sets[kept] = sets[index];
         kept += 1;
     }
     sets.truncate(kept);
-    kept == 1
 }

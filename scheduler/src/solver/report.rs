@@ -30,9 +30,9 @@ struct PairReport {
 }
 
 impl PlaceReport {
-    /// Of an explanation that the solver of `topology` gave.
-    pub fn new(topology: &Topology, why: &Explanation) -> Self {
-        let placement = why.placement;
+    /// Reports an explanation that the solver of `topology` gave.
+    pub fn new(topology: &Topology, explanation: &Explanation) -> Self {
+        let placement = explanation.placement;
         let pair = |(a, b, link): (usize, usize, Link)| PairReport {
             gpus: [a, b],
             link: link.to_string(),
@@ -46,10 +46,10 @@ impl PlaceReport {
             upper_bound: placement.upper_bound,
             simulated: topology.is_simulated(),
             links: links_inside(topology, placement.gpus).map(pair).collect(),
-            narrowest_nvlink_cut: why.narrowest_nvlink_cut,
-            runner_up: why.runner_up,
-            decided_by: why.decided_by,
-            first_fit: why.first_fit,
+            narrowest_nvlink_cut: explanation.narrowest_nvlink_cut,
+            runner_up: explanation.runner_up,
+            decided_by: explanation.decided_by,
+            first_fit: explanation.first_fit,
         }
     }
 }

@@ -1,3 +1,5 @@
+//! The solver's public question and answers.
+
 use serde::{Deserialize, Serialize};
 
 use crate::GpuSet;
@@ -47,18 +49,22 @@ impl Request {
         Self { gpus, free, include: GpuSet::EMPTY, policy: Policy::Pack, require: None }
     }
 
+    /// Checks that the request makes sense on a node with the `existing` GPUs.
     pub(super) fn check(&self, existing: GpuSet) -> Result<(), BadRequest> {
         if self.gpus == 0 {
-            Err(BadRequest::ZeroGpus)
-        } else if let Some(gpu) = ((self.free | self.include) - existing).lowest() {
-            Err(BadRequest::NoSuchGpu { gpu, count: existing.len() })
-        } else if let Some(gpu) = (self.include - self.free).lowest() {
-            Err(BadRequest::IncludedGpuNotFree { gpu })
-        } else if self.include.len() > self.gpus {
-            Err(BadRequest::TooManyIncluded { included: self.include.len(), gpus: self.gpus })
-        } else {
-            Ok(())
+            return Err(BadRequest::ZeroGpus);
         }
+        if let Some(gpu) = ((self.free | self.include) - existing).lowest() {
+            return Err(BadRequest::NoSuchGpu { gpu, count: existing.len() });
+        }
+        if let Some(gpu) = (self.include - self.free).lowest() {
+            return Err(BadRequest::IncludedGpuNotFree { gpu });
+        }
+        let included = self.include.len();
+        if included > self.gpus {
+            return Err(BadRequest::TooManyIncluded { included, gpus: self.gpus });
+        }
+        Ok(())
     }
 }
 
@@ -119,10 +125,16 @@ pub enum NoFit {
     #[error("the set would need one of GPUs {withheld}, which are withheld (in MIG mode or lost)")]
     #[non_exhaustive]
     Withheld { withheld: GpuSet },
-    #[error("no {gpus} of the {free} free GPUs{} are connected over NVLink", with_included(*.included))]
+    #[error(
+        "no {gpus} of the {free} free GPUs{} are connected over NVLink",
+        with_included(*.included)
+    )]
     #[non_exhaustive]
     NoNvlinkSet { gpus: usize, free: usize, included: usize },
-    #[error("no {gpus} of the {free} free GPUs{} avoid a link across sockets", with_included(*.included))]
+    #[error(
+        "no {gpus} of the {free} free GPUs{} avoid a link across sockets",
+        with_included(*.included)
+    )]
     #[non_exhaustive]
     NoSocketSet { gpus: usize, free: usize, included: usize },
     #[error(
