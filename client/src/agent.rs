@@ -6,25 +6,27 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Container, Launch, Owner};
 
-/// The body of `PUT /v1/nodes/{name}/report`.
+/// The state of a node as its agent sees it: the body of `PUT /v1/nodes/{name}/report`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Report {
-    /// Differs each time that the agent starts.
+    /// Identifies the agent's process. It differs each time that the agent starts.
     pub instance: String,
-    /// If it starts ranks: the address at which other nodes reach them.
+    /// The address at which other nodes reach this node's ranks. Only an agent that starts ranks
+    /// sets it.
     pub launch_address: Option<String>,
     /// The GPUs that must not be handed out.
     pub faults: Vec<Fault>,
     /// The GPUs that have a process.
     pub busy: Vec<usize>,
-    /// The `endings` of the latest work that it had before it looked.
+    /// The `endings` of the latest work that the agent had received before it checked the GPUs. The
+    /// report frees no GPU of an allocation that ended later.
     pub endings: u64,
     /// Who hands out the node's GPUs.
     pub owner: Owner,
-    /// If that is not the service: the GPUs that it has handed out, by the name of their holder.
+    /// The GPUs of each pod or YARN container, by its name. Empty if the service owns the node.
     pub tenants: BTreeMap<String, Vec<usize>>,
 }
 
@@ -33,9 +35,9 @@ pub struct Report {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Fault {
-    /// Its index.
+    /// The GPU's index.
     pub gpu: usize,
-    /// What is wrong with it.
+    /// What is wrong with the GPU.
     pub reason: String,
 }
 
@@ -46,16 +48,16 @@ impl Fault {
     }
 }
 
-/// The reply to `GET /v1/nodes/{name}/work`.
+/// What a node's agent should run: the reply to `GET /v1/nodes/{name}/work`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Work {
-    /// Changes when the rest does. Pass it as `after` to wait for that.
+    /// Changes whenever the other fields do. Pass it as `after` to wait for a change.
     pub revision: String,
     /// How many allocations have ended on the node.
     pub endings: u64,
-    /// The jobs that should be there. Any other that the agent started must stop.
+    /// The tasks that should be on the node. The agent must stop any other that it started.
     pub tasks: Vec<Task>,
 }
 
@@ -66,15 +68,16 @@ pub struct Work {
 pub struct Task {
     /// The allocation's id.
     pub allocation: String,
-    /// Whose it is, if a token of theirs launched it.
+    /// The name of the token that launched the command, if the service has tokens.
     pub owner: Option<String>,
-    /// The agent that is to start it. A later one must not start it again.
+    /// The `instance` of the agent that should start the task. An agent that has restarted must not
+    /// start the task again.
     pub instance: String,
-    /// Whether it should stop.
+    /// Whether the task should stop.
     pub stop: bool,
     /// What to run.
     pub launch: Launch,
-    /// The node's containers.
+    /// The allocation's containers on this node.
     pub containers: Vec<Container>,
     /// The address of the node of rank 0.
     pub first_address: String,

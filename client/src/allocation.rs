@@ -1,3 +1,5 @@
+//! Requests for GPUs, and the allocations that result.
+
 use std::collections::BTreeMap;
 use std::fmt;
 
@@ -17,7 +19,7 @@ pub struct AllocationRequest {
     /// How many containers; 1 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub containers: Option<usize>,
-    /// The one node that will do; any if left out.
+    /// The only node that may be used; any node if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// The queue; `default` if left out.
@@ -26,33 +28,34 @@ pub struct AllocationRequest {
     /// Within a queue, a higher priority is served first; 0 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub priority: Option<i32>,
-    /// Whose it is, for a queue's limit on each user.
+    /// The user that the allocation counts against, for a queue's per-user limit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// Conditions without which it does not fit.
+    /// Conditions that a placement must meet.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<crate::conditions::Condition>))]
     pub require: Option<Conditions>,
-    /// Conditions that it gets if they can be had.
+    /// Conditions that a placement should meet if possible.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[cfg_attr(feature = "openapi", schema(value_type = Option<crate::conditions::Condition>))]
     pub prefer: Option<Conditions>,
-    /// Whether a gang may have GPUs of several models; not if left out.
+    /// Whether a gang may have GPUs of several models; false if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mix_models: Option<bool>,
-    /// Pack if left out.
+    /// Whether to take the cheapest or the costliest set of GPUs; `pack` if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
     /// How long the lease lasts without renewal; until released if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u32>,
-    /// Whether to wait in line when nothing fits now.
+    /// Whether to wait in the queue when nothing fits now.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wait: Option<bool>,
-    /// How long it waits for an ideal set before it takes the best there is.
+    /// How long to wait for an ideal set of GPUs before taking the best set that is free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_out_seconds: Option<u32>,
-    /// How long after its grant it expires, however it is renewed. This lets it backfill.
+    /// The allocation expires this long after its grant, even if it is renewed. A request with this
+    /// limit can be backfilled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_run_seconds: Option<u32>,
 }
@@ -79,7 +82,7 @@ impl AllocationRequest {
     }
 }
 
-/// Which end of the cost scale a job wants.
+/// Whether a request wants the cheapest or the costliest set of GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
@@ -93,7 +96,7 @@ pub enum Policy {
     Spread,
 }
 
-/// Where an allocation is in its life.
+/// The state of an allocation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
@@ -103,9 +106,9 @@ pub enum State {
     Queued,
     /// Holding its GPUs.
     Granted,
-    /// Its lease or its time ran out. It keeps its GPUs until it is released.
+    /// The lease or the run time ran out. The allocation keeps its GPUs until it is released.
     Expired,
-    /// Its notice ran out. It too keeps its GPUs until it is released.
+    /// The notice period ran out. The allocation keeps its GPUs until it is released.
     Preempted,
     /// Ended.
     Released,
@@ -120,66 +123,67 @@ pub enum State {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Allocation {
-    /// Its id, which is safe in a URL.
+    /// The allocation's id, which is safe in a URL.
     pub id: String,
-    /// Where it is in its life.
+    /// The allocation's state.
     pub state: State,
-    /// Changes with its state, notice or faults. Pass it as `after` to wait for that.
+    /// Changes with the state, the notice or the faults. Pass it as `after` to wait for a change.
     #[serde(default)]
     pub revision: String,
-    /// Its queue.
+    /// The allocation's queue.
     #[serde(default)]
     pub queue: String,
-    /// Whose it is.
+    /// The user that the allocation counts against.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
-    /// Its priority.
+    /// The priority within the queue.
     #[serde(default)]
     pub priority: i32,
-    /// The GPUs that it asks for, in all its containers.
+    /// The number of GPUs requested, over all containers.
     #[serde(default)]
     pub total_gpus: usize,
-    /// The sum of the weights of its GPUs' pairs, between containers too; `None` until granted.
+    /// The sum of the link weights of all GPU pairs, between containers too; `None` until granted.
     pub cost: Option<u64>,
-    /// Whether the cost is proven best at its level; `None` until granted.
+    /// Whether the cost is proven best at the placement's level; `None` until granted.
     pub optimal: Option<bool>,
-    /// If it is not: the best set costs at least this.
+    /// The least that the best placement can cost. Given only if `optimal` is false.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lower_bound: Option<u64>,
-    /// What holds all its GPUs: `nvlink`, `node`, `rack`, `spine` or `anywhere`.
+    /// The tightest level that contains all the GPUs: `nvlink`, `node`, `rack`, `spine` or
+    /// `anywhere`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub level: Option<String>,
-    /// The name of that node or domain.
+    /// The name of the node or domain that contains all the GPUs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub place: Option<String>,
-    /// What it would cost in an empty cluster.
+    /// What the same request would cost in an empty cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ideal_cost: Option<u64>,
-    /// Its lease, which starts afresh at the grant and at each renewal.
+    /// The length of the lease, which restarts at the grant and at each renewal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u32>,
-    /// While it waits: its place in line, from 1.
+    /// The position in the queue, from 1, while the allocation waits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,
-    /// While it has notice: the seconds until it is preempted.
+    /// The seconds until preemption, once the allocation has been given notice.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub notice_seconds: Option<u64>,
-    /// Why it waits, has notice or has ended.
+    /// Why the allocation waits, has been given notice or has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
-    /// What is wrong with the GPUs and nodes that it holds.
+    /// What is wrong with the allocation's GPUs and nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<String>,
-    /// From `explain` and dry runs: why a grant is where it is.
+    /// Why this placement was chosen. Given by `explain` and dry runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<String>,
-    /// From `explain` and dry runs: the next best placement at its level.
+    /// The next best placement at the same level. Given by `explain` and dry runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runner_up: Option<RunnerUp>,
-    /// The pods that it is for, one for each container.
+    /// The pods of a Kubernetes gang, one for each container.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<Pod>,
-    /// What it holds.
+    /// The containers that were granted.
     pub containers: Vec<Container>,
 }
 
@@ -188,33 +192,34 @@ pub struct Allocation {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct RunnerUp {
-    /// Its node or domain.
+    /// The placement's node or domain.
     pub place: String,
-    /// Its GPUs, if it is another set of the same node.
+    /// The placement's GPUs, if it is another set on the same node.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub gpus: Option<Vec<usize>>,
-    /// Its cost.
+    /// The placement's cost.
     pub cost: u64,
-    /// Why it lost, for people.
+    /// Why the placement was not chosen, in words.
     pub lost_because: String,
 }
 
-/// One container's share of a grant.
+/// A share of one node, granted to an allocation.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Container {
-    /// Its node.
+    /// The node's name.
     pub node: String,
-    /// The indices of its GPUs. Local index `i` has the `i`-th.
+    /// The indices of the container's GPUs on the node. Local rank `i` uses the `i`-th.
     pub gpus: Vec<usize>,
-    /// Whether those GPUs are simulated.
+    /// Whether the GPUs are simulated.
     #[serde(default)]
     pub simulated: bool,
-    /// The variables to start it with.
+    /// The environment variables to start the container with.
     pub env: BTreeMap<String, String>,
 }
 
+/// Leaves out the clique's secret.
 impl fmt::Debug for Container {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut public = self.env.clone();

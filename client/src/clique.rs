@@ -1,10 +1,10 @@
-//! The rendezvous on the wire. These types hold secrets, so none of them is `Debug`.
+//! The messages of a rendezvous. These types hold secrets, so none of them is `Debug`.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// What rank 0 tells the other ranks, such as its NCCL id. The host only relays it.
+/// What rank 0 tells the other ranks, such as its NCCL id. The rendezvous host only relays it.
 pub type Offer = BTreeMap<String, String>;
 
 /// The body of `POST /v1/cliques/{name}/join`. A rank repeats it until the clique has formed.
@@ -19,15 +19,16 @@ pub struct JoinRequest {
     pub rank: usize,
     /// The size that this rank expects.
     pub size: usize,
-    /// Random for each attempt to join, so that a repeat differs from a second claimant.
+    /// A random text for each attempt to join. It lets the host tell a repeated request from a
+    /// second process that claims the same rank.
     pub attempt: String,
-    /// The generation that it wants to form, if it was in the one before.
+    /// The generation to form, if the rank was a member of the previous one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub generation: Option<u64>,
-    /// Rank 0's offer.
+    /// The data that rank 0 sends to the other ranks.
     #[serde(default, skip_serializing_if = "Offer::is_empty")]
     pub offer: Offer,
-    /// How long the host may hold the reply back while nothing changes.
+    /// How long the host may delay the reply while nothing changes.
     #[serde(default)]
     pub wait_ms: u64,
     /// Whether the rank gives up unless this request completes the clique.
@@ -42,8 +43,8 @@ pub struct JoinRequest {
 pub struct JoinReply {
     /// The generation that the rank is a member of; `None` while the clique is still forming.
     pub generation: Option<u64>,
-    /// The ranks that are awaited.
+    /// The ranks that have not joined yet.
     pub missing: Vec<usize>,
-    /// Rank 0's offer, once formed.
+    /// The data from rank 0, once the clique has formed.
     pub offer: Offer,
 }

@@ -13,19 +13,19 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Require {
-    /// Its GPUs are connected over NVLink.
+    /// The container's GPUs are connected over NVLink.
     Nvlink,
     /// No pair's link crosses CPU sockets.
     Socket,
 }
 
-/// What holds all the GPUs of an allocation, tightest first.
+/// The part of the cluster that contains all the GPUs of an allocation, tightest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Level {
-    /// NVLinks connect them, within a node or in an NVLink domain.
+    /// NVLinks connect the GPUs, within a node or in an NVLink domain.
     Nvlink,
     /// One node.
     Node,
@@ -41,13 +41,15 @@ pub enum Level {
 #[serde(remote = "Self", default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Conditions {
-    /// The links within each container. They can be required, and the best are always preferred.
+    /// The links within each container. Valid only in `require`: the best links are always
+    /// preferred.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub links: Option<Require>,
     /// All GPUs lie within this level, or a tighter one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub level: Option<Level>,
-    /// The model's name has these words, in any case: `h100` is in `NVIDIA H100 80GB HBM3`.
+    /// Words that the GPU model's name contains, ignoring case: `h100` matches `NVIDIA H100 80GB
+    /// HBM3`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// Each GPU has at least this much memory.
@@ -76,6 +78,7 @@ impl From<Level> for Conditions {
     }
 }
 
+// `remote = "Self"` turns the derived code into inherent functions, which these two impls call.
 impl Serialize for Conditions {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
         Self::serialize(self, output)
@@ -98,6 +101,7 @@ pub(crate) enum Condition {
     Several(Conditions),
 }
 
+/// A condition given as one word.
 #[cfg(feature = "openapi")]
 #[derive(Serialize, utoipa::ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -110,6 +114,7 @@ pub(crate) enum Word {
     Spine,
 }
 
+/// Reads [`Conditions`] from one word or from an object.
 struct WordOrObject;
 
 impl<'de> Visitor<'de> for WordOrObject {

@@ -1,28 +1,28 @@
-//! The environment of a rank: the variables' names, and the values that take more than a number.
+//! The environment of a rank: the variables' names, and the formats of their values.
 
 /// The indices of the container's GPUs by local index, such as `0,1`.
 pub const GPUS: &str = "TIGHTKNIT_GPUS";
-/// `1` if those GPUs are simulated.
+/// `1` if the container's GPUs are simulated.
 pub const SIMULATED: &str = "TIGHTKNIT_SIMULATED";
-/// The service, which hosts the clique's rendezvous: one URL, or its replicas' parted by commas.
+/// The service, which hosts the clique's rendezvous: one URL, or its replicas', comma-separated.
 pub const URL: &str = "TIGHTKNIT_URL";
-/// The token to call it with. An allocation's ranks need none.
+/// The token to call the service with. An allocation's ranks need none.
 pub const TOKEN: &str = "TIGHTKNIT_TOKEN";
-/// A file that holds that token.
+/// A file that holds the token.
 pub const TOKEN_FILE: &str = "TIGHTKNIT_TOKEN_FILE";
 /// The authority of the service's certificate.
 pub const CA_FILE: &str = "TIGHTKNIT_CA_FILE";
-/// The client's certificate, where the service wants one.
+/// The client's certificate, if the service requires one.
 pub const CERT_FILE: &str = "TIGHTKNIT_CERT_FILE";
-/// That certificate's key.
+/// The key of the client's certificate.
 pub const KEY_FILE: &str = "TIGHTKNIT_KEY_FILE";
-/// Where rank 0 hosts the rendezvous instead: `host:port` or `@name`.
+/// Where rank 0 hosts the rendezvous when no service does: `host:port` or `@name`.
 pub const ROOT: &str = "TIGHTKNIT_ROOT";
 /// The clique's name on the service.
 pub const CLIQUE: &str = "TIGHTKNIT_CLIQUE";
 /// The number of ranks in the clique.
 pub const CLIQUE_SIZE: &str = "TIGHTKNIT_CLIQUE_SIZE";
-/// What admits a rank to the clique.
+/// The secret that admits a rank to the clique.
 pub const CLIQUE_SECRET: &str = "TIGHTKNIT_CLIQUE_SECRET";
 /// The rank of each local index, such as `0,1`.
 pub const RANKS: &str = "TIGHTKNIT_RANKS";
@@ -30,24 +30,25 @@ pub const RANKS: &str = "TIGHTKNIT_RANKS";
 pub const LINK_WEIGHTS: &str = "TIGHTKNIT_LINK_WEIGHTS";
 /// A process's index within its container. Whoever starts the process sets it.
 pub const LOCAL_RANK: &str = "LOCAL_RANK";
-/// torchrun's rank, which counts where [`RANKS`] is not set.
+/// torchrun's rank, which is used if [`RANKS`] is not set.
 pub const RANK: &str = "RANK";
-/// torchrun's size, which counts where [`CLIQUE_SIZE`] is not set.
+/// torchrun's size, which is used if [`CLIQUE_SIZE`] is not set.
 pub const WORLD_SIZE: &str = "WORLD_SIZE";
-/// `auto`, `shm`, `tcp` or `nccl`.
+/// The transport of collectives: `auto`, `shm`, `tcp` or `nccl`.
 pub const TRANSPORT: &str = "TIGHTKNIT_TRANSPORT";
-/// How long joining may take, and then any wait in which nothing moves.
+/// The time limit for joining, and afterwards for any wait that makes no progress.
 pub const TIMEOUT_SECONDS: &str = "TIGHTKNIT_TIMEOUT_SECONDS";
 /// The IP address at which the other ranks reach this one.
 pub const ADDRESS: &str = "TIGHTKNIT_ADDRESS";
-/// The CUDA ordinal of this rank's GPU, where that is not its local index.
+/// The CUDA ordinal of this rank's GPU, if it differs from the local index.
 pub const CUDA_DEVICE: &str = "TIGHTKNIT_CUDA_DEVICE";
 
 /// Marks every process of one `tightknit run`.
 pub const RUN_ID: &str = "TIGHTKNIT_RUN_ID";
 
-/// The abstract Unix socket at which that run's launcher hears which rank a clique has lost, as a
-/// datagram of its number. The rank that fails first is often not the first to exit.
+/// The name of the abstract Unix socket on which a run's launcher learns which rank a clique has
+/// lost. Each datagram is a rank's number. The launcher needs this because the rank that fails
+/// first is often not the first to exit.
 #[doc(hidden)]
 pub fn launcher_socket(run_id: &str) -> String {
     format!("tightknit/run/{run_id}")
@@ -60,73 +61,87 @@ pub const BY_LOCAL_INDEX: &[&str] = &[GPUS, RANKS, CUDA_VISIBLE_DEVICES, NVIDIA_
 const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
-/// A container's GPUs, as its variables tell of them.
+/// A container's GPUs, as its environment describes them.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 #[doc(hidden)]
 pub struct Devices {
-    /// Their indices, by local index.
+    /// The GPUs' indices, by local index.
     pub gpus: Vec<usize>,
-    /// Their UUIDs in the same order, if all are known.
+    /// The GPUs' UUIDs in the same order, if all are known.
     pub uuids: Option<Vec<String>>,
-    /// Whether they are simulated.
+    /// Whether the GPUs are simulated.
     pub simulated: bool,
-    /// The same indices in the order of their ranks.
+    /// The GPUs' indices in the order of their ranks.
     pub ring: Vec<usize>,
-    /// The rank of the first in that order.
+    /// The rank of the first GPU of `ring`.
     pub first_rank: usize,
 }
 
 impl Devices {
     /// The variables that give a container these GPUs and their ranks.
     pub fn variables(&self) -> Vec<(&'static str, String)> {
-        let indices = listed(self.gpus.iter());
-        let mut variables = match &self.uuids {
-            Some(uuids) => vec![
-                (CUDA_VISIBLE_DEVICES, uuids.join(",")),
-                (NVIDIA_VISIBLE_DEVICES, uuids.join(",")),
-            ],
+        let indices = comma_separated(&self.gpus);
+        let mut variables = Vec::new();
+        if let Some(uuids) = &self.uuids {
+            variables.push((CUDA_VISIBLE_DEVICES, uuids.join(",")));
+            variables.push((NVIDIA_VISIBLE_DEVICES, uuids.join(",")));
+        } else {
             // NVIDIA's container runtime would renumber the GPUs, so indices go to CUDA alone.
-            None => vec![
-                (CUDA_VISIBLE_DEVICES, indices.clone()),
-                ("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()),
-            ],
-        };
-        let places =
-            self.gpus.iter().filter_map(|gpu| self.ring.iter().position(|other| other == gpu));
-        variables.extend([
-            (GPUS, indices),
-            (RANKS, listed(places.map(|place| self.first_rank + place))),
-        ]);
-        variables.extend(self.simulated.then(|| (SIMULATED, "1".into())));
+            variables.push((CUDA_VISIBLE_DEVICES, indices.clone()));
+            variables.push(("CUDA_DEVICE_ORDER", "PCI_BUS_ID".into()));
+        }
+        variables.push((GPUS, indices));
+        let ranks = self.gpus.iter().filter_map(|&gpu| self.rank_of(gpu));
+        variables.push((RANKS, comma_separated(ranks)));
+        if self.simulated {
+            variables.push((SIMULATED, "1".into()));
+        }
         variables
     }
 
     /// The value of [`LINK_WEIGHTS`]: the first rank, a colon, and for each later rank the `weight`
-    /// of its GPU's link to that of each rank before it.
+    /// of its GPU's link to the GPU of each rank before it.
     pub fn link_weights(&self, weight: impl Fn(usize, usize) -> u64) -> String {
-        let pairs =
-            (0..self.ring.len()).flat_map(|later| (0..later).map(move |earlier| (earlier, later)));
-        format!(
-            "{}:{}",
-            self.first_rank,
-            listed(pairs.map(|(a, b)| weight(self.ring[a], self.ring[b])))
-        )
+        let mut weights = Vec::new();
+        for (position, &later_gpu) in self.ring.iter().enumerate() {
+            for &earlier_gpu in &self.ring[..position] {
+                weights.push(weight(earlier_gpu, later_gpu));
+            }
+        }
+        format!("{}:{}", self.first_rank, comma_separated(weights))
+    }
+
+    fn rank_of(&self, gpu: usize) -> Option<usize> {
+        let position = self.ring.iter().position(|&other| other == gpu)?;
+        Some(self.first_rank + position)
     }
 }
 
-/// Reads from [`LINK_WEIGHTS`] each lower rank on the node of `rank`, with the weight of the link to it.
+/// Reads a value of [`LINK_WEIGHTS`]. Returns each lower rank in the container of `rank`, with the
+/// weight of the link to that lower rank.
 #[doc(hidden)]
 pub fn weights_to_lower_ranks(value: &str, rank: usize) -> Option<Vec<(usize, u32)>> {
-    let (first, weights) = value.split_once(':')?;
-    let first: usize = first.parse().ok()?;
-    let place = rank.checked_sub(first).filter(|&place| place < tightknit_topology::MAX_GPUS)?;
-    let mut row = weights.split(',').skip(place * place.saturating_sub(1) / 2);
-    (first..rank).map(|lower| Some((lower, row.next()?.parse().ok()?))).collect()
+    let (first_rank, weights) = value.split_once(':')?;
+    let first_rank: usize = first_rank.parse().ok()?;
+    let position = rank.checked_sub(first_rank)?;
+    if position >= tightknit_topology::MAX_GPUS {
+        return None;
+    }
+    // The weights form a triangle: the rank at position `n` has a row of `n` weights.
+    let row_start = position * position.saturating_sub(1) / 2;
+    let mut row = weights.split(',').skip(row_start);
+    let mut links = Vec::new();
+    for lower_rank in first_rank..rank {
+        let weight = row.next()?.parse().ok()?;
+        links.push((lower_rank, weight));
+    }
+    Some(links)
 }
 
-fn listed(items: impl Iterator<Item = impl ToString>) -> String {
-    items.map(|item| item.to_string()).collect::<Vec<_>>().join(",")
+fn comma_separated(items: impl IntoIterator<Item = impl ToString>) -> String {
+    let texts: Vec<String> = items.into_iter().map(|item| item.to_string()).collect();
+    texts.join(",")
 }
 
 #[cfg(test)]

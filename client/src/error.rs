@@ -1,3 +1,5 @@
+//! The error of every client call.
+
 use crate::Problem;
 
 /// Why a call failed.
@@ -16,7 +18,7 @@ pub enum Error {
         /// What the network said.
         cause: String,
     },
-    /// The service said no.
+    /// The service refused the call.
     #[error("{} (HTTP {})", .0.detail, .0.status)]
     Refused(Problem),
     /// Something answered, but not as a Tightknit service does.

@@ -1,4 +1,4 @@
-//! What has happened in the cluster, and who held which GPU when. Times are milliseconds since 1970.
+//! The event stream and the audit trail. Times are milliseconds since 1970.
 
 use serde::{Deserialize, Serialize};
 
@@ -7,31 +7,32 @@ use serde::{Deserialize, Serialize};
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Event {
-    /// Rises with each event. Pass it as `after` to go on from here.
+    /// Rises with each event. Pass it as `after` to continue from this event.
     pub id: u64,
-    /// When it happened.
+    /// When the event happened.
     pub time_ms: u64,
-    /// Of an allocation: `queued`, `granted`, `notice`, `notice_withdrawn`, `fault`, `launched`,
-    /// `moved`, `expired`, `preempted` or `released`. Of a node: `node_registered`, `node_changed`,
-    /// `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`, `agent_reporting`,
-    /// `tenant_came` or `tenant_left`. Of the cluster: `queues_replaced`, `domains_replaced` or `restored`.
+    /// For an allocation: `queued`, `granted`, `notice`, `notice_withdrawn`, `fault`, `launched`,
+    /// `moved`, `expired`, `preempted` or `released`. For a node: `node_registered`,
+    /// `node_changed`, `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`,
+    /// `agent_reporting`, `tenant_came` or `tenant_left`. For the cluster: `queues_replaced`,
+    /// `domains_replaced` or `restored`.
     pub kind: String,
-    /// The allocation that it is about.
+    /// The allocation that the event is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation: Option<String>,
-    /// The node that it is about.
+    /// The node that the event is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// More about it, for people.
+    /// More about the event, in words.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub detail: Option<String>,
-    /// The name of the token whose request led to it.
+    /// The name of the token whose request caused the event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
-    /// The id of that request.
+    /// The id of the request that caused the event.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
-    /// With a grant or its release: the GPUs.
+    /// The GPUs concerned, for a grant or a release.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenure: Option<Tenure>,
 }
@@ -43,13 +44,13 @@ pub struct Event {
 pub struct Tenure {
     /// The allocation's id, or the tenant's name.
     pub allocation: String,
-    /// Whose it was.
+    /// The user that held the GPUs.
     pub user: Option<String>,
-    /// Its queue; empty for a tenant.
+    /// The allocation's queue; empty for a tenant.
     pub queue: String,
-    /// When it was granted.
+    /// When the GPUs were granted.
     pub from_ms: u64,
-    /// When it was released; `None` while it holds them.
+    /// When the GPUs were released; `None` while they are held.
     pub until_ms: Option<u64>,
     /// The GPUs of each container.
     pub holdings: Vec<Holding>,
@@ -62,9 +63,9 @@ pub struct Tenure {
 pub struct Holding {
     /// The node.
     pub node: String,
-    /// Their indices.
+    /// The GPUs' indices.
     pub gpus: Vec<usize>,
-    /// Their UUIDs in the same order, if all are known.
+    /// The GPUs' UUIDs in the same order, if all are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuids: Option<Vec<String>>,
 }
@@ -74,27 +75,27 @@ pub struct Holding {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct EventPage {
-    /// Oldest first.
+    /// The events, oldest first.
     pub items: Vec<Event>,
     /// The `after` of the next call.
     pub next: u64,
 }
 
-/// The query of `GET /v1/audit`. What is left out does not narrow it.
+/// The query of `GET /v1/audit`. Each field that is given narrows the search.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::IntoParams), into_params(parameter_in = Query))]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AuditQuery {
-    /// Only on this node.
+    /// Only GPUs on this node.
     pub node: Option<String>,
-    /// Only with this GPU: its UUID, or its index.
+    /// Only containers with this GPU, given by UUID or index.
     pub gpu: Option<String>,
-    /// Only of this user.
+    /// Only GPUs that this user held.
     pub user: Option<String>,
-    /// Only those that lasted until this time or later.
+    /// Only GPUs that were held until this time or later.
     pub since_ms: Option<u64>,
-    /// Only those that began at this time or earlier.
+    /// Only GPUs that were granted at this time or earlier.
     pub until_ms: Option<u64>,
 }
 
@@ -103,9 +104,9 @@ pub struct AuditQuery {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Audit {
-    /// The latest grant first.
+    /// The matches, latest grant first.
     pub items: Vec<Tenure>,
-    /// Whether more match than a reply holds. Narrow the query to see them.
+    /// Whether there are more matches than one reply holds. Narrow the query to see the rest.
     pub more: bool,
     /// Releases before this time are no longer on record; `None` if all are.
     pub kept_since_ms: Option<u64>,

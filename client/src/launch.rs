@@ -7,7 +7,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// The body of `PUT /v1/allocations/{id}/launch`.
+/// A command to run once for each GPU: the body of `PUT /v1/allocations/{id}/launch`.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(deny_unknown_fields)]
@@ -15,50 +15,54 @@ use serde::{Deserialize, Serialize};
 pub struct Launch {
     /// The program and its arguments. No shell reads them.
     pub command: Vec<String>,
-    /// Variables for each rank, besides the grant's.
+    /// Environment variables for each rank, in addition to those of the grant.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
     /// The folder to run in; the account's home if left out.
     pub directory: Option<String>,
-    /// How long ranks that were told to stop may take.
+    /// How long ranks may take to exit after they are told to stop.
     pub grace_seconds: Option<u32>,
 }
 
-/// Its arguments and variables may hold secrets.
+/// Shows only the program, because the arguments and variables may hold secrets.
 impl fmt::Debug for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Launch").field("program", &self.command.first()).finish_non_exhaustive()
     }
 }
 
-/// A stretch of one node's output.
+/// A run of consecutive chunks of one node's output.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Output {
     /// How many chunks came before these.
     pub first: u64,
-    /// Lines of the node's ranks, each behind its rank.
+    /// Lines from the node's ranks, each prefixed with its rank.
     pub chunks: Vec<Chunk>,
-    /// Once no more will come: how the node's ranks ended. It counts as one more chunk.
+    /// How the node's ranks ended, once no more output will come. It counts as one more chunk.
     pub exit: Option<Exit>,
 }
 
 impl Output {
-    /// How many chunks a reader has taken once it has all of this.
+    /// How many chunks a reader has taken once it has all of this output.
     pub fn end(&self) -> u64 {
-        self.first.saturating_add(self.chunks.len() as u64 + u64::from(self.exit.is_some()))
+        let mut count = self.chunks.len() as u64;
+        if self.exit.is_some() {
+            count += 1;
+        }
+        self.first.saturating_add(count)
     }
 }
 
-/// Some output of one stream.
+/// Some bytes of standard output or standard error.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Chunk {
-    /// Whether it is of standard error.
+    /// Whether the bytes are from standard error.
     pub stderr: bool,
-    /// Its bytes.
+    /// The bytes, in Base64.
     pub base64: String,
 }
 
@@ -67,19 +71,19 @@ pub struct Chunk {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Exit {
-    /// As a shell gives it.
+    /// The exit code, as a shell reports it.
     pub code: u8,
-    /// If the agent itself is the cause: what went wrong.
+    /// What went wrong, if the failure was the agent's and not the command's.
     pub problem: Option<String>,
 }
 
-/// How many chunks of each node the reader has taken: the body of `POST /v1/allocations/{id}/output`,
-/// and, for its own node, the reply to an agent's output.
+/// How many chunks of each node the reader has taken. This is the body of `POST
+/// /v1/allocations/{id}/output`, and the reply to an agent that offers output.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Taken {
-    /// By node; 2^64 - 1 once the reader has had the node's `exit`.
+    /// The count for each node; 2^64 - 1 once the reader has received the node's `exit`.
     #[serde(default)]
     pub taken: BTreeMap<String, u64>,
 }
@@ -89,6 +93,6 @@ pub struct Taken {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Outputs {
-    /// By node: output that goes beyond what was taken. It may begin before that.
+    /// New output, by node. It may begin with chunks that the reader has already taken.
     pub nodes: BTreeMap<String, Output>,
 }

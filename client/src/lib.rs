@@ -1,4 +1,4 @@
-//! What travels between the Tightknit service and its callers, and a blocking client for it.
+//! The requests and replies of the Tightknit service, and a blocking client for the service.
 //!
 //! Requests refuse unknown fields, so that a typo is an error. Replies ignore them, so that an
 //! old client keeps working with a newer service.
@@ -16,7 +16,9 @@
 mod access;
 mod agent;
 mod allocation;
+mod call;
 mod clique;
+mod condition_words;
 mod conditions;
 pub mod env;
 mod error;
@@ -27,8 +29,8 @@ mod owner;
 mod problem;
 mod queue;
 mod rest;
+mod token;
 mod transport;
-mod words;
 
 pub use access::Access;
 pub use agent::Fault;
@@ -54,8 +56,9 @@ pub use rest::Client;
 /// What the project's other crates share with this one. It is no part of the public interface.
 #[doc(hidden)]
 pub mod shared {
-    pub use crate::access::{key_pair, read as read_credentials};
-    pub use crate::rest::{all_pages, random_token};
+    pub use crate::access::{key_pair, read_credentials};
+    pub use crate::condition_words::conditions;
+    pub use crate::rest::all_pages;
+    pub use crate::token::random_token;
     pub use crate::transport::was_not_sent;
-    pub use crate::words::conditions;
 }

@@ -1,3 +1,5 @@
+//! Nodes as the service shows them, and changes to their settings.
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -9,13 +11,13 @@ use crate::{Fault, Owner, Tenant};
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct RegisteredNode {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// How many GPUs it has.
+    /// How many GPUs the node has.
     pub gpu_count: usize,
-    /// Whether they are simulated.
+    /// Whether the GPUs are simulated.
     pub simulated: bool,
-    /// What was doubtful in its topology.
+    /// What was doubtful in the node's topology.
     pub warnings: Vec<String>,
 }
 
@@ -25,13 +27,13 @@ pub struct RegisteredNode {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum NodeState {
-    /// It does.
+    /// The node takes jobs.
     Open,
-    /// It takes no new ones.
+    /// The node takes no new jobs.
     Cordoned,
-    /// It takes no new ones, and those on it have notice.
+    /// The node takes no new jobs, and its allocations have been given notice.
     Draining,
-    /// It was draining, and nothing is left on it.
+    /// The node was draining, and no allocation is left on it.
     Drained,
     /// A state that a newer service has and this client does not.
     #[default]
@@ -44,33 +46,34 @@ pub enum NodeState {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Node {
-    /// Its name.
+    /// The node's name.
     pub name: String,
-    /// Whether it takes jobs.
+    /// Whether the node takes jobs.
     pub state: NodeState,
-    /// Why it does not.
+    /// An operator's note on the state.
     pub note: Option<String>,
-    /// How many GPUs it has.
+    /// How many GPUs the node has.
     pub gpu_count: usize,
-    /// Whether they are simulated.
+    /// Whether the GPUs are simulated.
     pub simulated: bool,
-    /// Their models, where known.
+    /// The GPU models, where known.
     pub models: Vec<String>,
-    /// Who hands them out.
+    /// Who hands out the node's GPUs.
     #[serde(default)]
     pub owner: Owner,
-    /// Whom another owner than the service has given GPUs.
+    /// The pods or YARN containers that have GPUs here. Empty if the service owns the node.
     #[serde(default)]
     pub tenants: Vec<Tenant>,
-    /// If it has an agent: `reporting` or `silent`.
+    /// The state of the node's agent, if it has one: `reporting` or `silent`.
     pub agent: Option<String>,
-    /// Whether that agent starts ranks.
+    /// Whether the node's agent starts ranks.
     #[serde(default)]
     pub launcher: bool,
-    /// Whether it comes from a backup, and takes no job until its agent or an operator confirms it.
+    /// Whether the node was restored from a backup. Such a node takes no job until its agent or an
+    /// operator confirms it.
     #[serde(default)]
     pub unconfirmed: bool,
-    /// Its faulty GPUs.
+    /// The node's faulty GPUs.
     #[serde(default)]
     pub faults: Vec<Fault>,
     /// GPUs with a process that belongs to no allocation.
@@ -81,13 +84,13 @@ pub struct Node {
     pub held_back: Vec<usize>,
     /// The GPUs that a job could have.
     pub free: Vec<usize>,
-    /// Those of them that are kept for a waiting allocation.
+    /// The free GPUs that are reserved for a waiting allocation.
     pub reserved: Vec<usize>,
-    /// The GPUs of each allocation on it, by id.
+    /// The GPUs of each allocation on the node, by allocation id.
     pub allocations: BTreeMap<String, Vec<usize>>,
-    /// Its labels.
+    /// The node's labels.
     pub labels: BTreeMap<String, String>,
-    /// The domains that it counts in, innermost first.
+    /// The domains that contain the node, innermost first.
     pub domains: Vec<String>,
 }
 
@@ -102,7 +105,7 @@ pub struct NodePage {
     pub next: Option<String>,
 }
 
-/// The body of `PATCH /v1/nodes/{name}`. What is left out stays as it is.
+/// The body of `PATCH /v1/nodes/{name}`. A field that is left out changes nothing.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(default, deny_unknown_fields)]
@@ -111,19 +114,20 @@ pub struct NodeChange {
     /// Open, cordoned or draining. A new state drops the note of the old one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<NodeState>,
-    /// With draining: how long its allocations have to leave; 60 if left out.
+    /// How long the allocations on a draining node have to leave; 60 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grace_seconds: Option<u32>,
-    /// Why, for people.
+    /// A note on the state, such as the reason for a cordon.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
     /// Labels to set, or with `None` to remove.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Option<String>>,
-    /// Vouches that nothing runs on it but what is granted: frees held-back GPUs, and lifts the hold of a restore.
+    /// Confirms that only granted allocations run on the node. This frees held-back GPUs, and lets
+    /// a node that was restored from a backup take jobs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub confirm: bool,
-    /// Does the same, and goes on as if it had never had an agent.
+    /// Does what `confirm` does, and also treats the node as one that never had an agent.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub forget_agent: bool,
 }
@@ -135,6 +139,6 @@ pub struct NodeChange {
 pub struct LoadedDomains {
     /// How many domains there are.
     pub domains: usize,
-    /// What was doubtful in them.
+    /// What was doubtful in the file of domains.
     pub warnings: Vec<String>,
 }

@@ -1,4 +1,4 @@
-//! Nodes whose GPUs a kubelet or a NodeManager hands out, and allocations for pods on them.
+//! Nodes whose GPUs a kubelet or a NodeManager hands out, and allocations for pods on such nodes.
 
 use std::collections::BTreeMap;
 
@@ -15,27 +15,27 @@ pub enum Owner {
     /// The service.
     #[default]
     Service,
-    /// Its kubelet.
+    /// The node's kubelet.
     Kubelet,
-    /// Its YARN NodeManager.
+    /// The node's YARN NodeManager.
     NodeManager,
     /// An owner that a newer service has and this client does not.
     #[serde(other)]
     Unknown,
 }
 
-/// A pod or YARN container that a node's owner has given GPUs.
+/// A pod or YARN container to which a node's owner has given GPUs.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Tenant {
     /// `namespace/pod`, or the container's id.
     pub name: String,
-    /// Its GPUs.
+    /// The tenant's GPUs.
     pub gpus: Vec<usize>,
-    /// The sum of the weights of their pairs.
+    /// The sum of the link weights of all pairs of these GPUs.
     pub cost: u64,
-    /// What as many GPUs would cost on the empty node.
+    /// What the same number of GPUs would cost on the empty node.
     pub ideal_cost: u64,
 }
 
@@ -45,11 +45,11 @@ pub struct Tenant {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct GangRequest {
-    /// What it asks for.
+    /// The GPUs and conditions that the gang asks for.
     pub request: AllocationRequest,
-    /// One for each container.
+    /// The gang's pods, one for each container.
     pub pods: Vec<Pod>,
-    /// The nodes that the pods' selectors and tolerations allow, by name.
+    /// The nodes that the pods' selectors and tolerations allow, with how many pods fit on each.
     pub rooms: BTreeMap<String, Room>,
 }
 
@@ -72,7 +72,7 @@ impl GangRequest {
 pub struct Pod {
     /// `namespace/pod`.
     pub name: String,
-    /// Its UID.
+    /// The pod's UID.
     pub uid: String,
 }
 
@@ -83,21 +83,22 @@ impl Pod {
     }
 }
 
-/// How many pods of a gang a node holds by all that they request but GPUs.
+/// How many pods of a gang fit on a node by CPU, memory and their other requests, leaving GPUs
+/// aside.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Room {
-    /// As it stands.
+    /// How many fit beside the pods that run there now.
     #[cfg_attr(feature = "openapi", schema(maximum = 65535))]
     pub now: u16,
-    /// Once the pods that have GPUs there have left.
+    /// How many would fit once the node's GPU pods have left.
     #[cfg_attr(feature = "openapi", schema(maximum = 65535))]
     pub ever: u16,
 }
 
 impl Room {
-    /// It holds this many now, and this many at best.
+    /// A node on which `now` pods fit at present, and `ever` at best.
     pub fn new(now: u16, ever: u16) -> Self {
         Self { now, ever }
     }

@@ -1,3 +1,5 @@
+//! The body of an error reply.
+
 use serde::{Deserialize, Serialize};
 
 /// An error from the service, as `application/problem+json` (RFC 9457).
@@ -8,7 +10,7 @@ use serde::{Deserialize, Serialize};
 pub struct Problem {
     /// The HTTP status.
     pub status: u16,
-    /// The name of that status.
+    /// The name of the HTTP status.
     pub title: String,
     /// A stable word for programs to match, such as `no_fit`.
     pub code: String,

@@ -1,3 +1,5 @@
+//! Queues as the service shows them.
+
 use serde::{Deserialize, Serialize};
 
 /// The reply to `GET` and `PUT /v1/queues`.
@@ -5,35 +7,35 @@ use serde::{Deserialize, Serialize};
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct QueueList {
-    /// The GPUs of the cluster that shares are taken of.
+    /// The number of GPUs that the queues' percentages refer to.
     pub gpus: usize,
-    /// How long a preempted allocation has to leave; `None` if none is ever preempted.
+    /// How long a preempted allocation has to leave; `None` if preemption is off.
     pub grace_seconds: Option<u32>,
-    /// Each queue comes before those in it.
+    /// The queues. A parent comes before its children.
     pub items: Vec<Queue>,
 }
 
-/// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
+/// A queue's limits and use. Amounts are GPUs, and include those of child queues.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Queue {
-    /// Its name.
+    /// The queue's name.
     pub name: String,
-    /// The queue that it is in.
+    /// The parent queue.
     pub parent: Option<String>,
-    /// What it can always get back.
+    /// How many GPUs the queue can always get back from other queues.
     pub guaranteed: usize,
-    /// The most that it may hold.
+    /// The most GPUs that the queue may hold.
     pub maximum: usize,
-    /// The most that one user may hold in it.
+    /// The most GPUs that one user may hold in the queue.
     pub user_limit: Option<usize>,
-    /// Whether its allocations can be preempted.
+    /// Whether the queue's allocations can be preempted.
     pub preemptible: bool,
-    /// What its allocations hold.
+    /// How many GPUs the queue's allocations hold.
     pub held: usize,
-    /// How many allocations wait in it.
+    /// How many allocations wait in the queue.
     pub waiting: usize,
-    /// What they ask for.
+    /// How many GPUs the waiting allocations ask for.
     pub waiting_gpus: usize,
 }

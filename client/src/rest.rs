@@ -1,3 +1,5 @@
+//! The client: one method for each route of the service.
+
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -6,7 +8,9 @@ use serde::de::DeserializeOwned;
 use tightknit_topology::Topology;
 use ureq::http::{Method, Uri};
 
-use crate::transport::{Call, Transport};
+use crate::call::{Call, escaped};
+use crate::token::random_token;
+use crate::transport::Transport;
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
     GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
@@ -14,244 +18,230 @@ use crate::{
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
-const MAX_WAIT: Duration = Duration::from_secs(60);
+/// How much longer than other calls a backup may take.
 const BACKUP_TIME: Duration = Duration::from_secs(300);
 
 /// A blocking client for one service.
 ///
-/// Given the URLs of several replicas, it moves on to the next when one fails. It repeats a call
-/// whose outcome is unknown, which is safe for all of them.
+/// Given the URLs of several replicas, the client moves on to the next when one fails. It repeats a
+/// call whose outcome is unknown, which is safe for every call.
 #[derive(Debug, Clone)]
-pub struct Client(Transport);
+pub struct Client {
+    transport: Transport,
+}
 
 impl Client {
-    /// A client for a URL such as `http://127.0.0.1:7450`, or several parted by commas. It takes its
-    /// token and TLS files [from the environment](Access::from_env).
+    /// A client for a URL such as `http://127.0.0.1:7450`, or for several, comma-separated. The
+    /// token and the TLS files come [from the environment](Access::from_env).
     pub fn new(url: &str) -> Result<Self, Error> {
         Self::with_access(url, Access::from_env())
     }
 
-    /// The same with this token and these files.
+    /// Like [`Self::new`], with the given token and TLS files.
     pub fn with_access(url: &str, access: Access) -> Result<Self, Error> {
-        Transport::new(url, access).map(Self)
+        Ok(Self { transport: Transport::new(url, access)? })
     }
 
-    /// The same client with another limit on each call, repeats included: 40 seconds by default, at most a day.
+    /// Sets the time limit of each call, repeats included: 40 seconds by default, at most a day.
     #[must_use]
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.0.timeout = timeout.min(MAX_TIMEOUT);
+        self.transport.timeout = timeout.min(MAX_TIMEOUT);
         self
     }
 
-    /// The same client, repeating a call for this long: 20 seconds by default.
+    /// Sets for how long a failed call is repeated: 20 seconds by default.
     #[must_use]
     pub fn with_retry_time(mut self, retry_time: Duration) -> Self {
-        self.0.retry_time = retry_time;
+        self.transport.retry_time = retry_time;
         self
     }
 
-    /// The service's URLs, parted by commas.
+    /// The service's URLs, comma-separated.
     pub fn url(&self) -> String {
-        self.0.urls()
+        self.transport.all_urls()
     }
 
     /// The `host:port` of the replica that answered last.
     pub fn address(&self) -> String {
-        let uri: Uri = self.0.url().parse().unwrap_or_default();
-        let port =
-            uri.port_u16().unwrap_or(if uri.scheme_str() == Some("https") { 443 } else { 80 });
+        let uri: Uri = self.transport.current_url().parse().unwrap_or_default();
+        let default_port = if uri.scheme_str() == Some("https") { 443 } else { 80 };
+        let port = uri.port_u16().unwrap_or(default_port);
         format!("{}:{port}", uri.host().unwrap_or_default())
     }
 
     /// Registers a node, or replaces its topology.
     pub fn register_node(&self, name: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
-        self.json(Method::PUT, &format!("nodes/{}", escaped(name)), topology)
+        self.fetch(Call::new(Method::PUT, node_path(name, "")).json(topology))
     }
 
-    /// A node as it stands.
+    /// A node's current state.
     pub fn node(&self, name: &str) -> Result<Node, Error> {
-        self.bodiless(Method::GET, &format!("nodes/{}", escaped(name)))
+        self.fetch(Call::new(Method::GET, node_path(name, "")))
     }
 
-    /// A node's topology, with the weights that the service goes by.
+    /// A node's topology, with the weights that the service uses.
     pub fn topology(&self, name: &str) -> Result<Topology, Error> {
-        let dump = self.0.send(&call(Method::GET, &format!("nodes/{}/topology", escaped(name))))?;
+        let dump = self.transport.send(&Call::new(Method::GET, node_path(name, "/topology")))?;
         let reading = tightknit_topology::parse(&dump).map_err(|error| self.bad_reply(error))?;
         Ok(reading.topology)
     }
 
     /// A page of nodes: the first, or the one that an earlier page's `next` names.
     pub fn nodes(&self, cursor: Option<&str>) -> Result<NodePage, Error> {
-        self.page("nodes", cursor)
+        self.fetch(Call::new(Method::GET, "nodes").query("cursor", cursor))
     }
 
     /// Labels, cordons, drains or opens a node.
     pub fn change_node(&self, name: &str, change: &NodeChange) -> Result<Node, Error> {
-        self.json(Method::PATCH, &format!("nodes/{}", escaped(name)), change)
+        self.fetch(Call::new(Method::PATCH, node_path(name, "")).json(change))
     }
 
-    /// The queues as they stand.
+    /// The queues' limits and use.
     pub fn queues(&self) -> Result<QueueList, Error> {
-        self.bodiless(Method::GET, "queues")
+        self.fetch(Call::new(Method::GET, "queues"))
     }
 
-    /// Replaces the queues with those of a YAML file. If it is refused, the old ones stay.
+    /// Replaces the queues with those of a YAML file. If the file is refused, the old queues stay.
     pub fn set_queues(&self, file: &[u8]) -> Result<QueueList, Error> {
-        self.call(Call { body: file, ..call(Method::PUT, "queues") })
+        self.fetch(Call::new(Method::PUT, "queues").body(file.to_vec()))
     }
 
     /// Replaces the domains with those of a YAML file or of Slurm's `topology.conf`.
     pub fn set_domains(&self, file: &[u8]) -> Result<LoadedDomains, Error> {
-        self.call(Call { body: file, ..call(Method::PUT, "domains") })
+        self.fetch(Call::new(Method::PUT, "domains").body(file.to_vec()))
     }
 
     /// Removes a node, none of whose GPUs may be allocated.
     pub fn remove_node(&self, name: &str) -> Result<(), Error> {
-        self.0.send(&call(Method::DELETE, &format!("nodes/{}", escaped(name)))).map(drop)
+        self.send(Call::new(Method::DELETE, node_path(name, "")))
     }
 
-    /// Asks for GPUs. A repeat with the same `idempotency_key` gets the same allocation. Without one,
-    /// the client makes a key for its own repeats.
+    /// Asks for GPUs. A repeat with the same `idempotency_key` gets the same allocation. Without a
+    /// key, the client makes one for its own repeats.
     pub fn allocate(
         &self,
         request: &AllocationRequest,
         idempotency_key: Option<&str>,
     ) -> Result<Allocation, Error> {
-        self.create("allocations", request, idempotency_key)
+        self.create_allocation("allocations", request, idempotency_key)
     }
 
     /// For the Kubernetes controller: asks for GPUs for pods, on nodes that their kubelet owns.
     #[doc(hidden)]
     pub fn allocate_gang(&self, request: &GangRequest) -> Result<Allocation, Error> {
-        self.create("gangs", request, None)
+        self.create_allocation("gangs", request, None)
     }
 
     /// For the Kubernetes controller: replaces the nodes that a waiting gang's pods fit.
     #[doc(hidden)]
     pub fn set_rooms(&self, id: &str, rooms: &BTreeMap<String, Room>) -> Result<(), Error> {
-        self.put(&format!("gangs/{}/rooms", escaped(id)), rooms)
+        self.send(Call::new(Method::PUT, format!("gangs/{}/rooms", escaped(id))).json(rooms))
     }
 
-    fn create(
-        &self,
-        path: &str,
-        request: &impl Serialize,
-        idempotency_key: Option<&str>,
-    ) -> Result<Allocation, Error> {
-        let key = idempotency_key.map_or_else(random_token, |key| Ok(key.into()));
-        let key =
-            key.map_err(|error| Error::BadCall(format!("cannot get random bytes: {error}")))?;
-        self.call(Call {
-            body: &encoded(request),
-            idempotency_key: Some(&key),
-            ..call(Method::POST, path)
-        })
-    }
-
-    /// What [`Self::allocate`] would answer now, with its explanation. Nothing is allocated.
+    /// What [`Self::allocate`] would answer now, with an explanation. Nothing is allocated.
     pub fn dry_run(&self, request: &AllocationRequest) -> Result<Allocation, Error> {
-        self.json(Method::POST, "allocations?dry_run=true", request)
+        self.fetch(Call::new(Method::POST, "allocations?dry_run=true").json(request))
     }
 
     /// An allocation with its explanation and runner-up, and without its secret.
     pub fn explain(&self, id: &str) -> Result<Allocation, Error> {
-        self.bodiless(Method::GET, &format!("allocations/{}/explain", escaped(id)))
+        self.fetch(Call::new(Method::GET, allocation_path(id, "/explain")))
     }
 
-    /// An allocation as it stands.
+    /// An allocation's current state.
     pub fn allocation(&self, id: &str) -> Result<Allocation, Error> {
-        self.bodiless(Method::GET, &format!("allocations/{}", escaped(id)))
+        self.fetch(Call::new(Method::GET, allocation_path(id, "")))
     }
 
     /// A page of live allocations: the first, or the one that an earlier page's `next` names.
     pub fn allocations(&self, cursor: Option<&str>) -> Result<AllocationPage, Error> {
-        self.page("allocations", cursor)
+        self.fetch(Call::new(Method::GET, "allocations").query("cursor", cursor))
     }
 
-    /// Starts an allocation's lease afresh.
+    /// Restarts an allocation's lease.
     pub fn renew(&self, id: &str) -> Result<Allocation, Error> {
-        self.bodiless(Method::POST, &format!("allocations/{}/renew", escaped(id)))
+        self.fetch(Call::new(Method::POST, allocation_path(id, "/renew")))
     }
 
-    /// Ends an allocation. Repeating it is safe.
+    /// Ends an allocation. The call is safe to repeat.
     pub fn release(&self, id: &str) -> Result<(), Error> {
-        self.0.send(&call(Method::DELETE, &format!("allocations/{}", escaped(id)))).map(drop)
+        self.send(Call::new(Method::DELETE, allocation_path(id, "")))
     }
 
     /// One round of a rendezvous. `tightknit-collectives` runs the rounds for you.
     pub fn join(&self, clique: &str, request: &JoinRequest) -> Result<JoinReply, Error> {
-        self.json(Method::POST, &format!("cliques/{}/join", escaped(clique)), request)
+        let path = format!("cliques/{}/join", escaped(clique));
+        self.fetch(Call::new(Method::POST, path).json(request))
     }
 
-    /// The allocation once its state, notice or faults differ from those of `known`, or after
-    /// `wait`, which is at most a minute.
+    /// Returns the allocation once its state, notice or faults differ from those of `known`, or
+    /// after `wait`, which is at most a minute.
     pub fn await_change(&self, known: &Allocation, wait: Duration) -> Result<Allocation, Error> {
-        self.call(waiting(
-            Method::GET,
-            &format!("allocations/{}", escaped(&known.id)),
-            Some(&known.revision),
-            wait,
-        ))
+        let call = Call::new(Method::GET, allocation_path(&known.id, ""));
+        self.fetch(call.long_poll(wait).query("after", Some(&known.revision)))
     }
 
-    /// The events after that one, as soon as there are any, or none after `wait`. `None` starts from
-    /// now, and 0 from the oldest that is kept.
+    /// Returns the events that follow the event `after` as soon as there are any, or an empty page
+    /// after `wait`. `None` starts from now, and 0 from the oldest event that is kept.
     pub fn events(&self, after: Option<u64>, wait: Duration) -> Result<EventPage, Error> {
-        self.call(waiting(Method::GET, "events", after.map(|id| id.to_string()).as_deref(), wait))
+        self.fetch(Call::new(Method::GET, "events").long_poll(wait).query("after", after))
     }
 
     /// Who held which GPUs when.
     pub fn audit(&self, query: &AuditQuery) -> Result<Audit, Error> {
-        let fields = serde_json::to_value(query).unwrap_or_default();
-        let given = fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
-        let pairs = given.map(|(name, value)| {
-            format!("{name}={}", escaped(value.as_str().unwrap_or(&value.to_string())))
-        });
-        self.bodiless(Method::GET, &format!("audit?{}", Vec::from_iter(pairs).join("&")))
+        let AuditQuery { node, gpu, user, since_ms, until_ms } = query;
+        let call = Call::new(Method::GET, "audit")
+            .query("node", node.as_ref())
+            .query("gpu", gpu.as_ref())
+            .query("user", user.as_ref())
+            .query("since_ms", *since_ms)
+            .query("until_ms", *until_ms);
+        self.fetch(call)
     }
 
     /// All that the service has stored, secrets included, as `tightknit restore` reads it.
     pub fn backup(&self) -> Result<Vec<u8>, Error> {
-        self.0.send(&Call { hold: BACKUP_TIME, ..call(Method::GET, "backup") })
+        self.transport.send(&Call::new(Method::GET, "backup").extra_time(BACKUP_TIME))
     }
 
     /// Has the agents of an allocation's nodes start a command for each GPU.
     #[doc(hidden)]
     pub fn launch(&self, id: &str, launch: &Launch) -> Result<(), Error> {
-        self.put(&format!("allocations/{}/launch", escaped(id)), launch)
+        self.send(Call::new(Method::PUT, allocation_path(id, "/launch")).json(launch))
     }
 
-    /// Has them stop it.
+    /// Has the agents stop an allocation's command.
     #[doc(hidden)]
     pub fn stop_launch(&self, id: &str) -> Result<(), Error> {
-        self.0.send(&call(Method::DELETE, &format!("allocations/{}/launch", escaped(id)))).map(drop)
+        self.send(Call::new(Method::DELETE, allocation_path(id, "/launch")))
     }
 
-    /// Its output beyond what is `taken`, as soon as there is any, or none after `wait`.
+    /// Returns a command's output beyond what is `taken` as soon as there is any, or no output
+    /// after `wait`.
     #[doc(hidden)]
     pub fn read_output(&self, id: &str, taken: &Taken, wait: Duration) -> Result<Outputs, Error> {
-        self.call(Call {
-            body: &encoded(taken),
-            ..waiting(Method::POST, &format!("allocations/{}/output", escaped(id)), None, wait)
-        })
+        let call = Call::new(Method::POST, allocation_path(id, "/output"));
+        self.fetch(call.json(taken).long_poll(wait))
     }
 
-    /// For an agent: registers its node. A new one takes no job before its first report.
+    /// For an agent: registers its node. A new node takes no job before its first report.
     #[doc(hidden)]
     pub fn enlist_node(&self, node: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
-        self.json(Method::PUT, &format!("nodes/{}?await_report=true", escaped(node)), topology)
+        self.fetch(Call::new(Method::PUT, node_path(node, "?await_report=true")).json(topology))
     }
 
-    /// For an agent: tells what it has seen on its node.
+    /// For an agent: reports the state of its node.
     #[doc(hidden)]
     pub fn report(&self, node: &str, report: &Report) -> Result<(), Error> {
-        self.put(&format!("nodes/{}/report", escaped(node)), report)
+        self.send(Call::new(Method::PUT, node_path(node, "/report")).json(report))
     }
 
-    /// For an agent: its node's work, once that differs from the revision `after`, or after `wait`.
+    /// For an agent: returns its node's work once the revision differs from `after`, or after
+    /// `wait`.
     #[doc(hidden)]
     pub fn work(&self, node: &str, after: Option<&str>, wait: Duration) -> Result<Work, Error> {
-        self.call(waiting(Method::GET, &format!("nodes/{}/work", escaped(node)), after, wait))
+        let call = Call::new(Method::GET, node_path(node, "/work"));
+        self.fetch(call.long_poll(wait).query("after", after))
     }
 
     /// For an agent: offers output, and waits up to `wait` for the reader to take it.
@@ -264,84 +254,61 @@ impl Client {
         wait: Duration,
     ) -> Result<Taken, Error> {
         let path = format!("nodes/{}/output/{}", escaped(node), escaped(id));
-        self.call(Call { body: &encoded(output), ..waiting(Method::PUT, &path, None, wait) })
+        self.fetch(Call::new(Method::PUT, path).json(output).long_poll(wait))
     }
 
-    fn page<T: DeserializeOwned>(&self, list: &str, cursor: Option<&str>) -> Result<T, Error> {
-        let query = cursor.map(|cursor| format!("?cursor={}", escaped(cursor)));
-        self.bodiless(Method::GET, &format!("{list}{}", query.unwrap_or_default()))
-    }
-
-    fn bodiless<T: DeserializeOwned>(&self, method: Method, path: &str) -> Result<T, Error> {
-        self.call(call(method, path))
-    }
-
-    fn json<T: DeserializeOwned>(
+    fn create_allocation(
         &self,
-        method: Method,
         path: &str,
-        body: &impl Serialize,
-    ) -> Result<T, Error> {
-        self.call(Call { body: &encoded(body), ..call(method, path) })
+        request: &impl Serialize,
+        idempotency_key: Option<&str>,
+    ) -> Result<Allocation, Error> {
+        let key = match idempotency_key {
+            Some(key) => key.to_owned(),
+            None => random_token()
+                .map_err(|error| Error::BadCall(format!("cannot get random bytes: {error}")))?,
+        };
+        self.fetch(Call::new(Method::POST, path).header("Idempotency-Key", key).json(request))
     }
 
-    fn put(&self, path: &str, body: &impl Serialize) -> Result<(), Error> {
-        self.0.send(&Call { body: &encoded(body), ..call(Method::PUT, path) }).map(drop)
+    /// Makes a call, and parses its reply as JSON.
+    fn fetch<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+        let reply = self.transport.send(&call)?;
+        serde_json::from_slice(&reply).map_err(|error| self.bad_reply(error))
     }
 
-    fn call<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
-        serde_json::from_slice(&self.0.send(&call)?).map_err(|error| self.bad_reply(error))
+    /// Makes a call whose reply has no body.
+    fn send(&self, call: Call) -> Result<(), Error> {
+        self.transport.send(&call)?;
+        Ok(())
     }
 
     fn bad_reply(&self, cause: impl ToString) -> Error {
-        Error::BadReply { url: self.0.url().into(), cause: cause.to_string() }
+        Error::BadReply { url: self.transport.current_url().into(), cause: cause.to_string() }
     }
 }
 
-fn call(method: Method, path: &str) -> Call<'static> {
-    Call { method, path: path.into(), ..Call::default() }
+fn node_path(name: &str, suffix: &str) -> String {
+    format!("nodes/{}{suffix}", escaped(name))
 }
 
-fn waiting(method: Method, path: &str, after: Option<&str>, wait: Duration) -> Call<'static> {
-    let (hold, after) =
-        (wait.min(MAX_WAIT), after.map(|after| format!("&after={}", escaped(after))));
-    Call {
-        hold,
-        ..call(
-            method,
-            &format!("{path}?wait_seconds={}{}", hold.as_secs(), after.unwrap_or_default()),
-        )
-    }
+fn allocation_path(id: &str, suffix: &str) -> String {
+    format!("allocations/{}{suffix}", escaped(id))
 }
 
-fn encoded(body: &impl Serialize) -> Vec<u8> {
-    serde_json::to_vec(body).expect("wire types have only string keys")
-}
-
-/// All items of a list. `page` gives those at a cursor, and the next cursor.
+/// Collects all items of a list. `page` returns the items at a cursor, and the next cursor.
 pub fn all_pages<T>(
     page: impl Fn(Option<&str>) -> Result<(Vec<T>, Option<String>), Error>,
 ) -> Result<Vec<T>, Error> {
-    let (mut items, mut cursor) = page(None)?;
-    while let Some(current) = cursor {
-        let (more, next) = page(Some(&current))?;
-        items.extend(more);
-        cursor = next.filter(|next| *next != current);
+    let mut all_items = Vec::new();
+    let mut cursor: Option<String> = None;
+    loop {
+        let (items, next) = page(cursor.as_deref())?;
+        all_items.extend(items);
+        // A cursor that does not advance would otherwise loop forever.
+        if next.is_none() || next == cursor {
+            return Ok(all_items);
+        }
+        cursor = next;
     }
-    Ok(items)
-}
-
-/// 128 random bits as text.
-#[doc(hidden)]
-pub fn random_token() -> std::io::Result<String> {
-    let mut bytes = [0; 16];
-    getrandom::fill(&mut bytes).map_err(std::io::Error::other)?;
-    Ok(hex::encode(bytes))
-}
-
-/// Percent-encodes all that could end a path segment or a query value.
-fn escaped(text: &str) -> impl std::fmt::Display {
-    const RESERVED: &percent_encoding::AsciiSet =
-        &percent_encoding::NON_ALPHANUMERIC.remove(b'-').remove(b'_');
-    percent_encoding::utf8_percent_encode(text, RESERVED)
 }

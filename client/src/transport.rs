@@ -1,6 +1,6 @@
-//! Gets one call to some replica, and repeats it while that is safe and may help.
+//! Sends one call to some replica, and repeats it while that may help.
 //!
-//! Every call of the service can be repeated: `POST /v1/allocations` always carries a key.
+//! Every call of the service is safe to repeat: `POST /v1/allocations` always carries a key.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -8,15 +8,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use ureq::Agent;
-use ureq::http::{Method, Request, Uri};
+use ureq::http::{Method, Request, StatusCode, Uri};
 
+use crate::call::Call;
 use crate::{Access, Error, Problem};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(40);
-/// Longer than a failover or a restart takes.
+/// For how long a call is repeated. This is longer than a failover or a restart takes.
 const DEFAULT_RETRY_TIME: Duration = Duration::from_secs(20);
-/// With several replicas, the next is tried after this long.
-const REPLICA_TIME: Duration = Duration::from_secs(5);
+/// How long one of several replicas gets to answer before the next is tried.
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const MAX_REPLICAS: usize = 16;
@@ -25,7 +26,7 @@ const MAX_REPLY_BYTES: u64 = 4 << 30;
 #[derive(Debug, Clone)]
 pub(crate) struct Transport {
     urls: Arc<[String]>,
-    /// The one that answered last.
+    /// The index in `urls` of the replica to try first: normally the one that answered last.
     current: Arc<AtomicUsize>,
     agent: Agent,
     access: Arc<Access>,
@@ -33,181 +34,185 @@ pub(crate) struct Transport {
     pub retry_time: Duration,
 }
 
-#[derive(Default)]
-pub(crate) struct Call<'a> {
-    pub method: Method,
-    /// With its query, after `/v1/`.
-    pub path: String,
-    pub body: &'a [u8],
-    pub idempotency_key: Option<&'a str>,
-    /// How long the service may rightly take before it answers.
-    pub hold: Duration,
-}
-
-/// A try that failed.
-enum Miss {
-    /// The service has not seen it.
-    NotSent(Error),
-    /// It may have, and another try may fare better.
-    MayPass(Error),
-    Final(Error),
+/// A failed attempt at one replica.
+struct Failure {
+    error: Error,
+    /// Whether the service may have received the call.
+    may_have_arrived: bool,
 }
 
 impl Transport {
     pub fn new(urls: &str, access: Access) -> Result<Self, Error> {
-        let url = |url: &str| {
-            let url = url.trim().trim_end_matches('/');
-            let usable = |uri: Uri| {
-                matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none()
-            };
-            match url.parse().is_ok_and(usable) && !url.contains(['#', '@']) {
-                true => Ok(url.to_owned()),
-                false if url.contains('@') => Err(Error::BadCall(
-                    "the service's URL takes no user or password; use a token".into(),
-                )),
-                false => {
-                    Err(Error::BadCall(format!("{url:?} is not a URL like http://127.0.0.1:7450")))
-                }
-            }
-        };
-        let urls: Arc<[String]> = urls.split(',').map(url).collect::<Result<_, _>>()?;
+        let urls: Arc<[String]> = urls.split(',').map(checked_url).collect::<Result<_, _>>()?;
         if urls.len() > MAX_REPLICAS {
-            return Err(Error::BadCall(format!(
-                "there are over {MAX_REPLICAS} URLs, which is the limit"
-            )));
+            let problem = format!("there are over {MAX_REPLICAS} URLs, which is the limit");
+            return Err(Error::BadCall(problem));
         }
+        // Report a bad token here, and not at the first call.
         access.token()?;
-        let (agent, current) = (access.http_agent()?, Arc::default());
         Ok(Self {
             urls,
-            current,
-            agent,
-            access: access.into(),
+            current: Arc::default(),
+            agent: access.http_agent()?,
+            access: Arc::new(access),
             timeout: DEFAULT_TIMEOUT,
             retry_time: DEFAULT_RETRY_TIME,
         })
     }
 
-    pub fn url(&self) -> &str {
+    pub fn current_url(&self) -> &str {
         &self.urls[self.current.load(Relaxed)]
     }
 
-    pub fn urls(&self) -> String {
+    pub fn all_urls(&self) -> String {
         self.urls.join(",")
     }
 
-    /// If no replica is listening to begin with, it fails at once.
+    /// Sends a call, and returns the body of the reply.
+    ///
+    /// Each round tries every replica once, and rounds repeat until the retry time is up. If no
+    /// replica is listening in the first round, the call fails at once.
     pub fn send(&self, call: &Call) -> Result<Vec<u8>, Error> {
-        let (start, mut pause, mut may_have_acted) = (Instant::now(), FIRST_PAUSE, false);
-        let left = || (self.timeout + call.hold).saturating_sub(start.elapsed());
-        let first = self.current.load(Relaxed);
-        let mut tries = 0;
+        let start = Instant::now();
+        let deadline = start + self.timeout + call.extra_time;
+        let first_replica = self.current.load(Relaxed);
+        let mut replica = first_replica;
+        let mut pause = FIRST_PAUSE;
+        let mut may_have_arrived = false;
         loop {
-            let at = (first + tries) % self.urls.len();
-            let patience =
-                if self.urls.len() > 1 { left().min(REPLICA_TIME + call.hold) } else { left() };
-            let error = match self.try_once(&self.urls[at], call, patience) {
-                Err(Miss::NotSent(error)) => error,
-                Err(Miss::MayPass(error)) => {
-                    may_have_acted = true;
-                    error
+            let failure = match self.attempt(&self.urls[replica], call, deadline) {
+                Ok(reply) => {
+                    self.current.store(replica, Relaxed);
+                    return Ok(reply);
                 }
-                // What it was to remove is gone, perhaps by an earlier try.
-                Err(Miss::Final(Error::Refused(problem)))
-                    if may_have_acted
-                        && call.method == Method::DELETE
-                        && call.path.starts_with("nodes/")
-                        && problem.status == 404 =>
-                {
-                    return Ok(Vec::new());
-                }
-                outcome => {
-                    self.current.store(at, Relaxed);
-                    return outcome.map_err(
-                        |(Miss::Final(error) | Miss::MayPass(error) | Miss::NotSent(error))| error,
-                    );
-                }
+                Err(failure) => failure,
             };
-            tries += 1;
-            let has_tried_all = tries % self.urls.len() == 0;
-            if left() <= pause
-                || has_tried_all && (!may_have_acted || start.elapsed() >= self.retry_time)
-            {
-                self.current.store((at + 1) % self.urls.len(), Relaxed);
-                return Err(error);
-            } else if has_tried_all {
+            if may_have_arrived && is_already_removed(call, &failure.error) {
+                return Ok(Vec::new());
+            }
+            if !is_transient(&failure.error) {
+                self.current.store(replica, Relaxed);
+                return Err(failure.error);
+            }
+            may_have_arrived |= failure.may_have_arrived;
+
+            replica = (replica + 1) % self.urls.len();
+            let is_round_over = replica == first_replica;
+            let allows_next_round = may_have_arrived && start.elapsed() < self.retry_time;
+            let is_out_of_time = Instant::now() + pause >= deadline;
+            if is_out_of_time || (is_round_over && !allows_next_round) {
+                self.current.store(replica, Relaxed);
+                return Err(failure.error);
+            }
+            if is_round_over {
                 std::thread::sleep(pause);
                 pause = (2 * pause).min(LONGEST_PAUSE);
             }
         }
     }
 
-    fn try_once(&self, url: &str, call: &Call, patience: Duration) -> Result<Vec<u8>, Miss> {
-        let mut head =
-            Request::builder().method(&call.method).uri(format!("{url}/v1/{}", call.path));
-        if let Some(token) = self.access.token().map_err(Miss::Final)? {
-            head = head.header("Authorization", format!("Bearer {token}"));
+    /// Sends a call once, to one replica.
+    fn attempt(&self, url: &str, call: &Call, deadline: Instant) -> Result<Vec<u8>, Failure> {
+        let mut timeout = deadline.saturating_duration_since(Instant::now());
+        if self.urls.len() > 1 {
+            timeout = timeout.min(REPLICA_TIMEOUT + call.extra_time);
         }
-        let head = call
-            .idempotency_key
-            .into_iter()
-            .fold(head, |head, key| head.header("Idempotency-Key", key));
-        let request = head.body(call.body).map_err(|error| {
-            Miss::Final(Error::BadCall(format!("cannot send this call: {error}")))
-        })?;
-        let request = self.agent.configure_request(request).timeout_global(Some(patience)).build();
-        let missed = |error: ureq::Error| {
-            if error.to_string().contains("invalid HTTP version") {
-                return Miss::Final(Error::BadReply {
-                    url: url.into(),
-                    cause: "it is not HTTP; if it has TLS, write https://".into(),
-                });
-            }
-            let miss = if was_not_sent(&error) { Miss::NotSent } else { Miss::MayPass };
-            miss(Error::Unreachable { url: url.into(), cause: error.to_string() })
-        };
-        let mut response = self.agent.run(request).map_err(missed)?;
+        let request =
+            self.request(url, call).map_err(|error| Failure { error, may_have_arrived: false })?;
+        let request = self.agent.configure_request(request).timeout_global(Some(timeout)).build();
+
+        let mut response = self.agent.run(request).map_err(|error| network_failure(url, error))?;
         let status = response.status();
-        let reply = response
-            .body_mut()
-            .with_config()
-            .limit(MAX_REPLY_BYTES)
-            .read_to_vec()
-            .map_err(missed)?;
-        if status.is_success() {
-            return Ok(reply);
+        let body = response.body_mut().with_config().limit(MAX_REPLY_BYTES);
+        let reply = body.read_to_vec().map_err(|error| network_failure(url, error))?;
+        if !status.is_success() {
+            let error = Error::Refused(read_problem(url, status, &reply));
+            return Err(Failure { error, may_have_arrived: true });
         }
-        // A proxy on the way may answer with a page of its own.
-        let mut problem: Problem = serde_json::from_slice(&reply).unwrap_or_default();
-        problem.status = status.as_u16();
-        if problem.detail.is_empty() {
-            problem.detail = format!("{url} gave no reason");
+        Ok(reply)
+    }
+
+    fn request<'a>(&self, url: &str, call: &'a Call) -> Result<Request<&'a [u8]>, Error> {
+        let uri = format!("{url}/v1/{}", call.path);
+        let mut builder = Request::builder().method(&call.method).uri(uri);
+        if let Some(token) = self.access.token()? {
+            builder = builder.header("Authorization", format!("Bearer {token}"));
         }
-        let miss = if matches!(problem.status, 502..=504) || problem.code == "busy" {
-            Miss::MayPass
-        } else {
-            Miss::Final
-        };
-        Err(miss(Error::Refused(problem)))
+        for (name, value) in &call.headers {
+            builder = builder.header(*name, value);
+        }
+        builder
+            .body(call.body.as_slice())
+            .map_err(|error| Error::BadCall(format!("cannot send this call: {error}")))
     }
 }
 
-/// Whether a request failed before any of it reached the other side's program.
-#[doc(hidden)]
+fn is_transient(error: &Error) -> bool {
+    match error {
+        Error::Unreachable { .. } => true,
+        Error::Refused(problem) => matches!(problem.status, 502..=504) || problem.code == "busy",
+        Error::BadCall(_) | Error::BadReply { .. } => false,
+    }
+}
+
+/// Checks one replica's URL, and returns it without surrounding space or a final slash.
+fn checked_url(url: &str) -> Result<String, Error> {
+    let url = url.trim().trim_end_matches('/');
+    if url.contains('@') {
+        let problem = "the service's URL takes no user or password; use a token";
+        return Err(Error::BadCall(problem.into()));
+    }
+    let is_usable = url.parse::<Uri>().is_ok_and(|uri| {
+        matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none()
+    });
+    if !is_usable || url.contains('#') {
+        return Err(Error::BadCall(format!("{url:?} is not a URL like http://127.0.0.1:7450")));
+    }
+    Ok(url.to_owned())
+}
+
+/// Whether a call that removes a node found the node gone, as it does if an earlier attempt worked.
+fn is_already_removed(call: &Call, error: &Error) -> bool {
+    call.method == Method::DELETE
+        && call.path.starts_with("nodes/")
+        && matches!(error, Error::Refused(problem) if problem.status == 404)
+}
+
+/// Reads the body of an error reply. A proxy on the way may have answered with a page of its own.
+fn read_problem(url: &str, status: StatusCode, reply: &[u8]) -> Problem {
+    let mut problem: Problem = serde_json::from_slice(reply).unwrap_or_default();
+    problem.status = status.as_u16();
+    if problem.detail.is_empty() {
+        problem.detail = format!("{url} gave no reason");
+    }
+    problem
+}
+
+fn network_failure(url: &str, error: ureq::Error) -> Failure {
+    let may_have_arrived = !was_not_sent(&error);
+    let cause = error.to_string();
+    let error = if cause.contains("invalid HTTP version") {
+        let cause = "it is not HTTP; if it has TLS, write https://".into();
+        Error::BadReply { url: url.into(), cause }
+    } else {
+        Error::Unreachable { url: url.into(), cause }
+    };
+    Failure { error, may_have_arrived }
+}
+
+/// Whether a request failed before any of it reached the program on the other side.
 pub fn was_not_sent(error: &ureq::Error) -> bool {
     match error {
-        ureq::Error::Io(error)
-            if error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>()) =>
-        {
-            true
-        }
         ureq::Error::Io(error) => {
-            matches!(
+            let is_tls_failure = error.get_ref().is_some_and(|inner| inner.is::<rustls::Error>());
+            let is_unreachable = matches!(
                 error.kind(),
                 ErrorKind::ConnectionRefused
                     | ErrorKind::HostUnreachable
                     | ErrorKind::NetworkUnreachable
-            ) || error.to_string().contains("failed to lookup address")
+            );
+            let is_unknown_host = error.to_string().contains("failed to lookup address");
+            is_tls_failure || is_unreachable || is_unknown_host
         }
         ureq::Error::HostNotFound
         | ureq::Error::ConnectionFailed
