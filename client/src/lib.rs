@@ -29,6 +29,7 @@ mod owner;
 mod problem;
 mod queue;
 mod rest;
+mod retry;
 mod token;
 mod transport;
 
@@ -59,6 +60,7 @@ pub mod shared {
     pub use crate::access::{key_pair, read_credentials};
     pub use crate::condition_words::conditions;
     pub use crate::rest::all_pages;
+    pub use crate::retry::{Backoff, retry_transient};
     pub use crate::token::random_token;
     pub use crate::transport::was_not_sent;
 }

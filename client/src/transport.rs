@@ -11,6 +11,7 @@ use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode, Uri};
 
 use crate::call::Call;
+use crate::retry::Backoff;
 use crate::{Access, Error, Problem};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(40);
@@ -18,8 +19,6 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(40);
 const DEFAULT_RETRY_TIME: Duration = Duration::from_secs(20);
 /// How long one of several replicas gets to answer before the next is tried.
 const REPLICA_TIMEOUT: Duration = Duration::from_secs(5);
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const MAX_REPLICAS: usize = 16;
 const MAX_REPLY_BYTES: u64 = 4 << 30;
 
@@ -77,7 +76,8 @@ impl Transport {
         let deadline = start + self.timeout + call.extra_time;
         let first_replica = self.current.load(Relaxed);
         let mut replica = first_replica;
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = Backoff::interactive();
+        let mut pause = backoff.next_pause();
         let mut may_have_arrived = false;
         loop {
             let failure = match self.attempt(&self.urls[replica], call, deadline) {
@@ -90,7 +90,7 @@ impl Transport {
             if may_have_arrived && is_already_removed(call, &failure.error) {
                 return Ok(Vec::new());
             }
-            if !is_transient(&failure.error) {
+            if !failure.error.is_transient() {
                 self.current.store(replica, Relaxed);
                 return Err(failure.error);
             }
@@ -106,7 +106,7 @@ impl Transport {
             }
             if is_round_over {
                 std::thread::sleep(pause);
-                pause = (2 * pause).min(LONGEST_PAUSE);
+                pause = backoff.next_pause();
             }
         }
     }
@@ -144,14 +144,6 @@ impl Transport {
         builder
             .body(call.body.as_slice())
             .map_err(|error| Error::BadCall(format!("cannot send this call: {error}")))
-    }
-}
-
-fn is_transient(error: &Error) -> bool {
-    match error {
-        Error::Unreachable { .. } => true,
-        Error::Refused(problem) => matches!(problem.status, 502..=504) || problem.code == "busy",
-        Error::BadCall(_) | Error::BadReply { .. } => false,
     }
 }
 
