@@ -58,6 +58,11 @@ pub fn launcher_socket(run_id: &str) -> String {
 #[doc(hidden)]
 pub const BY_LOCAL_INDEX: &[&str] = &[GPUS, RANKS, CUDA_VISIBLE_DEVICES, NVIDIA_VISIBLE_DEVICES];
 
+/// The most GPUs that a node can have. The topology crate, which is optional here, sets the limit.
+const MAX_GPUS: usize = 128;
+#[cfg(feature = "topology")]
+const _: () = assert!(MAX_GPUS == tightknit_topology::MAX_GPUS);
+
 const CUDA_VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const NVIDIA_VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
@@ -125,7 +130,7 @@ pub fn weights_to_lower_ranks(value: &str, rank: usize) -> Option<Vec<(usize, u3
     let (first_rank, weights) = value.split_once(':')?;
     let first_rank: usize = first_rank.parse().ok()?;
     let position = rank.checked_sub(first_rank)?;
-    if position >= tightknit_topology::MAX_GPUS {
+    if position >= MAX_GPUS {
         return None;
     }
     // The weights form a triangle: the rank at position `n` has a row of `n` weights.

@@ -3,6 +3,8 @@
 //! Requests refuse unknown fields, so that a typo is an error. Replies ignore them, so that an
 //! old client keeps working with a newer service.
 //!
+//! The feature `topology`, on by default, adds the calls that send or receive a node's topology.
+//!
 //! ```no_run
 //! use tightknit_client::{AllocationRequest, Client};
 //!

@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+#[cfg(feature = "topology")]
 use tightknit_topology::Topology;
 use ureq::http::{Method, Uri};
 
+#[cfg(feature = "topology")]
+use crate::RegisteredNode;
 use crate::call::{Call, escaped};
 use crate::token::random_token;
 use crate::transport::Transport;
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
     GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
-    Outputs, QueueList, RegisteredNode, Report, Room, Taken, Work,
+    Outputs, QueueList, Report, Room, Taken, Work,
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -70,6 +73,7 @@ impl Client {
     }
 
     /// Registers a node, or replaces its topology.
+    #[cfg(feature = "topology")]
     pub fn register_node(&self, name: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
         self.fetch(Call::new(Method::PUT, node_path(name, "")).json(topology))
     }
@@ -80,6 +84,7 @@ impl Client {
     }
 
     /// A node's topology, with the weights that the service uses.
+    #[cfg(feature = "topology")]
     pub fn topology(&self, name: &str) -> Result<Topology, Error> {
         let dump = self.transport.send(&Call::new(Method::GET, node_path(name, "/topology")))?;
         let reading = tightknit_topology::parse(&dump).map_err(|error| self.bad_reply(error))?;
@@ -226,6 +231,7 @@ impl Client {
 
     /// For an agent: registers its node. A new node takes no job before its first report.
     #[doc(hidden)]
+    #[cfg(feature = "topology")]
     pub fn enlist_node(&self, node: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
         self.fetch(Call::new(Method::PUT, node_path(node, "?await_report=true")).json(topology))
     }
