@@ -25,6 +25,7 @@ mod conditions;
 pub mod env;
 mod error;
 mod event;
+mod event_kind;
 mod launch;
 mod node;
 mod owner;
@@ -61,6 +62,7 @@ pub use rest::Client;
 pub mod shared {
     pub use crate::access::{key_pair, read_credentials};
     pub use crate::condition_words::conditions;
+    pub use crate::event_kind::EventKind;
     pub use crate::rest::all_pages;
     pub use crate::retry::{Backoff, retry_transient};
     pub use crate::token::random_token;
