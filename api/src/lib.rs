@@ -17,6 +17,7 @@ mod http;
 mod ledger;
 mod metrics;
 mod problem;
+mod restore;
 mod routes;
 mod server;
 mod store;
@@ -26,8 +27,8 @@ mod writer;
 
 pub use auth::{Role, issue_token};
 pub use config::{Config, EtcdConfig, Storage, TlsConfig};
+pub use restore::restore;
 pub use server::{Error, Reloader, Server};
-pub use store::restore;
 
 /// What the plugins and the demo need besides.
 pub mod shared {

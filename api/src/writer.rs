@@ -14,7 +14,7 @@ use crate::http::Context;
 use crate::ledger::{Ledger, Settings};
 use crate::metrics::Metrics;
 use crate::problem::Problem;
-use crate::store::{Entries, Lead, Snapshot, Store, StoreError};
+use crate::store::{self, Entries, Lead, Store, StoreError};
 
 const MAX_QUEUED_CALLS: usize = 16_384;
 const MAX_BATCH_CALLS: usize = 512;
@@ -234,7 +234,7 @@ impl State {
             return Ok(kept);
         }
         let (weights, metrics) = (self.weights.clone(), Arc::clone(&self.metrics));
-        let snapshot = self.store.load().and_then(Snapshot::decode);
+        let snapshot = store::load_state(&mut *self.store);
         let ledger = snapshot.and_then(|snapshot| {
             Ledger::recover(snapshot, weights, self.journal_bytes, metrics, self.clock.now())
         });

@@ -1,132 +1,118 @@
-//! A backup: a line of JSON for each entry of the store, and a last line with their checksum.
-
-use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+//! The file format of a backup.
+//!
+//! Each entry of the store is a line `["KEY",VALUE]`. The last line, the trailer, has the version
+//! of this layout and the SHA-256 of all the lines before it.
 
 use aws_lc_rs::digest::{SHA256, digest};
+use serde::Deserialize;
 use serde_json::value::RawValue;
-use tightknit_client::Event;
-use tightknit_scheduler::cluster::Health;
 
-use super::{Change, Entries, Lead, Redb, Segment, Snapshot, Store, StoreError};
-use crate::ledger::Ledger;
-use crate::metrics::Metrics;
-use crate::{Error, Storage};
+use super::backend::Entries;
+use super::error::StoreError;
+use super::migrations::{MIGRATIONS, Migration, migrate};
+use super::state::StoredState;
 
-/// Ids of events jump this far, so that no id from after the backup is given out again.
-const EVENT_GAP: u64 = 1 << 40;
-/// Long enough for the lease of a leader that was killed to run out.
-const LEAD_TIME: Duration = Duration::from_secs(6);
-/// What a restore calls itself to the other replicas.
-const NO_URL: &str = "";
+/// The version of the file's layout. The format of the records is one of the entries.
+const LAYOUT: u32 = 1;
+const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
+/// The contents of a backup, migrated to the current format.
+pub(crate) struct Backup {
+    pub entries: Entries,
+    /// The same entries, decoded.
+    pub state: StoredState,
+}
+
+/// Why a backup cannot be restored.
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum BackupError {
+    #[error("this is not a whole backup: it is cut off, changed, or another kind of file")]
+    NotWhole,
+    #[error(
+        "the backup is from a newer version: it has format {found} and this version reads up to \
+         {supported}; restore it with a newer Tightknit"
+    )]
+    NewerFormat { found: u32, supported: u32 },
+    #[error("in the backup, {0}")]
+    BadRecords(StoreError),
+}
+
+impl From<StoreError> for BackupError {
+    fn from(error: StoreError) -> Self {
+        match error {
+            StoreError::NewerFormat { found, supported } => Self::NewerFormat { found, supported },
+            other => Self::BadRecords(other),
+        }
+    }
+}
+
+impl Backup {
+    /// Checks, migrates and decodes the bytes of a backup.
+    pub fn read(file: &[u8]) -> Result<Self, BackupError> {
+        Self::read_with(file, MIGRATIONS)
+    }
+
+    pub(super) fn read_with(file: &[u8], migrations: &[Migration]) -> Result<Self, BackupError> {
+        let entries = migrate(decode_backup(file)?, migrations)?.entries;
+        let state = StoredState::decode(entries.clone())?;
+        Ok(Self { entries, state })
+    }
+}
+
+/// The bytes of a backup of these entries.
 pub(crate) fn encode_backup(entries: Entries) -> Vec<u8> {
-    let mut backup = Vec::new();
-    for (key, value) in entries {
-        backup.extend(
-            [b"[", serde_json::json!(key).to_string().as_bytes(), b",", &value, b"]\n"].concat(),
-        );
+    let mut file = Vec::new();
+    for (key, json) in entries {
+        let quoted_key = serde_json::Value::String(key);
+        file.extend(format!("[{quoted_key},").bytes());
+        file.extend(json);
+        file.extend(b"]\n");
     }
-    let trailer = trailer(&backup);
-    backup.extend(trailer.bytes().chain([b'\n']));
-    backup
+    let trailer = trailer_of(&file);
+    file.extend(trailer.bytes());
+    file.push(b'\n');
+    file
 }
 
-fn trailer(lines: &[u8]) -> String {
-    format!(r#"{{"tightknit_backup":1,"sha256":"{}"}}"#, hex::encode(digest(&SHA256, lines)))
+fn trailer_of(lines: &[u8]) -> String {
+    let checksum = hex::encode(digest(&SHA256, lines));
+    format!(r#"{{"tightknit_backup":{LAYOUT},"sha256":"{checksum}"}}"#)
 }
 
-fn decode_backup(backup: &[u8]) -> Option<Entries> {
-    let backup = str::from_utf8(backup)
-        .ok()?
-        .trim_start_matches('\u{FEFF}')
-        .trim_end()
-        .replace("\r\n", "\n");
-    let (lines, last) = backup.split_at(backup.rfind('\n')? + 1);
-    let entry = |line| {
-        serde_json::from_str::<(String, &RawValue)>(line)
-            .ok()
-            .map(|(key, value)| (key, value.get().into()))
-    };
-    (last == trailer(lines.as_bytes())).then(|| lines.lines().map(entry).collect())?
-}
+fn decode_backup(file: &[u8]) -> Result<Entries, BackupError> {
+    // A backup may have been through a Windows editor or shell.
+    let text = str::from_utf8(file).map_err(|_| BackupError::NotWhole)?;
+    let text = text.trim_start_matches(BYTE_ORDER_MARK).trim_end().replace("\r\n", "\n");
 
-/// Puts a backup into a store that no service is using, and gives the number of its nodes.
-///
-/// Jobs that were granted after the backup may still run, so each node takes no job until its agent
-/// or an operator confirms it. A store that has state is only written over with `replace`; a damaged
-/// file is then kept beside the new one.
-pub fn restore(storage: &Storage, backup: &[u8], replace: bool) -> Result<usize, Error> {
-    let cut_off = || {
-        Error::Settings(
-            "this is not a whole backup: it is cut off, changed, or another kind of file".into(),
-        )
-    };
-    let entries = decode_backup(backup).ok_or_else(cut_off)?;
-    let (changes, nodes) =
-        restored(entries).map_err(|error| Error::Settings(format!("in the backup, {error}")))?;
-    write(storage, changes, replace).map_err(|error| Error::Store(error.to_string()))?;
-    Ok(nodes)
-}
+    let last_break = text.rfind('\n').ok_or(BackupError::NotWhole)?;
+    let (lines, trailer) = text.split_at(last_break + 1);
+    check_trailer(trailer, lines)?;
 
-fn restored(entries: Entries) -> Result<(Vec<Change>, usize), StoreError> {
-    let (now, mut snapshot) =
-        (SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(), Snapshot::decode(entries.clone())?);
-    let mut health = BTreeMap::from_iter(
-        snapshot.nodes.iter().map(|(name, _)| (name.clone(), Health::default())),
-    );
-    health.extend(snapshot.node_health.iter().cloned());
-    // An agent that has since forgotten a launch must not start it again.
-    let launches = snapshot.launches.iter_mut().map(|(id, record)| {
-        record.instances.values_mut().for_each(String::clear);
-        Change::launch(id, Some(record))
-    });
-    let launches = Vec::from_iter(launches);
-    let mut event = Event::default();
-    (event.kind, event.time_ms) = ("restored".into(), now.as_millis() as u64);
-    event.id = snapshot.journal.iter().map(|segment| segment.last).max().unwrap_or(0) + EVENT_GAP;
-    Ledger::recover(snapshot, None, usize::MAX, Arc::new(Metrics::new()), now)?;
-
-    let mut changes =
-        Vec::from_iter(entries.into_iter().map(|(key, value)| Change { key, value: Some(value) }));
-    changes.extend(launches);
-    changes.extend(Segment::of(&[event]).as_ref().map(Change::segment));
-    for (name, health) in &mut health {
-        health.unconfirmed = true;
-        changes.push(Change::node_health(name, Some(health)));
+    let mut entries = Entries::new();
+    for line in lines.lines() {
+        let (key, json): (String, &RawValue) =
+            serde_json::from_str(line).map_err(|_| BackupError::NotWhole)?;
+        entries.push((key, json.get().into()));
     }
-    Ok((changes, health.len()))
+    Ok(entries)
 }
 
-fn write(storage: &Storage, changes: Vec<Change>, replace: bool) -> Result<(), StoreError> {
-    let (mut store, start) = (super::open(storage, NO_URL)?, Instant::now());
-    while !matches!(*store.lead().borrow(), Lead::Own(_)) {
-        if start.elapsed() > LEAD_TIME {
-            return Err(StoreError::Settings(
-                "a replica is running on this store; stop all of them first".into(),
-            ));
-        }
-        std::thread::sleep(Duration::from_millis(100));
+fn check_trailer(trailer: &str, lines: &str) -> Result<(), BackupError> {
+    /// The one field that the trailer of every layout has.
+    #[derive(Deserialize)]
+    struct Versioned {
+        tightknit_backup: u32,
     }
-    // redb may panic on a file that is damaged badly enough.
-    let loaded = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| store.load()));
-    let old = match (loaded, storage) {
-        (Ok(Ok(old)), _) if replace || old.len() <= 1 => old,
-        (Ok(Err(StoreError::Damaged(_))) | Err(_), Storage::Folder(folder)) if replace => {
-            drop(store);
-            store = Box::new(Redb::open_afresh(folder)?) as Box<dyn Store>;
-            store.load()?
+
+    if trailer == trailer_of(lines.as_bytes()) {
+        return Ok(());
+    }
+    match serde_json::from_str(trailer) {
+        Ok(Versioned { tightknit_backup: found }) if found > LAYOUT => {
+            Err(BackupError::NewerFormat { found, supported: LAYOUT })
         }
-        (Ok(Ok(_) | Err(StoreError::Damaged(_))) | Err(_), _) => {
-            return Err(StoreError::Settings(
-                "the store is not empty; add --replace to write over it".into(),
-            ));
-        }
-        (Ok(Err(error)), _) => return Err(error),
-    };
-    let removals = old.into_iter().map(|(key, _)| Change { key, value: None });
-    store.commit(&Vec::from_iter(removals.chain(changes)))
+        _ => Err(BackupError::NotWhole),
+    }
 }
 
 #[cfg(test)]
@@ -138,14 +124,27 @@ mod tests {
         let entries =
             vec![("format".into(), b"1".to_vec()), ("a/\"b".into(), br#"{"c":["\n"]}"#.to_vec())];
         let backup = encode_backup(entries.clone());
-        assert_eq!(
-            decode_backup(String::from_utf8_lossy(&backup).replace('\n', "\r\n").as_bytes()),
-            Some(entries)
-        );
+        let with_windows_lines = String::from_utf8_lossy(&backup).replace('\n', "\r\n");
+        assert_eq!(decode_backup(with_windows_lines.as_bytes()).ok(), Some(entries));
         for at in 0..backup.len() - 1 {
             let mut changed = backup.clone();
             changed[at] ^= 1;
-            assert_eq!([decode_backup(&backup[..at]), decode_backup(&changed)], [None, None]);
+            assert_eq!(decode_backup(&backup[..at]).ok(), None);
+            assert_eq!(decode_backup(&changed).ok(), None);
+        }
+    }
+
+    #[test]
+    fn a_backup_from_a_newer_version_is_called_newer() {
+        let newer_records = encode_backup(vec![
+            ("format".into(), b"99".to_vec()),
+            ("new-kind/1".into(), b"{}".to_vec()),
+        ]);
+        let newer_layout = b"other lines\n{\"tightknit_backup\":99,\"blake3\":\"00\"}\n";
+        for file in [&newer_records[..], newer_layout] {
+            let message = Backup::read(file).err().unwrap().to_string();
+            assert!(message.contains("it has format 99"), "{message}");
+            assert!(message.ends_with("restore it with a newer Tightknit"), "{message}");
         }
     }
 }

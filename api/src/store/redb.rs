@@ -1,132 +1,162 @@
+//! The store of a single service: one redb file in the data folder.
+
 use std::fmt::Display;
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use redb::backends::InMemoryBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition};
-
+use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
 use tokio::sync::watch;
 
-use super::{Change, Entries, Lead, Store, StoreError};
+use super::backend::{Change, Entries, Lead, Store};
+use super::error::StoreError;
+use super::records::FORMAT;
 
-const FILE_NAME: &str = "tightknit.redb";
+pub(super) const FILE_NAME: &str = "tightknit.redb";
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
 /// The state is read once and then lives in memory, so the cache only serves writes.
 const CACHE_BYTES: usize = 32 << 20;
 
-/// The store of a single service: one redb file.
-pub(crate) struct Redb {
-    /// `None` after a failure, which redb survives only by being opened again.
+/// A store in a redb database.
+pub(crate) enum Redb {
+    OnDisk(DatabaseFile),
+    InMemory(Database),
+}
+
+/// A database in a data folder that this process has locked.
+pub(crate) struct DatabaseFile {
+    /// `None` before the first use, and after a failure: redb must then be opened again.
     database: Option<Database>,
-    /// The file, and a lock on its folder that also holds while the file is closed.
-    place: Option<(PathBuf, File)>,
+    path: PathBuf,
+    /// The folder, held open for its lock. Unlike redb's own, that lasts while the file is closed.
+    locked_folder: File,
 }
 
 impl Redb {
-    /// Opens or creates the store in `folder`, or in memory.
+    /// Opens or creates the store in `folder`. Without a folder, creates a store in memory.
     pub fn open(folder: Option<&Path>) -> Result<Self, StoreError> {
-        let Some(folder) = folder else {
-            let database =
-                initialised(Database::builder().create_with_backend(InMemoryBackend::new()));
-            return Ok(Self {
-                database: Some(database.map_err(|error| failure("memory", error))?),
-                place: None,
-            });
-        };
-        let io = |error| io_failure(folder.display(), error);
-        DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(io)?;
-        let lock = File::open(folder).map_err(io)?;
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => StoreError::InUse(folder.display().to_string()),
-            TryLockError::Error(error) => io(error),
-        })?;
-        let path = folder.join(FILE_NAME);
-        if !path.try_exists().map_err(io)? {
-            create(&path)
-                .and_then(|()| Ok(lock.sync_all()?))
-                .map_err(|error| failure(path.display(), error))?;
+        match folder {
+            Some(folder) => Ok(Self::OnDisk(DatabaseFile::open(folder)?)),
+            None => Self::in_memory(InMemoryBackend::new()),
         }
-        Ok(Self { database: None, place: Some((path, lock)) })
     }
 
-    /// Opens a new store in `folder`, and keeps the old file under another name.
-    pub fn open_afresh(folder: &Path) -> Result<Self, StoreError> {
-        let (store, path) = (Self::open(Some(folder))?, folder.join(FILE_NAME));
-        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
-        fs::hard_link(&path, path.with_extension(format!("damaged-{seconds}")))
-            .map_err(|error| io_failure(path.display(), error))?;
-        create(&path)
-            .and_then(|()| Ok(File::open(folder)?.sync_all()?))
-            .map_err(|error| failure(path.display(), error))?;
+    pub(super) fn in_memory(memory: impl StorageBackend) -> Result<Self, StoreError> {
+        let database = Database::builder()
+            .create_with_backend(memory)
+            .map_err(|error| redb_error("memory", error.into()))?;
+        let mut store = Self::InMemory(database);
+        store.commit(&[Change::format(FORMAT)])?;
         Ok(store)
+    }
+
+    /// Opens a new store in `folder`, and keeps the damaged file there under another name.
+    pub fn replace_damaged(folder: &Path) -> Result<Self, StoreError> {
+        let file = DatabaseFile::open(folder)?;
+        let seconds = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let kept_path = file.path.with_extension(format!("damaged-{seconds}"));
+        fs::hard_link(&file.path, kept_path)
+            .map_err(|error| io_error(file.path.display(), error))?;
+        file.create().map_err(|error| redb_error(file.path.display(), error))?;
+        Ok(Self::OnDisk(file))
     }
 
     fn with_database<T>(
         &mut self,
         work: impl FnOnce(&Database) -> Result<T, redb::Error>,
     ) -> Result<T, StoreError> {
-        let path = self.place.as_ref().map_or(Path::new("memory"), |(path, _)| path);
-        // Without the check, a flipped bit could move a grant and give its GPU a second owner.
-        let reopen = || {
-            Database::builder()
-                .set_cache_size(CACHE_BYTES)
-                .set_check_integrity_on_open(true)
-                .open(path)
-        };
-        let database = self
-            .database
-            .take()
-            .map_or_else(reopen, Ok)
-            .map_err(|error| failure(path.display(), error.into()))?;
-        let outcome = work(&database);
-        if outcome.is_ok() || self.place.is_none() {
-            self.database = Some(database);
+        match self {
+            Self::OnDisk(file) => {
+                file.with_database(work).map_err(|error| redb_error(file.path.display(), error))
+            }
+            Self::InMemory(database) => work(database).map_err(|error| redb_error("memory", error)),
         }
-        outcome.map_err(|error| failure(path.display(), error))
     }
 }
 
 impl Store for Redb {
     fn load(&mut self) -> Result<Entries, StoreError> {
-        self.with_database(|database| {
-            let table = database.begin_read()?.open_table(TABLE)?;
-            let entry = |entry: Result<(redb::AccessGuard<&str>, redb::AccessGuard<&[u8]>), _>| {
-                entry.map(|(key, value)| (key.value().to_owned(), value.value().to_vec()))
-            };
-            Ok(table.iter()?.map(entry).collect::<Result<_, redb::StorageError>>()?)
-        })
+        self.with_database(read_all)
     }
 
     fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError> {
         if batch.is_empty() {
-            Ok(())
-        } else {
-            self.with_database(|database| write(database, batch))
+            return Ok(());
         }
+        self.with_database(|database| write(database, batch))
     }
 
-    /// The lock on the folder keeps every other process out.
+    /// This process always leads, because the lock on the folder keeps every other process out.
     fn lead(&self) -> watch::Receiver<Lead> {
-        watch::channel(Lead::Own(0)).1
+        let (_, receiver) = watch::channel(Lead::Own(0));
+        receiver
     }
 }
 
-/// The file gets its name only when it is whole, so an empty one is damage and not a new store.
-fn create(path: &Path) -> Result<(), redb::Error> {
-    let draft = path.with_extension("new");
-    // It will hold the cliques' secrets.
-    File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-    initialised(Database::create(&draft))?.close()?;
-    Ok(fs::rename(draft, path)?)
+impl DatabaseFile {
+    /// Locks the folder, and creates the folder and the file if they are missing.
+    fn open(folder: &Path) -> Result<Self, StoreError> {
+        let folder_error = |error| io_error(folder.display(), error);
+        DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(folder_error)?;
+        let locked_folder = File::open(folder).map_err(folder_error)?;
+        locked_folder.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => StoreError::InUse(folder.display().to_string()),
+            TryLockError::Error(error) => folder_error(error),
+        })?;
+
+        let file = Self { database: None, path: folder.join(FILE_NAME), locked_folder };
+        if !file.path.try_exists().map_err(folder_error)? {
+            file.create().map_err(|error| redb_error(file.path.display(), error))?;
+        }
+        Ok(file)
+    }
+
+    /// Writes a new database that holds only the format number.
+    ///
+    /// The file gets its name only once it is whole. So an empty file of that name is damage, and
+    /// is never taken for a new store.
+    fn create(&self) -> Result<(), redb::Error> {
+        let draft = self.path.with_extension("new");
+        // Only the owner may read the file, which will hold the cliques' secrets.
+        File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let database = Database::create(&draft)?;
+        write(&database, &[Change::format(FORMAT)])?;
+        database.close()?;
+        fs::rename(draft, &self.path)?;
+        self.locked_folder.sync_all()?;
+        Ok(())
+    }
+
+    /// Opens the database if it is closed, and closes it if `work` fails.
+    fn with_database<T>(
+        &mut self,
+        work: impl FnOnce(&Database) -> Result<T, redb::Error>,
+    ) -> Result<T, redb::Error> {
+        let database = match self.database.take() {
+            Some(database) => database,
+            // Without the check, a flipped bit could move a grant and give its GPU a second owner.
+            None => Database::builder()
+                .set_cache_size(CACHE_BYTES)
+                .set_check_integrity_on_open(true)
+                .open(&self.path)?,
+        };
+        let result = work(&database)?;
+        self.database = Some(database);
+        Ok(result)
+    }
 }
 
-fn initialised(database: Result<Database, redb::DatabaseError>) -> Result<Database, redb::Error> {
-    let database = database?;
-    write(&database, &[Change::format()])?;
-    Ok(database)
+fn read_all(database: &Database) -> Result<Entries, redb::Error> {
+    let table = database.begin_read()?.open_table(TABLE)?;
+    let mut entries = Entries::new();
+    for entry in table.iter()? {
+        let (key, json) = entry?;
+        entries.push((key.value().to_owned(), json.value().to_vec()));
+    }
+    Ok(entries)
 }
 
 fn write(database: &Database, batch: &[Change]) -> Result<(), redb::Error> {
@@ -134,26 +164,29 @@ fn write(database: &Database, batch: &[Change]) -> Result<(), redb::Error> {
     let mut table = transaction.open_table(TABLE)?;
     for Change { key, value } in batch {
         match value {
-            Some(value) => drop(table.insert(key.as_str(), value.as_slice())?),
-            None => drop(table.remove(key.as_str())?),
-        }
+            Some(json) => table.insert(key.as_str(), json.as_slice())?,
+            None => table.remove(key.as_str())?,
+        };
     }
     drop(table);
-    Ok(transaction.commit()?)
+    transaction.commit()?;
+    Ok(())
 }
 
-fn failure(place: impl Display, error: redb::Error) -> StoreError {
+/// Tells a failure of the disk from damage to the file. redb reports a file that is cut short or
+/// is no database as an I/O error too.
+fn redb_error(place: impl Display, error: redb::Error) -> StoreError {
     match error {
         redb::Error::DatabaseAlreadyOpen => StoreError::InUse(place.to_string()),
         redb::Error::Io(error)
             if !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof) =>
         {
-            io_failure(place, error)
+            io_error(place, error)
         }
         other => StoreError::Damaged(format!("{place}: {other}")),
     }
 }
 
-fn io_failure(place: impl Display, error: std::io::Error) -> StoreError {
+fn io_error(place: impl Display, error: io::Error) -> StoreError {
     StoreError::Io { place: place.to_string(), cause: error.to_string() }
 }

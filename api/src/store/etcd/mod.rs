@@ -189,7 +189,7 @@ impl Store for Etcd {
         if entries.is_empty() && self.has_had_state {
             return Err(StoreError::Damaged("its keys have vanished from etcd".into()));
         } else if entries.is_empty() {
-            let format = Change::format();
+            let format = Change::format(super::records::FORMAT);
             self.commit(std::slice::from_ref(&format))?;
             entries.extend(format.value.map(|value| (format.key, value)));
         }

@@ -1,0 +1,51 @@
+//! What the service needs of a key-value store.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use super::error::StoreError;
+
+/// Keys with their values, which are JSON, in the order of the keys.
+pub(crate) type Entries = Vec<(String, Vec<u8>)>;
+
+/// Sets a key, or with no value removes the key.
+#[derive(Clone)]
+pub(crate) struct Change {
+    pub key: String,
+    pub value: Option<Vec<u8>>,
+}
+
+/// Which replica is the leader. Only the leader may load and commit.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) enum Lead {
+    /// This replica, in this term. The term changes whenever another replica may have written.
+    Own(i64),
+    /// The replica at this URL.
+    Other(Arc<str>),
+    /// No leader is known, for this reason.
+    Unknown(Arc<str>),
+}
+
+/// A durable map from keys to values, with one writer at a time.
+pub(crate) trait Store: Send {
+    /// Reads every committed entry. This also settles a commit that failed: if the entries lack
+    /// its changes, those changes never appear later.
+    fn load(&mut self) -> Result<Entries, StoreError>;
+
+    /// Makes all of the changes durable, or none, however many there are. After an error, which of
+    /// the two happened is unknown until the next [`Self::load`].
+    ///
+    /// A commit succeeds only if nobody else has written since [`Self::load`]. That holds for an
+    /// empty batch too, so an empty commit proves that what the caller has in memory is current.
+    fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError>;
+
+    /// Follows who the leader is.
+    fn lead(&self) -> watch::Receiver<Lead>;
+
+    /// The number of changes at which the writer should close a batch, because a larger one is
+    /// slower to commit.
+    fn batch_changes(&self) -> usize {
+        usize::MAX
+    }
+}

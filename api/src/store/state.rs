@@ -1,0 +1,144 @@
+//! Reads a store's entries back into records.
+
+use tightknit_collectives::Generation;
+use tightknit_scheduler::cluster::{AllocationId, Health, NodeName, NodeSettings, Queues};
+use tightknit_topology::{Domains, Topology};
+
+use super::backend::Entries;
+use super::error::StoreError;
+use super::records::{self, AllocationRecord, LaunchRecord, NamedCliqueRecord, Segment, decode};
+
+/// Every record of a store.
+#[derive(Default)]
+pub(crate) struct StoredState {
+    pub nodes: Vec<(NodeName, Topology)>,
+    pub node_settings: Vec<(NodeName, NodeSettings)>,
+    pub node_health: Vec<(NodeName, Health)>,
+    pub launches: Vec<(AllocationId, LaunchRecord)>,
+    pub journal: Vec<Segment>,
+    pub queues: Option<Queues>,
+    pub domains: Option<Domains>,
+    pub allocations: Vec<AllocationRecord>,
+    /// The latest generation of each allocation's clique.
+    pub cliques: Vec<(AllocationId, Generation)>,
+    pub named_cliques: Vec<(String, NamedCliqueRecord)>,
+}
+
+impl StoredState {
+    /// Decodes entries that have been migrated to the current format.
+    pub(super) fn decode(entries: Entries) -> Result<Self, StoreError> {
+        let mut state = Self::default();
+        for (key, json) in entries {
+            match key.as_str() {
+                records::FORMAT_KEY => {}
+                records::QUEUES_KEY => state.queues = Some(decode(&key, &json)?),
+                records::DOMAINS_KEY => state.domains = Some(decode(&key, &json)?),
+                _ => state.add_named_record(&key, &json)?,
+            }
+        }
+        Ok(state)
+    }
+
+    /// Adds a record whose key is `KIND/NAME`.
+    ///
+    /// An unknown kind is damage. A version that adds a kind raises the format, and a store of a
+    /// newer format is refused before its records are read.
+    fn add_named_record(&mut self, key: &str, json: &[u8]) -> Result<(), StoreError> {
+        let (kind, name) = key.split_once('/').ok_or_else(|| unknown_key(key))?;
+        let node_name = || NodeName::new(name).map_err(|_| unknown_key(key));
+        let allocation_id = || AllocationId::from(name.to_owned());
+        match kind {
+            records::NODE => self.nodes.push((node_name()?, decode(key, json)?)),
+            records::NODE_SETTINGS => self.node_settings.push((node_name()?, decode(key, json)?)),
+            records::NODE_HEALTH => self.node_health.push((node_name()?, decode(key, json)?)),
+            records::ALLOCATION => self.allocations.push(decode(key, json)?),
+            records::LAUNCH => self.launches.push((allocation_id(), decode(key, json)?)),
+            records::CLIQUE => self.cliques.push((allocation_id(), decode(key, json)?)),
+            records::NAMED_CLIQUE => self.named_cliques.push((name.into(), decode(key, json)?)),
+            records::JOURNAL => {
+                let segment = Segment::from_entry(name, json).ok_or_else(|| unknown_key(key))?;
+                self.journal.push(segment);
+            }
+            _ => return Err(unknown_key(key)),
+        }
+        Ok(())
+    }
+}
+
+fn unknown_key(key: &str) -> StoreError {
+    StoreError::Damaged(format!("it has the unknown key {key:?}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Map, Value, json};
+
+    use super::*;
+    use crate::store::backend::Change;
+    use crate::store::migrations::{MIGRATIONS, migrate};
+
+    type Records = Map<String, Value>;
+
+    fn fixture() -> Records {
+        serde_json::from_str(include_str!("format-1.json")).unwrap()
+    }
+
+    fn read(records: Records) -> Result<StoredState, StoreError> {
+        let entries = records.into_iter().map(|(key, json)| (key, records::encode(&json)));
+        StoredState::decode(migrate(entries.collect(), MIGRATIONS)?.entries)
+    }
+
+    fn write(state: &StoredState) -> Records {
+        let mut changes = vec![Change::format(records::FORMAT)];
+        changes.push(Change::domains(state.domains.as_ref()));
+        changes.extend(state.queues.iter().map(Change::queues));
+        changes.extend(state.journal.iter().map(Change::segment));
+        for (name, topology) in &state.nodes {
+            changes.push(Change::node(name, Some(topology)));
+        }
+        for (name, health) in &state.node_health {
+            changes.push(Change::node_health(name, Some(health)));
+        }
+        for (name, settings) in &state.node_settings {
+            changes.push(Change::node_settings(name, Some(settings)));
+        }
+        for record in &state.allocations {
+            changes.push(Change::allocation(&record.allocation.id, Some(record)));
+        }
+        for (id, record) in &state.launches {
+            changes.push(Change::launch(id, Some(record)));
+        }
+        for (id, latest) in &state.cliques {
+            changes.push(Change::clique(id, latest));
+        }
+        for (name, record) in &state.named_cliques {
+            changes.push(Change::named_clique(name, record));
+        }
+
+        let mut records = Records::new();
+        for Change { key, value } in changes {
+            records.insert(key, serde_json::from_slice(&value.unwrap()).unwrap());
+        }
+        records
+    }
+
+    #[test]
+    fn format_1_reads_whole_and_is_written_unchanged() {
+        assert_eq!(write(&read(fixture()).unwrap()), fixture());
+    }
+
+    #[test]
+    fn a_newer_or_damaged_store_is_refused() {
+        for (key, value, message) in [
+            ("format", json!(2), "run a newer Tightknit"),
+            ("format", json!(0), "damaged (format"),
+            ("node/a", json!({"links": []}), "damaged (node/a"),
+            ("queue/a", json!({}), "unknown key"),
+        ] {
+            let mut records = fixture();
+            records.insert(key.into(), value);
+            let error = read(records).err().unwrap().to_string();
+            assert!(error.contains(message), "{error}");
+        }
+    }
+}
