@@ -1,218 +1,209 @@
-//! The store of several replicas. Under its prefix:
+//! The store of several replicas, in etcd. Under the store's prefix:
 //!
-//! - `leader` is the election's key. Loading writes it again, and each later transaction succeeds only
-//!   while that is its last write. So neither a replaced leader nor a straggling write of this one
-//!   can change what has been loaded.
+//! - `leader` is the election's key, and the fence. Loading writes the key again, and each later
+//!   transaction succeeds only while that write is the key's last. So neither a replaced leader nor
+//!   a delayed write of this leader can change what has been loaded.
 //! - `data/KEY` has an entry. A long value goes on in `data/KEY\0` and a number.
-//! - `redo/N` and `redo/ready` have a batch that is too large for one transaction. It counts as
-//!   committed once it is ready, and whoever loads next finishes it.
+//! - `redo/N` and `redo/ready` are the redo log: a batch that is too large for one transaction. The
+//!   batch counts as committed once `redo/ready` exists, and whoever loads next finishes it.
 
 mod election;
 mod gateway;
+mod messages;
+mod url;
+mod writes;
 
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::{Change, Entries, Lead, Store, StoreError};
+use super::backend::{Change, Entries, Lead, Store};
+use super::error::StoreError;
+use super::records::{self, FORMAT, FORMAT_KEY};
 use crate::EtcdConfig;
 use election::{Election, LEADER_KEY};
-use gateway::{Gateway, Repeat, decoded, encoded, number};
+use gateway::{Gateway, Retry};
+use messages::{Bytes, Condition, Int64, Operation, Put, Range, Transaction};
+use writes::{DATA, MAX_OPERATIONS, MAX_VALUE_BYTES, ValueParts, Write, split_into_transactions};
 
-/// etcd's defaults are 128 operations and 1.5 MiB.
-const MAX_OPERATIONS: usize = 128;
-const MAX_TRANSACTION_BYTES: usize = 1 << 20;
-const MAX_VALUE_BYTES: usize = 512 << 10;
 const KEYS_PER_PAGE: usize = 5000;
-const WRITE_TIME: Duration = Duration::from_secs(3);
-const READ_TIME: Duration = Duration::from_secs(10);
+const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// The directory of the redo log.
+const REDO: &str = "redo";
+/// Marks the redo log as whole. The key sorts after the log's numbered parts.
 const REDO_READY: &str = "redo/ready";
+/// The room in a transaction that is left for the changes of a batch's last call, and the journal.
+const SPARE_OPERATIONS: usize = 28;
 
-/// A name, and its value in base64 or `None` to delete it.
-type Write = (String, Option<String>);
-
-pub(crate) struct Etcd {
+pub(super) struct Etcd {
     gateway: Arc<Gateway>,
     election: Election,
-    /// The revision at which `load` wrote the leader's key.
-    fence: Option<i64>,
-    /// How many keys each long value has.
-    parts: HashMap<String, usize>,
-    has_had_state: bool,
+    /// The revision at which the last load wrote the leader's key.
+    fence: Option<Int64>,
+    value_parts: ValueParts,
+    /// Whether a load has succeeded. From then on, a store with no keys is damaged and not new.
+    has_loaded: bool,
 }
 
 impl Etcd {
     pub fn open(config: &EtcdConfig, own_url: &str) -> Result<Self, StoreError> {
         let gateway = Arc::new(Gateway::new(config)?);
         let election = Election::start(Arc::clone(&gateway), own_url, config.compact_every)?;
-        Ok(Self { gateway, election, fence: None, parts: HashMap::new(), has_had_state: false })
+        let value_parts = ValueParts::default();
+        Ok(Self { gateway, election, fence: None, value_parts, has_loaded: false })
     }
 
+    /// Writes the leader's key again, unchanged, which makes all earlier transactions fail.
+    fn renew_fence(&mut self) -> Result<(), StoreError> {
+        self.fence = None;
+        let Lead::Own(term) = *self.election.lead.borrow() else {
+            return Err(StoreError::Fenced);
+        };
+        let key = self.gateway.key(LEADER_KEY);
+        let is_our_term = Condition::CreatedAt { key: key.clone(), create_revision: Int64(term) };
+        let rewrite = Put { key, ignore_value: true, ignore_lease: true, ..Put::default() };
+        let revision = self.transact(is_our_term, vec![Operation::Put(rewrite)], Retry::Safe)?;
+        self.fence = Some(revision);
+        Ok(())
+    }
+
+    /// Succeeds only if nobody has loaded the store since we did.
+    fn check_fence(&self) -> Result<(), StoreError> {
+        // etcd would answer a transaction with no read from one member's copy, which may be stale.
+        let read = Operation::Read(Range::one_key(self.gateway.key(LEADER_KEY)));
+        self.transact_fenced(vec![read], Retry::Safe)
+    }
+
+    fn transact_fenced(&self, operations: Vec<Operation>, retry: Retry) -> Result<(), StoreError> {
+        let fence = self.fence.ok_or(StoreError::Fenced)?;
+        let key = self.gateway.key(LEADER_KEY);
+        let fence_holds = Condition::LastWrittenAt { key, mod_revision: fence };
+        self.transact(fence_holds, operations, retry)?;
+        Ok(())
+    }
+
+    /// Runs the operations if the condition holds, and returns etcd's revision after them.
     fn transact(
         &self,
-        condition: Value,
-        operations: Vec<Value>,
-        repeat: Repeat,
-    ) -> Result<i64, StoreError> {
-        let reply = self.gateway.call(
-            "kv/txn",
-            &json!({"compare": [condition], "success": operations}),
-            repeat,
-            WRITE_TIME,
-        )?;
-        if reply["succeeded"] == true {
-            Ok(number(&reply["header"]["revision"]))
-        } else {
-            Err(StoreError::Fenced)
+        condition: Condition,
+        operations: Vec<Operation>,
+        retry: Retry,
+    ) -> Result<Int64, StoreError> {
+        let transaction = Transaction { compare: [condition], success: operations };
+        let reply = self.gateway.call(&transaction, retry, WRITE_TIMEOUT)?;
+        if !reply.succeeded {
+            return Err(StoreError::Fenced);
         }
+        Ok(reply.header.revision)
     }
 
-    fn fenced(&self, operations: Vec<Value>) -> Result<(), StoreError> {
-        let fence = self.fence.ok_or(StoreError::Fenced)?.to_string();
-        let still_leads =
-            json!({"key": self.gateway.key(LEADER_KEY), "target": "MOD", "mod_revision": fence});
-        match operations.is_empty() {
-            // etcd would answer a transaction with no read from one member's own copy, which may be stale.
-            true => self.transact(
-                still_leads,
-                vec![json!({"request_range": {"key": self.gateway.key(LEADER_KEY)}})],
-                Repeat::Safe,
-            ),
-            false => self.transact(still_leads, operations, Repeat::Unsafe),
-        }
-        .map(drop)
-    }
-
+    /// Makes the writes in order, in as many transactions as they need.
     fn write(&self, writes: &[Write]) -> Result<(), StoreError> {
-        let operation = |(name, value): &Write| match value {
-            Some(value) => json!({"request_put": {"key": self.gateway.key(name), "value": value}}),
-            None => json!({"request_delete_range": {"key": self.gateway.key(name)}}),
-        };
-        transactions(writes)
-            .try_for_each(|writes| self.fenced(writes.iter().map(operation).collect()))
+        for run in split_into_transactions(writes) {
+            let operations = run.iter().map(|write| self.operation_for(write)).collect();
+            self.transact_fenced(operations, Retry::Unsafe)?;
+        }
+        Ok(())
     }
 
-    fn finish_redo(&self, writes: &[Write]) -> Result<(), StoreError> {
+    fn operation_for(&self, write: &Write) -> Operation {
+        let key = self.gateway.key(&write.name);
+        match &write.base64 {
+            Some(value) => {
+                Operation::Put(Put { key, value: Some(value.clone()), ..Put::default() })
+            }
+            None => Operation::Delete { key, range_end: None },
+        }
+    }
+
+    /// Makes writes atomic that need several transactions: logs them all, and then makes them.
+    fn write_through_redo_log(&self, writes: &[Write]) -> Result<(), StoreError> {
+        let json = records::encode(&writes);
+        let mut log = Vec::new();
+        for (index, part) in json.chunks(MAX_VALUE_BYTES).enumerate() {
+            log.push(Write::put(format!("{REDO}/{index:06}"), part));
+        }
+        log.push(Write::put(REDO_READY.into(), b"1"));
+        self.write(&log)?;
         self.write(writes)?;
-        self.fenced(vec![json!({"request_delete_range": {"key": self.gateway.key("redo/"), "range_end": self.gateway.key("redo0")}})])
+        self.delete_redo_log()
     }
 
-    /// All in a folder, in order. Only the leader writes, so the pages agree if it still leads afterwards.
-    fn read(&self, folder: &str) -> Result<Entries, StoreError> {
-        let (mut entries, mut from) = (Entries::new(), format!("{folder}/"));
+    /// Finishes the batch in the redo log if the log is whole, and otherwise discards the batch.
+    fn settle_redo_log(&self) -> Result<(), StoreError> {
+        let mut parts = self.read_directory(REDO)?;
+        let Some((last_name, _)) = parts.pop() else {
+            return Ok(());
+        };
+        if last_name == REDO_READY {
+            let json: Vec<u8> = parts.into_iter().flat_map(|(_, part)| part).collect();
+            let writes: Vec<Write> = records::decode("an unfinished batch", &json)?;
+            self.write(&writes)?;
+        }
+        self.delete_redo_log()
+    }
+
+    fn delete_redo_log(&self) -> Result<(), StoreError> {
+        let key = self.gateway.key(&format!("{REDO}/"));
+        let delete = Operation::Delete { key, range_end: Some(self.end_of_directory(REDO)) };
+        self.transact_fenced(vec![delete], Retry::Unsafe)
+    }
+
+    /// The names and values of all keys in a directory, in order.
+    fn read_directory(&self, directory: &str) -> Result<Entries, StoreError> {
+        let mut entries = Entries::new();
+        let mut page_start = format!("{directory}/");
         loop {
-            let range = json!({"key": self.gateway.key(&from), "range_end": self.gateway.key(&format!("{folder}0")), "limit": KEYS_PER_PAGE});
-            let page = self.gateway.call("kv/range", &range, Repeat::Safe, READ_TIME)?;
-            let pairs = page["kvs"].as_array().into_iter().flatten();
-            entries.extend(
-                pairs.map(|pair| (self.gateway.name(&pair["key"]), decoded(&pair["value"]))),
-            );
+            let range = Range {
+                key: self.gateway.key(&page_start),
+                range_end: Some(self.end_of_directory(directory)),
+                limit: Some(KEYS_PER_PAGE),
+            };
+            let page = self.gateway.call(&range, Retry::Safe, READ_TIMEOUT)?;
+            for pair in page.kvs {
+                entries.push((self.gateway.name(&pair.key), pair.value.0));
+            }
             match entries.last() {
-                Some((last, _)) if page["more"] == true => from = format!("{last}\0"),
-                _ => return self.fenced(Vec::new()).map(|()| entries),
+                Some((last_name, _)) if page.more => page_start = format!("{last_name}\0"),
+                _ => break,
             }
         }
+        // Only the leader writes, so the pages agree with each other if we still lead.
+        self.check_fence()?;
+        Ok(entries)
     }
 
-    /// etcd takes one write to a key in a transaction, so only the last counts.
-    fn writes_for(&mut self, batch: &[Change]) -> Vec<Write> {
-        let name = |key: &str, part: usize| {
-            if part == 0 { format!("data/{key}") } else { format!("data/{key}\0{part:06}") }
-        };
-        let mut writes = Vec::new();
-        for (key, value) in
-            batch.iter().map(|change| (&change.key, &change.value)).collect::<BTreeMap<_, _>>()
-        {
-            let parts =
-                Vec::from_iter(value.iter().flat_map(|value| value.chunks(MAX_VALUE_BYTES)));
-            let before = self.parts.remove(key).unwrap_or(1);
-            self.parts.extend((parts.len() > 1).then(|| (key.clone(), parts.len())));
-            writes.extend(
-                (0..before.max(parts.len()))
-                    .map(|part| (name(key, part), parts.get(part).map(encoded))),
-            );
-        }
-        writes
+    /// The first key after all of a directory's: `0` follows `/` in ASCII.
+    fn end_of_directory(&self, directory: &str) -> Bytes {
+        self.gateway.key(&format!("{directory}0"))
     }
-}
-
-/// Cuts writes into runs that each fit one transaction.
-fn transactions(mut writes: &[Write]) -> impl Iterator<Item = &[Write]> {
-    std::iter::from_fn(move || {
-        let mut bytes = 0;
-        let fitting = writes.iter().take(MAX_OPERATIONS).take_while(|(name, value)| {
-            bytes += name.len() + value.as_ref().map_or(0, String::len);
-            bytes <= MAX_TRANSACTION_BYTES
-        });
-        writes.split_off(..fitting.count().max(1))
-    })
 }
 
 impl Store for Etcd {
     fn load(&mut self) -> Result<Entries, StoreError> {
-        self.fence = None;
-        let Lead::Own(term) = *self.election.lead.borrow() else { return Err(StoreError::Fenced) };
-        let key = self.gateway.key(LEADER_KEY);
-        let is_own = json!({"key": key, "target": "CREATE", "create_revision": term.to_string()});
-        let touch =
-            json!({"request_put": {"key": key, "ignore_value": true, "ignore_lease": true}});
-        self.fence = Some(self.transact(is_own, vec![touch], Repeat::Safe)?);
-
-        let mut redo = self.read("redo")?;
-        if redo.pop_if(|(name, _)| name == REDO_READY).is_some() {
-            let writes = serde_json::from_slice::<Vec<Write>>(&Vec::from_iter(
-                redo.into_iter().flat_map(|(_, part)| part),
-            ));
-            self.finish_redo(
-                &writes.map_err(|error| {
-                    StoreError::Damaged(format!("an unfinished batch: {error}"))
-                })?,
-            )?;
-        } else if !redo.is_empty() {
-            self.finish_redo(&[])?;
-        }
-
-        let mut entries = Entries::new();
-        self.parts.clear();
-        for (name, value) in self.read("data")? {
-            match (name["data/".len()..].split_once('\0'), entries.last_mut()) {
-                (Some((key, _)), Some((last, whole))) if key == last => {
-                    whole.extend(value);
-                    *self.parts.entry(key.into()).or_insert(1) += 1;
-                }
-                _ => entries.push((name["data/".len()..].into(), value)),
+        self.renew_fence()?;
+        self.settle_redo_log()?;
+        let parts = self.read_directory(DATA)?;
+        let mut entries = self.value_parts.join(parts);
+        if entries.is_empty() {
+            if self.has_loaded {
+                return Err(StoreError::Damaged("its keys have vanished from etcd".into()));
             }
+            self.commit(&[Change::format(FORMAT)])?;
+            entries.push((FORMAT_KEY.into(), records::encode(&FORMAT)));
         }
-        if entries.is_empty() && self.has_had_state {
-            return Err(StoreError::Damaged("its keys have vanished from etcd".into()));
-        } else if entries.is_empty() {
-            let format = Change::format(super::records::FORMAT);
-            self.commit(std::slice::from_ref(&format))?;
-            entries.extend(format.value.map(|value| (format.key, value)));
-        }
-        self.has_had_state = true;
+        self.has_loaded = true;
         Ok(entries)
     }
 
     fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError> {
-        let writes = self.writes_for(batch);
-        match transactions(&writes).count() {
-            0 => self.fenced(Vec::new()),
+        let writes = self.value_parts.split(batch);
+        match split_into_transactions(&writes).len() {
+            0 => self.check_fence(),
             1 => self.write(&writes),
-            _ => {
-                let redo = serde_json::to_vec(&writes).expect("it has no maps");
-                let parts = redo
-                    .chunks(MAX_VALUE_BYTES)
-                    .enumerate()
-                    .map(|(at, part)| (format!("redo/{at:06}"), Some(encoded(part))));
-                self.write(&Vec::from_iter(
-                    parts.chain([(REDO_READY.into(), Some(encoded("1")))]),
-                ))?;
-                self.finish_redo(&writes)
-            }
+            _ => self.write_through_redo_log(&writes),
         }
     }
 
@@ -221,7 +212,6 @@ impl Store for Etcd {
     }
 
     fn batch_changes(&self) -> usize {
-        // The last call and the journal add some more.
-        MAX_OPERATIONS - 28
+        MAX_OPERATIONS - SPARE_OPERATIONS
     }
 }
