@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use tightknit_client::Event;
+use tightknit_client::shared::EventKind;
 use tightknit_scheduler::cluster::Health;
 
 use crate::ledger::Ledger;
@@ -86,7 +87,7 @@ fn record_restored_event(state: &StoredState, now: Duration) -> Option<Change> {
     let mut event = Event::default();
     event.id = last_id.saturating_add(EVENT_ID_GAP);
     event.time_ms = now.as_millis() as u64;
-    event.kind = "restored".into();
+    event.kind = EventKind::Restored.as_str().into();
     Segment::of(&[event]).as_ref().map(Change::segment)
 }
 

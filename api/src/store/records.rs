@@ -13,6 +13,7 @@ use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
     Allocation, AllocationId, Health, NodeName, NodeSettings, Queues,
 };
+use tightknit_topology::shared::tolerant;
 use tightknit_topology::{Domains, Topology};
 
 use super::backend::Change;
@@ -180,6 +181,8 @@ pub(super) fn encode(record: &impl Serialize) -> Vec<u8> {
 }
 
 /// Reads the record under `key`, which only serves to name the record in an error.
+///
+/// Unknown fields are ignored, also in the types that refuse them in files that people write.
 pub(super) fn decode<T: DeserializeOwned>(key: &str, json: &[u8]) -> Result<T, StoreError> {
-    serde_json::from_slice(json).map_err(|error| StoreError::Damaged(format!("{key}: {error}")))
+    tolerant::from_json(json).map_err(|error| StoreError::Damaged(format!("{key}: {error}")))
 }

@@ -127,6 +127,41 @@ mod tests {
         assert_eq!(write(&read(fixture()).unwrap()), fixture());
     }
 
+    /// Adds a field to each struct under `json`. Objects that are maps or enums get none.
+    fn add_unknown_fields(json: &mut Value) {
+        const NOT_STRUCTS: [&str; 8] =
+            ["admission", "cause", "env", "faults", "held_back", "instances", "labels", "offer"];
+        match json {
+            Value::Array(items) => {
+                for item in items {
+                    add_unknown_fields(item);
+                }
+            }
+            Value::Object(fields) => {
+                for (name, field) in fields.iter_mut() {
+                    if !NOT_STRUCTS.contains(&name.as_str()) {
+                        add_unknown_fields(field);
+                    }
+                }
+                fields.insert("from_a_newer_version".into(), json!({"a": [1]}));
+            }
+            _ => {}
+        }
+    }
+
+    #[test]
+    fn every_record_ignores_unknown_fields() {
+        let mut records = fixture();
+        for (key, json) in &mut records {
+            // The journal is not decoded, so its fields would be written back.
+            if !key.starts_with(records::JOURNAL) {
+                add_unknown_fields(json);
+            }
+        }
+        assert_ne!(records, fixture());
+        assert_eq!(write(&read(records).unwrap()), fixture());
+    }
+
     #[test]
     fn a_newer_or_damaged_store_is_refused() {
         for (key, value, message) in [
