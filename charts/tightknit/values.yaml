@@ -31,6 +31,8 @@ node:
   cdi: ""
   # Also pass /dev/nvidia*, as the kubelet's static CPU manager needs.
   deviceNodes: false
+  # The IMEX channels that every container with GPUs gets, such as [0]. NVLink between nodes needs one.
+  imexChannels: []
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations:

@@ -48,6 +48,9 @@ pub struct PluginArgs {
     /// Also pass /dev/nvidia*, as the kubelet's static CPU manager needs
     #[arg(long)]
     device_nodes: bool,
+    /// Give every GPU container these IMEX channels, as NVLink between nodes needs [default: none]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    imex_channels: Vec<u16>,
     #[command(flatten)]
     gpus: GpuArgs,
     #[command(flatten)]
@@ -116,7 +119,11 @@ pub fn run(command: Command) -> Result<(), Failure> {
                 kubelet: args.kubelet.kubelet(),
                 gpus: args.gpus.gpus()?,
                 weights: args.weights.load()?,
-                exposure: Exposure { cdi_kind: args.cdi, device_nodes: args.device_nodes },
+                exposure: Exposure {
+                    cdi_kind: args.cdi,
+                    device_nodes: args.device_nodes,
+                    imex_channels: args.imex_channels,
+                },
                 service: client.map(|client| (client, args.node.name())),
             };
             until_stopped(plugin.run())

@@ -86,6 +86,9 @@ spec:
             {{- if $own.deviceNodes }}
             - --device-nodes
             {{- end }}
+            {{- with $own.imexChannels }}
+            - --imex-channels={{ join "," . }}
+            {{- end }}
             {{- end }}
           # With these, a bare `tightknit audit` works in the pod.
           env:
