@@ -1,3 +1,5 @@
+//! `tightknit audit`: prints or serves the ratings of the GPU sets that a kubelet has handed out.
+
 use std::net::SocketAddr;
 
 use tightknit_kubernetes::{Audit, Finding, Findings};
@@ -10,7 +12,8 @@ use crate::output::{self, Format, counted};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "BEST NOW is the lowest cost among a container's own GPUs and the free ones. IDEAL is that on the empty node."
+    after_help = "BEST NOW is the lowest cost among a container's own GPUs and the free ones. \
+                  IDEAL is that on the empty node."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -31,36 +34,41 @@ pub fn run(args: Args) -> Result<(), Failure> {
     output::start_logging("warn");
     let audit = Audit::new(args.kubelet.kubelet(), args.gpus.gpus()?, args.weights.load()?)?;
     if let Some(address) = args.metrics_listen {
-        return kube::until_stopped(audit.serve(address));
+        return kube::run_until_signal(audit.serve(address));
     }
     let findings = kube::block_on(audit.findings())?;
-    findings.warnings.iter().for_each(|warning| output::remark("warning", warning));
+    for warning in &findings.warnings {
+        output::remark("warning", warning);
+    }
     match args.format {
         Format::Json => output::json(&findings),
-        Format::Table => output::line(text(&findings)),
+        Format::Table => output::line(table_and_summary(&findings)),
     }
 }
 
-fn text(Findings { items, simulated, .. }: &Findings) -> String {
-    let kind = if *simulated { "simulated GPUs" } else { "GPUs" };
+fn table_and_summary(findings: &Findings) -> String {
+    let items = &findings.items;
+    let kind = if findings.simulated { "simulated GPUs" } else { "GPUs" };
     if items.is_empty() {
         return format!("No container on this node has {kind}.");
     }
-    let rows = items.iter().map(|Finding { pod, container, gpus, cost, best_cost, ideal_cost }| {
-        [
-            pod.clone(),
-            container.clone(),
-            output::gpu_list(gpus),
-            cost.to_string(),
-            best_cost.to_string(),
-            ideal_cost.to_string(),
-        ]
-    });
-    let table = output::table(["POD", "CONTAINER", "GPUS", "COST", "BEST NOW", "IDEAL"], rows);
-    let poor = items.iter().filter(|finding| finding.cost > finding.ideal_cost).count();
+    let headings = ["POD", "CONTAINER", "GPUS", "COST", "BEST NOW", "IDEAL"];
+    let table = output::table(headings, items.iter().map(row));
+    let costlier = items.iter().filter(|finding| finding.cost > finding.ideal_cost).count();
     format!(
-        "{}\n\nCostlier than the ideal: {poor} of {} with {kind}.",
+        "{}\n\nCostlier than the ideal: {costlier} of {} with {kind}.",
         table.trim_end(),
         counted(items.len(), "container")
     )
+}
+
+fn row(finding: &Finding) -> [String; 6] {
+    [
+        finding.pod.clone(),
+        finding.container.clone(),
+        output::gpu_list(&finding.gpus),
+        finding.cost.to_string(),
+        finding.best_cost.to_string(),
+        finding.ideal_cost.to_string(),
+    ]
 }

@@ -1,11 +1,12 @@
-/// Why a part of the plugin stopped.
+//! The crate's error type.
+
+/// Why the device plugin, the audit or the controller stopped.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// A setting is wrong.
     #[error("{0}")]
     Settings(String),
-    /// Something that it needs has failed or refused.
+    /// The kubelet, the API server or the operating system has failed or refused a call.
     #[error("{0}")]
     Failed(String),
     /// The GPUs cannot be read.

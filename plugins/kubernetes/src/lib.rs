@@ -1,23 +1,29 @@
-//! Tightknit in Kubernetes. It translates, and leaves each choice to `tightknit-scheduler`.
+//! Tightknit in Kubernetes. This crate translates, and leaves each choice to `tightknit-scheduler`.
 //!
-//! On a node, [`DevicePlugin`] answers the kubelet and [`Audit`] only reads from it. Once in a cluster,
-//! [`Controller`] extends kube-scheduler and starts gangs. This crate serves the `tightknit` command,
-//! whose flags are its interface; none of its items is part of the public one.
+//! - `node` runs on each GPU node. [`DevicePlugin`] answers the kubelet, and [`Audit`] only reads
+//!   from the kubelet.
+//! - `controller` runs once in a cluster. [`Controller`] extends kube-scheduler and starts gangs.
+//! - `token_review` runs inside the service. [`ServiceAccounts`] authenticates the other two.
+//!
+//! The crate serves the `tightknit` command, whose flags are its interface. None of its items is
+//! public API.
 #![doc(hidden)]
 
 mod api_server;
-mod audit;
 mod controller;
-mod device_plugin;
-mod devices;
 mod error;
 mod http;
-mod kubelet;
-mod voucher;
+mod node;
+mod token_review;
 
-pub use audit::{Audit, Finding, Findings};
 pub use controller::{Controller, ungate_all};
-pub use device_plugin::{DevicePlugin, Exposure};
 pub use error::Error;
-pub use kubelet::Kubelet;
-pub use voucher::ServiceAccounts;
+pub use node::{Audit, DevicePlugin, Exposure, Finding, Findings, Kubelet};
+pub use token_review::ServiceAccounts;
+
+/// Has a property test run the same cases each time.
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() }
+}

@@ -1,24 +1,33 @@
-//! Our labels, annotations and gate.
+//! The names of our labels, annotations, scheduling gate and objects.
 
-/// Labels that users set.
+/// Every label and annotation of ours starts with this.
+pub const PREFIX: &str = "tightknit/";
+
+// Labels that users set.
 pub const GANG: &str = "tightknit/gang";
 pub const GANG_SIZE: &str = "tightknit/gang-size";
 
-/// Annotations that users set.
+// Annotations that users set.
 pub const REQUIRE: &str = "tightknit/require";
 pub const PREFER: &str = "tightknit/prefer";
 pub const QUEUE: &str = "tightknit/queue";
 pub const MAX_RUN_SECONDS: &str = "tightknit/max-run-seconds";
 
-/// Annotations that we set.
+// Annotations that we set.
+/// The id of the pod's allocation.
 pub const ALLOCATION: &str = "tightknit/allocation";
+/// The name of the Secret that a gang's pod reads its variables from.
 pub const ENVIRONMENT: &str = "tightknit/environment";
+/// The GPUs that the kubelet gave the pod.
 pub const GPUS: &str = "tightknit/gpus";
+/// The cost of those GPUs.
 pub const COST: &str = "tightknit/cost";
+/// A timestamp, which is changed to make kube-scheduler try the pod again.
 pub const RETRY: &str = "tightknit/retry";
 
-/// The label by which a gang's Service finds its first pod.
+/// The label by which a gang's headless Service finds the gang's first pod.
 pub const LEADER: &str = "tightknit/leader";
+/// The scheduling gate that holds a gang's pods until the gang is granted.
 pub const GATE: &str = "tightknit/gang";
-/// We create no Secret or Service under another name.
+/// The name of every Secret and Service that we create starts with this.
 pub const OBJECT_PREFIX: &str = "tightknit-gang-";

@@ -1,4 +1,6 @@
-//! Admission webhooks for new pods. The chart's selectors send only the pods that are meant.
+//! The admission webhooks for new pods, and the probes on the same port.
+//!
+//! The chart's selectors decide which pods reach which webhook.
 
 use std::sync::Arc;
 
@@ -12,98 +14,125 @@ use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::cluster::{Pod, Resources};
-use super::{Shared, gangs, names};
+use super::cache::{Pod, Resources};
+use super::context::Context;
+use super::{gang, names};
 
-/// A review holds an object that etcd can store, twice.
+/// The largest review. It holds an object as large as etcd can store, twice.
 const MAX_BODY_BYTES: usize = 7 << 20;
 
 #[derive(Deserialize)]
-struct Review {
-    request: Request,
+struct AdmissionReview {
+    request: AdmissionRequest,
 }
 
 #[derive(Deserialize)]
-struct Request {
+struct AdmissionRequest {
     uid: String,
     object: core::Pod,
 }
 
-pub fn router(shared: Arc<Shared>) -> Router {
-    let gang = async |State(shared): State<Arc<Shared>>, Json(Review { request }): Json<Review>| {
-        reply(&request.uid, gang_patch(request.object, &shared.resource, &request.uid))
-    };
-    let scheduler = async |Path(name): Path<String>, Json(Review { request }): Json<Review>| {
-        reply(&request.uid, Ok(vec![add("/spec/schedulerName", json!(name))]))
-    };
-    let ready = async |State(shared): State<Arc<Shared>>| match *shared.lists_missing.borrow() {
-        0 => StatusCode::OK,
-        _ => StatusCode::SERVICE_UNAVAILABLE,
-    };
-    let routes =
-        Router::new().route("/gang", post(gang)).route("/scheduler/{name}", post(scheduler));
-    let routes = routes.route("/healthz", get("")).route("/readyz", get(ready));
-    routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(shared)
+pub fn router(context: Arc<Context>) -> Router {
+    Router::new()
+        .route("/gang", post(admit_gang_pod))
+        .route("/scheduler/{name}", post(set_scheduler_name))
+        .route("/healthz", get(""))
+        .route("/readyz", get(readiness))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(context)
 }
 
-fn reply(uid: &str, patch: Result<Vec<Value>, String>) -> Json<Value> {
-    let response = match patch {
-        Ok(patch) => {
-            let patch = BASE64_STANDARD.encode(Value::from(patch).to_string());
-            json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch})
-        }
-        Err(message) => {
-            json!({"uid": uid, "allowed": false, "status": {"code": 400, "message": message}})
-        }
-    };
-    Json(
-        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}),
-    )
+async fn readiness(State(context): State<Arc<Context>>) -> StatusCode {
+    if context.is_synced() { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
 }
 
-fn add(path: &str, value: Value) -> Value {
+/// Gives the pod to the chart's second kube-scheduler.
+async fn set_scheduler_name(
+    Path(name): Path<String>,
+    Json(review): Json<AdmissionReview>,
+) -> Json<Value> {
+    allow(&review.request.uid, vec![set_field("/spec/schedulerName", json!(name))])
+}
+
+/// Refuses a pod that cannot be in a gang, and gates any other.
+async fn admit_gang_pod(
+    State(context): State<Arc<Context>>,
+    Json(review): Json<AdmissionReview>,
+) -> Json<Value> {
+    let AdmissionRequest { uid, object } = review.request;
+    let pod = Pod::from_api(object.clone(), &context.resource);
+    if let Err(message) = gang::validate_member(&pod) {
+        return deny(&uid, &message);
+    }
+    // The pod has no UID yet, and may have no name, so the review's UID names its Secret.
+    let secret = format!("{}{uid}", names::OBJECT_PREFIX);
+    allow(&uid, gang_patch(object, pod.is_gated(), &secret, &context.resource))
+}
+
+/// Adds our gate, and a Secret to read variables from. A pod's variables are fixed when the pod is
+/// created, long before its rank is known, so the Secret is only created when the gang starts.
+fn gang_patch(pod: core::Pod, is_gated: bool, secret: &str, resource: &str) -> Vec<Value> {
+    let spec = pod.spec.unwrap_or_default();
+    let mut patch = Vec::new();
+
+    let mut gates = spec.scheduling_gates.unwrap_or_default();
+    if !is_gated {
+        gates.push(core::PodSchedulingGate { name: names::GATE.into() });
+    }
+    patch.push(set_field("/spec/schedulingGates", json!(gates)));
+
+    let mut annotations = pod.metadata.annotations.unwrap_or_default();
+    // The pod may be a copy of one that ran, with what we wrote on that one.
+    for name in [names::ALLOCATION, names::GPUS, names::COST] {
+        annotations.remove(name);
+    }
+    annotations.insert(names::ENVIRONMENT.into(), secret.into());
+    patch.push(set_field("/metadata/annotations", json!(annotations)));
+
+    for (index, container) in spec.containers.iter().enumerate() {
+        if Resources::of_container(container).count(resource) > 0 {
+            let path = format!("/spec/containers/{index}/envFrom");
+            patch.push(set_field(&path, env_sources(container, secret)));
+        }
+    }
+    patch
+}
+
+/// The container's `envFrom`, with `secret` in place of any earlier Secret of ours.
+fn env_sources(container: &core::Container, secret: &str) -> Value {
+    // Our Secret comes first, so that the user's own sources override it. It is optional, so that
+    // the pod can start after an uninstall.
+    let mut sources = vec![json!({"secretRef": {"name": secret, "optional": true}})];
+    for source in container.env_from.iter().flatten() {
+        let is_ours = source
+            .secret_ref
+            .as_ref()
+            .is_some_and(|secret| secret.name.starts_with(names::OBJECT_PREFIX));
+        if !is_ours {
+            sources.push(json!(source));
+        }
+    }
+    sources.into()
+}
+
+/// A JSON Patch operation that adds the field or replaces it.
+fn set_field(path: &str, value: Value) -> Value {
     json!({"op": "add", "path": path, "value": value})
 }
 
-/// Adds the gate, and a Secret to read variables from. A pod's variables are fixed when it is created, long
-/// before its rank is known, so the Secret is made later.
-fn gang_patch(pod: core::Pod, resource: &str, unique: &str) -> Result<Vec<Value>, String> {
-    let read = Pod::read(pod.clone(), resource);
-    gangs::check(&read)?;
-    let (spec, secret) =
-        (pod.spec.unwrap_or_default(), format!("{}{unique}", names::OBJECT_PREFIX));
-    let mut gates = spec.scheduling_gates.unwrap_or_default();
-    gates.extend((!read.is_gated()).then(|| core::PodSchedulingGate { name: names::GATE.into() }));
-    // The pod may be a copy of one that ran.
-    let mut annotations = pod.metadata.annotations.unwrap_or_default();
-    annotations.retain(|name, _| ![names::ALLOCATION, names::GPUS, names::COST].contains(&&**name));
-    annotations.insert(names::ENVIRONMENT.into(), secret.clone());
-    let mut patch = vec![
-        add("/spec/schedulingGates", json!(gates)),
-        add("/metadata/annotations", json!(annotations)),
-    ];
+fn allow(uid: &str, patch: Vec<Value>) -> Json<Value> {
+    let patch = BASE64_STANDARD.encode(Value::from(patch).to_string());
+    reply(json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": patch}))
+}
 
-    let with_gpus = spec
-        .containers
-        .iter()
-        .enumerate()
-        .filter(|(_, it)| Resources::of_container(it).count(resource) > 0);
-    for (index, container) in with_gpus {
-        let is_ours = |source: &&core::EnvFromSource| {
-            source.secret_ref.as_ref().is_some_and(|it| it.name.starts_with(names::OBJECT_PREFIX))
-        };
-        // First, so that the user's own sources win; optional, so that the pod can start after an uninstall.
-        let ours = json!({"secretRef": {"name": secret, "optional": true}});
-        let theirs = container
-            .env_from
-            .iter()
-            .flatten()
-            .filter(|source| !is_ours(source))
-            .map(|source| json!(source));
-        patch.push(add(
-            &format!("/spec/containers/{index}/envFrom"),
-            std::iter::once(ours).chain(theirs).collect(),
-        ));
-    }
-    Ok(patch)
+fn deny(uid: &str, message: &str) -> Json<Value> {
+    reply(json!({"uid": uid, "allowed": false, "status": {"code": 400, "message": message}}))
+}
+
+fn reply(response: Value) -> Json<Value> {
+    Json(json!({
+        "apiVersion": "admission.k8s.io/v1",
+        "kind": "AdmissionReview",
+        "response": response,
+    }))
 }

@@ -1,0 +1,250 @@
+//! What the cache keeps of a pod.
+
+use std::collections::BTreeMap;
+
+use k8s_openapi::api::core::v1 as core;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use tightknit_client::Conditions;
+
+use super::constraints::NodeConstraints;
+use super::resources::{Resources, is_sidecar};
+use crate::controller::names;
+
+/// The longest value of a label or annotation of ours that is parsed.
+const MAX_ANNOTATION_BYTES: usize = 1024;
+const JOB_INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
+const STATEFUL_SET_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
+
+type StringMap = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// Pending or running, and not being deleted.
+    #[default]
+    Active,
+    Terminating,
+    Succeeded,
+    Failed,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Pod {
+    pub uid: String,
+    /// `namespace/pod`.
+    pub key: String,
+    pub created: Option<Time>,
+    pub phase: Phase,
+    /// The node that the pod is bound to.
+    pub node: Option<String>,
+    pub requests: Resources,
+    pub host_ports: Vec<i32>,
+    /// The GPU count of each container that has GPUs.
+    pub gpus_per_container: Vec<usize>,
+    /// Our annotations and our labels. Users mix the two up, so a label does for an annotation.
+    annotations: StringMap,
+    /// Whether the gang's name is only an annotation. The webhook selects by label, so it has not
+    /// seen such a pod.
+    pub gang_is_annotation: bool,
+    /// Is set only while the pod waits for a node, and only if the pod has GPUs or our gate.
+    pub pending: Option<Box<PendingPod>>,
+}
+
+/// What is needed of a pod only until it is bound.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PendingPod {
+    pub gates: Vec<String>,
+    pub constraints: NodeConstraints,
+    pub priority: i32,
+    pub host_network: bool,
+    /// The pod's index in its Job or StatefulSet.
+    pub index: Option<usize>,
+    /// Whether kube-scheduler has tried the pod, and found no node.
+    pub is_unschedulable: bool,
+}
+
+impl Pod {
+    /// `gpu_resource` is the name under which pods ask for GPUs.
+    pub fn from_api(pod: core::Pod, gpu_resource: &str) -> Self {
+        let phase = phase(&pod);
+        let metadata = pod.metadata;
+        let spec = pod.spec.unwrap_or_default();
+        let status = pod.status.unwrap_or_default();
+        let labels = metadata.labels.unwrap_or_default();
+        let annotations = metadata.annotations.unwrap_or_default();
+
+        let requests = Resources::of_pod(&spec);
+        let gpus_per_container = gpus_per_container(&spec, &requests, gpu_resource);
+        let node = spec.node_name.clone().filter(|name| !name.is_empty());
+
+        let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| it.name == names::GATE);
+        let is_ours = has_our_gate || !gpus_per_container.is_empty();
+        let pending = if is_ours && node.is_none() && phase == Phase::Active {
+            Some(Box::new(PendingPod::new(&spec, &status, &labels, &annotations)))
+        } else {
+            None
+        };
+
+        let namespace = metadata.namespace.unwrap_or_default();
+        let name = metadata.name.unwrap_or_default();
+        Self {
+            uid: metadata.uid.unwrap_or_default(),
+            key: format!("{namespace}/{name}"),
+            created: metadata.creation_timestamp,
+            phase,
+            node,
+            requests,
+            host_ports: host_ports(&spec),
+            gpus_per_container,
+            gang_is_annotation: annotations.contains_key(names::GANG)
+                && !labels.contains_key(names::GANG),
+            annotations: our_annotations(annotations, labels),
+            pending,
+        }
+    }
+
+    pub fn namespace(&self) -> &str {
+        self.key.split_once('/').map_or("", |(namespace, _)| namespace)
+    }
+
+    pub fn name(&self) -> &str {
+        self.key.split_once('/').map_or("", |(_, name)| name)
+    }
+
+    /// The trimmed value of one of our annotations or labels. A blank one counts as missing.
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        let value = self.annotations.get(name)?.trim();
+        if value.is_empty() { None } else { Some(value) }
+    }
+
+    /// Parses an annotation that a user wrote. An error of `parse` goes on from the name, as in
+    /// "is not a number".
+    pub fn parse_annotation<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let Some(text) = self.annotation(name) else {
+            return Ok(None);
+        };
+        if text.len() > MAX_ANNOTATION_BYTES {
+            return Err(format!("{name} is longer than {MAX_ANNOTATION_BYTES} bytes; shorten it"));
+        }
+        match parse(text) {
+            Ok(value) => Ok(Some(value)),
+            Err(problem) => Err(format!("{name} {problem}")),
+        }
+    }
+
+    /// Parses an annotation with conditions, which are separated by commas or newlines.
+    pub fn conditions(&self, name: &str) -> Result<Option<Conditions>, String> {
+        self.parse_annotation(name, |text| {
+            let words = text.split([',', '\n']).filter(|word| !word.trim().is_empty());
+            tightknit_client::shared::conditions(words)
+        })
+    }
+
+    pub fn has_gpus(&self) -> bool {
+        !self.gpus_per_container.is_empty()
+    }
+
+    pub fn gpu_count(&self) -> usize {
+        saturating_sum(&self.gpus_per_container)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    /// Whether the pod waits behind our scheduling gate.
+    pub fn is_gated(&self) -> bool {
+        let Some(pending) = &self.pending else { return false };
+        pending.gates.iter().any(|gate| gate == names::GATE)
+    }
+
+    pub fn is_in_gang(&self) -> bool {
+        self.annotation(names::GANG).is_some()
+    }
+
+    /// Whether this is a gang's pod that we have tied to its granted node by node affinity.
+    pub fn is_pinned(&self) -> bool {
+        self.is_in_gang() && self.annotation(names::ALLOCATION).is_some()
+    }
+
+    /// Whether this is a pod outside any gang that needs an allocation from a queue.
+    pub fn is_queued_alone(&self, queue_by_namespace: bool) -> bool {
+        let has_queue = queue_by_namespace || self.annotation(names::QUEUE).is_some();
+        self.has_gpus() && !self.is_in_gang() && has_queue
+    }
+}
+
+impl PendingPod {
+    fn new(
+        spec: &core::PodSpec,
+        status: &core::PodStatus,
+        labels: &StringMap,
+        annotations: &StringMap,
+    ) -> Self {
+        let index = annotations.get(JOB_INDEX_ANNOTATION).or(labels.get(STATEFUL_SET_INDEX_LABEL));
+        let mut conditions = status.conditions.iter().flatten();
+        Self {
+            gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.clone()).collect(),
+            constraints: NodeConstraints::of(spec, labels),
+            priority: spec.priority.unwrap_or(0),
+            host_network: spec.host_network.unwrap_or(false),
+            index: index.and_then(|index| index.parse().ok()),
+            is_unschedulable: conditions.any(|it| it.reason.as_deref() == Some("Unschedulable")),
+        }
+    }
+}
+
+fn phase(pod: &core::Pod) -> Phase {
+    match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+        Some("Succeeded") => Phase::Succeeded,
+        Some("Failed") => Phase::Failed,
+        _ if pod.metadata.deletion_timestamp.is_some() => Phase::Terminating,
+        _ => Phase::Active,
+    }
+}
+
+/// The containers that run for the pod's whole life: the sidecars, and the ordinary containers.
+fn long_running_containers(spec: &core::PodSpec) -> impl Iterator<Item = &core::Container> {
+    let sidecars = spec.init_containers.iter().flatten().filter(|init| is_sidecar(init));
+    sidecars.chain(&spec.containers)
+}
+
+fn gpus_per_container(spec: &core::PodSpec, requests: &Resources, resource: &str) -> Vec<usize> {
+    let mut counts: Vec<usize> = long_running_containers(spec)
+        .map(|container| Resources::of_container(container).count(resource))
+        .filter(|&count| count > 0)
+        .collect();
+    // If an init container had more GPUs, the kubelet keeps those for the pod. They count as one
+    // more container.
+    let surplus = requests.count(resource).saturating_sub(saturating_sum(&counts));
+    if surplus > 0 {
+        counts.push(surplus);
+    }
+    counts
+}
+
+fn host_ports(spec: &core::PodSpec) -> Vec<i32> {
+    long_running_containers(spec)
+        .flat_map(|container| container.ports.iter().flatten())
+        .filter_map(|port| port.host_port)
+        .filter(|&port| port > 0)
+        .collect()
+}
+
+/// Merges our annotations and labels. A label overrides an annotation, and only a label can name
+/// a gang.
+fn our_annotations(mut annotations: StringMap, labels: StringMap) -> StringMap {
+    annotations.remove(names::GANG);
+    annotations
+        .into_iter()
+        .chain(labels)
+        .filter(|(name, _)| name.starts_with(names::PREFIX))
+        .collect()
+}
+
+fn saturating_sum(counts: &[usize]) -> usize {
+    counts.iter().copied().fold(0, usize::saturating_add)
+}

@@ -1,0 +1,25 @@
+//! Gangs: asks the service for their allocations, starts their pods together, and ends them whole.
+//!
+//! A single pod in a queue is handled as a gang of one that has no gate. Start with `reconcile`,
+//! which is the loop.
+//!
+//! 1. The webhook gates each new pod. `request` groups the gated pods into gangs.
+//! 2. `node_capacity` counts how many of a gang's pods fit on each node. The service gets that with
+//!    the request, and again whenever it changes while the gang is queued.
+//! 3. `table` follows each allocation, and `state` its pods. `next_action` decides from both.
+//! 4. On a grant, `start` pins each pod to its node, gives it its `variables`, and lifts the gates.
+//!    kube-scheduler then binds the pods, and each kubelet chooses their GPUs.
+//! 5. When the pods have ended or been deleted, the allocation is released.
+
+mod event_dedup;
+mod next_action;
+mod node_capacity;
+mod reconcile;
+mod request;
+mod start;
+mod state;
+mod table;
+mod variables;
+
+pub use reconcile::run;
+pub use request::validate_member;

@@ -1,0 +1,243 @@
+//! Groups pending pods into gangs, and translates each gang into a request for the service.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tightknit_client::AllocationRequest;
+
+use crate::controller::cache::Pod;
+use crate::controller::events::Reason;
+use crate::controller::names;
+
+const MAX_GANG_SIZE: usize = 4096;
+
+/// Pods that ask for one allocation together, or that cannot ask yet.
+pub struct Group {
+    /// Never empty. With a request, the pods are in the order of their ranks.
+    pub pods: Vec<Arc<Pod>>,
+    pub request: Result<AllocationRequest, Blocked>,
+}
+
+/// Why pods cannot ask for an allocation, as the event to show them.
+pub struct Blocked {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Blocked {
+    fn waiting(message: String) -> Self {
+        Self { reason: Reason::Waiting, message }
+    }
+
+    fn refused(message: String) -> Self {
+        Self { reason: Reason::Refused, message }
+    }
+}
+
+/// What the pods of one gang have in common.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct GangKey {
+    namespace: String,
+    name: String,
+    size: usize,
+}
+
+/// Checks that a pod can be in a gang. Returns the gang's size.
+pub fn validate_member(pod: &Pod) -> Result<usize, String> {
+    let size = match pod.parse_annotation(names::GANG_SIZE, parse_gang_size)? {
+        Some(size) if pod.is_in_gang() => size,
+        _ => {
+            return Err(format!(
+                "a gang's pods need the labels {} and {}",
+                names::GANG,
+                names::GANG_SIZE
+            ));
+        }
+    };
+    if pod.node.is_some() {
+        return Err("a gang's pod cannot have a nodeName; use a nodeSelector".into());
+    }
+    if !pod.has_gpus() {
+        return Err(format!(
+            "the pod asks for no GPU; take the label {} from pods such as a launcher",
+            names::GANG
+        ));
+    }
+    if pod.gpus_per_container.len() > 1 {
+        return Err("a gang's pod must have all its GPUs in one container".into());
+    }
+    // Making the request checks the pod's other annotations.
+    pod_request(pod, false)?;
+    Ok(size)
+}
+
+fn parse_gang_size(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        Ok(size @ 1..=MAX_GANG_SIZE) => Ok(size),
+        _ => Err(format!("is {text:?}; give a number of pods from 1 to {MAX_GANG_SIZE}")),
+    }
+}
+
+/// Groups pods that have no allocation, oldest first. A pod without our gate asks alone.
+pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Group> {
+    pods.sort_by(|a, b| (&a.created, &a.key).cmp(&(&b.created, &b.key)));
+    let mut groups = Vec::new();
+    let mut incomplete: BTreeMap<GangKey, Vec<Arc<Pod>>> = BTreeMap::new();
+    for pod in pods {
+        if !pod.is_gated() {
+            let request = pod_request(&pod, queue_by_namespace).map_err(Blocked::refused);
+            groups.push(Group { pods: vec![pod], request });
+            continue;
+        }
+        let key = match gang_key(&pod) {
+            Ok(key) => key,
+            Err(blocked) => {
+                groups.push(Group { pods: vec![pod], request: Err(blocked) });
+                continue;
+            }
+        };
+        let size = key.size;
+        let members = incomplete.entry(key).or_default();
+        members.push(pod);
+        if members.len() == size {
+            // Any further pods with the same labels make another gang.
+            groups.push(complete_gang(std::mem::take(members), queue_by_namespace));
+        }
+    }
+    for (GangKey { name, size, .. }, members) in incomplete {
+        if !members.is_empty() {
+            let message = format!("gang {name} has {} of its {size} pods", members.len());
+            groups.push(Group { pods: members, request: Err(Blocked::waiting(message)) });
+        }
+    }
+    groups
+}
+
+/// The gang that a gated pod joins, or why it cannot join one.
+fn gang_key(pod: &Pod) -> Result<GangKey, Blocked> {
+    let mut gates = pod.pending.iter().flat_map(|pending| &pending.gates);
+    if let Some(gate) = gates.find(|gate| *gate != names::GATE) {
+        let message = format!("the pod joins its gang once its gate {gate} is removed");
+        return Err(Blocked::waiting(message));
+    }
+    Ok(GangKey {
+        size: validate_member(pod).map_err(Blocked::refused)?,
+        namespace: pod.namespace().into(),
+        name: pod.annotation(names::GANG).unwrap_or_default().into(),
+    })
+}
+
+fn complete_gang(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Group {
+    // Ranks follow the index in the Job or StatefulSet, and else the name. Shorter names come
+    // first, which puts `w-9` before `w-10`.
+    pods.sort_by_key(|pod| {
+        let index = pod.pending.as_ref().and_then(|pending| pending.index);
+        (index, pod.key.len(), pod.key.clone())
+    });
+    let request = common_request(&pods, queue_by_namespace).map_err(Blocked::refused);
+    Group { pods, request }
+}
+
+/// The request that all of a gang's pods make. It fails if they differ.
+fn common_request(
+    pods: &[Arc<Pod>],
+    queue_by_namespace: bool,
+) -> Result<AllocationRequest, String> {
+    let first = &pods[0];
+    let request = pod_request(first, queue_by_namespace)?;
+    for pod in pods {
+        if pod_request(pod, queue_by_namespace).as_ref() != Ok(&request) {
+            return Err(format!(
+                "pods {} and {} differ in their GPUs, priority or tightknit annotations; \
+                 make them the same",
+                first.name(),
+                pod.name()
+            ));
+        }
+    }
+    Ok(request)
+}
+
+/// The request for one pod, from its GPUs, priority and annotations.
+fn pod_request(pod: &Pod, queue_by_namespace: bool) -> Result<AllocationRequest, String> {
+    let mut request = AllocationRequest::new(pod.gpu_count());
+    request.queue = queue(pod, queue_by_namespace)?;
+    request.require = pod.conditions(names::REQUIRE)?;
+    request.prefer = pod.conditions(names::PREFER)?;
+    request.max_run_seconds = pod.parse_annotation(names::MAX_RUN_SECONDS, |text| {
+        text.parse().map_err(|_| format!("is {text:?}; give whole seconds"))
+    })?;
+    request.user = Some(pod.namespace().into());
+    request.wait = Some(true);
+    request.priority = pod.pending.as_ref().map(|pending| pending.priority);
+    Ok(request)
+}
+
+fn queue(pod: &Pod, queue_by_namespace: bool) -> Result<Option<String>, String> {
+    let named = pod.parse_annotation(names::QUEUE, |name| Ok(name.to_owned()))?;
+    if !queue_by_namespace {
+        return Ok(named);
+    }
+    if named.is_some_and(|queue| queue != pod.namespace()) {
+        return Err(format!(
+            "a pod's queue is its namespace in this cluster; remove {}",
+            names::QUEUE
+        ));
+    }
+    Ok(Some(pod.namespace().into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::controller::cache::tests::pod;
+
+    fn member(name: &str, gpus: usize, size: &str) -> Arc<Pod> {
+        let more = json!({
+            "metadata": {"labels": {names::GANG: "g", names::GANG_SIZE: size}},
+            "spec": {"schedulingGates": [{"name": names::GATE}]},
+        });
+        Arc::new(pod(name, gpus, more))
+    }
+
+    fn outcome(pods: Vec<Arc<Pod>>) -> Vec<String> {
+        group_pods(pods, false).into_iter().map(describe).collect()
+    }
+
+    fn describe(group: Group) -> String {
+        let names: Vec<&str> = group.pods.iter().map(|pod| pod.name()).collect();
+        let request = match group.request {
+            Ok(request) => format!("{} each", request.gpus),
+            Err(blocked) => blocked.message,
+        };
+        format!("{}: {request}", names.join(" "))
+    }
+
+    #[test]
+    fn only_a_whole_gang_asks() {
+        let pods = ["w-10", "w-9", "x"].map(|name| member(name, 2, "2"));
+        assert_eq!(outcome(pods.into()), ["w-9 w-10: 2 each", "x: gang g has 1 of its 2 pods"]);
+    }
+
+    #[test]
+    fn a_gang_that_can_never_ask_says_why() {
+        assert!(
+            outcome(vec![member("a", 1, "2"), member("b", 2, "2")])[0]
+                .contains("pods a and b differ")
+        );
+        assert!(outcome(vec![member("a", 0, "1")])[0].contains("no GPU"));
+        for size in ["0", "two", "4097"] {
+            assert!(outcome(vec![member("a", 1, size)])[0].contains("from 1 to 4096"));
+        }
+    }
+
+    #[test]
+    fn a_namespace_cannot_take_the_queue_of_another() {
+        let annotated =
+            |queue: &str| pod("a", 1, json!({"metadata": {"annotations": {names::QUEUE: queue}}}));
+        assert_eq!(pod_request(&annotated(""), true).unwrap().queue.as_deref(), Some("team"));
+        assert!(pod_request(&annotated("other"), true).is_err());
+    }
+}

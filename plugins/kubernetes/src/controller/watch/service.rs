@@ -1,0 +1,152 @@
+//! Keeps the cache's nodes as the service has them, and marks the allocations that change there.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tightknit_client::shared::all_pages;
+use tightknit_client::{self as wire, Error, Owner};
+use tightknit_scheduler::Solver;
+use tightknit_scheduler::shared::Solvers;
+
+use crate::controller::cache::ServiceNode;
+use crate::controller::context::Context;
+
+/// How long one call waits for the service's next event.
+const LONG_POLL_TIME: Duration = Duration::from_secs(20);
+const PAUSE: Duration = Duration::from_secs(1);
+
+/// Lists the service's nodes and then follows its events, until the context is dropped. It blocks,
+/// so it needs a thread of its own.
+pub fn watch_service(context: &Weak<Context>) {
+    let mut watcher = ServiceWatcher::default();
+    let mut last_problem = String::new();
+    while let Some(context) = context.upgrade() {
+        let outcome = watcher.poll(&context);
+        context.wake_gang_loop.notify_one();
+        let Err(error) = outcome else {
+            last_problem.clear();
+            continue;
+        };
+        // After a mere outage the events go on from where they were.
+        if matches!(&error, Error::Refused(problem) if problem.status < 500) {
+            watcher.cursor = None;
+        }
+        if error.to_string() != last_problem {
+            tracing::warn!("cannot follow the service: {error}; trying again");
+            last_problem = error.to_string();
+        }
+        std::thread::sleep(PAUSE);
+    }
+}
+
+#[derive(Default)]
+struct ServiceWatcher {
+    /// The event to go on from, or `None` if everything must be listed first.
+    cursor: Option<u64>,
+    /// Nodes with the same topology share one solver.
+    solvers: Solvers,
+}
+
+impl ServiceWatcher {
+    fn poll(&mut self, context: &Context) -> Result<(), Error> {
+        match self.cursor {
+            None => self.list_all(context),
+            Some(cursor) => self.follow_events(context, cursor),
+        }
+    }
+
+    fn list_all(&mut self, context: &Context) -> Result<(), Error> {
+        let service = &context.service;
+        // The cursor is read before the list, so that no change falls between the two.
+        let cursor = service.events(None, Duration::ZERO)?.next;
+        context.stale_allocations().all = true;
+
+        let mut unlisted: BTreeSet<String> = context.cache().nodes.keys().cloned().collect();
+        let views = all_pages(|page| service.nodes(page).map(|page| (page.items, page.next)))?;
+        for view in views {
+            let name = view.name.clone();
+            unlisted.remove(&name);
+            let node = self.with_solver(context, view, None);
+            store_node(context, &name, node)?;
+        }
+        for name in unlisted {
+            context.cache().set_service_node(&name, None);
+        }
+        self.cursor = Some(cursor);
+        Ok(())
+    }
+
+    /// Waits for events, and reads again each node that they touch.
+    fn follow_events(&mut self, context: &Context, cursor: u64) -> Result<(), Error> {
+        let page = context.service.events(Some(cursor), LONG_POLL_TIME)?;
+        let mut changed_nodes = BTreeSet::new();
+        let mut registered_nodes = BTreeSet::new();
+        for event in &page.items {
+            match event.kind.as_str() {
+                "restored" => {
+                    self.cursor = None;
+                    return Ok(());
+                }
+                "node_registered" => registered_nodes.extend(&event.node),
+                _ => {}
+            }
+            changed_nodes.extend(&event.node);
+            let cache = context.cache();
+            for holding in event.tenure.iter().flat_map(|tenure| &tenure.holdings) {
+                if cache.service_node(&holding.node).is_some() {
+                    changed_nodes.insert(&holding.node);
+                }
+            }
+        }
+
+        let allocations = page.items.iter().filter_map(|event| event.allocation.clone());
+        context.stale_allocations().ids.extend(allocations);
+        for name in changed_nodes {
+            // A node that has registered may have a new topology, and so needs a new solver.
+            let solver = if registered_nodes.contains(name) {
+                None
+            } else {
+                context.cache().service_node(name).map(|node| Arc::clone(&node.solver))
+            };
+            let view = context.service.node(name);
+            let node = view.and_then(|view| self.with_solver(context, view, solver));
+            store_node(context, name, node)?;
+        }
+        self.cursor = Some(page.next);
+        Ok(())
+    }
+
+    /// Pairs a node with `known_solver`, or else with the solver for its topology at the service.
+    /// Returns `None` for a node whose GPUs no kubelet owns.
+    fn with_solver(
+        &mut self,
+        context: &Context,
+        view: wire::Node,
+        known_solver: Option<Arc<Solver>>,
+    ) -> Result<Option<ServiceNode>, Error> {
+        if view.owner != Owner::Kubelet {
+            return Ok(None);
+        }
+        let solver = match known_solver {
+            Some(solver) => solver,
+            None => self.solvers.share(&context.service.topology(&view.name)?),
+        };
+        Ok(Some(ServiceNode { view, solver }))
+    }
+}
+
+/// Puts what was read of a node into the cache. "Not found" removes the node.
+fn store_node(
+    context: &Context,
+    name: &str,
+    node: Result<Option<ServiceNode>, Error>,
+) -> Result<(), Error> {
+    let node = match node {
+        Ok(node) => node,
+        Err(Error::Refused(problem)) if problem.status == 404 => None,
+        Err(error) => return Err(error),
+    };
+    context.cache().set_service_node(name, node);
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! A node's GPUs, under the device ids that the kubelet knows them by.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use tightknit_agent::Gpus;
+use tightknit_agent::shared::Senses;
+use tightknit_client::Fault;
+use tightknit_scheduler::{GpuSet, Request, Solver};
+use tightknit_topology::{Topology, Weights};
+use tokio::sync::watch;
+
+use crate::error::Error;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+
+/// The node's GPUs at one moment.
+#[derive(Clone)]
+pub struct Devices {
+    /// Has the plugin's weights. The service gets this topology too, so that the extender foresees
+    /// the plugin's choice.
+    pub topology: Topology,
+    pub solver: Arc<Solver>,
+    pub faults: Vec<Fault>,
+}
+
+/// Holds the latest [`Devices`], and wakes its reader when they change.
+pub type DevicesWatch = watch::Receiver<Arc<Devices>>;
+
+/// Polls the GPUs on a thread of its own, so that a hung driver never delays an answer.
+pub fn watch_devices(gpus: Gpus, weights: Option<Weights>) -> Result<DevicesWatch, Error> {
+    let mut monitor = Senses::start(gpus)?;
+    let (topology, faults) = poll(&mut monitor, weights.as_ref());
+    let (sender, receiver) = watch::channel(Arc::new(Devices::new(topology, faults)));
+    thread::spawn(move || {
+        while !sender.is_closed() {
+            thread::sleep(POLL_INTERVAL);
+            let (topology, faults) = poll(&mut monitor, weights.as_ref());
+            let last = Arc::clone(&sender.borrow());
+            if topology != last.topology || faults != last.faults {
+                sender.send_replace(Arc::new(Devices::new(topology, faults)));
+            }
+        }
+    });
+    Ok(receiver)
+}
+
+fn poll(monitor: &mut Senses, weights: Option<&Weights>) -> (Topology, Vec<Fault>) {
+    let faults = monitor.look(Vec::new()).0;
+    let mut topology = monitor.topology().clone();
+    if let Some(weights) = weights {
+        topology = topology.with_weights(weights);
+    }
+    (topology, faults)
+}
+
+impl Devices {
+    pub fn new(topology: Topology, faults: Vec<Fault>) -> Self {
+        let solver = Arc::new(Solver::new(&topology));
+        Self { topology, solver, faults }
+    }
+
+    /// A GPU's device id: its UUID if it has one. NVIDIA's plugin does the same, so running pods
+    /// keep their GPUs when one plugin replaces the other.
+    pub fn id_of(&self, index: usize) -> String {
+        let uuid = self.topology.gpu(index).and_then(|gpu| gpu.uuid.clone());
+        uuid.unwrap_or_else(|| format!("gpu-{index}"))
+    }
+
+    /// The index of the GPU with this device id. It also reads the other ids of NVIDIA's plugin: a
+    /// bare index, and the suffix `::n` of a time slice.
+    pub fn index_of(&self, id: &str) -> Option<usize> {
+        let id = id.split_once("::").map_or(id, |(whole_gpu, _)| whole_gpu);
+        if let Some(index) = self.topology.gpus().position(|gpu| gpu.uuid.as_deref() == Some(id)) {
+            return Some(index);
+        }
+        let index: usize = id.strip_prefix("gpu-").unwrap_or(id).parse().ok()?;
+        (index < self.topology.gpu_count()).then_some(index)
+    }
+
+    /// The GPUs with these ids. Unknown ids are left out.
+    pub fn gpu_set(&self, ids: &[String]) -> GpuSet {
+        GpuSet::from_indices(ids.iter().filter_map(|id| self.index_of(id))).unwrap_or_default()
+    }
+
+    /// The first of these ids that names no GPU of this node.
+    pub fn first_unknown<'a>(&self, ids: &'a [String]) -> Option<&'a String> {
+        ids.iter().find(|id| self.index_of(id).is_none())
+    }
+
+    pub fn healthy(&self) -> GpuSet {
+        let faulty = GpuSet::from_indices(self.faults.iter().map(|fault| fault.gpu));
+        self.solver.usable_gpus() - faulty.unwrap_or_default()
+    }
+
+    /// The ids of the cheapest `count` GPUs, or `None` if the healthy available ones make no set.
+    pub fn cheapest_set(
+        &self,
+        count: usize,
+        available: &[String],
+        must_include: &[String],
+    ) -> Option<Vec<String>> {
+        let included = self.gpu_set(must_include);
+        if included.len() != must_include.len() {
+            return None;
+        }
+        let candidates = (self.gpu_set(available) & self.healthy()) | included;
+        let mut request = Request::new(count, candidates);
+        request.include = included;
+        let placement = self.solver.place(&request).ok()?;
+        Some(placement.gpus.iter().map(|index| self.id_of(index)).collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ids(list: &[usize]) -> Vec<String> {
+        list.iter().map(|gpu| format!("gpu-{gpu}")).collect()
+    }
+
+    #[test]
+    fn every_form_of_id_finds_its_gpu() {
+        let devices = Devices::new(Topology::simulated_mesh(), Vec::new());
+        let found = ["gpu-3", "3", "gpu-3::1", "8", "MIG-1", ""].map(|id| devices.index_of(id));
+        assert_eq!(found, [Some(3), Some(3), Some(3), None, None, None]);
+    }
+
+    #[test]
+    fn the_best_set_has_what_it_must_and_no_faulty_gpu() {
+        let mut devices = Devices::new(Topology::simulated_mesh(), Vec::new());
+        assert_eq!(
+            devices.cheapest_set(4, &ids(&[7, 1, 2, 3, 4, 5, 6]), &[]),
+            Some(ids(&[4, 5, 6, 7]))
+        );
+        devices.faults = vec![Fault::new(5, "a simulated fault")];
+        assert_eq!(devices.cheapest_set(2, &ids(&[4, 5, 2]), &ids(&[4])), Some(ids(&[2, 4])));
+        assert_eq!(devices.cheapest_set(3, &ids(&[4, 5, 2]), &[]), None);
+        assert_eq!(devices.cheapest_set(2, &ids(&[0, 1]), &["other".into()]), None);
+    }
+}
