@@ -3,7 +3,7 @@
 mod support;
 
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
@@ -14,14 +14,15 @@ use tightknit_client::{AllocationRequest, Owner};
 
 type Reply = Arc<Mutex<Option<(u16, String)>>>;
 
-/// Serves the reply of the moment. With none it keeps the caller waiting.
+/// Starts a fake NodeManager, and returns its URL. It answers with the status and body that `reply`
+/// has at the time. While `reply` has none, it keeps its callers waiting.
 fn node_manager(reply: Reply) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     thread::spawn(move || {
         let mut waiting = Vec::new();
         for mut caller in listener.incoming().flatten() {
-            BufReader::new(&caller).lines().map_while(Result::ok).find(String::is_empty);
+            skip_request(&caller);
             match reply.lock().unwrap().clone() {
                 Some((status, body)) => {
                     let _ = write!(caller, "HTTP/1.0 {status} -\r\n\r\n{body}");
@@ -31,6 +32,15 @@ fn node_manager(reply: Reply) -> String {
         }
     });
     url
+}
+
+/// Reads up to the empty line after the headers.
+fn skip_request(caller: &TcpStream) {
+    for line in BufReader::new(caller).lines().map_while(Result::ok) {
+        if line.is_empty() {
+            return;
+        }
+    }
 }
 
 fn assigned(container: &str, ids: &[usize]) -> Option<(u16, String)> {
@@ -48,8 +58,8 @@ fn containers_stay_in_the_ledger_until_the_node_manager_says_otherwise() {
     let reply = Reply::new(assigned("container_1", &[2, 3]).into());
     let url = node_manager(Arc::clone(&reply));
     let arguments = format!("yarn follow --node a --topology - --node-manager {url}");
-    let (follower, client) =
-        (Process::start(&mut service.caller(&arguments), PAIRS), service.client());
+    let follower = Process::start(&mut service.caller(&arguments), PAIRS);
+    let client = service.client();
     let tenants = || {
         let tenants = client.node("a").map(|node| node.tenants).unwrap_or_default();
         Vec::from_iter(tenants.into_iter().map(|tenant| (tenant.name, tenant.gpus)))

@@ -1,9 +1,11 @@
+//! `tightknit yarn`: the flags of the plugin's helper and of the NodeManager's follower.
+
 use std::io;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use signal_hook::consts::{SIGINT, SIGTERM};
-use tightknit_yarn::{Device, Error, Machine, NodeManager};
+use tightknit_yarn::{Device, Error, GpuWatcher, NodeManager};
 
 use crate::failure::Failure;
 use crate::input::WeightsArg;
@@ -20,7 +22,7 @@ pub enum Action {
         #[arg(long, value_name = "LIST", value_delimiter = ',')]
         devices: Vec<Device>,
         #[command(flatten)]
-        machine: Box<MachineArgs>,
+        watcher: Box<WatcherArgs>,
     },
 }
 
@@ -39,47 +41,52 @@ pub struct FollowArgs {
     #[command(flatten)]
     log: LogArgs,
     #[command(flatten)]
-    machine: MachineArgs,
+    watcher: WatcherArgs,
 }
 
 #[derive(clap::Args)]
-pub struct MachineArgs {
+pub struct WatcherArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
     gpus: GpuArgs,
 }
 
-impl MachineArgs {
-    fn watch(self) -> Result<Machine, Failure> {
-        Machine::watch(self.gpus.gpus()?, self.weights.load()?).map_err(failure)
+impl WatcherArgs {
+    fn start(self) -> Result<GpuWatcher, Failure> {
+        GpuWatcher::start(self.gpus.gpus()?, self.weights.load()?).map_err(failure)
     }
 }
 
 pub fn run(action: Action) -> Result<(), Failure> {
     match action {
-        Action::Choose { devices, machine } => {
-            output::start_logging("warn");
-            tightknit_yarn::choose(&machine.watch()?, &devices, io::stdin().lock(), io::stdout())
-        }
-        Action::Follow(args) => {
-            args.log.start();
-            let node_manager =
-                NodeManager::new(&args.node_manager, args.node_manager_ca_file).map_err(failure)?;
-            let (service, machine) = (args.access.client()?, args.machine.watch()?);
-            let is_told_to_stop = super::catch_signals(&[SIGINT, SIGTERM])?;
-            tightknit_yarn::follow(&machine, &node_manager, service, &args.node.name(), || {
-                is_told_to_stop.load(Relaxed)
-            })
-        }
+        Action::Choose { devices, watcher } => choose(&devices, *watcher),
+        Action::Follow(args) => follow(*args),
     }
-    .map_err(failure)
+}
+
+fn choose(devices: &[Device], watcher: WatcherArgs) -> Result<(), Failure> {
+    output::start_logging("warn");
+    let watcher = watcher.start()?;
+    tightknit_yarn::choose(&watcher, devices, io::stdin().lock(), io::stdout()).map_err(failure)
+}
+
+fn follow(args: FollowArgs) -> Result<(), Failure> {
+    args.log.start();
+    let node_manager =
+        NodeManager::new(&args.node_manager, args.node_manager_ca_file).map_err(failure)?;
+    let service = args.access.client()?;
+    let watcher = args.watcher.start()?;
+    let got_signal = super::catch_signals(&[SIGINT, SIGTERM])?;
+    let should_stop = || got_signal.load(Relaxed);
+    tightknit_yarn::follow(&watcher, &node_manager, service, &args.node.name(), should_stop)
+        .map_err(failure)
 }
 
 fn failure(error: Error) -> Failure {
     match error {
-        Error::Service(error) => error.into(),
+        Error::Agent(error) => error.into(),
         Error::BadInput(_) | Error::NoGpus(_) => Failure::bad_input(error),
-        _ => Failure::failed(error),
+        Error::Io(_) => Failure::failed(error),
     }
 }

@@ -1,4 +1,4 @@
-//! Answers the plugin's requests, a line for a line.
+//! The protocol between the plugin and its helper: one line of reply for each line of request.
 //!
 //! ```text
 //! helper   tightknit-yarn 1 real            the protocol's version, and `real` or `simulated`
@@ -6,166 +6,107 @@
 //! helper   7 0,1 5 cost 80, proven optimal  that number, the chosen ids, the failed ids, a remark
 //! ```
 //!
-//! `-` is no id. With none chosen the remark is the reason. The failed ids are among the free ones.
+//! `-` is an empty list of ids. If no id is chosen, the remark is the reason. The failed ids are
+//! among the free ones.
 
-use std::io::{BufRead, Read, Write};
-use std::sync::Arc;
+use std::io::{self, BufRead, Read, Write};
 
-use tightknit_scheduler::{GpuSet, Policy, Request, Solver};
+use tightknit_scheduler::{Policy, Request};
 use tightknit_topology::shared::excerpt;
 
-use crate::machine::Sight;
-use crate::{Device, Error, Machine};
+use crate::chooser::{Choice, Chooser};
+use crate::device::Device;
+use crate::error::Error;
+use crate::gpu_watcher::GpuWatcher;
 
 const GREETING: &str = "tightknit-yarn 1";
 const MAX_REQUEST_BYTES: u64 = 4096;
-/// The reason names this many failed GPUs, and counts all.
-const MAX_NAMED_FAULTS: usize = 16;
 
-/// Answers until `requests` ends. Without `devices`, an id is taken to be an index.
+/// Answers requests until `input` ends. Without `devices`, an id is taken to be an index.
 pub fn choose(
-    machine: &Machine,
+    watcher: &GpuWatcher,
     devices: &[Device],
-    mut requests: impl BufRead,
-    mut replies: impl Write,
+    mut input: impl BufRead,
+    mut output: impl Write,
 ) -> Result<(), Error> {
-    let mut chooser = Chooser::new(machine.sight(), devices);
+    let state = watcher.latest();
+    let kind = if state.topology.is_simulated() { "simulated" } else { "real" };
+    let mut chooser = Chooser::new(state, devices);
     chooser.check_devices()?;
-    let kind = if chooser.sight.topology.is_simulated() { "simulated" } else { "real" };
-    let mut reply = format!("{GREETING} {kind}");
-    loop {
-        replies.write_all((reply + "\n").as_bytes()).and_then(|()| replies.flush())?;
-        let mut line = Vec::new();
-        if requests.by_ref().take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line)? == 0 {
-            return Ok(());
+    write_line(&mut output, format!("{GREETING} {kind}"))?;
+
+    while let Some(line) = read_line(&mut input)? {
+        let Some((serial, request)) = parse_request(&line) else {
+            return Err(Error::BadInput(format!(
+                "`{}` is not a request; write a line like `7 pack 2 0,1,2,5`, of at most \
+                 {MAX_REQUEST_BYTES} bytes",
+                excerpt(line.trim_end())
+            )));
+        };
+        let state = watcher.latest();
+        if !chooser.is_for(&state) {
+            chooser = Chooser::new(state, devices);
         }
-        let (serial, request) = read_request(&String::from_utf8_lossy(&line))?;
-        let sight = machine.sight();
-        if !Arc::ptr_eq(&sight, &chooser.sight) {
-            chooser = Chooser::new(sight, devices);
-        }
-        reply = format!("{serial} {}", chooser.answer(&request)?);
+        let choice = chooser.choose(&request)?;
+        write_line(&mut output, format!("{serial} {}", format_choice(&choice)))?;
     }
+    Ok(())
 }
 
-fn read_request(line: &str) -> Result<(u64, Request), Error> {
-    let read = || {
-        let words = Vec::from_iter(line.strip_suffix('\n')?.split_ascii_whitespace());
-        let [serial, policy, count, free] = words.try_into().ok()?;
-        let mut request = Request::new(count.parse().ok()?, free.parse().ok()?);
-        request.policy = match policy {
-            "pack" => Policy::Pack,
-            "spread" => Policy::Spread,
-            _ => return None,
-        };
-        Some((serial.parse().ok()?, request))
+/// The next line with its newline, or `None` at the end. A line that is too long is cut short.
+fn read_line(input: &mut impl BufRead) -> io::Result<Option<String>> {
+    let mut line = Vec::new();
+    input.take(MAX_REQUEST_BYTES).read_until(b'\n', &mut line)?;
+    if line.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(String::from_utf8_lossy(&line).into_owned()))
+}
+
+fn write_line(output: &mut impl Write, mut line: String) -> io::Result<()> {
+    line.push('\n');
+    output.write_all(line.as_bytes())?;
+    output.flush()
+}
+
+/// The serial number and the request. The request's free set has the NodeManager's ids.
+fn parse_request(line: &str) -> Option<(u64, Request)> {
+    let words: Vec<&str> = line.strip_suffix('\n')?.split_ascii_whitespace().collect();
+    let [serial, policy, count, free] = words.try_into().ok()?;
+    let mut request = Request::new(count.parse().ok()?, free.parse().ok()?);
+    request.policy = match policy {
+        "pack" => Policy::Pack,
+        "spread" => Policy::Spread,
+        _ => return None,
     };
-    read().ok_or_else(|| {
-        Error::BadInput(format!(
-            "`{}` is not a request; write a line like `7 pack 2 0,1,2,5`, of at most {MAX_REQUEST_BYTES} bytes",
-            excerpt(line.trim_end())
-        ))
-    })
+    Some((serial.parse().ok()?, request))
 }
 
-struct Chooser {
-    sight: Arc<Sight>,
-    solver: Solver,
-    /// Each id, with its present index if it still has one.
-    indices: Vec<(usize, Option<usize>)>,
+/// A reply without its serial number.
+fn format_choice(choice: &Choice) -> String {
+    let chosen = format_ids(&choice.chosen_ids);
+    let failed = format_ids(&choice.failed_ids);
+    format!("{chosen} {failed} {}", choice.remark)
 }
 
-impl Chooser {
-    fn new(sight: Arc<Sight>, devices: &[Device]) -> Self {
-        let indices = match devices {
-            [] => (0..sight.topology.gpu_count()).map(|gpu| (gpu, Some(gpu))).collect(),
-            _ => devices.iter().map(|device| (device.id, sight.index_of(device))).collect(),
-        };
-        Self { solver: Solver::new(&sight.topology), sight, indices }
+fn format_ids(ids: &[usize]) -> String {
+    if ids.is_empty() {
+        return "-".into();
     }
-
-    /// A view of another machine must not pass for one of failed GPUs, which would fail containers.
-    fn check_devices(&self) -> Result<(), Error> {
-        let found = self.indices.iter().filter(|(_, index)| index.is_some()).count();
-        let can_have_lost_some = found > 0 && !self.sight.topology.is_simulated();
-        if found == self.indices.len() || can_have_lost_some {
-            return Ok(());
-        }
-        Err(Error::BadInput(format!(
-            "only {found} of the NodeManager's {} GPUs are among the {} that are seen here; check NVIDIA_SMI_PATH and --topology",
-            self.indices.len(),
-            self.sight.topology.gpu_count()
-        )))
-    }
-
-    /// The index of a GPU that may be handed out, or else why it may not.
-    fn healthy(&self, index: Option<usize>) -> Result<usize, String> {
-        let index = index.ok_or("the driver no longer lists it")?;
-        let withheld = self.sight.topology.gpu(index).and_then(|gpu| gpu.withheld);
-        let fault = self.sight.faults.get(&index).cloned();
-        fault.or(withheld.map(|reason| format!("it is {reason}"))).map_or(Ok(index), Err)
-    }
-
-    fn answer(&self, by_id: &Request) -> Result<String, Error> {
-        let is_known = |id: &usize| self.indices.iter().any(|(known, _)| known == id);
-        if let Some(id) = by_id.free.iter().find(|id| !is_known(id)) {
-            return Err(Error::BadInput(format!("GPU {id} is called free, but is not listed")));
-        }
-        let (mut healthy, mut failed) = (Vec::new(), Vec::new());
-        for &(id, index) in self.indices.iter().filter(|(id, _)| by_id.free.contains(*id)) {
-            match self.healthy(index) {
-                Ok(index) => healthy.push((id, index)),
-                Err(reason) => failed.push((id, reason)),
-            }
-        }
-        let failed_ids = list(failed.iter().map(|(id, _)| *id));
-        if healthy.len() < by_id.gpus {
-            return Ok(format!("- {failed_ids} {}", shortage(by_id, healthy.len(), &failed)));
-        }
-        let mut request = *by_id;
-        request.free =
-            GpuSet::from_indices(healthy.iter().map(|&(_, index)| index)).unwrap_or_default();
-        let placement =
-            self.solver.place(&request).map_err(|error| Error::BadInput(error.to_string()))?;
-        let chosen = healthy.iter().filter(|(_, index)| placement.gpus.contains(*index));
-        let proof = match placement.optimal {
-            true => "proven optimal".into(),
-            false => format!(
-                "the best lies between {} and {}",
-                placement.lower_bound, placement.upper_bound
-            ),
-        };
-        Ok(format!(
-            "{} {failed_ids} cost {}, {proof}",
-            list(chosen.map(|(id, _)| *id)),
-            placement.cost
-        ))
-    }
-}
-
-fn shortage(request: &Request, healthy: usize, failed: &[(usize, String)]) -> String {
-    let named = failed.iter().take(MAX_NAMED_FAULTS);
-    format!(
-        "too few healthy GPUs: {} wanted, {} free, {healthy} of them healthy{}",
-        request.gpus,
-        request.free.len(),
-        String::from_iter(named.map(|(id, reason)| format!("; GPU {id}: {reason}")))
-    )
-}
-
-fn list(ids: impl Iterator<Item = usize>) -> String {
-    let ids = Vec::from_iter(ids.map(|id| id.to_string()));
-    if ids.is_empty() { "-".into() } else { ids.join(",") }
+    let ids: Vec<String> = ids.iter().map(usize::to_string).collect();
+    ids.join(",")
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
     use tightknit_agent::Gpus;
+    use tightknit_scheduler::GpuSet;
     use tightknit_topology::{LinkType, Topology, Weights};
 
     use super::*;
-    use crate::device::Address;
+    use crate::device::PciAddress;
+    use crate::gpu_state::GpuState;
 
     fn devices(count: usize) -> Vec<Device> {
         (0..count).map(|id| format!("{id}=00000000:{id:02X}:00.0").parse().unwrap()).collect()
@@ -173,8 +114,9 @@ mod tests {
 
     fn converse(devices: &[Device], requests: &str) -> Result<String, String> {
         let gpus = Gpus::Simulated(Topology::simulated_mesh(), None);
-        let (machine, mut replies) = (Machine::watch(gpus, Some(Weights::hadoop())), Vec::new());
-        choose(&machine.unwrap(), devices, requests.as_bytes(), &mut replies)
+        let watcher = GpuWatcher::start(gpus, Some(Weights::hadoop())).unwrap();
+        let mut replies = Vec::new();
+        choose(&watcher, devices, requests.as_bytes(), &mut replies)
             .map_err(|error| error.to_string())?;
         Ok(String::from_utf8(replies).unwrap())
     }
@@ -183,7 +125,9 @@ mod tests {
     fn each_request_gets_its_line() {
         assert_eq!(
             converse(&[], "7 pack 2 0,1,3\n8 spread 2 0,1,5\n9 pack 3 0,1\n").unwrap(),
-            "tightknit-yarn 1 simulated\n7 0,3 - cost 80, proven optimal\n8 0,5 - cost 300, proven optimal\n\
+            "tightknit-yarn 1 simulated\n\
+             7 0,3 - cost 80, proven optimal\n\
+             8 0,5 - cost 300, proven optimal\n\
              9 - - too few healthy GPUs: 3 wanted, 2 free, 2 of them healthy\n"
         );
     }
@@ -206,15 +150,16 @@ mod tests {
 
     #[test]
     fn ids_outlast_the_indices_when_a_gpu_leaves_the_bus() {
-        // GPU 1 has left, so the pair that the NodeManager calls 2 and 3 now has the indices 1 and 2.
+        // GPU 1 has left, so the pair that the NodeManager calls 2 and 3 has the indices 1 and 2.
         let link = |a, b| if a + b == 3 { LinkType::SingleSwitch } else { LinkType::CrossSocket };
-        let sight = Sight {
+        let state = GpuState {
             topology: Topology::from_links(3, link).unwrap().with_weights(&Weights::default()),
-            addresses: [0, 2, 3].map(|bus| Address::read(&format!("0:{bus}:0.0"))).into(),
+            addresses: [0, 2, 3].map(|bus| PciAddress::parse(&format!("0:{bus}:0.0"))).into(),
             faults: Default::default(),
         };
-        let chooser = Chooser::new(sight.into(), &devices(4));
-        let answer = |count| chooser.answer(&Request::new(count, GpuSet::first(4))).unwrap();
+        let chooser = Chooser::new(state.into(), &devices(4));
+        let answer =
+            |count| format_choice(&chooser.choose(&Request::new(count, GpuSet::first(4))).unwrap());
         assert!(answer(2).starts_with("2,3 1 cost"), "{}", answer(2));
         assert!(answer(4).ends_with("3 of them healthy; GPU 1: the driver no longer lists it"));
     }
@@ -223,16 +168,23 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_request_reads_back(serial: u64, count: usize, spread: bool, free in prop::collection::vec(0..128usize, 1..128)) {
-            let (word, policy) = if spread { ("spread", Policy::Spread) } else { ("pack", Policy::Pack) };
-            let (read, request) = read_request(&format!("{serial} {word} {count} {}\n", list(free.iter().copied())))?;
+        fn a_request_reads_back(
+            serial: u64,
+            count: usize,
+            spread: bool,
+            free in prop::collection::vec(0..128usize, 1..128),
+        ) {
+            let word = if spread { "spread" } else { "pack" };
+            let policy = if spread { Policy::Spread } else { Policy::Pack };
+            let line = format!("{serial} {word} {count} {}\n", format_ids(&free));
+            let (read, request) = parse_request(&line).unwrap();
             prop_assert_eq!((read, request.gpus, request.policy), (serial, count, policy));
             prop_assert_eq!(Some(request.free), GpuSet::from_indices(free));
         }
 
         #[test]
         fn a_line_with_no_policy_is_refused(line in "([^ps ]{0,6} ){0,5}\\PC{0,3}\n") {
-            prop_assert!(read_request(&line).is_err());
+            prop_assert!(parse_request(&line).is_none());
         }
     }
 }

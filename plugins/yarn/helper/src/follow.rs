@@ -1,4 +1,4 @@
-//! Keeps the service's ledger in step with a NodeManager, which owns its node's GPUs.
+//! Reports to the service which containers of a NodeManager have which GPUs.
 
 use std::collections::BTreeMap;
 use std::thread;
@@ -7,16 +7,19 @@ use std::time::Duration;
 use tightknit_agent::shared::Reporter;
 use tightknit_client::{Client, Fault, Owner};
 
-use crate::{Error, Machine, NodeManager};
+use crate::error::Error;
+use crate::gpu_state::GpuState;
+use crate::gpu_watcher::GpuWatcher;
+use crate::node_manager::{Assignment, NodeManager};
 
-const POLL_TIME: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Reports the NodeManager's containers as the tenants of `node` until `should_stop` says so.
 ///
 /// While the NodeManager cannot be read nothing is reported: its containers may well run on, so the
 /// service keeps the last ones and shows the node as silent.
 pub fn follow(
-    machine: &Machine,
+    watcher: &GpuWatcher,
     node_manager: &NodeManager,
     service: Client,
     node: &str,
@@ -28,28 +31,39 @@ pub fn follow(
     while !should_stop() {
         match node_manager.assignments() {
             Ok(assignments) => {
-                if last_problem.take().is_some() {
+                if last_problem.is_some() {
                     tracing::info!("the NodeManager answers again");
                 }
-                let (sight, mut tenants) = (machine.sight(), BTreeMap::<_, Vec<_>>::new());
-                for (container, device) in assignments {
-                    // A GPU that has left the bus has no index at the service either.
-                    if let Some(index) = sight.index_of(&device) {
-                        tenants.entry(container).or_default().push(index);
-                    }
-                }
-                reporter.report.tenants = tenants;
-                reporter.report.faults =
-                    sight.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
-                reporter.tell(&sight.topology)?;
+                last_problem = None;
+                send_report(&mut reporter, &watcher.latest(), assignments)?;
             }
-            Err(problem) if last_problem.as_ref() == Some(&problem) => {}
             Err(problem) => {
-                tracing::warn!("{problem}; trying again");
+                if last_problem.as_ref() != Some(&problem) {
+                    tracing::warn!("{problem}; trying again");
+                }
                 last_problem = Some(problem);
             }
         }
-        thread::sleep(POLL_TIME);
+        thread::sleep(POLL_INTERVAL);
     }
+    Ok(())
+}
+
+fn send_report(
+    reporter: &mut Reporter,
+    state: &GpuState,
+    assignments: Vec<Assignment>,
+) -> Result<(), Error> {
+    let mut tenants: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+    for Assignment { container, device } in assignments {
+        // A GPU that has left the bus has no index at the service either.
+        if let Some(index) = state.index_of(&device) {
+            tenants.entry(container).or_default().push(index);
+        }
+    }
+    reporter.report.tenants = tenants;
+    reporter.report.faults =
+        state.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
+    reporter.tell(&state.topology)?;
     Ok(())
 }

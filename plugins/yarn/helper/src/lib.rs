@@ -1,42 +1,30 @@
-//! What runs beside a YARN NodeManager: the helper that its plugin asks for GPUs, and the follower
-//! that shows its assignments in the service.
+//! What runs beside a YARN NodeManager.
 //!
-//! The plugin is the jar built from the folder above. Choosing is left to `tightknit-scheduler`.
+//! - [`choose`] is the helper process that the plugin asks for GPUs. The plugin is the jar built
+//!   from the folder above. The choice itself is left to `tightknit-scheduler`.
+//! - [`follow`] shows the NodeManager's assignments in the service.
 //!
-//! It serves the `tightknit` command; none of its items is part of the public interface.
+//! The crate serves the `tightknit` command. None of its items is public API.
 #![doc(hidden)]
 
 mod choose;
+mod chooser;
 mod device;
+mod error;
 mod follow;
-mod machine;
+mod gpu_state;
+mod gpu_watcher;
 mod node_manager;
 mod smi;
 
 pub use choose::choose;
 pub use device::Device;
+pub use error::Error;
 pub use follow::follow;
-pub use machine::Machine;
+pub use gpu_watcher::GpuWatcher;
 pub use node_manager::NodeManager;
 
-/// Why the helper or the follower cannot go on.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum Error {
-    /// An argument or a request makes no sense.
-    #[error("{0}")]
-    BadInput(String),
-    /// Neither NVML nor `nvidia-smi` shows the GPUs.
-    #[error("{0}")]
-    NoGpus(String),
-    /// The service refuses the node for good.
-    #[error(transparent)]
-    Service(#[from] tightknit_agent::JobError),
-    /// A pipe or a thread failed.
-    #[error(transparent)]
-    Io(#[from] std::io::Error),
-}
-
+/// Has a property test run the same cases each time.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
