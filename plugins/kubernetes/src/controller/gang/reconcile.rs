@@ -353,7 +353,8 @@ impl Reconciler<'_> {
         let reply = self.context.call_service(move |service| service.allocate_gang(&request)).await;
         let allocation = match reply {
             Ok(allocation) => allocation,
-            Err(wire::Error::Refused(problem)) if problem.status < 500 => {
+            Err(error) if error.is_transient() => return Err(error),
+            Err(wire::Error::Refused(problem)) => {
                 self.refused_at.insert(pods[0].uid.clone(), Instant::now());
                 self.events.record(pods, Reason::Refused, &problem.detail);
                 return Ok(());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tightknit_client::shared::all_pages;
+use tightknit_client::shared::{Backoff, EventKind, all_pages};
 use tightknit_client::{self as wire, Error, Owner};
 use tightknit_scheduler::Solver;
 use tightknit_scheduler::shared::Solvers;
@@ -14,29 +14,25 @@ use crate::controller::context::Context;
 
 /// How long one call waits for the service's next event.
 const LONG_POLL_TIME: Duration = Duration::from_secs(20);
-const PAUSE: Duration = Duration::from_secs(1);
 
 /// Lists the service's nodes and then follows its events, until the context is dropped. It blocks,
 /// so it needs a thread of its own.
 pub fn watch_service(context: &Weak<Context>) {
     let mut watcher = ServiceWatcher::default();
-    let mut last_problem = String::new();
+    let mut backoff = Backoff::background();
     while let Some(context) = context.upgrade() {
         let outcome = watcher.poll(&context);
         context.wake_gang_loop.notify_one();
-        let Err(error) = outcome else {
-            last_problem.clear();
-            continue;
-        };
-        // After a mere outage the events go on from where they were.
-        if matches!(&error, Error::Refused(problem) if problem.status < 500) {
-            watcher.cursor = None;
+        match outcome {
+            Ok(()) => {
+                watcher.last_error = None;
+                backoff.reset();
+            }
+            Err(error) => {
+                watcher.handle_error(error);
+                std::thread::sleep(backoff.next_pause());
+            }
         }
-        if error.to_string() != last_problem {
-            tracing::warn!("cannot follow the service: {error}; trying again");
-            last_problem = error.to_string();
-        }
-        std::thread::sleep(PAUSE);
     }
 }
 
@@ -46,9 +42,22 @@ struct ServiceWatcher {
     cursor: Option<u64>,
     /// Nodes with the same topology share one solver.
     solvers: Solvers,
+    /// Is kept so that an outage is logged once.
+    last_error: Option<Error>,
 }
 
 impl ServiceWatcher {
+    fn handle_error(&mut self, error: Error) {
+        // After a mere outage the events go on from where they were.
+        if !error.is_transient() {
+            self.cursor = None;
+        }
+        if self.last_error.as_ref() != Some(&error) {
+            tracing::warn!("cannot follow the service: {error}; trying again");
+        }
+        self.last_error = Some(error);
+    }
+
     fn poll(&mut self, context: &Context) -> Result<(), Error> {
         match self.cursor {
             None => self.list_all(context),
@@ -83,12 +92,12 @@ impl ServiceWatcher {
         let mut changed_nodes = BTreeSet::new();
         let mut registered_nodes = BTreeSet::new();
         for event in &page.items {
-            match event.kind.as_str() {
-                "restored" => {
+            match EventKind::of(event) {
+                Some(EventKind::Restored) => {
                     self.cursor = None;
                     return Ok(());
                 }
-                "node_registered" => registered_nodes.extend(&event.node),
+                Some(EventKind::NodeRegistered) => registered_nodes.extend(&event.node),
                 _ => {}
             }
             changed_nodes.extend(&event.node);
@@ -149,4 +158,25 @@ fn store_node(
     };
     context.cache().set_service_node(name, node);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cursor_after_refusal(status: u16, code: &str) -> Option<u64> {
+        let mut problem = wire::Problem::default();
+        problem.status = status;
+        problem.code = code.into();
+        let mut watcher = ServiceWatcher { cursor: Some(7), ..ServiceWatcher::default() };
+        watcher.handle_error(Error::Refused(problem));
+        watcher.cursor
+    }
+
+    #[test]
+    fn only_a_lasting_error_has_all_nodes_listed_again() {
+        assert_eq!(cursor_after_refusal(429, "busy"), Some(7));
+        assert_eq!(cursor_after_refusal(503, "unavailable"), Some(7));
+        assert_eq!(cursor_after_refusal(410, "gone"), None);
+    }
 }
