@@ -1,3 +1,5 @@
+//! The service's settings.
+
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -7,7 +9,7 @@ use tightknit_client::Access;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::{Domains, Weights};
 
-use crate::auth::Voucher;
+use crate::auth::Authenticator;
 
 /// How to run the service.
 #[derive(Debug, Clone)]
@@ -17,26 +19,27 @@ pub struct Config {
     pub listen: SocketAddr,
     /// Where the state is kept.
     pub storage: Storage,
-    /// Weights for all nodes, in place of those that their topologies carry.
+    /// Link weights for all nodes, which override those in the nodes' topologies.
     pub weights: Option<Weights>,
-    /// Queues in place of the stored ones.
+    /// Queues that replace the stored ones.
     pub queues: Option<Queues>,
-    /// Domains in place of the stored ones.
+    /// Domains that replace the stored ones.
     pub domains: Option<Domains>,
-    /// The URL that grants give their ranks, if it is not that of `listen`.
+    /// The URL that grants give to their ranks. By default it is made from `listen`.
     pub advertise_url: Option<String>,
-    /// The URL at which other replicas reach this one, if it is not that of `listen`.
+    /// The URL at which other replicas reach this one. By default it is made from `listen`.
     pub peer_url: Option<String>,
-    /// The file of tokens. Without one, every caller may do everything.
+    /// The token file. Without one, every caller may do everything.
     pub tokens_file: Option<PathBuf>,
-    /// Who is asked about tokens that are not in that file.
-    #[doc(hidden)]
-    pub voucher: Option<Arc<dyn Voucher>>,
-    /// Serves HTTPS.
+    /// Checks the tokens that are not in the token file.
+    pub authenticator: Option<Arc<dyn Authenticator>>,
+    /// TEMPORARY-ALIAS of `authenticator`.
+    pub voucher: Option<Arc<dyn Authenticator>>,
+    /// The certificate with which to serve HTTPS.
     pub tls: Option<TlsConfig>,
-    /// Allows an address off loopback with neither tokens nor client certificates.
+    /// Allows listening beyond loopback with neither tokens nor client certificates.
     pub allow_unauthenticated: bool,
-    /// More open connections than this are turned away.
+    /// The most open connections. Any more are turned away.
     pub max_connections: usize,
     /// How many bytes of events are kept, for the event stream and the audit trail.
     pub journal_bytes: usize,
@@ -58,15 +61,17 @@ pub enum Storage {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct EtcdConfig {
-    /// `etcd://host:port[,host:port…][/prefix]`, or `etcds://` for TLS. An authority in `tls` means TLS too.
+    /// `etcd://host:port[,host:port…][/prefix]`, or `etcds://` for TLS. A certificate authority in
+    /// `tls` turns TLS on too.
     pub url: String,
-    /// Its authority and our certificate. The token is not used.
+    /// etcd's certificate authority, and the service's client certificate. The token is not used.
     pub tls: Access,
     /// The user to log in as.
     pub user: Option<String>,
-    /// A file with that user's password.
+    /// A file with the user's password.
     pub password_file: Option<PathBuf>,
-    /// This often, the leader has etcd drop all history that is older than that, of other keys too.
+    /// How often the leader compacts etcd. This drops all history that is older than the interval,
+    /// including that of other programs' keys.
     pub compact_every: Option<Duration>,
 }
 
@@ -74,25 +79,26 @@ pub struct EtcdConfig {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct TlsConfig {
-    /// Its chain. A replica shows it to the leader too.
+    /// The certificate chain. A follower also shows it to the leader, as a client certificate.
     pub cert_file: PathBuf,
-    /// Its key.
+    /// The certificate's key.
     pub key_file: PathBuf,
-    /// With this, every client needs a certificate from this authority.
+    /// If set, every client needs a certificate from this authority.
     pub client_ca_file: Option<PathBuf>,
-    /// The authority of the other replicas' certificates, if it is not that of the clients or a public one.
+    /// The authority of the other replicas' certificates. By default it is `client_ca_file`, or
+    /// else the public authorities.
     pub peer_ca_file: Option<PathBuf>,
 }
 
 impl TlsConfig {
-    /// With no client certificates.
+    /// Settings that ask clients for no certificate.
     pub fn new(cert_file: PathBuf, key_file: PathBuf) -> Self {
         Self { cert_file, key_file, client_ca_file: None, peer_ca_file: None }
     }
 }
 
 impl Config {
-    /// With no tokens or TLS, room for 50,000 connections, and 32 MiB of events.
+    /// The defaults: no tokens, no TLS, up to 50,000 connections, and 32 MiB of events.
     pub fn new(listen: SocketAddr, storage: Storage) -> Self {
         Self {
             listen,
@@ -103,7 +109,8 @@ impl Config {
             advertise_url: None,
             peer_url: None,
             tokens_file: None,
-            voucher: None,
+            authenticator: None,
+            voucher: None, // TEMPORARY-ALIAS
             tls: None,
             allow_unauthenticated: false,
             max_connections: 50_000,

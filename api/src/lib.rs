@@ -1,18 +1,26 @@
 //! The Tightknit service: REST routes over the scheduler's core and a durable store.
 //!
-//! A request passes `http` (connections, TLS, forwarding to the leader) and `auth`, and its route
-//! translates it. One `writer` thread owns the `ledger`: it takes the routes' calls in order, commits
-//! the changes of a whole batch to the `store`, and only then replies. Deciding is left to
-//! `tightknit-scheduler`. The page in `web` is one more caller of those routes.
+//! The way of a request:
 //!
-//! It serves the `tightknit` command; none of its items is part of the public interface.
+//! 1. `http` accepts the connection, has `auth` identify the caller, and forwards the request if
+//!    another replica leads.
+//! 2. A handler in `routes` checks the caller's rights, and has `convert` turn the request into the
+//!    core's types.
+//! 3. The `writer` thread runs the handler's closure against the `ledger`, which holds the state in
+//!    memory. `tightknit-scheduler` makes the decisions.
+//! 4. The writer commits the changes of a whole batch to the `store`, and only then replies.
+//!
+//! The page in `web` is one more caller of the routes.
+//!
+//! This crate serves the `tightknit` command; none of its items is part of the public interface.
 #![doc(hidden)]
 
 mod auth;
 mod config;
-mod demand;
+mod context;
+mod convert;
 mod demo;
-mod grant;
+mod error;
 mod http;
 mod ledger;
 mod metrics;
@@ -20,19 +28,21 @@ mod problem;
 mod restore;
 mod routes;
 mod server;
+mod shutdown;
 mod store;
-mod usage;
 mod web;
 mod writer;
 
 pub use auth::{Role, issue_token};
 pub use config::{Config, EtcdConfig, Storage, TlsConfig};
+pub use error::Error;
 pub use restore::restore;
-pub use server::{Error, Reloader, Server};
+pub use server::{Reloader, Server};
 
 /// What the plugins and the demo need besides.
 pub mod shared {
-    pub use crate::auth::{Verdict, Voucher};
+    pub use crate::auth::{Authenticator, Identification};
+    pub use crate::auth::{Authenticator as Voucher, Identification as Verdict}; // TEMPORARY-ALIAS
     pub use crate::demo::Demo;
-    pub use crate::http::tls::server as tls_server;
+    pub use crate::http::tls::server_config as tls_server;
 }

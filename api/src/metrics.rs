@@ -1,5 +1,6 @@
-//! Prometheus metrics. No label holds a node, a user or an id, so their number is bounded.
+//! Prometheus metrics. No label holds a node, a user or an id, which bounds the number of series.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use axum::http::Method;
@@ -8,14 +9,16 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::Registry;
-use tightknit_scheduler::cluster::{Admission, Cluster, QueueStatus};
+use prometheus_client::registry::{Metric, Registry};
+use tightknit_scheduler::cluster::{Cluster, NodeAdmission, NodeStatus, QueueStatus};
 
-use crate::usage::Usage;
+const PREFIX: &str = "tightknit";
+/// The methods that get a label value of their own.
+const METHODS: [&str; 5] = ["GET", "PUT", "POST", "PATCH", "DELETE"];
 
-type Amount = fn(&QueueStatus) -> usize;
 type Labels<const N: usize> = [(&'static str, String); N];
 
+/// The metrics of this process. [`of_cluster`] has those of the cluster.
 pub(crate) struct Metrics {
     registry: Registry,
     requests: Family<Labels<3>, Counter>,
@@ -31,145 +34,201 @@ pub(crate) struct Metrics {
     pub ready: Gauge,
 }
 
-fn latencies() -> Histogram {
-    Histogram::new(exponential_buckets(0.000_25, 2.0, 18))
-}
-
 impl Metrics {
     pub fn new() -> Self {
-        let mut registry = Registry::with_prefix("tightknit");
-        macro_rules! registered {
-            ($name:literal, $help:literal, $metric:expr) => {{
-                let metric = $metric;
-                registry.register($name, $help, Clone::clone(&metric));
-                metric
-            }};
-        }
+        let mut registry = Registry::with_prefix(PREFIX);
         Self {
-            requests: registered!("requests", "Requests answered", Family::default()),
-            request_seconds: registered!(
+            requests: register(&mut registry, "requests", "Requests answered", Family::default()),
+            request_seconds: register(
+                &mut registry,
                 "request_seconds",
                 "Time to answer, long polls included",
-                Family::new_with_constructor(latencies as fn() -> Histogram)
+                Family::new_with_constructor(latency_histogram as fn() -> Histogram),
             ),
-            events: registered!("events", "Events stored", Family::default()),
-            worse_than_ideal: registered!(
+            events: register(&mut registry, "events", "Events stored", Family::default()),
+            worse_than_ideal: register(
+                &mut registry,
                 "worse_than_ideal_grants",
                 "Grants that cost more than in an empty cluster",
-                Counter::default()
+                Counter::default(),
             ),
-            wait_seconds: registered!(
+            wait_seconds: register(
+                &mut registry,
                 "wait_seconds",
                 "Time from request to grant",
-                Histogram::new(exponential_buckets(1.0, 4.0, 10))
+                Histogram::new(exponential_buckets(1.0, 4.0, 10)),
             ),
-            commit_seconds: registered!(
+            commit_seconds: register(
+                &mut registry,
                 "commit_seconds",
                 "Time to make a batch durable",
-                latencies()
+                latency_histogram(),
             ),
-            store_failures: registered!(
+            store_failures: register(
+                &mut registry,
                 "store_failures",
                 "Failed commits and loads",
-                Counter::default()
+                Counter::default(),
             ),
-            connections: registered!("connections", "Open connections", Gauge::default()),
-            turned_away: registered!(
+            connections: register(
+                &mut registry,
+                "connections",
+                "Open connections",
+                Gauge::default(),
+            ),
+            turned_away: register(
+                &mut registry,
                 "connections_turned_away",
                 "Connections past the limit",
-                Counter::default()
+                Counter::default(),
             ),
-            leader: registered!("leader", "Whether this replica leads", Gauge::default()),
-            ready: registered!("ready", "Whether this replica can answer", Gauge::default()),
+            leader: register(
+                &mut registry,
+                "leader",
+                "Whether this replica leads",
+                Gauge::default(),
+            ),
+            ready: register(
+                &mut registry,
+                "ready",
+                "Whether this replica can answer",
+                Gauge::default(),
+            ),
             registry,
         }
     }
 
     pub fn count_request(&self, method: &Method, route: &str, status: u16, time: Duration) {
-        let known =
-            ["GET", "PUT", "POST", "PATCH", "DELETE"].into_iter().find(|known| method == known);
-        let labels = [
-            ("method", known.unwrap_or("other").into()),
-            ("route", route.into()),
-            ("status", status.to_string()),
-        ];
-        self.request_seconds.get_or_create(&[labels[1].clone()]).observe(time.as_secs_f64());
+        let method = if METHODS.contains(&method.as_str()) { method.as_str() } else { "other" };
+        let labels =
+            [("method", method.into()), ("route", route.into()), ("status", status.to_string())];
         self.requests.get_or_create(&labels).inc();
+        self.request_seconds.get_or_create(&[("route", route.into())]).observe(time.as_secs_f64());
     }
 
     pub fn count_event(&self, kind: &str) {
         self.events.get_or_create(&[("kind", kind.into())]).inc();
     }
 
-    /// In OpenMetrics' text format.
-    pub fn text(&self, cluster: Option<Registry>) -> String {
+    /// These metrics, and those of the cluster if they are given, in OpenMetrics' text format.
+    pub fn encode(&self, cluster: Option<&Registry>) -> String {
+        // Writing to a string cannot fail.
         let mut text = String::new();
-        let mut registries = [&self.registry].into_iter().chain(&cluster);
-        let _ = registries
-            .try_for_each(|registry| encode_registry(&mut text, registry))
-            .and_then(|()| encode_eof(&mut text));
+        let _ = encode_registry(&mut text, &self.registry);
+        if let Some(cluster) = cluster {
+            let _ = encode_registry(&mut text, cluster);
+        }
+        let _ = encode_eof(&mut text);
         text
     }
 }
 
-/// The cluster as it stands. Only the leader has it.
+/// Registers a metric, and returns a handle to it.
+fn register<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn latency_histogram() -> Histogram {
+    Histogram::new(exponential_buckets(0.000_25, 2.0, 18))
+}
+
+/// The gauges of the cluster's nodes, GPUs and queues. Only the leader has them.
 pub(crate) fn of_cluster(cluster: &Cluster) -> Registry {
-    let (mut nodes, mut gpus) = ([0; 5], [0; 7]);
-    for node in cluster.nodes_from(None) {
-        let (health, admission) = (node.health, node.settings.admission);
-        let states = [
-            health.unconfirmed,
-            health.silent,
-            matches!(admission, Admission::Draining(_)),
-            admission != Admission::Open,
-        ];
-        let state = states.iter().position(|&is| is).unwrap_or(states.len());
-        nodes[state] += 1;
-        let Usage { faulty, allocated, held_back, busy, withheld, closed, free } = Usage::of(&node);
-        let sets = [faulty, allocated, held_back, busy, withheld, closed, free];
-        gpus.iter_mut().zip(sets).for_each(|(count, set)| *count += set.len());
-    }
-    let mut registry = Registry::with_prefix("tightknit");
-    let mut gauges = |name, help, label, values: &mut dyn Iterator<Item = (&str, usize)>| {
-        let family = Family::<Labels<1>, Gauge>::default();
-        values.for_each(|(key, value)| {
-            _ = family.get_or_create(&[(label, key.into())]).set(value as i64)
-        });
-        registry.register(name, help, family);
-    };
-    gauges(
-        "nodes",
-        "Nodes",
-        "state",
-        &mut ["unconfirmed", "silent", "draining", "cordoned", "open"].into_iter().zip(nodes),
-    );
-    gauges(
-        "gpus",
-        "GPUs",
-        "state",
-        &mut ["faulty", "allocated", "held_back", "busy", "withheld", "closed", "free"]
-            .into_iter()
-            .zip(gpus),
-    );
-    let amounts: [(_, _, Amount); 5] = [
-        ("queue_guaranteed_gpus", "A queue's guarantee", |queue| queue.guaranteed),
-        ("queue_maximum_gpus", "A queue's maximum", |queue| queue.maximum),
-        ("queue_held_gpus", "GPUs that a queue holds", |queue| queue.held),
-        ("queue_waiting_gpus", "GPUs that its waiting allocations ask for", |queue| {
-            queue.waiting_gpus
-        }),
-        ("queue_waiting_allocations", "Allocations that wait in it", |queue| queue.waiting),
-    ];
-    for (name, help, amount) in amounts {
-        gauges(
-            name,
-            help,
-            "queue",
-            &mut cluster
-                .queues()
-                .filter(|queue| queue.is_leaf)
-                .map(|queue| (&*queue.name, amount(queue))),
-        );
-    }
+    let mut registry = Registry::with_prefix(PREFIX);
+    register_node_gauges(&mut registry, cluster);
+    register_queue_gauges(&mut registry, cluster);
     registry
+}
+
+fn register_node_gauges(registry: &mut Registry, cluster: &Cluster) {
+    let mut nodes = BTreeMap::from(NODE_STATES.map(|state| (state, 0)));
+    let mut gpus = GpuCounts::default();
+    for node in cluster.nodes_from(None) {
+        *nodes.entry(node_state(&node)).or_default() += 1;
+        gpus.add(&node);
+    }
+    registry.register("nodes", "Nodes", gauges("state", nodes));
+    registry.register("gpus", "GPUs", gauges("state", gpus.by_state()));
+}
+
+/// Every result of [`node_state`]. A state that no node is in is still shown, as 0.
+const NODE_STATES: [&str; 5] = ["unconfirmed", "silent", "draining", "cordoned", "open"];
+
+fn node_state(node: &NodeStatus) -> &'static str {
+    if node.health.unconfirmed {
+        return "unconfirmed";
+    }
+    if node.health.silent {
+        return "silent";
+    }
+    match node.settings.admission {
+        NodeAdmission::Draining(_) => "draining",
+        NodeAdmission::Cordoned => "cordoned",
+        NodeAdmission::Open => "open",
+    }
+}
+
+/// How many GPUs are in each of the states of the core's `GpuUsage`.
+#[derive(Default)]
+struct GpuCounts {
+    faulty: usize,
+    allocated: usize,
+    held_back: usize,
+    busy: usize,
+    withheld: usize,
+    closed: usize,
+    free: usize,
+}
+
+impl GpuCounts {
+    fn add(&mut self, node: &NodeStatus) {
+        let usage = node.usage();
+        self.faulty += usage.faulty.len();
+        self.allocated += usage.allocated.len();
+        self.held_back += usage.held_back.len();
+        self.busy += usage.busy.len();
+        self.withheld += usage.withheld.len();
+        self.closed += usage.closed.len();
+        self.free += usage.free.len();
+    }
+
+    fn by_state(&self) -> [(&'static str, usize); 7] {
+        [
+            ("faulty", self.faulty),
+            ("allocated", self.allocated),
+            ("held_back", self.held_back),
+            ("busy", self.busy),
+            ("withheld", self.withheld),
+            ("closed", self.closed),
+            ("free", self.free),
+        ]
+    }
+}
+
+fn register_queue_gauges(registry: &mut Registry, cluster: &Cluster) {
+    let mut register = |name: &str, help: &str, amount: fn(&QueueStatus) -> usize| {
+        let leaves = cluster.queues().filter(|queue| queue.is_leaf);
+        let amounts = leaves.map(|queue| (&*queue.name, amount(queue)));
+        registry.register(name, help, gauges("queue", amounts));
+    };
+    register("queue_guaranteed_gpus", "A queue's guarantee", |queue| queue.guaranteed);
+    register("queue_maximum_gpus", "A queue's maximum", |queue| queue.maximum);
+    register("queue_held_gpus", "GPUs that a queue holds", |queue| queue.held);
+    register("queue_waiting_gpus", "GPUs that its waiting allocations ask for", |queue| {
+        queue.waiting_gpus
+    });
+    register("queue_waiting_allocations", "Allocations that wait in it", |queue| queue.waiting);
+}
+
+/// A family with one gauge for each value of one label.
+fn gauges<'a>(
+    label: &'static str,
+    amounts: impl IntoIterator<Item = (&'a str, usize)>,
+) -> Family<Labels<1>, Gauge> {
+    let family = Family::<Labels<1>, Gauge>::default();
+    for (label_value, amount) in amounts {
+        family.get_or_create(&[(label, label_value.into())]).set(amount as i64);
+    }
+    family
 }

@@ -1,4 +1,4 @@
-//! Every refusal, as `application/problem+json`.
+//! Refusals and errors as HTTP responses, in `application/problem+json`.
 
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::http::{StatusCode, header};
@@ -6,13 +6,14 @@ use axum::response::{IntoResponse, Response};
 use tightknit_collectives::JoinRefusal;
 use tightknit_scheduler::cluster::{Refusal, State};
 
-/// Parsers quote their input, which can be long.
+/// A longer detail is cut off. Parsers quote their input, which can be long.
 const MAX_DETAIL_CHARS: usize = 1000;
 
-/// A refusal's code, kept with its response for the log.
+/// A problem's code, attached to its response so that the middleware can log it.
 #[derive(Clone, Copy)]
-pub(crate) struct Code(pub &'static str);
+pub(crate) struct ProblemCode(pub &'static str);
 
+/// Why a request failed. docs/service.md lists the codes.
 #[derive(Debug)]
 pub(crate) struct Problem {
     status: StatusCode,
@@ -35,24 +36,40 @@ impl Problem {
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "invalid", detail)
     }
 
+    pub fn not_found(detail: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "not_found", detail)
+    }
+
+    /// The request does not suit the current state.
+    pub fn conflict(code: &'static str, detail: impl ToString) -> Self {
+        Self::new(StatusCode::CONFLICT, code, detail)
+    }
+
+    /// A limit on the number of some kind of thing is reached.
+    pub fn full(detail: impl ToString) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "full", detail)
+    }
+
+    /// The service cannot answer now. The request may or may not have taken effect.
     pub fn unavailable(cause: &str) -> Self {
         let detail = format!("{cause}; try again, with the same Idempotency-Key if you sent one");
         Self::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", detail)
     }
 
-    /// It was not taken, and may be in a moment.
+    /// The request was not accepted, but may be in a moment.
     pub fn busy(cause: &str) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "busy", format!("{cause}; try again in a moment"))
     }
 
     pub fn key_reused() -> Self {
-        let detail = "this Idempotency-Key was used for a different request; use a new key for each allocation";
+        let detail = "this Idempotency-Key was used for a different request; use a new key for \
+                      each allocation";
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "key_reused", detail)
     }
 
     pub fn not_granted(state: State) -> Self {
         let detail = format!("the allocation is {state}, so nothing may start on it");
-        Self::new(StatusCode::CONFLICT, "not_granted", detail)
+        Self::conflict("not_granted", detail)
     }
 }
 
@@ -61,8 +78,10 @@ impl IntoResponse for Problem {
         let mut body = tightknit_client::Problem::default();
         body.status = self.status.as_u16();
         body.title = self.status.canonical_reason().unwrap_or_default().into();
-        (body.code, body.detail) = (self.code.into(), self.detail);
-        let advice = match self.status {
+        body.code = self.code.into();
+        body.detail = self.detail;
+
+        let extra_header = match self.status {
             StatusCode::UNAUTHORIZED => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 Some([(header::RETRY_AFTER, "1")])
@@ -70,33 +89,32 @@ impl IntoResponse for Problem {
             _ => None,
         };
         let content_type = [(header::CONTENT_TYPE, "application/problem+json")];
-        (self.status, advice, content_type, axum::Extension(Code(self.code)), axum::Json(body))
-            .into_response()
+        let code = axum::Extension(ProblemCode(self.code));
+        (self.status, extra_header, content_type, code, axum::Json(body)).into_response()
     }
 }
 
 impl From<Refusal> for Problem {
     fn from(refusal: Refusal) -> Self {
-        let (status, code) = match refusal {
-            Refusal::NoFit(_) => (StatusCode::CONFLICT, "no_fit"),
-            Refusal::OverLimit(_) => (StatusCode::CONFLICT, "over_limit"),
-            Refusal::QueueInUse { .. } => (StatusCode::CONFLICT, "queue_in_use"),
-            Refusal::NeverFits(_) => (StatusCode::CONFLICT, "never_fits"),
-            Refusal::NotGranted(..) => (StatusCode::CONFLICT, "not_granted"),
+        match refusal {
+            Refusal::NoFit(..) => Self::conflict("no_fit", refusal),
+            Refusal::OverLimit(..) => Self::conflict("over_limit", refusal),
+            Refusal::QueueInUse { .. } => Self::conflict("queue_in_use", refusal),
+            Refusal::NeverFits(..) => Self::conflict("never_fits", refusal),
+            Refusal::NotGranted(..) => Self::conflict("not_granted", refusal),
             Refusal::GpuInUse { .. } | Refusal::NodeInUse { .. } => {
-                (StatusCode::CONFLICT, "gpu_in_use")
+                Self::conflict("gpu_in_use", refusal)
             }
-            Refusal::OtherOwner { .. } => (StatusCode::CONFLICT, "other_owner"),
-            Refusal::UuidTaken { .. } => (StatusCode::CONFLICT, "uuid_taken"),
-            Refusal::UnknownAllocation | Refusal::UnknownNode => {
-                (StatusCode::NOT_FOUND, "not_found")
-            }
+            Refusal::OtherOwner { .. } => Self::conflict("other_owner", refusal),
+            Refusal::UuidTaken { .. } => Self::conflict("uuid_taken", refusal),
+            Refusal::UnknownAllocation | Refusal::UnknownNode => Self::not_found(refusal),
             Refusal::TooManyWaiting | Refusal::TooManyNodes | Refusal::TooManyModels => {
-                (StatusCode::TOO_MANY_REQUESTS, "full")
+                Self::full(refusal)
             }
-            _ => return Self::invalid(refusal),
-        };
-        Self::new(status, code, refusal)
+            Refusal::Invalid(..) | Refusal::BadNodeName | Refusal::IdTaken(..) => {
+                Self::invalid(refusal)
+            }
+        }
     }
 }
 
@@ -121,8 +139,7 @@ impl From<PathRejection> for Problem {
 
 impl From<QueryRejection> for Problem {
     fn from(rejection: QueryRejection) -> Self {
-        Self::malformed(
-            rejection.body_text().replace("Failed to deserialize query string", "in the query"),
-        )
+        let text = rejection.body_text();
+        Self::malformed(text.replace("Failed to deserialize query string", "in the query"))
     }
 }

@@ -1,6 +1,8 @@
+//! Starts the service's parts, runs them, and stops them.
+
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use tightknit_client::{Access, Client};
@@ -9,118 +11,78 @@ use tightknit_topology::Domains;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
-use crate::Config;
 use crate::auth::OriginGuard;
-use crate::http::{self, Credentials};
-use crate::ledger::Settings;
+use crate::config::Config;
+use crate::error::Error;
+use crate::http::{self, HttpState, Security};
+use crate::ledger::{ClusterSettings, Ledger};
 use crate::metrics::Metrics;
-use crate::routes::{self, App, Shared};
-use crate::store::{self, Lead};
-use crate::writer::{NOT_APPLIED, Writer, WriterThread};
+use crate::routes::{self, App};
+use crate::shutdown::{self, ShutdownTrigger};
+use crate::store::{self, Lead, StoreError};
+use crate::writer::{FOLLOWER_IGNORES_SETTINGS, Writer, WriterThread};
 
-const BACKLOG: u32 = 4096;
+const LISTEN_BACKLOG: u32 = 4096;
 /// How long open requests get to finish once the service is told to stop.
 const DRAIN_TIME: Duration = Duration::from_secs(3);
 
-/// Why the service could not start, or stopped by itself.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages explain the variants and their fields")]
-pub enum Error {
-    #[error(
-        "cannot listen on {address}: {cause}; stop what uses it or choose another with --listen"
-    )]
-    #[non_exhaustive]
-    Listen { address: SocketAddr, cause: io::Error },
-    #[error(
-        "{0} is not a loopback address and the service has no authentication; add --tokens FILE, \
-         or --allow-unauthenticated if all who can reach it may book and release GPUs"
-    )]
-    Exposed(SocketAddr),
-    #[error("cannot advertise this address: {0}")]
-    AdvertiseUrl(tightknit_client::Error),
-    #[error("{0}")]
-    Store(String),
-    #[error("{0}")]
-    Settings(String),
-    #[error(
-        "the service stopped because its writer failed; what it acknowledged is stored, so start it again"
-    )]
-    WriterFailed,
-}
-
-/// A service that has recovered its state, or follows a leader, and holds its port.
+/// A service that holds its port, and has recovered its state or follows a leader.
 pub struct Server {
     listener: TcpListener,
     address: SocketAddr,
     config: Arc<Config>,
-    app: App,
-    thread: WriterThread,
-    stop: watch::Sender<bool>,
+    app: Arc<App>,
+    http: Arc<HttpState>,
+    writer_thread: WriterThread,
+    shutdown: ShutdownTrigger,
 }
 
 impl Server {
     /// Claims the port, recovers the state, and only then starts to listen.
     pub async fn start(config: Config) -> Result<Self, Error> {
-        let (config, listen) = (Arc::new(config.clone()), config.listen);
-        let is_loopback = listen.ip().to_canonical().is_loopback();
-        let checks_certificates =
-            config.tls.as_ref().is_some_and(|tls| tls.client_ca_file.is_some());
-        if !is_loopback
-            && config.tokens_file.is_none()
-            && !checks_certificates
-            && !config.allow_unauthenticated
-        {
-            return Err(Error::Exposed(listen));
-        } else if !is_loopback && config.tokens_file.is_some() && config.tls.is_none() {
-            tracing::warn!("without --tls-cert, tokens and secrets cross the network in the clear");
-        }
+        let config = Arc::new(config);
+        check_exposure(&config)?;
+        let security = Security::load(&config)?;
 
-        let credentials = Credentials::load(&config)?;
-        let cannot_listen = |cause| Error::Listen { address: listen, cause };
-        // Binding first means that a port in use leaves the data folder untouched.
-        let socket = bind(listen).map_err(cannot_listen)?;
+        // Bind before opening the store, so that a port in use leaves the data folder untouched.
+        let cannot_listen = |cause| Error::Listen { address: config.listen, cause };
+        let socket = bind(config.listen).map_err(cannot_listen)?;
         let address = socket.local_addr().map_err(cannot_listen)?;
-        let checked = |url: &Option<String>| match url {
-            Some(url) => Client::with_access(url, Access::default())
-                .map(|client| client.url())
-                .map_err(Error::AdvertiseUrl),
-            None => Ok(own_url(address, config.tls.is_some())),
-        };
-        let (url, peer_url) = (checked(&config.advertise_url)?, checked(&config.peer_url)?);
-        let own_urls = url.split(',').chain([&*peer_url]);
-        let origin_guard =
-            config.tokens_file.is_none().then(|| OriginGuard::new(is_loopback, own_urls));
+
+        let default_url = own_url(address, &config);
+        let url = checked_url(config.advertise_url.as_deref(), &default_url)?;
+        let peer_url = checked_url(config.peer_url.as_deref(), &default_url)?;
+        let origin_guard = origin_guard(&config, &url, &peer_url);
 
         let metrics = Arc::new(Metrics::new());
-        let (own_config, own_metrics) = (Arc::clone(&config), Arc::clone(&metrics));
-        let recover = move || {
-            let store = store::open(&own_config.storage, &peer_url)?;
-            Ok((store.lead(), Writer::start(store, &own_config, own_metrics)?))
-        };
-        let damaged =
-            |_| Error::Store("the store is damaged beyond reading; restore a backup".into());
-        let recovered: Result<_, store::StoreError> =
-            tokio::task::spawn_blocking(recover).await.map_err(damaged)?;
-        let (lead, (writer, thread)) =
-            recovered.map_err(|error| Error::Store(error.to_string()))?;
+        let Backend { lead, writer, writer_thread } =
+            Backend::start(Arc::clone(&config), peer_url, Arc::clone(&metrics)).await?;
 
-        let (stop, stopping) = watch::channel(false);
-        let credentials = Arc::new(credentials).into();
-        let app =
-            App::new(Shared { writer, url, lead, credentials, origin_guard, metrics, stopping });
-        let listener = socket.listen(BACKLOG).map_err(cannot_listen)?;
-        Ok(Self { listener, address, config, app, thread, stop })
+        let (trigger, shutdown) = shutdown::channel();
+        let http = Arc::new(HttpState {
+            security: RwLock::new(Arc::new(security)),
+            origin_guard,
+            lead: lead.clone(),
+            metrics: Arc::clone(&metrics),
+            shutdown: shutdown.clone(),
+        });
+        let app = Arc::new(App { writer, url: url.into(), lead, metrics, shutdown });
+        let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
+        Ok(Self { listener, address, config, app, http, writer_thread, shutdown: trigger })
     }
 
-    /// The address that it listens on.
+    /// The address that the server listens on.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
 
-    /// A way to replace its settings from within this process, while it serves.
+    /// A handle that replaces the server's settings while the server runs.
     pub fn reloader(&self) -> Reloader {
-        Reloader(self.app.clone(), Arc::clone(&self.config))
+        Reloader {
+            config: Arc::clone(&self.config),
+            app: Arc::clone(&self.app),
+            http: Arc::clone(&self.http),
+        }
     }
 
     pub(crate) fn writer(&self) -> Writer {
@@ -129,77 +91,150 @@ impl Server {
 
     /// Serves until `stop` completes, then finishes open requests and closes the store.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { listener, address, config, app, mut thread, stop: stopping } = self;
-        let limit = http::connection_limit(config.max_connections);
-        tracing::info!(
-            max_connections = limit,
-            needs_tokens = config.tokens_file.is_some(),
-            "listening on {}",
-            own_url(address, config.tls.is_some())
-        );
-        let serving = tokio::spawn(http::serve(listener, routes::router(app.clone()), app, limit));
+        let Self { listener, address, config, app, http, mut writer_thread, shutdown } = self;
+        let max_connections = http::connection_limit(config.max_connections);
+        let needs_tokens = config.tokens_file.is_some();
+        tracing::info!(max_connections, needs_tokens, "listening on {}", own_url(address, &config));
+
+        let router = routes::router(app, Arc::clone(&http));
+        let serving = tokio::spawn(http::serve(listener, router, http, max_connections));
         let outcome = tokio::select! {
             () = stop => Ok(()),
-            cause = thread.ended() => Err(cause.map_or(Error::WriterFailed, |cause| Error::Store(cause.to_string()))),
+            cause = writer_thread.ended() => match cause {
+                Some(cause) => Err(Error::Store(cause.to_string())),
+                None => Err(Error::WriterFailed),
+            },
         };
-        stopping.send_replace(true);
+
+        shutdown.fire();
         if tokio::time::timeout(DRAIN_TIME, serving).await.is_err() {
             tracing::warn!("stopping with requests still open");
         }
         if outcome.is_ok() {
-            thread.stop().await;
+            writer_thread.stop().await;
         }
         tracing::info!("stopped");
         outcome
     }
 }
 
-/// Replaces the settings of a [`Server`].
+/// Replaces the settings of a running [`Server`].
 #[derive(Clone)]
-pub struct Reloader(App, Arc<Config>);
+pub struct Reloader {
+    config: Arc<Config>,
+    app: Arc<App>,
+    http: Arc<HttpState>,
+}
 
 impl Reloader {
-    /// Reads the files of tokens and certificates again. If any is refused, all stay as they were.
+    /// Reads the token file and the certificate files again. If any file is refused, nothing
+    /// changes.
     pub fn load_credentials(&self) -> Result<(), Error> {
-        self.0.set_credentials(Credentials::load(&self.1)?);
+        self.http.replace_security(Security::load(&self.config)?);
         Ok(())
     }
 
-    /// Stores and uses what is given. If either is refused, both stay as they were. A replica that
-    /// does not lead refuses.
+    /// Replaces the queues and the domains that are given. If either is refused, both stay as they
+    /// were. A follower refuses both.
     pub async fn load(
         &self,
         queues: Option<Queues>,
         domains: Option<Domains>,
     ) -> Result<(), Error> {
-        if !matches!(*self.0.lead.borrow(), Lead::Own(_)) {
-            return if queues.is_none() && domains.is_none() {
-                Ok(())
-            } else {
-                Err(Error::Settings(NOT_APPLIED.into()))
-            };
+        let settings = ClusterSettings { queues, domains };
+        let is_leader = matches!(*self.app.lead.borrow(), Lead::Own(_));
+        if !is_leader {
+            if settings.is_empty() {
+                return Ok(());
+            }
+            return Err(Error::Settings(FOLLOWER_IGNORES_SETTINGS.into()));
         }
-        let load = |ledger: &mut crate::ledger::Ledger| {
-            Ok(ledger.configure(Settings { queues, domains })?)
-        };
-        self.0.writer.call(load).await.map_err(|problem| Error::Settings(problem.detail))
+        let configure = |ledger: &mut Ledger| Ok(ledger.configure(settings)?);
+        self.app.writer.call(configure).await.map_err(|problem| Error::Settings(problem.detail))
     }
 }
 
+/// The writer on its open store.
+struct Backend {
+    lead: watch::Receiver<Lead>,
+    writer: Writer,
+    writer_thread: WriterThread,
+}
+
+impl Backend {
+    /// Opens the store and recovers the state. Both block, so they run on a thread of their own.
+    async fn start(
+        config: Arc<Config>,
+        peer_url: String,
+        metrics: Arc<Metrics>,
+    ) -> Result<Self, Error> {
+        let start = move || -> Result<Self, StoreError> {
+            let store = store::open(&config.storage, &peer_url)?;
+            let lead = store.lead();
+            let (writer, writer_thread) = Writer::start(store, &config, metrics)?;
+            Ok(Self { lead, writer, writer_thread })
+        };
+        match tokio::task::spawn_blocking(start).await {
+            Ok(Ok(backend)) => Ok(backend),
+            Ok(Err(error)) => Err(Error::Store(error.to_string())),
+            // redb may panic on a file that is damaged badly enough.
+            Err(_panic) => {
+                Err(Error::Store("the store is damaged beyond reading; restore a backup".into()))
+            }
+        }
+    }
+}
+
+fn listens_on_loopback(config: &Config) -> bool {
+    config.listen.ip().to_canonical().is_loopback()
+}
+
+/// Refuses to serve other machines without authentication, unless the operator has allowed it.
+fn check_exposure(config: &Config) -> Result<(), Error> {
+    if listens_on_loopback(config) {
+        return Ok(());
+    }
+    let checks_tokens = config.tokens_file.is_some();
+    let checks_certificates = config.tls.as_ref().is_some_and(|tls| tls.client_ca_file.is_some());
+    if !checks_tokens && !checks_certificates && !config.allow_unauthenticated {
+        return Err(Error::Exposed(config.listen));
+    }
+    if checks_tokens && config.tls.is_none() {
+        tracing::warn!("without --tls-cert, tokens and secrets cross the network in the clear");
+    }
+    Ok(())
+}
+
+/// Only a service without tokens needs the guard: a foreign page has no token to send.
+fn origin_guard(config: &Config, urls: &str, peer_url: &str) -> Option<OriginGuard> {
+    if config.tokens_file.is_some() {
+        return None;
+    }
+    Some(OriginGuard::new(listens_on_loopback(config), urls.split(',').chain([peer_url])))
+}
+
 fn bind(address: SocketAddr) -> io::Result<TcpSocket> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() { TcpSocket::new_v4()? } else { TcpSocket::new_v6()? };
     socket.set_reuseaddr(true)?;
     socket.set_nodelay(true)?;
     socket.bind(address)?;
     Ok(socket)
 }
 
-fn own_url(address: SocketAddr, has_tls: bool) -> String {
-    let scheme = if has_tls { "https" } else { "http" };
-    match nix::unistd::gethostname() {
-        Ok(host) if address.ip().is_unspecified() => {
-            format!("{scheme}://{}:{}", host.display(), address.port())
-        }
-        _ => format!("{scheme}://{address}"),
+/// A configured URL in the form that a client accepts, or `default` if none is configured.
+fn checked_url(configured: Option<&str>, default: &str) -> Result<String, Error> {
+    let Some(url) = configured else { return Ok(default.to_owned()) };
+    let client = Client::with_access(url, Access::default()).map_err(Error::AdvertiseUrl)?;
+    Ok(client.url())
+}
+
+/// The URL of a listening address. The host name stands in for `0.0.0.0` and `::`.
+fn own_url(address: SocketAddr, config: &Config) -> String {
+    let scheme = if config.tls.is_some() { "https" } else { "http" };
+    if address.ip().is_unspecified()
+        && let Ok(host) = nix::unistd::gethostname()
+    {
+        return format!("{scheme}://{}:{}", host.display(), address.port());
     }
+    format!("{scheme}://{address}")
 }

@@ -1,10 +1,11 @@
-//! The web page's files, which are part of the binary. They lie in `api/web`.
+//! Serves the web page. Its files are in `api/web`, and are compiled into the binary.
 
 use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// Only the page's own files run, and nothing but its pictures of nodes is ever parsed as markup.
+/// The content security policy. Only the page's own scripts run, and only the pictures of nodes are
+/// ever parsed as markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types picture";
@@ -13,6 +14,7 @@ macro_rules! files {
     ($($name:literal,)*) => { &[$(($name, include_str!(concat!("../web/", $name))),)*] };
 }
 
+/// Each file's name and content.
 const FILES: &[(&str, &str)] = files![
     "actions.js",
     "address.js",
@@ -38,20 +40,26 @@ const FILES: &[(&str, &str)] = files![
 ];
 
 pub(crate) fn router() -> Router {
-    FILES.iter().fold(Router::new(), |router, &(name, text)| {
-        let (path, content_type) = match name.rsplit('.').next() {
-            Some("css") => (format!("/web/{name}"), "text/css; charset=utf-8"),
-            Some("js") => (format!("/web/{name}"), "text/javascript; charset=utf-8"),
-            Some("svg") => (format!("/web/{name}"), "image/svg+xml"),
-            _ => ("/".into(), "text/html; charset=utf-8"),
-        };
+    let mut router = Router::new();
+    for &(name, content) in FILES {
+        let path = if name == "index.html" { "/".to_owned() } else { format!("/web/{name}") };
         let headers = [
-            (header::CONTENT_TYPE, content_type),
+            (header::CONTENT_TYPE, content_type(name)),
             (header::CONTENT_SECURITY_POLICY, POLICY),
             (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
             // After an upgrade, no browser may mix old files with new.
             (header::CACHE_CONTROL, "no-cache"),
         ];
-        router.route(&path, get(move || std::future::ready((headers.clone(), text))))
-    })
+        router = router.route(&path, get(move || std::future::ready((headers.clone(), content))));
+    }
+    router
+}
+
+fn content_type(file_name: &str) -> &'static str {
+    match file_name.rsplit('.').next() {
+        Some("css") => "text/css; charset=utf-8",
+        Some("js") => "text/javascript; charset=utf-8",
+        Some("svg") => "image/svg+xml",
+        _ => "text/html; charset=utf-8",
+    }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use serde_json::json;
 use tightknit_scheduler::cluster::{
-    Admission, Command, NodeName, NodeSettings, Owner, Queues, Report,
+    Agent, Command, NodeAdmission, NodeName, NodeSettings, NodeStatus, Owner, Queues, Report,
 };
 use tightknit_scheduler::{GpuSet, Request};
 use tightknit_topology::{Domains, LinkType, Topology};
 
-use crate::ledger::{Ledger, Settings};
+use crate::ledger::{ClusterSettings, Ledger};
 use crate::problem::Problem;
 
 pub(super) const NODE_GPUS: usize = 8;
@@ -24,9 +24,15 @@ queues:
 - {name: serving, guaranteed: 25%, maximum: 30%, preemptible: false}
 - {name: default, maximum: 20%}
 ";
-/// One node in this many has each quirk, and in a small cluster one node does.
+/// One node in this many has each quirk. In a smaller cluster, exactly one node has each.
 const QUIRK_PERIOD: usize = 331;
+const FAULTY_GPU: usize = 5;
+/// The GPU that has lost some of its NVLinks on a node with [`Quirk::WeakNvlink`].
+const WEAK_GPU: usize = 3;
+/// At each report, a tenant leaves with a chance of one in this many.
+const TENANT_LEAVES_ONE_IN: u8 = 40;
 
+/// Something unusual about a node, for a visitor to find.
 #[derive(Clone, Copy, PartialEq)]
 enum Quirk {
     FaultyGpu,
@@ -37,89 +43,115 @@ enum Quirk {
 
 pub(super) struct Fleet {
     nodes: usize,
-    rack_nodes: usize,
+    nodes_per_rack: usize,
     rng: fastrand::Rng,
 }
 
 impl Fleet {
     pub fn new(nodes: usize) -> Self {
-        Self {
-            nodes,
-            rack_nodes: if nodes <= 128 { 8 } else { 32 },
-            rng: fastrand::Rng::with_seed(1),
-        }
+        let nodes_per_rack = if nodes <= 128 { 8 } else { 32 };
+        Self { nodes, nodes_per_rack, rng: fastrand::Rng::with_seed(1) }
     }
 
-    pub fn register(&self, some: Range<usize>, ledger: &mut Ledger) -> Result<(), Problem> {
-        for index in some {
-            let name = NodeName::new(&self.name(index))?;
+    /// Registers the nodes with these indices.
+    pub fn register(&self, indices: Range<usize>, ledger: &mut Ledger) -> Result<(), Problem> {
+        for index in indices {
+            let name = NodeName::new(&self.node_name(index))?;
             let topology = self.topology(index).map_err(Problem::invalid)?;
             ledger.execute(Command::Register(name.clone(), Arc::new(topology)))?;
             if self.quirk(index) == Some(Quirk::Cordoned) {
-                let mut settings = NodeSettings::default();
-                (settings.admission, settings.note) =
-                    (Admission::Cordoned, Some("firmware update".into()));
+                let settings = NodeSettings {
+                    admission: NodeAdmission::Cordoned,
+                    note: Some("firmware update".into()),
+                    ..NodeSettings::default()
+                };
                 ledger.execute(Command::Configure(name, settings))?;
             }
         }
         Ok(())
     }
 
+    /// Sets the domains and the queues.
     pub fn configure(&self, ledger: &mut Ledger) -> Result<(), Problem> {
-        let nodes = Vec::from_iter((0..self.nodes).map(|index| self.name(index)));
-        let count = self.nodes.div_ceil(self.rack_nodes);
-        let racks = Vec::from_iter((0..count).map(|index| numbered("rack", index, count)));
-        let spines = racks.chunks(count.isqrt() + 1);
-        let (count, mut domains) = (spines.len(), Vec::new());
-        for (index, racks) in spines.enumerate() {
-            domains.push(json!({"name": numbered("spine", index, count), "level": "spine", "domains": racks}));
-        }
-        for (name, nodes) in racks.iter().zip(nodes.chunks(self.rack_nodes)) {
-            domains.push(json!({"name": name, "level": "rack", "nodes": nodes}));
-        }
-        let domains = Domains::parse(json!({"domains": domains}).to_string().as_bytes());
-        Ok(ledger.configure(Settings {
-            domains: Some(domains.map_err(Problem::invalid)?.0),
-            queues: Some(Queues::parse(QUEUES.as_bytes()).map_err(Problem::invalid)?),
-        })?)
+        let domains = self.domains().map_err(Problem::invalid)?;
+        let queues = Queues::parse(QUEUES.as_bytes()).map_err(Problem::invalid)?;
+        ledger.configure(ClusterSettings { domains: Some(domains), queues: Some(queues) })?;
+        Ok(())
     }
 
-    /// Reports for the nodes that have an agent.
+    /// Racks of nodes, under about as many spines as each spine has racks.
+    fn domains(&self) -> Result<Domains, tightknit_topology::Error> {
+        let nodes: Vec<String> = (0..self.nodes).map(|index| self.node_name(index)).collect();
+        let rack_count = self.nodes.div_ceil(self.nodes_per_rack);
+        let racks: Vec<String> =
+            (0..rack_count).map(|index| numbered("rack", index, rack_count)).collect();
+        let racks_per_spine = rack_count.isqrt() + 1;
+        let spine_count = rack_count.div_ceil(racks_per_spine);
+
+        let mut entries = Vec::new();
+        for (index, spine_racks) in racks.chunks(racks_per_spine).enumerate() {
+            let name = numbered("spine", index, spine_count);
+            entries.push(json!({"name": name, "level": "spine", "domains": spine_racks}));
+        }
+        for (name, rack_nodes) in racks.iter().zip(nodes.chunks(self.nodes_per_rack)) {
+            entries.push(json!({"name": name, "level": "rack", "nodes": rack_nodes}));
+        }
+        let document = json!({"domains": entries}).to_string();
+        let (domains, _warnings) = Domains::parse(document.as_bytes())?;
+        Ok(domains)
+    }
+
+    /// Sends a report for each node that has an agent.
     pub fn report(&mut self, ledger: &mut Ledger) {
         for index in 0..self.nodes {
-            if let Some((name, report)) = self.report_of(index, ledger) {
-                // A visitor may have replaced the node with one that the report does not fit.
-                let _ = ledger.execute(Command::Report(name, report));
-            }
+            let Some(quirk) = self.quirk(index) else { continue };
+            let Ok(name) = NodeName::new(&self.node_name(index)) else { continue };
+            let Some(node) = ledger.cluster.node(&name) else { continue };
+            let Some(report) = self.report_of(&node, quirk) else { continue };
+            // A visitor may have replaced the node with one that the report does not fit.
+            let _ = ledger.execute(Command::Report(name, report));
         }
     }
 
-    fn report_of(&mut self, index: usize, ledger: &Ledger) -> Option<(NodeName, Report)> {
-        let (quirk, mut report) = (self.quirk(index)?, Report::default());
-        let node = ledger.cluster.node(&NodeName::new(&self.name(index)).ok()?)?;
-        (report.agent.instance, report.endings) = ("simulated".into(), node.health.endings);
+    /// `None` if the quirk needs no agent.
+    fn report_of(&mut self, node: &NodeStatus, quirk: Quirk) -> Option<Report> {
+        let mut report = Report {
+            agent: Agent { instance: "simulated".into(), ..Agent::default() },
+            release_epoch: node.health.release_epoch(),
+            ..Report::default()
+        };
         match quirk {
             Quirk::WeakNvlink | Quirk::Cordoned => return None,
             Quirk::FaultyGpu => {
-                report.faults =
-                    BTreeMap::from([(5, "simulated Xid 48: a double-bit ECC error".into())])
+                report.faults.insert(FAULTY_GPU, "simulated Xid 48: a double-bit ECC error".into());
             }
             Quirk::OwnedBy(owner) => {
-                let tenants = node.health.tenants.iter().filter(|_| self.rng.u8(..40) > 0);
                 report.owner = owner;
-                report.tenants =
-                    tenants.map(|(name, tenant)| (name.clone(), tenant.gpus)).collect();
-                let request = Request::new(self.rng.usize(1..=3), node.free);
-                let placed =
-                    node.solver.place(&request).map_or(GpuSet::EMPTY, |placement| placement.gpus);
-                let kind = if owner == Owner::Kubelet { "notebooks/kernel-" } else { "container_" };
-                report.tenants.insert(format!("{kind}{}", self.rng.u32(10_000..100_000)), placed);
+                report.tenants = self.next_tenants(node, owner);
             }
         }
-        Some((node.name.clone(), report))
+        Some(report)
     }
 
-    fn name(&self, index: usize) -> String {
+    /// Most of a node's tenants, and a new one if it fits.
+    fn next_tenants(&mut self, node: &NodeStatus, owner: Owner) -> BTreeMap<String, GpuSet> {
+        let mut tenants = BTreeMap::new();
+        for (name, tenant) in &node.health.tenants {
+            let leaves = self.rng.u8(..TENANT_LEAVES_ONE_IN) == 0;
+            if !leaves {
+                tenants.insert(name.clone(), tenant.gpus);
+            }
+        }
+        let request = Request::new(self.rng.usize(1..=3), node.free);
+        let prefix = if owner == Owner::Kubelet { "notebooks/kernel-" } else { "container_" };
+        let name = format!("{prefix}{}", self.rng.u32(10_000..100_000));
+        if let Ok(placement) = node.solver.place(&request) {
+            tenants.insert(name, placement.gpus);
+        }
+        tenants
+    }
+
+    fn node_name(&self, index: usize) -> String {
         numbered("sim", index, self.nodes)
     }
 
@@ -132,33 +164,53 @@ impl Fleet {
             (period - 2, Quirk::OwnedBy(Owner::Kubelet)),
             (period - 1, Quirk::OwnedBy(Owner::NodeManager)),
         ];
-        quirks.into_iter().find(|&(at, _)| index % period == at).map(|(_, quirk)| quirk)
+        for (offset, quirk) in quirks {
+            if index % period == offset {
+                return Some(quirk);
+            }
+        }
+        None
     }
 
-    /// Racks take turns at an NVSwitch, a cube mesh and bridged pairs.
+    /// The racks take turns: a cube mesh, an NVSwitch, and bridged pairs.
     fn topology(&self, index: usize) -> Result<Topology, tightknit_topology::Error> {
-        let nvlink = |count| LinkType::nvlink(count).unwrap_or(LinkType::CrossSocket);
-        let switched = |weakest| {
-            Topology::from_links(NODE_GPUS, |a, b| {
-                nvlink(if a == 3 || b == 3 { weakest } else { 18 })
-            })
-        };
-        let pairs = |a: usize, b: usize| match a ^ b {
-            1 => nvlink(4),
-            2 | 3 => LinkType::SameSocket,
-            _ => LinkType::CrossSocket,
-        };
-        let (topology, model) = match index / self.rack_nodes % 3 {
-            _ if self.quirk(index) == Some(Quirk::WeakNvlink) => (switched(12)?, "H100"),
-            0 => (Topology::simulated_mesh(), "V100"),
-            1 => (switched(18)?, "H100"),
-            _ => (Topology::from_links(NODE_GPUS, pairs)?, "A40"),
-        };
-        topology.into_simulated().with_model(Some(model))
+        if self.quirk(index) == Some(Quirk::WeakNvlink) {
+            return simulated(Topology::from_links(NODE_GPUS, weak_nvswitch_link)?, "H100");
+        }
+        let rack = index / self.nodes_per_rack;
+        match rack % 3 {
+            0 => simulated(Topology::simulated_mesh(), "V100"),
+            1 => simulated(Topology::from_links(NODE_GPUS, |_, _| nvlink(18))?, "H100"),
+            _ => simulated(Topology::from_links(NODE_GPUS, bridged_pairs_link)?, "A40"),
+        }
     }
 }
 
-/// Padded, so that the order of names is that of their numbers.
+fn simulated(topology: Topology, model: &str) -> Result<Topology, tightknit_topology::Error> {
+    topology.into_simulated().with_model(Some(model))
+}
+
+fn weak_nvswitch_link(a: usize, b: usize) -> LinkType {
+    if a == WEAK_GPU || b == WEAK_GPU { nvlink(12) } else { nvlink(18) }
+}
+
+/// Two sockets of four GPUs, with an NVLink bridge on each pair of neighbours.
+fn bridged_pairs_link(a: usize, b: usize) -> LinkType {
+    if a / 2 == b / 2 {
+        nvlink(4)
+    } else if a / 4 == b / 4 {
+        LinkType::SameSocket
+    } else {
+        LinkType::CrossSocket
+    }
+}
+
+fn nvlink(count: u8) -> LinkType {
+    LinkType::nvlink(count).unwrap_or(LinkType::CrossSocket)
+}
+
+/// A name such as `rack-07`. The number is padded, so that names sort in numeric order.
 fn numbered(kind: &str, index: usize, count: usize) -> String {
-    format!("{kind}-{:01$}", index + 1, count.to_string().len())
+    let width = count.to_string().len();
+    format!("{kind}-{:0width$}", index + 1)
 }

@@ -1,5 +1,6 @@
-//! A replica that does not lead passes each request to the one that does.
+//! Forwards a request from a follower to the leader.
 
+use std::error::Error;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -16,14 +17,17 @@ use tokio::sync::watch;
 use crate::problem::Problem;
 use crate::store::Lead;
 
+/// The header that marks a forwarded request, so that no request is forwarded twice.
 const FORWARDED: &str = "tightknit-forwarded";
 const CONNECT_TIME: Duration = Duration::from_secs(3);
-/// Under the time after which the leader closes an idle connection.
+/// How long an idle connection to the leader is reused. The leader closes one after 15 s.
 const IDLE_TIME: Duration = Duration::from_secs(10);
-/// Over the longest that the leader takes: a long poll, and then its writer's deadline.
+/// The time limit for the leader's reply. It exceeds a long poll plus the writer's deadline.
 const REPLY_TIME: Duration = Duration::from_secs(120);
 
-pub(super) struct Forwarder(Client<HttpsConnector<HttpConnector>, Body>);
+pub(super) struct Forwarder {
+    client: Client<HttpsConnector<HttpConnector>, Body>,
+}
 
 impl Forwarder {
     pub fn new(tls: rustls::ClientConfig) -> Self {
@@ -36,42 +40,62 @@ impl Forwarder {
             .https_or_http()
             .enable_http1()
             .wrap_connector(tcp);
-        Self(
-            Client::builder(TokioExecutor::new())
-                .pool_idle_timeout(IDLE_TIME)
-                .pool_timer(TokioTimer::new())
-                .build(connector),
-        )
+        let client = Client::builder(TokioExecutor::new())
+            .pool_idle_timeout(IDLE_TIME)
+            .pool_timer(TokioTimer::new())
+            .build(connector);
+        Self { client }
     }
 
-    /// Gives up as soon as `lead` changes, since a paused leader would never answer.
+    /// Sends a request to the replica at the URL `leader`, and streams the reply back. Gives up as
+    /// soon as `lead` changes, since a paused leader would never answer.
     pub async fn send(
         &self,
         mut request: Request,
         leader: &str,
         mut lead: watch::Receiver<Lead>,
     ) -> Result<Response, Problem> {
-        if request.headers_mut().insert(FORWARDED, HeaderValue::from_static("1")).is_some() {
-            return Err(Problem::unavailable("the replicas do not yet agree on their leader"));
-        }
-        for name in [header::HOST, header::ORIGIN, header::CONNECTION] {
-            request.headers_mut().remove(name);
-        }
-        let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
-        *request.uri_mut() = format!("{leader}{path}")
-            .parse()
-            .map_err(|_| Problem::malformed("the path cannot be passed on"))?;
-        let response = tokio::select! {
-            response = self.0.request(request) => response.map_err(|error| {
-                let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
-                Problem::unavailable(&format!("the leader at {leader} cannot be reached: {}", causes.last().unwrap_or(&error)))
-            })?,
+        readdress(&mut request, leader)?;
+        let outcome = tokio::select! {
+            outcome = self.client.request(request) => outcome,
             _ = lead.changed() => return Err(Problem::unavailable("the leader has changed")),
-            () = tokio::time::sleep(REPLY_TIME) => return Err(Problem::unavailable("the leader did not answer in time")),
+            () = tokio::time::sleep(REPLY_TIME) => {
+                return Err(Problem::unavailable("the leader did not answer in time"));
+            }
         };
-        let until_change = async move { drop(lead.changed().await) };
-        Ok(response.map(|body| {
-            Body::from_stream(Body::new(body).into_data_stream().take_until(until_change))
-        }))
+        let response = outcome.map_err(|error| {
+            let cause = root_cause(&error);
+            Problem::unavailable(&format!("the leader at {leader} cannot be reached: {cause}"))
+        })?;
+
+        let (head, body) = response.into_parts();
+        let lead_changes = async move {
+            let _ = lead.changed().await;
+        };
+        let data = Body::new(body).into_data_stream().take_until(lead_changes);
+        Ok(Response::from_parts(head, Body::from_stream(data)))
     }
+}
+
+/// Turns a request that this replica received into one for the leader.
+fn readdress(request: &mut Request, leader: &str) -> Result<(), Problem> {
+    let headers = request.headers_mut();
+    if headers.contains_key(FORWARDED) {
+        return Err(Problem::unavailable("the replicas do not yet agree on their leader"));
+    }
+    headers.insert(FORWARDED, HeaderValue::from_static("1"));
+    for name in [header::HOST, header::ORIGIN, header::CONNECTION] {
+        headers.remove(name);
+    }
+    let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
+    let uri = format!("{leader}{path}").parse();
+    *request.uri_mut() = uri.map_err(|_| Problem::malformed("the path cannot be passed on"))?;
+    Ok(())
+}
+
+fn root_cause<'a>(mut error: &'a (dyn Error + 'static)) -> &'a (dyn Error + 'static) {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error
 }

@@ -1,4 +1,4 @@
-//! Accepts connections, within limits on their number and on how long each may dawdle.
+//! Accepts connections, within limits on their number and on how long each may stall.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,99 +12,140 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
+use super::state::HttpState;
 use crate::problem::Problem;
-use crate::routes::App;
+use crate::shutdown::Shutdown;
 
-/// For a TLS handshake, for a request's headers, and between two requests.
+/// The time limit for a TLS handshake, for a request's headers, and between two requests.
 const HEADER_TIME: Duration = Duration::from_secs(15);
 const MAX_HEADER_BYTES: usize = 64 << 10;
-/// A peer that takes none of a reply for this long, or has vanished, is dropped by the kernel.
+/// The kernel drops a peer that has vanished, or takes none of a reply, for this long.
 const STALL_TIME: Duration = Duration::from_secs(30);
-/// Past the limit, this many connections at a time are told so. Any more are just closed.
+/// How many connections past the limit get a 503 at one time. Any more are just closed.
 const MAX_REFUSALS: usize = 128;
+/// How long a connection past the limit stays open to receive its 503.
 const REFUSAL_TIME: Duration = Duration::from_secs(2);
-/// For the store, etcd, and those refusals.
+/// File descriptors that are kept for the store, etcd, and the connections that get a 503.
 const SPARE_FILES: u64 = 256;
+/// The pause after `accept` fails, as it does when the process is out of file descriptors.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
-/// Raises the limit on open files, and gives the connections that it has room for. A replica may
-/// need a second file for each.
+/// Raises the limit on open files, and returns how many of the `wanted` connections fit in it.
 pub(crate) fn connection_limit(wanted: usize) -> usize {
-    let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
-    let files = setrlimit(Resource::RLIMIT_NOFILE, hard, hard).map_or(soft, |()| hard);
-    wanted.min((files.saturating_sub(SPARE_FILES) / 2).try_into().unwrap_or(usize::MAX)).max(1)
+    let Ok((soft_limit, hard_limit)) = getrlimit(Resource::RLIMIT_NOFILE) else { return wanted };
+    let files = match setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit) {
+        Ok(()) => hard_limit,
+        Err(_) => soft_limit,
+    };
+    // A follower needs two files for a connection: one for the caller and one for the leader.
+    let possible = files.saturating_sub(SPARE_FILES) / 2;
+    let possible = usize::try_from(possible).unwrap_or(usize::MAX);
+    wanted.min(possible).max(1)
 }
 
-/// Returns once the service is stopping and all connections have ended.
-pub(crate) async fn serve(listener: TcpListener, router: Router, app: App, limit: usize) {
+/// Serves up to `limit` connections. Returns once the service is stopping and all have ended.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    router: Router,
+    state: Arc<HttpState>,
+    limit: usize,
+) {
+    // A semaphore counts no higher than this on a 32-bit machine.
     let limit = limit.min(u32::MAX as usize / 8);
-    let (places, refusals) =
-        (Arc::new(Semaphore::new(limit)), Arc::new(Semaphore::new(MAX_REFUSALS)));
-    let refuse = Router::new().fallback(move || async move {
-        (
-            [(header::CONNECTION, "close")],
-            Problem::unavailable(&format!(
-                "the service has {limit} connections, which is its limit"
-            )),
-        )
-    });
-    loop {
-        let stream = tokio::select! {
-            () = app.stopping() => break,
-            accepted = listener.accept() => match accepted {
-                Ok((stream, _)) => stream,
-                Err(error) => {
-                    tracing::warn!("cannot accept a connection: {error}");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                    continue;
-                }
-            },
-        };
-        let (permit, router, lifetime) = match Arc::clone(&places).try_acquire_owned() {
-            Ok(permit) => (Ok(permit), &router, Duration::MAX),
-            Err(_) => {
-                app.metrics.turned_away.inc();
-                (Arc::clone(&refusals).try_acquire_owned(), &refuse, REFUSAL_TIME)
-            }
-        };
-        let (Ok(permit), router, app) = (permit, router.clone(), app.clone()) else { continue };
-        tokio::spawn(async move {
-            app.metrics.connections.inc();
-            let _ = timeout(lifetime, connect(stream, router, &app)).await;
-            app.metrics.connections.dec();
-            drop(permit);
-        });
+    let slots = Arc::new(Semaphore::new(limit));
+    let refusal_slots = Arc::new(Semaphore::new(MAX_REFUSALS));
+    let refusing_router = refusing_router(limit);
+
+    while let Some(stream) = accept(&listener, &state.shutdown).await {
+        if let Ok(slot) = Arc::clone(&slots).try_acquire_owned() {
+            spawn_connection(stream, router.clone(), Arc::clone(&state), slot, Duration::MAX);
+            continue;
+        }
+        state.metrics.turned_away.inc();
+        if let Ok(slot) = Arc::clone(&refusal_slots).try_acquire_owned() {
+            let router = refusing_router.clone();
+            spawn_connection(stream, router, Arc::clone(&state), slot, REFUSAL_TIME);
+        }
     }
     drop(listener);
-    let _ = places.acquire_many(limit as u32).await;
+    // Every slot is free once the last connection has ended.
+    let _ = slots.acquire_many(limit as u32).await;
 }
 
-async fn connect(stream: TcpStream, router: Router, app: &App) {
+/// Answers every request with a 503, and closes the connection.
+fn refusing_router(limit: usize) -> Router {
+    Router::new().fallback(move || async move {
+        let cause = format!("the service has {limit} connections, which is its limit");
+        ([(header::CONNECTION, "close")], Problem::unavailable(&cause))
+    })
+}
+
+/// The next connection, or `None` once the service is stopping.
+async fn accept(listener: &TcpListener, shutdown: &Shutdown) -> Option<TcpStream> {
+    loop {
+        let accepted = tokio::select! {
+            () = shutdown.requested() => return None,
+            accepted = listener.accept() => accepted,
+        };
+        match accepted {
+            Ok((stream, _peer)) => return Some(stream),
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+/// Serves a connection in a task of its own for at most `lifetime`, and then frees its slot.
+fn spawn_connection(
+    stream: TcpStream,
+    router: Router,
+    state: Arc<HttpState>,
+    slot: OwnedSemaphorePermit,
+    lifetime: Duration,
+) {
+    tokio::spawn(async move {
+        state.metrics.connections.inc();
+        let _ = timeout(lifetime, serve_connection(stream, router, &state)).await;
+        state.metrics.connections.dec();
+        drop(slot);
+    });
+}
+
+async fn serve_connection(stream: TcpStream, router: Router, state: &HttpState) {
+    // The connection works without these options, so a failure to set them is ignored.
     let socket = SockRef::from(&stream);
-    let keepalive = TcpKeepalive::new().with_time(STALL_TIME);
-    let _ = socket.set_tcp_user_timeout(Some(STALL_TIME)).and(socket.set_tcp_keepalive(&keepalive));
-    let Some(acceptor) = app.credentials().acceptor.clone() else {
-        return converse(stream, router, app).await;
+    let _ = socket.set_tcp_user_timeout(Some(STALL_TIME));
+    let _ = socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(STALL_TIME));
+
+    let Some(acceptor) = state.security().acceptor.clone() else {
+        return serve_http(stream, router, &state.shutdown).await;
     };
     match timeout(HEADER_TIME, acceptor.accept(stream)).await {
-        Ok(Ok(stream)) => converse(stream, router, app).await,
+        Ok(Ok(stream)) => serve_http(stream, router, &state.shutdown).await,
         Ok(Err(error)) => tracing::debug!("a TLS handshake failed: {error}"),
         Err(_) => tracing::debug!("a TLS handshake took too long"),
     }
 }
 
-async fn converse(stream: impl AsyncRead + AsyncWrite + Unpin, router: Router, app: &App) {
+/// Answers requests until the peer leaves. On shutdown, finishes the request that is in progress.
+async fn serve_http(
+    stream: impl AsyncRead + AsyncWrite + Unpin,
+    router: Router,
+    shutdown: &Shutdown,
+) {
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIME).max_buf_size(MAX_HEADER_BYTES);
-    let mut connection = std::pin::pin!(
-        http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router))
-    );
+    let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router));
+    let mut connection = std::pin::pin!(connection);
     tokio::select! {
         biased;
         _ = connection.as_mut() => return,
-        () = app.stopping() => connection.as_mut().graceful_shutdown(),
+        () = shutdown.requested() => connection.as_mut().graceful_shutdown(),
     }
     let _ = connection.await;
 }

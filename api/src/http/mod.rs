@@ -1,9 +1,11 @@
-//! From a connection to a route: limits, TLS, the caller's identity, and the way to the leader.
+//! From a connection to a route: limits, TLS, the caller's identity, and forwarding to the leader.
 
 mod forward;
-mod front;
 mod listener;
+mod middleware;
+mod state;
 pub(crate) mod tls;
 
-pub(crate) use front::{Context, Credentials, front};
 pub(crate) use listener::{connection_limit, serve};
+pub(crate) use middleware::middleware;
+pub(crate) use state::{HttpState, Security};

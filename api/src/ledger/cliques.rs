@@ -1,9 +1,8 @@
-//! The cliques whose rendezvous the service hosts: an allocation's own, and those formed by name.
+//! The cliques whose rendezvous the service hosts: those of allocations, and those formed by name.
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use tightknit_client::{JoinReply, JoinRequest};
 use tightknit_collectives::{Generation, Rendezvous};
 use tightknit_scheduler::cluster::AllocationId;
@@ -14,83 +13,103 @@ use crate::store::{Change, NamedCliqueRecord};
 
 const MAX_NAME_BYTES: usize = 253;
 const MAX_NAMED_CLIQUES: usize = 100_000;
-/// A name that no rank has asked for in this time is free for another size and secret. Members that
-/// join again bring their generation with them.
+/// A named clique that no rank has asked for in this time is forgotten, which frees its name for
+/// another size and secret. Members that join again later bring their generation with them.
 const NAME_LIFETIME: Duration = Duration::from_secs(600);
 
-/// The receiver wakes when the rank should ask again.
-pub(crate) type Joined = (JoinReply, watch::Receiver<()>);
-
-#[derive(Default)]
-pub(crate) struct Cliques {
-    of_allocations: HashMap<AllocationId, Hosted>,
-    named: HashMap<String, (Hosted, Duration)>,
-    /// The names by when they were last asked for.
-    by_age: BTreeSet<(Duration, String)>,
+/// The outcome of one request to join.
+pub(crate) struct Joined {
+    pub reply: JoinReply,
+    /// Wakes when the rendezvous changes, and the rank should ask again.
+    pub changes: watch::Receiver<()>,
 }
 
-struct Hosted {
+#[derive(Default)]
+pub(super) struct Cliques {
+    of_allocations: HashMap<AllocationId, HostedClique>,
+    named: HashMap<String, NamedClique>,
+    /// The keys of `named`, ordered by `last_used`.
+    names_by_age: BTreeSet<(Duration, String)>,
+}
+
+struct HostedClique {
     rendezvous: Rendezvous,
     changes: watch::Sender<()>,
 }
 
-impl Hosted {
+struct NamedClique {
+    hosted: HostedClique,
+    /// When a rank last asked to join.
+    last_used: Duration,
+}
+
+impl HostedClique {
     fn new(rendezvous: Rendezvous) -> Self {
         Self { rendezvous, changes: watch::Sender::new(()) }
     }
 
-    /// Calls `formed` if the request completes a generation, which must then be stored.
+    /// Handles a request. If the request completes a generation, calls `store` with it.
     fn join(
         &mut self,
         request: JoinRequest,
         now: Duration,
-        formed: impl FnOnce(&Generation),
+        store: impl FnOnce(&Generation),
     ) -> Result<Joined, Problem> {
-        let Self { rendezvous, changes } = self;
-        let (changes_before, generation_before) =
-            (rendezvous.changes(), rendezvous.latest().map(Generation::number));
-        let reply = rendezvous.handle_join(request, now)?;
-        rendezvous.latest().filter(|latest| Some(latest.number()) != generation_before).map(formed);
-        if rendezvous.changes() != changes_before {
-            changes.send_replace(());
+        let changes_before = self.rendezvous.changes();
+        let generation_before = self.rendezvous.latest().map(Generation::number);
+        let reply = self.rendezvous.handle_join(request, now)?;
+        if let Some(latest) = self.rendezvous.latest()
+            && Some(latest.number()) != generation_before
+        {
+            store(latest);
         }
-        Ok((reply, changes.subscribe()))
+        if self.rendezvous.changes() != changes_before {
+            self.changes.send_replace(());
+        }
+        Ok(Joined { reply, changes: self.changes.subscribe() })
+    }
+
+    /// Whether the clique has formed, or a rank still waits for it to form.
+    fn is_in_use(&self, now: Duration) -> bool {
+        self.rendezvous.latest().is_some() || self.rendezvous.is_forming(now)
     }
 }
 
 impl Cliques {
     pub fn recover(&mut self, id: AllocationId, rendezvous: Rendezvous) {
-        self.of_allocations.insert(id, Hosted::new(rendezvous));
+        self.of_allocations.insert(id, HostedClique::new(rendezvous));
     }
 
-    pub fn recover_named(
-        &mut self,
-        name: String,
-        NamedCliqueRecord { secret, latest }: NamedCliqueRecord,
-        now: Duration,
-    ) {
-        self.keep(name, Hosted::new(Rendezvous::new(latest.size(), secret, Some(latest))), now);
+    pub fn recover_named(&mut self, name: String, record: NamedCliqueRecord, now: Duration) {
+        let rendezvous = Rendezvous::new(record.latest.size(), record.secret, Some(record.latest));
+        self.insert_named(name, rendezvous, now);
     }
 
+    /// Handles a request to join an allocation's clique. The first request calls `new_rendezvous`.
     pub fn join(
         &mut self,
         id: &AllocationId,
-        found: impl FnOnce() -> Rendezvous,
+        new_rendezvous: impl FnOnce() -> Rendezvous,
         request: JoinRequest,
         now: Duration,
         changes: &mut Vec<Change>,
     ) -> Result<Joined, Problem> {
-        let hosted = self.of_allocations.entry(id.clone()).or_insert_with(|| Hosted::new(found()));
-        hosted.join(request, now, |latest| {
+        let entry = self.of_allocations.entry(id.clone());
+        let clique = entry.or_insert_with(|| HostedClique::new(new_rendezvous()));
+        clique.join(request, now, |latest| {
             tracing::info!(allocation = %id, generation = latest.number(), "clique formed");
             changes.push(Change::clique(id, latest));
         })
     }
 
+    /// Forgets an allocation's clique, if there is one.
     pub fn remove(&mut self, id: &AllocationId, changes: &mut Vec<Change>) {
-        changes.extend(self.of_allocations.remove(id).map(|_| Change::clique_removed(id)));
+        if self.of_allocations.remove(id).is_some() {
+            changes.push(Change::clique_removed(id));
+        }
     }
 
+    /// Handles a request to join a named clique. The first request sets the size and the secret.
     pub fn join_named(
         &mut self,
         name: String,
@@ -98,55 +117,61 @@ impl Cliques {
         now: Duration,
         changes: &mut Vec<Change>,
     ) -> Result<Joined, Problem> {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-        if name.len() > MAX_NAME_BYTES || !name.bytes().all(is_plain) {
-            return Err(Problem::invalid(format!(
-                "a clique's name must be 1 to {MAX_NAME_BYTES} letters, digits, `.`, `_` or `-`"
-            )));
-        }
-        self.forget_idle(now, changes);
-        // A try that came to nothing does not bind the name to its size.
-        let binds = |hosted: &Hosted| {
-            hosted.rendezvous.latest().is_some() || hosted.rendezvous.is_forming(now)
-        };
-        if !self.named.get(&name).is_some_and(|(hosted, _)| binds(hosted)) {
+        check_name(&name)?;
+        self.forget_idle_names(now, changes);
+        // An attempt that formed no clique does not bind the name to its size and secret.
+        let is_bound = self.named.get(&name).is_some_and(|clique| clique.hosted.is_in_use(now));
+        if !is_bound {
             if self.named.len() >= MAX_NAMED_CLIQUES {
-                let detail = format!(
-                    "{MAX_NAMED_CLIQUES} named cliques are in use, which is the limit; try again later"
-                );
-                return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "full", detail));
+                return Err(Problem::full(format!(
+                    "{MAX_NAMED_CLIQUES} named cliques are in use, which is the limit; try again \
+                     later"
+                )));
             }
-            self.keep(name.clone(), Hosted::new(Rendezvous::founded_by(&request)?), now);
+            self.insert_named(name.clone(), Rendezvous::founded_by(&request)?, now);
         }
-        let (hosted, last_asked) = self.named.get_mut(&name).expect("it was just kept");
+
+        let clique = self.named.get_mut(&name).expect("the name was bound, or has been inserted");
         let secret = request.secret.clone();
-        let joined = hosted.join(request, now, |latest| {
+        let joined = clique.hosted.join(request, now, |latest| {
             tracing::info!(%name, generation = latest.number(), "clique formed");
-            changes.push(Change::named_clique(
-                &name,
-                &NamedCliqueRecord { secret, latest: latest.clone() },
-            ));
+            let record = NamedCliqueRecord { secret, latest: latest.clone() };
+            changes.push(Change::named_clique(&name, &record));
         })?;
-        self.by_age.remove(&(std::mem::replace(last_asked, now), name.clone()));
-        self.by_age.insert((now, name));
+        self.names_by_age.remove(&(clique.last_used, name.clone()));
+        self.names_by_age.insert((now, name));
+        clique.last_used = now;
         Ok(joined)
     }
 
-    fn keep(&mut self, name: String, hosted: Hosted, now: Duration) {
-        if let Some((_, last_asked)) = self.named.insert(name.clone(), (hosted, now)) {
-            self.by_age.remove(&(last_asked, name.clone()));
+    fn insert_named(&mut self, name: String, rendezvous: Rendezvous, now: Duration) {
+        let clique = NamedClique { hosted: HostedClique::new(rendezvous), last_used: now };
+        if let Some(replaced) = self.named.insert(name.clone(), clique) {
+            self.names_by_age.remove(&(replaced.last_used, name.clone()));
         }
-        self.by_age.insert((now, name));
+        self.names_by_age.insert((now, name));
     }
 
-    fn forget_idle(&mut self, now: Duration, changes: &mut Vec<Change>) {
-        while self.by_age.first().is_some_and(|(last_asked, _)| *last_asked + NAME_LIFETIME <= now)
-        {
-            let (_, name) = self.by_age.pop_first().expect("it has a first");
-            self.named.remove(&name);
-            changes.push(Change::named_clique_removed(&name));
+    fn forget_idle_names(&mut self, now: Duration, changes: &mut Vec<Change>) {
+        while let Some((last_used, name)) = self.names_by_age.first() {
+            if now < *last_used + NAME_LIFETIME {
+                return;
+            }
+            self.named.remove(name);
+            changes.push(Change::named_clique_removed(name));
+            self.names_by_age.pop_first();
         }
     }
+}
+
+fn check_name(name: &str) -> Result<(), Problem> {
+    let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    if name.len() > MAX_NAME_BYTES || !name.bytes().all(is_allowed) {
+        return Err(Problem::invalid(format!(
+            "a clique's name must be 1 to {MAX_NAME_BYTES} letters, digits, `.`, `_` or `-`"
+        )));
+    }
+    Ok(())
 }
 
 #[cfg(test)]
@@ -155,18 +180,16 @@ mod tests {
 
     #[test]
     fn a_name_is_bound_while_it_is_in_use_and_then_free() {
-        let (mut cliques, mut changes) = (Cliques::default(), Vec::new());
+        let mut cliques = Cliques::default();
+        let mut changes = Vec::new();
         let mut join = |secret: &str, size, second| {
             let mut request = JoinRequest::default();
-            (request.secret, request.size, request.attempt) =
-                (secret.into(), size, format!("{second}"));
-            let joined = cliques.join_named(
-                "job".into(),
-                request,
-                Duration::from_secs(second),
-                &mut changes,
-            );
-            joined.ok().map(|(reply, _)| reply.generation)
+            request.secret = secret.into();
+            request.size = size;
+            request.attempt = format!("{second}");
+            let now = Duration::from_secs(second);
+            let joined = cliques.join_named("job".into(), request, now, &mut changes);
+            joined.ok().map(|joined| joined.reply.generation)
         };
         assert_eq!(join("a", 2, 0), Some(None));
         assert_eq!(join("b", 1, 1), None, "a rank is waiting");

@@ -1,257 +1,334 @@
 //! The service's state in memory: the scheduler's core, and what only the service knows.
 //!
-//! Every change also queues its record, which the writer commits before anyone hears of it.
+//! Every change also puts its records in the outbox. The writer commits them before any caller
+//! hears of the change.
 
 mod cliques;
 mod journal;
+mod keys;
 mod launches;
-mod record;
+mod outbox;
+mod output;
+mod recorder;
 mod watchers;
+mod work;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_client::JoinRequest;
+use tightknit_client::shared::EventKind;
+use tightknit_client::{JoinRequest, Launch, Output, Outputs, Taken, Work};
 use tightknit_collectives::Rendezvous;
 use tightknit_scheduler::cluster::{
-    Allocation, AllocationId, Cluster, Command, Demand, Event, Queues, Refusal, State,
+    Allocation, AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, NodeStatus,
+    Queues, Refusal, State,
 };
 use tightknit_topology::{Domains, Weights};
 
-use crate::grant;
-use crate::http::Context;
+use crate::context::RequestContext;
+use crate::convert::allocation::clique_size;
 use crate::metrics::Metrics;
 use crate::problem::Problem;
-use crate::store::{AllocationRecord, Change, Snapshot, StoreError};
+use crate::store::{AllocationRecord, Change, StoreError, StoredState};
 use cliques::{Cliques, Joined};
 use journal::Journal;
-pub(crate) use journal::{events_in, tenancy, tenure};
+pub(crate) use journal::events_in;
+pub(crate) use keys::AllocationKeys;
+use keys::KeyIndex;
 use launches::Launches;
-pub(crate) use watchers::Topic;
-use watchers::Watchers;
+use outbox::{Outbox, Stamp};
+use recorder::Recorder;
+pub(crate) use watchers::{Topic, Wakeup};
+pub(crate) use work::WorkQuery;
+
+const ID_DIGITS: usize = 16;
 
 pub(crate) struct Ledger {
+    /// The core. Change it only through [`Self::execute`], or the change is not stored.
     pub cluster: Cluster,
-    credentials: HashMap<AllocationId, Credentials>,
-    by_idempotency_key: HashMap<Arc<str>, AllocationId>,
+    /// The time at which the current call is decided, since 1970.
+    pub now: Duration,
+    /// The request that the current call is for.
+    pub context: RequestContext,
+    keys: KeyIndex,
     cliques: Cliques,
     launches: Launches,
-    pub journal: Journal,
-    pub watchers: Watchers,
-    uncommitted: Vec<Change>,
+    outbox: Outbox,
     metrics: Arc<Metrics>,
-    /// The time at which the current call is decided, and the request that it is for.
-    pub now: Duration,
-    pub context: Context,
 }
 
-pub(crate) struct Credentials {
-    pub secret: String,
-    pub idempotency_key: Option<Arc<str>>,
-}
-
-/// What replaces the stored settings.
-pub(crate) struct Settings {
+/// Queues and domains that replace the stored ones. `None` leaves a setting as it is.
+pub(crate) struct ClusterSettings {
     pub queues: Option<Queues>,
     pub domains: Option<Domains>,
 }
 
+impl ClusterSettings {
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_none() && self.domains.is_none()
+    }
+}
+
+/// Recovery, time and commits: what the writer calls.
 impl Ledger {
+    /// Rebuilds the state from what is stored. Nothing is decided again.
     pub fn recover(
-        snapshot: Snapshot,
+        stored: StoredState,
         weights: Option<Weights>,
         journal_bytes: usize,
         metrics: Arc<Metrics>,
         now: Duration,
     ) -> Result<Self, StoreError> {
+        let mut cluster = Cluster::new(weights);
+        if let Some(queues) = stored.queues {
+            cluster.apply(Event::Queues(Arc::new(queues)));
+        }
+        cluster.apply(Event::Domains(stored.domains.map(Arc::new)));
+        for (name, topology) in stored.nodes {
+            cluster.apply(Event::Node(name, Arc::new(topology)));
+        }
+        for (name, settings) in stored.node_settings {
+            cluster.apply(Event::NodeSettings(name, settings));
+        }
+        for (name, health) in stored.node_health {
+            cluster.apply(Event::Health(name, health));
+        }
+        let mut keys = KeyIndex::default();
+        for AllocationRecord { allocation, secret, idempotency_key } in stored.allocations {
+            keys.insert(allocation.id.clone(), AllocationKeys { secret, idempotency_key });
+            cluster.apply(Event::Allocation(allocation));
+        }
+        cluster.check().map_err(|broken| StoreError::Damaged(broken.to_string()))?;
+
+        let mut cliques = Cliques::default();
+        for (id, latest) in stored.cliques {
+            let Some(allocation) = cluster.allocation(&id) else {
+                return Err(StoreError::Damaged(format!("clique {id} has no allocation")));
+            };
+            let secret = keys.of(&id).secret.clone();
+            cliques.recover(id, Rendezvous::new(clique_size(allocation), secret, Some(latest)));
+        }
+        for (name, record) in stored.named_cliques {
+            cliques.recover_named(name, record, now);
+        }
+
         let mut ledger = Self {
-            cluster: Cluster::new(weights),
-            credentials: HashMap::new(),
-            by_idempotency_key: HashMap::new(),
-            cliques: Cliques::default(),
-            launches: Launches::recover(snapshot.launches),
-            journal: Journal::recover(snapshot.journal, journal_bytes),
-            watchers: Watchers::default(),
-            uncommitted: Vec::new(),
-            metrics,
+            cluster,
             now,
-            context: Context::default(),
+            context: RequestContext::default(),
+            keys,
+            cliques,
+            launches: Launches::recover(stored.launches),
+            outbox: Outbox::new(Journal::recover(stored.journal, journal_bytes)),
+            metrics,
         };
-        let settings = (snapshot.queues.into_iter().map(|queues| Event::Queues(Arc::new(queues))))
-            .chain([Event::Domains(snapshot.domains.map(Arc::new))])
-            .chain(
-                snapshot
-                    .nodes
-                    .into_iter()
-                    .map(|(name, topology)| Event::Node(name, Arc::new(topology))),
-            )
-            .chain(
-                snapshot
-                    .node_settings
-                    .into_iter()
-                    .map(|(name, settings)| Event::NodeSettings(name, settings)),
-            )
-            .chain(
-                snapshot.node_health.into_iter().map(|(name, health)| Event::Health(name, health)),
-            );
-        settings.for_each(|event| ledger.cluster.apply(event));
-        for AllocationRecord { allocation, secret, idempotency_key } in snapshot.allocations {
-            ledger.remember(&allocation.id, Credentials { secret, idempotency_key });
-            ledger.cluster.apply(Event::Allocation(allocation));
-        }
-        ledger.cluster.check().map_err(|broken| StoreError::Damaged(broken.to_string()))?;
-        for (id, latest) in snapshot.cliques {
-            let allocation = ledger.cluster.allocation(&id);
-            let allocation = allocation
-                .ok_or_else(|| StoreError::Damaged(format!("clique {id} has no allocation")))?;
-            let secret = ledger.secret(allocation).to_owned();
-            ledger
-                .cliques
-                .recover(id, Rendezvous::new(grant::clique_size(allocation), secret, Some(latest)));
-        }
-        for (name, record) in snapshot.named_cliques {
-            ledger.cliques.recover_named(name, record, now);
-        }
         ledger.resume(now);
         Ok(ledger)
     }
 
-    /// Starts leases, notices and agents' deadlines afresh, after a time in which nobody could be heard.
+    /// Restarts leases, notices and agents' deadlines, after a time in which the service could not
+    /// receive renewals or reports.
     pub fn resume(&mut self, now: Duration) {
-        (self.now, self.context) = (now, Context::default());
+        self.now = now;
+        self.context = RequestContext::default();
         self.execute(Command::Resume).expect("resuming is never refused");
     }
 
-    /// Moves the clock on to `now`, and expires the leases that were due at `heard_until`. A
-    /// renewal that came later than that may still be waiting for its turn.
-    pub fn handle_time(&mut self, heard_until: Duration, now: Duration) {
-        if self.cluster.poll_deadline().is_some_and(|due| due <= heard_until) {
-            (self.now, self.context) = (heard_until, Context::default());
+    /// Fires the deadlines that were due at `received_until`, and moves the clock on to `now`.
+    ///
+    /// `received_until` is when the call that is about to run was queued. A later deadline must not
+    /// fire yet, because a renewal that came in time may still be in the queue.
+    pub fn advance_time(&mut self, received_until: Duration, now: Duration) {
+        if self.cluster.poll_deadline().is_some_and(|due| due <= received_until) {
+            self.now = received_until;
+            self.context = RequestContext::default();
             self.execute(Command::Tick).expect("a tick is never refused");
         }
         self.now = now;
     }
 
+    /// How many records wait for a commit.
     pub fn uncommitted_changes(&self) -> usize {
-        self.uncommitted.len()
+        self.outbox.changes.len()
     }
 
-    /// The records that must be committed before any reply is sent.
-    pub fn poll_changes(&mut self) -> Vec<Change> {
-        if self.journal.seal(&mut self.uncommitted) {
-            self.watchers.wake(&Topic::Events);
-        }
-        std::mem::take(&mut self.uncommitted)
+    /// Takes the records that must be committed before any reply is sent.
+    pub fn take_changes(&mut self) -> Vec<Change> {
+        self.outbox.take_changes()
     }
 
-    /// Logs and counts what has been committed.
-    pub fn announce(&mut self) {
-        self.journal.announce(&self.metrics);
+    /// Logs and counts the events that have been committed.
+    pub fn log_committed(&mut self) {
+        self.outbox.journal.log_committed(&self.metrics);
     }
+}
 
+/// Nodes, settings and allocations.
+impl Ledger {
+    /// Runs a command in the core, and records each event that results.
     pub fn execute(&mut self, command: Command) -> Result<(), Refusal> {
-        let mut events = self.cluster.decide(command, self.now)?;
-        loop {
-            for event in events {
-                self.record(&event);
-                self.cluster.apply(event);
-            }
-            events = self.cluster.decide(Command::Serve, self.now)?;
-            if events.is_empty() {
-                return Ok(());
-            }
-        }
+        let mut recorder = Recorder {
+            keys: &mut self.keys,
+            cliques: &mut self.cliques,
+            launches: &mut self.launches,
+            outbox: &mut self.outbox,
+            metrics: &self.metrics,
+            stamp: Stamp { now: self.now, context: &self.context },
+        };
+        self.cluster.handle(command, self.now, |cluster, event| recorder.record(cluster, event))
     }
 
-    /// If either setting is refused, both stay.
-    pub fn configure(&mut self, Settings { queues, domains }: Settings) -> Result<(), Refusal> {
-        let queues = queues.map(|queues| Command::SetQueues(Arc::new(queues)));
-        let commands = Vec::from_iter(
-            queues
-                .into_iter()
-                .chain(domains.map(|domains| Command::SetDomains(Some(Arc::new(domains))))),
-        );
-        commands
-            .iter()
-            .try_for_each(|command| self.cluster.decide(command.clone(), self.now).map(drop))?;
-        commands.into_iter().try_for_each(|command| self.execute(command))
+    /// Replaces the queues and the domains. If either is refused, both stay as they were.
+    pub fn configure(&mut self, settings: ClusterSettings) -> Result<(), Refusal> {
+        let mut commands = Vec::new();
+        if let Some(queues) = settings.queues {
+            commands.push(Command::SetQueues(Arc::new(queues)));
+        }
+        if let Some(domains) = settings.domains {
+            commands.push(Command::SetDomains(Some(Arc::new(domains))));
+        }
+        // Deciding changes nothing, so this finds a refusal before either command has run.
+        for command in &commands {
+            self.cluster.decide(command.clone(), self.now)?;
+        }
+        for command in commands {
+            self.execute(command)?;
+        }
+        Ok(())
     }
 
     /// Makes an allocation, or finds the one that an earlier request with the same key made.
     pub fn allocate(
         &mut self,
-        demand: Demand,
-        credentials: Credentials,
+        spec: AllocationSpec,
+        keys: AllocationKeys,
     ) -> Result<AllocationId, Problem> {
-        if let Some(earlier) =
-            credentials.idempotency_key.as_ref().and_then(|key| self.by_idempotency_key.get(key))
+        if let Some(key) = &keys.idempotency_key
+            && let Some(earlier_id) = self.keys.find(key)
         {
-            let same = self
-                .cluster
-                .allocation(earlier)
-                .is_some_and(|allocation| allocation.demand.repeats(&demand));
-            return if same { Ok(earlier.clone()) } else { Err(Problem::key_reused()) };
+            return match self.cluster.allocation(earlier_id) {
+                Some(earlier) if earlier.spec().repeats(&spec) => Ok(earlier_id.clone()),
+                _ => Err(Problem::key_reused()),
+            };
         }
+        // The keys go in first, because the recorder stores them with the allocation.
         let id = self.unused_id();
-        self.remember(&id, credentials);
-        self.execute(Command::Allocate(id.clone(), demand)).inspect_err(|_| self.forget(&id))?;
+        self.keys.insert(id.clone(), keys);
+        if let Err(refusal) = self.execute(Command::Allocate(id.clone(), spec)) {
+            self.keys.remove(&id);
+            return Err(refusal.into());
+        }
         Ok(id)
     }
 
-    /// Ids begin with the time, so that one batch's records share a few pages of the store.
+    /// A new id: eight hexadecimal digits of the time, in steps of 64 ms, and eight random ones.
+    /// The time comes first so that the records of one batch share a few pages of the store.
     fn unused_id(&self) -> AllocationId {
-        let any = || {
-            AllocationId::from(format!(
-                "{:08x}{:08x}",
-                (self.now.as_millis() >> 6) as u32,
-                fastrand::u32(..)
-            ))
-        };
-        std::iter::repeat_with(any)
-            .find(|id| !self.credentials.contains_key(id))
-            .expect("it never ends")
+        let time = (self.now.as_millis() / 64) as u32;
+        loop {
+            let id = AllocationId::from(format!("{time:08x}{:08x}", fastrand::u32(..)));
+            if !self.keys.contains(&id) {
+                return id;
+            }
+        }
     }
 
     pub fn allocation(&self, id: &AllocationId) -> Result<&Allocation, Refusal> {
         self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)
     }
 
-    pub fn secret(&self, allocation: &Allocation) -> &str {
-        &self.credentials[&allocation.id].secret
+    pub fn node(&self, name: &NodeName) -> Result<NodeStatus<'_>, Refusal> {
+        self.cluster.node(name).ok_or(Refusal::UnknownNode)
     }
 
-    /// Takes a rank's request to join an allocation's clique.
+    /// The secret of an allocation's clique.
+    pub fn secret(&self, allocation: &Allocation) -> &str {
+        &self.keys.of(&allocation.id).secret
+    }
+
+    pub fn journal(&self) -> &Journal {
+        &self.outbox.journal
+    }
+
+    /// Subscribes to the next change on a topic.
+    pub fn watch(&mut self, topic: Topic) -> Wakeup {
+        self.outbox.watchers.watch(topic)
+    }
+}
+
+/// Cliques.
+impl Ledger {
+    /// Handles a rank's request to join an allocation's clique.
     pub fn join(&mut self, id: &AllocationId, request: JoinRequest) -> Result<Joined, Problem> {
         let allocation = self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
         if allocation.state != State::Granted {
             return Err(Problem::not_granted(allocation.state));
         }
-        let found = || {
-            Rendezvous::new(
-                grant::clique_size(allocation),
-                self.credentials[id].secret.clone(),
-                None,
-            )
-        };
-        self.cliques.join(id, found, request, self.now, &mut self.uncommitted)
+        let secret = &self.keys.of(id).secret;
+        let new_rendezvous = || Rendezvous::new(clique_size(allocation), secret.clone(), None);
+        self.cliques.join(id, new_rendezvous, request, self.now, &mut self.outbox.changes)
     }
 
+    /// Handles a rank's request to join a clique that is formed by name.
     pub fn join_named(&mut self, name: String, request: JoinRequest) -> Result<Joined, Problem> {
-        self.cliques.join_named(name, request, self.now, &mut self.uncommitted)
+        self.cliques.join_named(name, request, self.now, &mut self.outbox.changes)
     }
+}
 
-    fn remember(&mut self, id: &AllocationId, credentials: Credentials) {
-        self.by_idempotency_key
-            .extend(credentials.idempotency_key.clone().map(|key| (key, id.clone())));
-        self.credentials.insert(id.clone(), credentials);
-    }
-
-    fn forget(&mut self, id: &AllocationId) {
-        if let Some(key) =
-            self.credentials.remove(id).and_then(|credentials| credentials.idempotency_key)
-        {
-            self.by_idempotency_key.remove(&key);
+/// Launches and their output.
+impl Ledger {
+    /// Has the agents start a command on an allocation. Repeating the same command changes nothing.
+    pub fn launch(
+        &mut self,
+        id: &AllocationId,
+        launch: Launch,
+        owner: Option<String>,
+    ) -> Result<(), Problem> {
+        let allocation = self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
+        if let Some(earlier) = self.launches.record(id) {
+            if earlier.launch == launch {
+                return Ok(());
+            }
+            let detail = "another command has been launched on this allocation; ask for a new one";
+            return Err(Problem::conflict("launched", detail));
         }
+        self.launches.start(&self.cluster, allocation, launch, owner, &mut self.outbox)?;
+        let stamp = Stamp { now: self.now, context: &self.context };
+        self.outbox.allocation_event(EventKind::Launched, id, stamp);
+        Ok(())
     }
+
+    /// Has the agents stop an allocation's command.
+    pub fn stop_launch(&mut self, id: &AllocationId) -> Result<(), Problem> {
+        if self.launches.record(id).is_none() {
+            return Err(launches::nothing_launched());
+        }
+        self.launches.stop(id, &mut self.outbox);
+        Ok(())
+    }
+
+    /// What a node's agent should run.
+    pub fn work(&self, query: &WorkQuery) -> Result<Work, Refusal> {
+        work::work_for(query, &self.cluster, &self.launches, &self.keys)
+    }
+
+    /// Keeps a node's output for the reader. Returns how many of the node's chunks have been taken.
+    pub fn offer_output(
+        &mut self,
+        id: &AllocationId,
+        node: &NodeName,
+        output: Output,
+    ) -> Result<u64, Problem> {
+        self.launches.offer_output(id, node, output, &mut self.outbox)
+    }
+
+    /// Notes what the reader has taken, and returns the output beyond that.
+    pub fn take_output(&mut self, id: &AllocationId, taken: &Taken) -> Result<Outputs, Problem> {
+        self.launches.take_output(id, taken, &mut self.outbox)
+    }
+}
+
+/// Whether a text has the form of the ids that the ledger gives to allocations.
+pub(crate) fn is_allocation_id(text: &str) -> bool {
+    text.len() == ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -1,37 +1,44 @@
-//! Those who wait for something to change. One that is woken asks the writer again.
+//! The long polls that wait for a change. A poll that is woken asks the writer again.
 
 use std::collections::HashMap;
 
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
 use tokio::sync::watch;
 
+/// What a long poll waits for.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Topic {
+    /// A new event.
     Events,
+    /// A change to an allocation.
     Allocation(AllocationId),
-    /// Its agent's work.
-    Node(NodeName),
-    /// Output that has come for the reader.
-    Output(AllocationId),
-    /// The reader has taken output of this node.
-    Taken(AllocationId, NodeName),
+    /// A change to the work of a node's agent.
+    Work(NodeName),
+    /// New output from a launch.
+    OutputOffered(AllocationId),
+    /// The reader of a launch has taken output of this node.
+    OutputTaken(AllocationId, NodeName),
 }
 
-/// Its `changed` completes when the topic is woken, or the ledger is dropped.
+/// A receiver whose `changed` completes when the topic is woken, or the ledger is dropped.
 pub(crate) type Wakeup = watch::Receiver<()>;
 
 #[derive(Default)]
-pub(crate) struct Watchers(HashMap<Topic, watch::Sender<()>>);
+pub(super) struct Watchers {
+    senders: HashMap<Topic, watch::Sender<()>>,
+}
 
 impl Watchers {
     pub fn watch(&mut self, topic: Topic) -> Wakeup {
-        if self.0.len() == self.0.capacity() {
-            self.0.retain(|_, sender| !sender.is_closed());
+        // Before the map would grow, drop the topics whose polls have all ended.
+        if self.senders.len() == self.senders.capacity() {
+            self.senders.retain(|_, sender| !sender.is_closed());
         }
-        self.0.entry(topic).or_default().subscribe()
+        self.senders.entry(topic).or_default().subscribe()
     }
 
+    /// Wakes all polls on a topic, by dropping the sender that they listen to.
     pub fn wake(&mut self, topic: &Topic) {
-        self.0.remove(topic);
+        self.senders.remove(topic);
     }
 }

@@ -1,99 +1,108 @@
-//! What a node's agent calls.
+//! The routes that a node's agent calls.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::rejection::PathRejection;
-use axum::extract::{Path, State};
+use axum::extract::{Path, Query, State};
 use axum::http::StatusCode;
 use tightknit_client::{self as wire, Output, Taken, Work};
-use tightknit_scheduler::GpuSet;
-use tightknit_scheduler::cluster::{AllocationId, Command, NodeName, Owner, Report};
-use tightknit_topology::MAX_GPUS;
+use tightknit_scheduler::cluster::{AllocationId, Command, NodeName};
 
-use super::wait::WaitQuery;
-use super::{App, Name, Parameters, body};
+use super::app::App;
+use super::body;
+use super::extract::{PathParam, QueryParams, node_name};
+use super::long_poll::{Check, WaitQuery, long_poll};
 use crate::auth::Caller;
-use crate::ledger::{Ledger, Topic};
+use crate::convert;
+use crate::ledger::{Ledger, Topic, WorkQuery};
 use crate::problem::Problem;
 
 const MAX_OUTPUT_BYTES: usize = 512 << 10;
 
-/// Tells of a node's faulty and busy GPUs; a node that has reported must go on doing so
-#[utoipa::path(put, path = "/v1/nodes/{name}/report", params(("name" = String, Path)), request_body = wire::Report, responses((status = 204, description = "Taken")))]
+/// Reports a node's faulty and busy GPUs
+///
+/// Once a node has reported, it takes new jobs only while its reports keep coming.
+#[utoipa::path(
+    put,
+    path = "/v1/nodes/{name}/report",
+    params(("name" = String, Path)),
+    request_body = wire::Report,
+    responses((status = 204, description = "Accepted")),
+)]
 pub(super) async fn report(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    name: Name,
+    name: PathParam,
     body: Body,
 ) -> Result<StatusCode, Problem> {
-    let name = NodeName::new(&name?)?;
-    caller.may_speak_for(&name)?;
-    let (given, mut report): (wire::Report, _) = (body::json(body).await?, Report::default());
-    (report.agent.instance, report.agent.launch_address, report.endings) =
-        (given.instance, given.launch_address, given.endings);
-    report.faults = given.faults.into_iter().map(|fault| (fault.gpu, fault.reason)).collect();
-    let set = |gpus: Vec<usize>| {
-        GpuSet::from_indices(gpus)
-            .ok_or_else(|| Problem::invalid("the report has an index that no GPU has"))
-    };
-    report.busy = set(given.busy)?;
-    if given.tenants.len() > MAX_GPUS {
-        return Err(Problem::invalid(format!("there are over {MAX_GPUS} tenants, the limit")));
-    }
-    for (tenant, gpus) in given.tenants {
-        report.tenants.insert(tenant, set(gpus)?);
-    }
-    report.owner = match given.owner {
-        wire::Owner::Service => Owner::Service,
-        wire::Owner::Kubelet => Owner::Kubelet,
-        wire::Owner::NodeManager => Owner::NodeManager,
-        _ => {
-            return Err(Problem::invalid("`owner` must be `service`, `kubelet` or `node_manager`"));
-        }
-    };
-    app.writer.call(move |ledger| Ok(ledger.execute(Command::Report(name, report))?)).await?;
+    let name = node_name(name)?;
+    caller.may_act_for_node(&name)?;
+    let report = convert::request::report(body::json(body).await?)?;
+    app.writer.execute(Command::Report(name, report)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// What a node's agent should run, and how many allocations have ended there
-#[utoipa::path(get, path = "/v1/nodes/{name}/work", params(("name" = String, Path), WaitQuery),
-    responses((status = 200, description = "With the revision of `after`, it lists no tasks", body = Work)))]
+/// What a node's agent should run, and how many allocations have ended on the node
+#[utoipa::path(
+    get,
+    path = "/v1/nodes/{name}/work",
+    params(("name" = String, Path), WaitQuery),
+    responses((
+        status = 200,
+        description = "The work. It lists no tasks if its revision equals `after`",
+        body = Work,
+    )),
+)]
 pub(super) async fn work(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    name: Name,
-    query: Parameters<WaitQuery>,
+    name: PathParam,
+    query: QueryParams<WaitQuery>,
 ) -> Result<Json<Work>, Problem> {
-    let (name, shared) = (NodeName::new(&name?)?, app.clone());
-    caller.may_speak_for(&name)?;
-    let WaitQuery { wait_seconds, after } = query?.0;
-    let look = move |ledger: &mut Ledger| {
-        let work = ledger.work(&name, &shared.url, after.as_deref())?;
-        let topic = (after.as_ref() == Some(&work.revision)).then(|| Topic::Node(name.clone()));
-        Ok((work, topic))
+    let name = node_name(name)?;
+    caller.may_act_for_node(&name)?;
+    let Query(WaitQuery { wait_seconds, after }) = query?;
+    let url = Arc::clone(&app.url);
+    let check = move |ledger: &mut Ledger| {
+        let query = WorkQuery { node: &name, known_revision: after.as_deref(), service_url: &url };
+        let work = ledger.work(&query)?;
+        if after.as_ref() == Some(&work.revision) {
+            return Ok(Check::Unchanged(work, Topic::Work(name.clone())));
+        }
+        Ok(Check::Ready(work))
     };
-    app.poll(wait_seconds, look).await.map(Json)
+    long_poll(&app, wait_seconds, check).await.map(Json)
 }
 
 /// Offers a launch's output, and waits for the reader to take it
-#[utoipa::path(put, path = "/v1/nodes/{name}/output/{id}", params(("name" = String, Path), ("id" = String, Path), WaitQuery),
-    request_body = Output, responses((status = 200, description = "How much has been taken", body = Taken)))]
+#[utoipa::path(
+    put,
+    path = "/v1/nodes/{name}/output/{id}",
+    params(("name" = String, Path), ("id" = String, Path), WaitQuery),
+    request_body = Output,
+    responses((status = 200, description = "How much the reader has taken", body = Taken)),
+)]
 pub(super) async fn offer_output(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    path: Result<Path<(String, String)>, PathRejection>,
-    query: Parameters<WaitQuery>,
+    path: PathParam<(String, String)>,
+    query: QueryParams<WaitQuery>,
     body: Body,
 ) -> Result<Json<Taken>, Problem> {
     let Path((name, id)) = path?;
-    let (name, id) = (NodeName::new(&name)?, AllocationId::from(id));
-    caller.may_speak_for(&name)?;
+    let name = NodeName::new(&name)?;
+    let id = AllocationId::from(id);
+    caller.may_act_for_node(&name)?;
     let output: Output = body::json_up_to(body, MAX_OUTPUT_BYTES).await?;
-    let look = move |ledger: &mut Ledger| {
-        let (count, mut taken) =
-            (ledger.offer_output(&id, &name, output.clone())?, Taken::default());
-        taken.taken.insert(name.to_string(), count);
-        Ok((taken, (count <= output.first).then(|| Topic::Taken(id.clone(), name.clone()))))
+    let check = move |ledger: &mut Ledger| {
+        let count = ledger.offer_output(&id, &name, output.clone())?;
+        let mut reply = Taken::default();
+        reply.taken.insert(name.to_string(), count);
+        if count <= output.first {
+            return Ok(Check::Unchanged(reply, Topic::OutputTaken(id.clone(), name.clone())));
+        }
+        Ok(Check::Ready(reply))
     };
-    app.poll(query?.wait_seconds, look).await.map(Json)
+    long_poll(&app, query?.wait_seconds, check).await.map(Json)
 }

@@ -1,26 +1,33 @@
+//! The routes that make, show, renew and release allocations.
+
+use std::sync::Arc;
+
 use axum::Json;
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use tightknit_client::shared::random_token;
 use tightknit_client::{self as wire, AllocationPage};
-use tightknit_scheduler::cluster::{self, Allocation, AllocationId, Command, Demand, Event};
+use tightknit_scheduler::cluster::{
+    self, Allocation, AllocationId, AllocationSpec, Command, Event,
+};
 
-use super::page::{self, list_query};
-use super::wait::WaitQuery;
-use super::{App, Name, Parameters, body};
+use super::app::App;
+use super::body;
+use super::extract::{PathParam, QueryParams, allocation_id};
+use super::long_poll::{Check, WaitQuery, long_poll};
+use super::page::{PageBounds, list_query};
 use crate::auth::Caller;
-use crate::demand::demand;
-use crate::grant::{self, Access};
-use crate::ledger::{Credentials, Ledger, Topic};
+use crate::convert;
+use crate::convert::allocation::CliqueEndpoint;
+use crate::ledger::{AllocationKeys, Ledger, Topic};
 use crate::problem::Problem;
 
-/// A page ends early once it has this many, so that large gangs keep it within a reply's limit.
+/// A page ends early once it has this many containers, so that large gangs do not make it huge.
 const MAX_PAGE_CONTAINERS: usize = 16_384;
 const MAX_KEY_BYTES: usize = 255;
-const ID_DIGITS: usize = 16;
 
 #[derive(Deserialize, utoipa::IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -32,185 +39,232 @@ pub(super) struct CreateQuery {
 }
 
 /// Asks for GPUs
-#[utoipa::path(post, path = "/v1/allocations",
-    params(CreateQuery, ("Idempotency-Key" = Option<String>, Header, min_length = 1, max_length = 255, description = "A repeat gives the same allocation")),
+#[utoipa::path(
+    post,
+    path = "/v1/allocations",
+    params(
+        CreateQuery,
+        (
+            "Idempotency-Key" = Option<String>,
+            Header,
+            min_length = 1,
+            max_length = 255,
+            description = "A repeat with the same key gives the same allocation"
+        ),
+    ),
     request_body = wire::AllocationRequest,
-    responses((status = 201, description = "Granted", body = wire::Allocation),
+    responses(
+        (status = 201, description = "Granted", body = wire::Allocation),
         (status = 202, description = "Queued", body = wire::Allocation),
-        (status = 200, description = "What a dry run would give", body = wire::Allocation)))]
+        (status = 200, description = "The result of a dry run", body = wire::Allocation),
+    ),
+)]
 pub(super) async fn create(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    query: Parameters<CreateQuery>,
+    query: QueryParams<CreateQuery>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response, Problem> {
     caller.may_allocate()?;
-    let mut demand = demand(body::json(body).await?)?;
-    demand.user = demand.user.or(caller.name().map(Into::into));
-    if query?.dry_run {
-        let dry_run = move |ledger: &mut Ledger| {
-            caller.may_ask(&demand, &ledger.cluster).and_then(|()| dry_run(ledger, demand))
-        };
-        return Ok(Json(app.writer.call(dry_run).await?).into_response());
+    let mut spec = convert::request::allocation_spec(body::json(body).await?)?;
+    if spec.user.is_none() {
+        spec.user = caller.name().map(Arc::from);
     }
-    allocate(app, caller, &headers, demand).await
+    if query?.dry_run {
+        let allocation = app.writer.call(move |ledger| dry_run(ledger, &caller, spec)).await?;
+        return Ok(Json(allocation).into_response());
+    }
+    allocate(&app, caller, &headers, spec).await
 }
 
+/// Makes an allocation, and replies with 201 if it is granted or 202 if it waits.
 pub(super) async fn allocate(
-    app: App,
+    app: &App,
     caller: Caller,
     headers: &HeaderMap,
-    demand: Demand,
+    spec: AllocationSpec,
 ) -> Result<Response, Problem> {
-    // So that no user can take or guess the key of another.
-    let own =
-        |key: String| caller.user().map_or(key.clone(), |user| format!("{user}\n{key}")).into();
     let secret =
         random_token().map_err(|_| Problem::unavailable("the system gives no random bytes"))?;
-    let (credentials, shared) =
-        (Credentials { secret, idempotency_key: idempotency_key(headers)?.map(own) }, app.clone());
+    let keys = AllocationKeys { secret, idempotency_key: idempotency_key(headers, &caller)? };
+    let url = Arc::clone(&app.url);
     let allocate = move |ledger: &mut Ledger| {
-        caller.may_ask(&demand, &ledger.cluster)?;
-        let id = ledger.allocate(demand, credentials)?;
-        view_for(&caller, ledger, &id, &shared.url)
+        caller.may_request(&spec, &ledger.cluster)?;
+        let id = ledger.allocate(spec, keys)?;
+        view_for(&caller, ledger, &id, &url)
     };
     let allocation = app.writer.call(allocate).await?;
-    let status = if allocation.state == wire::State::Queued {
-        StatusCode::ACCEPTED
-    } else {
-        StatusCode::CREATED
-    };
-    Ok((
-        status,
-        [(header::LOCATION, format!("/v1/allocations/{}", allocation.id))],
-        Json(allocation),
-    )
-        .into_response())
+
+    let is_queued = allocation.state == wire::State::Queued;
+    let status = if is_queued { StatusCode::ACCEPTED } else { StatusCode::CREATED };
+    let location = [(header::LOCATION, format!("/v1/allocations/{}", allocation.id))];
+    Ok((status, location, Json(allocation)).into_response())
 }
 
-/// An allocation, with its secret for its owner
+/// An allocation. Only its owner and admins get its secret
 ///
-/// With `wait_seconds`, the reply waits while the revision is that of `after`, or else while it is queued.
-#[utoipa::path(get, path = "/v1/allocations/{id}", params(("id" = String, Path), WaitQuery),
-    responses((status = 200, description = "As it stands", body = wire::Allocation)))]
+/// With `wait_seconds`, the reply waits while the revision equals `after`. Without `after`, it
+/// waits while the allocation is queued.
+#[utoipa::path(
+    get,
+    path = "/v1/allocations/{id}",
+    params(("id" = String, Path), WaitQuery),
+    responses((status = 200, description = "The allocation", body = wire::Allocation)),
+)]
 pub(super) async fn show(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
-    query: Parameters<WaitQuery>,
+    id: PathParam,
+    query: QueryParams<WaitQuery>,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_read()?;
-    let (id, WaitQuery { wait_seconds, after }, shared) =
-        (AllocationId::from(id?.0), query?.0, app.clone());
-    let look = move |ledger: &mut Ledger| {
-        let view = view_for(&caller, ledger, &id, &shared.url)?;
-        let is_no_news = after
-            .as_ref()
-            .map_or(view.state == wire::State::Queued, |after| *after == view.revision);
-        Ok((view, is_no_news.then(|| Topic::Allocation(id.clone()))))
+    let id = allocation_id(id)?;
+    let Query(WaitQuery { wait_seconds, after }) = query?;
+    let url = Arc::clone(&app.url);
+    let check = move |ledger: &mut Ledger| {
+        let view = view_for(&caller, ledger, &id, &url)?;
+        let is_unchanged = match &after {
+            Some(known_revision) => view.revision == *known_revision,
+            None => view.state == wire::State::Queued,
+        };
+        if is_unchanged {
+            return Ok(Check::Unchanged(view, Topic::Allocation(id.clone())));
+        }
+        Ok(Check::Ready(view))
     };
-    app.poll(wait_seconds, look).await.map(Json)
+    long_poll(&app, wait_seconds, check).await.map(Json)
 }
 
-/// Starts a lease afresh
-#[utoipa::path(post, path = "/v1/allocations/{id}/renew", params(("id" = String, Path)),
-    responses((status = 200, description = "Renewed", body = wire::Allocation)))]
+/// Restarts an allocation's lease
+#[utoipa::path(
+    post,
+    path = "/v1/allocations/{id}/renew",
+    params(("id" = String, Path)),
+    responses((status = 200, description = "Renewed", body = wire::Allocation)),
+)]
 pub(super) async fn renew(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
+    id: PathParam,
     body: Body,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_allocate()?;
-    body::none(body, "a lease keeps the `ttl_seconds` of its request").await?;
-    let (id, shared) = (AllocationId::from(id?.0), app.clone());
+    body::empty(body, "a lease keeps the `ttl_seconds` of its request").await?;
+    let id = allocation_id(id)?;
+    let url = Arc::clone(&app.url);
     let renew = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
         ledger.execute(Command::Renew(id.clone()))?;
-        view_for(&caller, ledger, &id, &shared.url)
+        view_for(&caller, ledger, &id, &url)
     };
     app.writer.call(renew).await.map(Json)
 }
 
 /// Ends an allocation, granted or waiting
-#[utoipa::path(delete, path = "/v1/allocations/{id}", params(("id" = String, Path)),
-    responses((status = 204, description = "Released, also when repeated")))]
+#[utoipa::path(
+    delete,
+    path = "/v1/allocations/{id}",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "Released, now or earlier")),
+)]
 pub(super) async fn release(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
+    id: PathParam,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let id = id?.0.into();
+    let id = allocation_id(id)?;
     let release = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
-        Ok(ledger.execute(Command::Release(id))?)
+        ledger.execute(Command::Release(id))?;
+        Ok(StatusCode::NO_CONTENT)
     };
-    app.writer.call(release).await?;
-    Ok(StatusCode::NO_CONTENT)
+    app.writer.call(release).await
 }
 
-/// Why an allocation waits, or why it is where it is
-#[utoipa::path(get, path = "/v1/allocations/{id}/explain", params(("id" = String, Path)),
-    responses((status = 200, description = "With no variables", body = wire::Allocation)))]
+/// Why an allocation waits, or why it got its placement
+#[utoipa::path(
+    get,
+    path = "/v1/allocations/{id}/explain",
+    params(("id" = String, Path)),
+    responses((
+        status = 200,
+        description = "The allocation with an explanation, and without `env`",
+        body = wire::Allocation,
+    )),
+)]
 pub(super) async fn explain(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
+    id: PathParam,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_read()?;
-    let id = id?.0.into();
-    let explain = move |ledger: &mut Ledger| Ok(grant::explained(ledger, ledger.allocation(&id)?));
+    let id = allocation_id(id)?;
+    let explain = move |ledger: &mut Ledger| {
+        let allocation = ledger.allocation(&id)?;
+        Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
+    };
     app.writer.call(explain).await.map(Json)
 }
 
 list_query!(ListQuery {
-    /// Only those that wait, or only those that hold GPUs.
+    /// `true` lists only waiting allocations, and `false` only those that hold GPUs.
     waiting: Option<bool>,
-    /// Only those of this queue, not of the queues in it.
+    /// Lists only the allocations of this queue, without those of its child queues.
     queue: Option<String>,
 });
 
+impl ListQuery {
+    fn matches(&self, allocation: &Allocation) -> bool {
+        let is_waiting = allocation.state == cluster::State::Queued;
+        self.waiting.is_none_or(|waiting| waiting == is_waiting)
+            && self.queue.as_ref().is_none_or(|queue| queue == allocation.spec().queue_name())
+    }
+}
+
 /// The live allocations, oldest first, without secrets
-#[utoipa::path(get, path = "/v1/allocations", params(ListQuery),
-    responses((status = 200, description = "One page", body = AllocationPage)))]
+#[utoipa::path(
+    get,
+    path = "/v1/allocations",
+    params(ListQuery),
+    responses((status = 200, description = "One page", body = AllocationPage)),
+)]
 pub(super) async fn list(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    query: Parameters<ListQuery>,
+    query: QueryParams<ListQuery>,
 ) -> Result<Json<AllocationPage>, Problem> {
     caller.may_read()?;
-    let ListQuery { waiting, queue, cursor, limit } = query?.0;
-    let (first, limit) = page::bounds(cursor, limit, |cursor| cursor.parse().ok())?;
-    let shared = app.clone();
-    let page = move |ledger: &mut Ledger| {
-        let access = Access { url: &shared.url, secret: None };
-        let (mut page, mut containers) = (AllocationPage::default(), 0);
-        let is_asked_for = |allocation: &&Allocation| {
-            waiting.is_none_or(|waiting| waiting == (allocation.state == cluster::State::Queued))
-                && queue.as_ref().is_none_or(|queue| queue == allocation.demand.queue_name())
-        };
-        for allocation in ledger.cluster.live_from(first.unwrap_or(0)).filter(is_asked_for) {
-            if page.items.len() == limit || containers >= MAX_PAGE_CONTAINERS {
-                page.next = Some(allocation.sequence.to_string());
-                break;
-            }
-            containers += allocation
-                .containers
-                .len()
-                .max(allocation.demand.pods.as_ref().map_or(0, |pods| pods.members.len()));
-            page.items.push(grant::view(ledger, allocation, Some(&access)));
+    let Query(query) = query?;
+    // A cursor is the sequence number of the page's first allocation.
+    let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
+    let url = Arc::clone(&app.url);
+    app.writer.call(move |ledger| Ok(page(ledger, &query, &bounds, &url))).await.map(Json)
+}
+
+fn page(ledger: &Ledger, query: &ListQuery, bounds: &PageBounds<u64>, url: &str) -> AllocationPage {
+    let cluster = &ledger.cluster;
+    let endpoint = CliqueEndpoint { url, secret: None };
+    let mut page = AllocationPage::default();
+    let mut containers = 0;
+    for allocation in cluster.live_from(bounds.first.unwrap_or(0)) {
+        if !query.matches(allocation) {
+            continue;
         }
-        Ok(page)
-    };
-    app.writer.call(page).await.map(Json)
+        if page.items.len() == bounds.limit || containers >= MAX_PAGE_CONTAINERS {
+            page.next = Some(allocation.sequence.to_string());
+            break;
+        }
+        let view = convert::allocation::to_wire(cluster, allocation, Some(&endpoint), ledger.now);
+        // A waiting gang has no containers yet, but it lists its pods.
+        containers += view.containers.len().max(view.pods.len());
+        page.items.push(view);
+    }
+    page
 }
 
-pub(super) fn is_allocation_id(name: &str) -> bool {
-    name.len() == ID_DIGITS && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-}
-
+/// An allocation as this caller may see it: with its secret only if the caller controls it.
 fn view_for(
     caller: &Caller,
     ledger: &Ledger,
@@ -218,32 +272,41 @@ fn view_for(
     url: &str,
 ) -> Result<wire::Allocation, Problem> {
     let allocation = ledger.allocation(id)?;
-    let access = Access {
-        url,
-        secret: caller.may_control(allocation).is_ok().then(|| ledger.secret(allocation)),
-    };
-    Ok(grant::view(ledger, allocation, Some(&access)))
-}
-
-/// Decides without applying. The allocation that it shows has no id.
-fn dry_run(ledger: &Ledger, demand: Demand) -> Result<wire::Allocation, Problem> {
-    match ledger
-        .cluster
-        .decide(Command::Allocate(String::new().into(), demand), ledger.now)?
-        .first()
-    {
-        Some(Event::Allocation(allocation)) => Ok(grant::explained(ledger, allocation)),
-        _ => Err(Problem::unavailable("the request led to no allocation")),
+    let mut endpoint = CliqueEndpoint { url, secret: None };
+    if caller.may_control(allocation).is_ok() {
+        endpoint.secret = Some(ledger.secret(allocation));
     }
+    Ok(convert::allocation::to_wire(&ledger.cluster, allocation, Some(&endpoint), ledger.now))
 }
 
-fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Problem> {
+/// Decides a request without applying the decision. The allocation in the reply has no id.
+fn dry_run(
+    ledger: &Ledger,
+    caller: &Caller,
+    spec: AllocationSpec,
+) -> Result<wire::Allocation, Problem> {
+    caller.may_request(&spec, &ledger.cluster)?;
+    let no_id = AllocationId::from(String::new());
+    let events = ledger.cluster.decide(Command::Allocate(no_id, spec), ledger.now)?;
+    let Some(Event::Allocation(allocation)) = events.first() else {
+        return Err(Problem::unavailable("the request led to no allocation"));
+    };
+    Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
+}
+
+/// The request's idempotency key as it is stored. A user's key is prefixed with the user's name, so
+/// that no user can take or guess the key of another.
+fn idempotency_key(headers: &HeaderMap, caller: &Caller) -> Result<Option<Arc<str>>, Problem> {
     let mut values = headers.get_all("idempotency-key").iter();
-    match (values.next().map(|value| value.to_str()), values.next()) {
-        (None, _) => Ok(None),
-        (Some(Ok(key)), None) if (1..=MAX_KEY_BYTES).contains(&key.len()) => Ok(Some(key.into())),
-        _ => Err(Problem::malformed(format!(
-            "send one Idempotency-Key of 1 to {MAX_KEY_BYTES} ASCII characters"
-        ))),
+    let Some(value) = values.next() else { return Ok(None) };
+    let is_repeated = values.next().is_some();
+    let key = value.to_str().unwrap_or_default();
+    if is_repeated || !(1..=MAX_KEY_BYTES).contains(&key.len()) {
+        let detail = format!("send one Idempotency-Key of 1 to {MAX_KEY_BYTES} ASCII characters");
+        return Err(Problem::malformed(detail));
+    }
+    match caller.user_name() {
+        Some(user) => Ok(Some(format!("{user}\n{key}").into())),
+        None => Ok(Some(key.into())),
     }
 }

@@ -1,73 +1,126 @@
-//! Who held which GPU when: the live allocations and tenants, and the releases in the journal.
+//! The audit trail: who held which GPUs when.
+//!
+//! Current holders come from the cluster, and past ones from the releases in the journal.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
+use axum::extract::{Query, State};
 use tightknit_client::{Audit, AuditQuery, Holding, Tenure};
+use tightknit_scheduler::cluster::Cluster;
 use tokio::sync::Semaphore;
 
-use super::{App, Parameters, body};
+use super::app::App;
+use super::extract::QueryParams;
+use super::throttle::run_blocking;
 use crate::auth::Caller;
-use crate::ledger::{Ledger, events_in, tenancy, tenure};
+use crate::convert::tenure;
+use crate::ledger::{Ledger, events_in};
 use crate::problem::Problem;
+use crate::store::Segment;
 
 const MAX_ITEMS: usize = 1000;
-/// A search reads the whole journal.
-static SEARCHES: Semaphore = Semaphore::const_new(4);
+/// Limits the searches that run at once, because each reads the whole journal.
+static SEARCH_PERMITS: Semaphore = Semaphore::const_new(4);
 
 /// Who held which GPUs when
-#[utoipa::path(get, path = "/v1/audit", params(AuditQuery), responses((status = 200, description = "At most 1,000", body = Audit)))]
+#[utoipa::path(
+    get,
+    path = "/v1/audit",
+    params(AuditQuery),
+    responses((status = 200, description = "At most 1,000 matches", body = Audit)),
+)]
 pub(super) async fn list(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    query: Parameters<AuditQuery>,
+    query: QueryParams<AuditQuery>,
 ) -> Result<Json<Audit>, Problem> {
     caller.may_read()?;
-    let (query, turn) = (
-        query?.0,
-        SEARCHES
-            .try_acquire()
-            .map_err(|_| Problem::busy("other searches of the audit trail are under way"))?,
-    );
-    let gather = move |ledger: &mut Ledger| {
-        let live = ledger.cluster.live_from(0).filter_map(|allocation| tenure(allocation, None));
-        let tenants = ledger.cluster.nodes_from(None).flat_map(|node| {
-            node.health.tenants.iter().map(move |(name, tenant)| tenancy(&node, name, tenant, None))
-        });
-        let live =
-            Vec::from_iter(live.chain(tenants).filter_map(|tenure| matching(tenure, &query)));
-        Ok((query, live, Vec::from_iter(ledger.journal.after(0)?.cloned())))
+    let Query(query) = query?;
+    let Ok(permit) = SEARCH_PERMITS.try_acquire() else {
+        return Err(Problem::busy("other searches of the audit trail are under way"));
     };
-    let (query, live, segments) = app.writer.call(gather).await?;
-    let search = move || {
-        let ended = events_in(&segments)
-            .filter_map(|event| event.tenure)
-            .filter(|tenure| tenure.until_ms.is_some());
-        let (mut audit, _turn) = (Audit::default(), turn);
-        audit.items = ended.filter_map(|tenure| matching(tenure, &query)).chain(live).collect();
+    let search = app.writer.call(move |ledger| Search::prepare(ledger, query)).await?;
+    // The search holds the permit, since it goes on even if the caller disconnects.
+    let run = move || {
+        let _permit = permit;
+        search.run()
+    };
+    run_blocking(run).await.map(Json)
+}
+
+/// What a search copies from the ledger, so that it can parse the journal off the writer thread.
+struct Search {
+    query: AuditQuery,
+    current_matches: Vec<Tenure>,
+    segments: Vec<Segment>,
+}
+
+impl Search {
+    fn prepare(ledger: &Ledger, query: AuditQuery) -> Result<Self, Problem> {
+        let current_matches = current_matches(&ledger.cluster, &query);
+        let segments = ledger.journal().segments_after(0)?.cloned().collect();
+        Ok(Self { query, current_matches, segments })
+    }
+
+    fn run(self) -> Audit {
+        let mut audit = Audit::default();
+        if let Some(oldest) = events_in(&self.segments).next()
+            && oldest.id > 1
+        {
+            audit.kept_since_ms = Some(oldest.time_ms);
+        }
+        for event in events_in(&self.segments) {
+            if let Some(tenure) = event.tenure
+                && tenure.until_ms.is_some()
+            {
+                audit.items.extend(narrowed(tenure, &self.query));
+            }
+        }
+        audit.items.extend(self.current_matches);
         audit.items.sort_by_key(|tenure| Reverse(tenure.from_ms));
         audit.more = audit.items.len() > MAX_ITEMS;
         audit.items.truncate(MAX_ITEMS);
-        audit.kept_since_ms =
-            events_in(&segments).next().filter(|oldest| oldest.id > 1).map(|oldest| oldest.time_ms);
         audit
-    };
-    body::off_thread(search).await.map(Json)
+    }
 }
 
-/// The tenure with only the containers that the query is about, if there are any.
-fn matching(mut tenure: Tenure, query: &AuditQuery) -> Option<Tenure> {
-    let has_gpu = |holding: &Holding, gpu: &String| {
-        holding.uuids.iter().flatten().any(|uuid| uuid.eq_ignore_ascii_case(gpu))
-            || gpu.parse().is_ok_and(|index| holding.gpus.contains(&index))
-    };
-    tenure.holdings.retain(|holding| {
-        query.node.as_ref().is_none_or(|node| *node == holding.node)
-            && query.gpu.as_ref().is_none_or(|gpu| has_gpu(holding, gpu))
-    });
-    let overlaps = query.since_ms <= Some(tenure.until_ms.unwrap_or(u64::MAX))
-        && tenure.from_ms <= query.until_ms.unwrap_or(u64::MAX);
-    (overlaps && !tenure.holdings.is_empty() && (query.user.is_none() || query.user == tenure.user))
-        .then_some(tenure)
+/// The allocations and tenants that hold GPUs now, and match the query.
+fn current_matches(cluster: &Cluster, query: &AuditQuery) -> Vec<Tenure> {
+    let mut matches = Vec::new();
+    for allocation in cluster.live_from(0) {
+        if let Some(tenure) = tenure::of_allocation(allocation, None) {
+            matches.extend(narrowed(tenure, query));
+        }
+    }
+    for node in cluster.nodes_from(None) {
+        for (name, tenant) in &node.health.tenants {
+            matches.extend(narrowed(tenure::of_tenant(&node, name, tenant, None), query));
+        }
+    }
+    matches
+}
+
+/// The tenure with only the holdings that the query asks for; `None` if it does not match at all.
+fn narrowed(mut tenure: Tenure, query: &AuditQuery) -> Option<Tenure> {
+    let is_other_user = query.user.is_some() && query.user != tenure.user;
+    let ended_too_early = tenure.until_ms.unwrap_or(u64::MAX) < query.since_ms.unwrap_or(0);
+    let began_too_late = tenure.from_ms > query.until_ms.unwrap_or(u64::MAX);
+    if is_other_user || ended_too_early || began_too_late {
+        return None;
+    }
+    if let Some(node) = &query.node {
+        tenure.holdings.retain(|holding| holding.node == *node);
+    }
+    if let Some(gpu) = &query.gpu {
+        tenure.holdings.retain(|holding| has_gpu(holding, gpu));
+    }
+    if tenure.holdings.is_empty() { None } else { Some(tenure) }
+}
+
+/// `gpu` is a UUID or an index.
+fn has_gpu(holding: &Holding, gpu: &str) -> bool {
+    let has_uuid = holding.uuids.iter().flatten().any(|uuid| uuid.eq_ignore_ascii_case(gpu));
+    has_uuid || gpu.parse().is_ok_and(|index| holding.gpus.contains(&index))
 }

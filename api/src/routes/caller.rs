@@ -1,15 +1,14 @@
-//! Whose a token is, so that a page can say what its holder may do before they try.
+//! Tells a caller who it is, so that the web page can offer only what the caller may do.
 
 use axum::Json;
 use serde::Serialize;
 
-use crate::Role;
-use crate::auth::Caller;
+use crate::auth::{Caller, Role};
 use crate::problem::Problem;
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub(super) struct CallerIdentity {
-    /// The token's name; `None` also at a service that has no tokens.
+    /// The token's name; `None` without a valid token, and at a service that has no tokens.
     name: Option<String>,
     /// `reader`, `user`, `node` or `admin`; `None` if the token is missing, unknown or revoked.
     #[schema(value_type = Option<String>)]
@@ -17,10 +16,17 @@ pub(super) struct CallerIdentity {
 }
 
 /// The name and role of the caller's token
-#[utoipa::path(get, path = "/v1/caller", security((), ("token" = [])),
-    responses((status = 200, description = "Also without a valid token", body = CallerIdentity)))]
+#[utoipa::path(
+    get,
+    path = "/v1/caller",
+    security((), ("token" = [])),
+    responses((
+        status = 200,
+        description = "The identity; both fields are null if the token is not valid",
+        body = CallerIdentity,
+    )),
+)]
 pub(super) async fn show(caller: Result<Caller, Problem>) -> Json<CallerIdentity> {
-    let caller = caller.ok();
-    let name = caller.as_ref().and_then(Caller::name).map(Into::into);
-    Json(CallerIdentity { name, role: caller.as_ref().map(Caller::role) })
+    let Ok(caller) = caller else { return Json(CallerIdentity { name: None, role: None }) };
+    Json(CallerIdentity { name: caller.name().map(String::from), role: Some(caller.role()) })
 }

@@ -1,4 +1,7 @@
-//! A node's picture and its doctor's findings: for a registered node, or with a placement for a pasted one.
+//! A node's picture and the findings of `tightknit doctor`: for a registered node, or together with
+//! a placement for a topology that is pasted into the playground.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
@@ -10,21 +13,25 @@ use tightknit_scheduler::{GpuSet, PlaceError, Request, Solver};
 use tightknit_topology::{Finding, Reading, Weights};
 use tokio::sync::Semaphore;
 
-use super::{App, Name, body, nodes};
+use super::app::App;
+use super::extract::{PathParam, node_name};
+use super::throttle::{self, run_blocking};
+use super::{body, nodes};
 use crate::auth::Caller;
-use crate::demand;
+use crate::convert;
 use crate::problem::Problem;
 
 const MAX_TRIAL_BYTES: usize = 1 << 20;
 
-/// A large irregular node takes the solver's whole budget, so trials get no more than this many cores.
-static TRIALS: Semaphore = Semaphore::const_new(2);
+/// Limits the trials that run at once. A large irregular node takes the solver's whole budget, and
+/// so a core for a while.
+static TRIAL_PERMITS: Semaphore = Semaphore::const_new(2);
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub(super) struct Inspection {
-    /// As `tightknit topo --format svg` draws it.
+    /// The node's picture, as `tightknit topo --format svg` draws it.
     svg: String,
-    /// As `tightknit doctor --format json` lists them.
+    /// The findings, as `tightknit doctor --format json` lists them.
     #[schema(value_type = Vec<Object>)]
     findings: Vec<Finding>,
 }
@@ -54,12 +61,12 @@ pub(super) struct Trial {
 
 #[derive(Serialize, utoipa::ToSchema)]
 pub(super) struct TrialOutcome {
-    /// As `tightknit place --format json` gives it; `None` if nothing fits.
+    /// The placement, as `tightknit place --format json` gives it; `None` if nothing fits.
     #[schema(value_type = Option<Object>)]
     placement: Option<PlaceReport>,
     /// Why nothing fits.
     reason: Option<String>,
-    /// The GPUs that it could choose from.
+    /// The GPUs that the placement could use.
     free: Vec<usize>,
     /// What was doubtful in the topology.
     warnings: Vec<String>,
@@ -67,56 +74,91 @@ pub(super) struct TrialOutcome {
 }
 
 /// A node's picture, and what is wrong with its links
-#[utoipa::path(get, path = "/v1/nodes/{name}/inspection", params(("name" = String, Path)),
-    responses((status = 200, description = "Of the topology as registered", body = Inspection)))]
+#[utoipa::path(
+    get,
+    path = "/v1/nodes/{name}/inspection",
+    params(("name" = String, Path)),
+    responses((status = 200, description = "For the registered topology", body = Inspection)),
+)]
 pub(super) async fn show(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    name: Name,
+    name: PathParam,
 ) -> Result<Json<Inspection>, Problem> {
     caller.may_read()?;
-    let reading = nodes::topology(&app, name).await?.into();
-    body::off_thread(move || Inspection::of(&reading)).await.map(Json)
+    let topology = nodes::weighted_topology(&app, node_name(name)?).await?;
+    let reading = Reading::from(topology);
+    run_blocking(move || Inspection::of(&reading)).await.map(Json)
 }
 
-/// Places a job on a pasted node; nothing is stored
-#[utoipa::path(post, path = "/v1/playground", request_body = Trial,
-    responses((status = 200, description = "Also when nothing fits", body = TrialOutcome)))]
+/// Places a job on a pasted topology; nothing is stored
+#[utoipa::path(
+    post,
+    path = "/v1/playground",
+    request_body = Trial,
+    responses((
+        status = 200,
+        description = "The placement, or why nothing fits",
+        body = TrialOutcome,
+    )),
+)]
 pub(super) async fn try_placement(
     caller: Caller,
     body: Body,
 ) -> Result<Json<TrialOutcome>, Problem> {
     caller.may_read()?;
-    let trial = body::json_up_to(body, MAX_TRIAL_BYTES).await?;
-    // The work keeps the turn, since it goes on when its caller has left.
-    let turn = body::turn(&TRIALS).await?;
-    body::off_thread(move || (run(trial), turn)).await?.0.map(Json)
+    let trial: Trial = body::json_up_to(body, MAX_TRIAL_BYTES).await?;
+    let permit = throttle::acquire(&TRIAL_PERMITS).await?;
+    // The trial holds the permit, since it goes on even if the caller disconnects.
+    let run = move || {
+        let _permit = permit;
+        trial.run()
+    };
+    run_blocking(run).await?.map(Json)
 }
 
-fn run(trial: Trial) -> Result<TrialOutcome, Problem> {
-    let mut reading =
-        tightknit_topology::parse(trial.topology.as_bytes()).map_err(Problem::invalid)?;
-    if let Some(name) = trial.weights {
-        let unknown = || Problem::invalid("`weights` must be `default` or `hadoop`");
-        reading.topology =
-            reading.topology.with_weights(&Weights::named(&name).ok_or_else(unknown)?);
+impl Trial {
+    fn run(&self) -> Result<TrialOutcome, Problem> {
+        let reading = self.read_topology()?;
+        let solver = Solver::new(&reading.topology);
+        let request = self.request(&solver)?;
+        let mut outcome = TrialOutcome {
+            placement: None,
+            reason: None,
+            free: (request.free & solver.usable_gpus()).iter().collect(),
+            warnings: reading.warnings.iter().map(ToString::to_string).collect(),
+            inspection: Inspection::of(&reading),
+        };
+        match solver.explain(&request) {
+            Ok(explanation) => {
+                outcome.placement = Some(PlaceReport::new(&reading.topology, &explanation));
+            }
+            Err(PlaceError::NoFit(reason)) => outcome.reason = Some(reason.to_string()),
+            Err(error) => return Err(Problem::invalid(error)),
+        }
+        Ok(outcome)
     }
-    let solver = Solver::new(&reading.topology);
-    let free =
-        trial.free.map(|list| list.parse::<GpuSet>()).transpose().map_err(Problem::invalid)?;
-    let mut request = Request::new(trial.gpus, free.unwrap_or(solver.gpus()));
-    (request.policy, request.require) =
-        (demand::policy(trial.policy)?, demand::links(trial.require)?);
-    let (placement, reason) = match solver.explain(&request) {
-        Ok(why) => (Some(PlaceReport::new(&reading.topology, &why)), None),
-        Err(PlaceError::NoFit(reason)) => (None, Some(reason.to_string())),
-        Err(error) => return Err(Problem::invalid(error)),
-    };
-    Ok(TrialOutcome {
-        placement,
-        reason,
-        free: (request.free & solver.usable_gpus()).iter().collect(),
-        warnings: reading.warnings.iter().map(ToString::to_string).collect(),
-        inspection: Inspection::of(&reading),
-    })
+
+    fn read_topology(&self) -> Result<Reading, Problem> {
+        let mut reading =
+            tightknit_topology::parse(self.topology.as_bytes()).map_err(Problem::invalid)?;
+        if let Some(name) = &self.weights {
+            let Some(weights) = Weights::named(name) else {
+                return Err(Problem::invalid("`weights` must be `default` or `hadoop`"));
+            };
+            reading.topology = reading.topology.with_weights(&weights);
+        }
+        Ok(reading)
+    }
+
+    fn request(&self, solver: &Solver) -> Result<Request, Problem> {
+        let free = match &self.free {
+            Some(list) => list.parse::<GpuSet>().map_err(Problem::invalid)?,
+            None => solver.gpus(),
+        };
+        let mut request = Request::new(self.gpus, free);
+        request.policy = convert::request::policy(self.policy)?;
+        request.require = convert::request::links(self.require)?;
+        Ok(request)
+    }
 }

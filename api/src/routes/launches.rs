@@ -1,89 +1,116 @@
-//! Starting a command on an allocation through its nodes' agents.
+//! The routes that run a command on an allocation, through the agents of its nodes.
+
+use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use tightknit_client::{Launch, Outputs, Taken};
-use tightknit_scheduler::cluster::AllocationId;
 
-use super::wait::WaitQuery;
-use super::{App, Name, Parameters, body};
+use super::app::App;
+use super::body;
+use super::extract::{PathParam, QueryParams, allocation_id};
+use super::long_poll::{Check, WaitQuery, long_poll};
 use crate::auth::Caller;
 use crate::ledger::{Ledger, Topic};
 use crate::problem::Problem;
 
 const MAX_LAUNCH_BYTES: usize = 256 << 10;
-/// A count for each node of the largest gang.
+/// Enough for a count for each node of the largest gang.
 const MAX_TAKEN_BYTES: usize = 5 << 20;
 
 /// Has the agents start a command once for each GPU
-#[utoipa::path(put, path = "/v1/allocations/{id}/launch", params(("id" = String, Path)), request_body = Launch,
-    responses((status = 204, description = "Launched, also when repeated")))]
+#[utoipa::path(
+    put,
+    path = "/v1/allocations/{id}/launch",
+    params(("id" = String, Path)),
+    request_body = Launch,
+    responses((status = 204, description = "Launched, now or by an earlier identical request")),
+)]
 pub(super) async fn start(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
+    id: PathParam,
     body: Body,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let (id, launch): (AllocationId, Launch) =
-        (id?.0.into(), body::json_up_to(body, MAX_LAUNCH_BYTES).await?);
-    let mut texts = launch
-        .command
-        .iter()
-        .chain(launch.env.keys())
-        .chain(launch.env.values())
-        .chain(&launch.directory);
-    if launch.command.is_empty()
-        || texts.any(|text| text.contains('\0'))
-        || launch.env.keys().any(|name| name.is_empty() || name.contains('='))
-    {
-        return Err(Problem::invalid(
-            "give a `command`, no NUL in any text, and variables' names without `=`",
-        ));
-    }
+    let id = allocation_id(id)?;
+    let launch: Launch = body::json_up_to(body, MAX_LAUNCH_BYTES).await?;
+    check_launch(&launch)?;
     let start = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
-        ledger.launch(&id, launch, caller.name().map(Into::into))
+        ledger.launch(&id, launch, caller.name().map(String::from))
     };
-    app.writer.call(start).await.map(|()| StatusCode::NO_CONTENT)
+    app.writer.call(start).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// Refuses a launch that no operating system could start.
+fn check_launch(launch: &Launch) -> Result<(), Problem> {
+    let has_nul = |text: &String| text.contains('\0');
+    let is_bad_name = |name: &String| name.is_empty() || name.contains(['=', '\0']);
+    if launch.command.is_empty()
+        || launch.command.iter().any(has_nul)
+        || launch.env.keys().any(is_bad_name)
+        || launch.env.values().any(has_nul)
+        || launch.directory.as_ref().is_some_and(has_nul)
+    {
+        let detail = "give a `command`, no NUL in any text, and variables' names without `=`";
+        return Err(Problem::invalid(detail));
+    }
+    Ok(())
 }
 
 /// Has the agents stop the command, as by SIGTERM
-#[utoipa::path(delete, path = "/v1/allocations/{id}/launch", params(("id" = String, Path)), responses((status = 204, description = "It is being stopped")))]
+#[utoipa::path(
+    delete,
+    path = "/v1/allocations/{id}/launch",
+    params(("id" = String, Path)),
+    responses((status = 204, description = "The command is being stopped")),
+)]
 pub(super) async fn stop(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
+    id: PathParam,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let id = id?.0.into();
+    let id = allocation_id(id)?;
     let stop = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
         ledger.stop_launch(&id)
     };
-    app.writer.call(stop).await.map(|()| StatusCode::NO_CONTENT)
+    app.writer.call(stop).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
-/// Says how much output has been taken, and waits for more
-#[utoipa::path(post, path = "/v1/allocations/{id}/output", params(("id" = String, Path), WaitQuery), request_body = Taken,
-    responses((status = 200, description = "What has come", body = Outputs)))]
+/// Says how much output the reader has taken, and waits for more
+#[utoipa::path(
+    post,
+    path = "/v1/allocations/{id}/output",
+    params(("id" = String, Path), WaitQuery),
+    request_body = Taken,
+    responses((status = 200, description = "The new output", body = Outputs)),
+)]
 pub(super) async fn read_output(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    id: Name,
-    query: Parameters<WaitQuery>,
+    id: PathParam,
+    query: QueryParams<WaitQuery>,
     body: Body,
 ) -> Result<Json<Outputs>, Problem> {
     caller.may_allocate()?;
-    let id: AllocationId = id?.0.into();
-    let taken = std::sync::Arc::<Taken>::new(body::json_up_to(body, MAX_TAKEN_BYTES).await?);
-    let look = move |ledger: &mut Ledger| {
+    let id = allocation_id(id)?;
+    let taken: Taken = body::json_up_to(body, MAX_TAKEN_BYTES).await?;
+    // The long poll clones `check` for each round, and the counts may be large.
+    let taken = Arc::new(taken);
+    let check = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
         let outputs = ledger.take_output(&id, &taken)?;
-        let topic = outputs.nodes.is_empty().then(|| Topic::Output(id.clone()));
-        Ok((outputs, topic))
+        if outputs.nodes.is_empty() {
+            return Ok(Check::Unchanged(outputs, Topic::OutputOffered(id.clone())));
+        }
+        Ok(Check::Ready(outputs))
     };
-    app.poll(query?.wait_seconds, look).await.map(Json)
+    long_poll(&app, query?.wait_seconds, check).await.map(Json)
 }

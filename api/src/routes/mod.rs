@@ -1,87 +1,41 @@
-//! The REST routes. Each checks its caller, translates the request, calls the writer, and translates back.
+//! The REST routes. A handler checks its caller's rights, converts the request, runs a closure on
+//! the writer thread, and converts the result.
+//!
+//! The doc comment and the `utoipa::path` attribute of a handler become part of `/openapi.json`.
 
 mod agents;
 mod allocations;
+mod app;
 mod audit;
 mod body;
 mod caller;
 mod cliques;
 mod events;
+mod extract;
 mod gangs;
 mod inspection;
 mod launches;
+mod long_poll;
 mod nodes;
 mod openapi;
 mod operations;
 mod overview;
 mod page;
 mod settings;
-mod wait;
+mod throttle;
 
-use std::ops::Deref;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{Path, Query};
 use axum::http::{Method, StatusCode};
-use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
-use crate::auth::OriginGuard;
-use crate::http::{self, Credentials};
-use crate::metrics::Metrics;
+use crate::http::{self, HttpState};
 use crate::problem::Problem;
-use crate::store::Lead;
-use crate::writer::Writer;
+pub(crate) use app::App;
 
-/// The name or id in a path. Its rejection is kept so that it can be answered as a problem.
-type Name = Result<Path<String>, PathRejection>;
-type Parameters<T> = Result<Query<T>, QueryRejection>;
-
-#[derive(Clone)]
-pub(crate) struct App(Arc<Shared>);
-
-pub(crate) struct Shared {
-    pub writer: Writer,
-    /// Where ranks reach this service.
-    pub url: String,
-    pub lead: watch::Receiver<Lead>,
-    pub credentials: RwLock<Arc<Credentials>>,
-    pub origin_guard: Option<OriginGuard>,
-    pub metrics: Arc<Metrics>,
-    pub stopping: watch::Receiver<bool>,
-}
-
-impl Deref for App {
-    type Target = Shared;
-
-    fn deref(&self) -> &Shared {
-        &self.0
-    }
-}
-
-impl App {
-    pub fn new(shared: Shared) -> Self {
-        Self(Arc::new(shared))
-    }
-
-    pub fn credentials(&self) -> Arc<Credentials> {
-        Arc::clone(&self.credentials.read().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    pub fn set_credentials(&self, credentials: Credentials) {
-        *self.credentials.write().unwrap_or_else(PoisonError::into_inner) = Arc::new(credentials);
-    }
-
-    /// Completes once the service is told to stop.
-    pub async fn stopping(&self) {
-        let _ = self.stopping.clone().wait_for(|&is_stopping| is_stopping).await;
-    }
-}
-
-pub(crate) fn router(app: App) -> Router {
+pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
     let (router, document) = OpenApiRouter::new()
         .routes(routes!(operations::health))
         .routes(routes!(operations::readiness))
@@ -116,14 +70,15 @@ pub(crate) fn router(app: App) -> Router {
     router
         .fallback(no_such_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(axum::middleware::from_fn_with_state(app.clone(), http::front))
+        .layer(axum::middleware::from_fn_with_state(http_state, http::middleware))
         .with_state(app)
-        // The page's files hold nothing of the cluster, so a link from any site may open them.
+        // The page's files skip the middleware. They hold nothing of the cluster, so a link from
+        // any site may open them.
         .merge(crate::web::router().method_not_allowed_fallback(wrong_method))
 }
 
 async fn no_such_route() -> Problem {
-    Problem::new(StatusCode::NOT_FOUND, "not_found", "no such route; /openapi.json lists them")
+    Problem::not_found("no such route; /openapi.json lists them")
 }
 
 async fn wrong_method(method: Method) -> Problem {

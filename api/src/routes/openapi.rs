@@ -1,4 +1,4 @@
-//! The OpenAPI document: what each route declares, with what holds for all of them.
+//! The OpenAPI document: what each route declares, plus what holds for all routes.
 
 use std::sync::OnceLock;
 
@@ -11,49 +11,87 @@ use utoipa::openapi::OpenApi;
 static DOCUMENT: OnceLock<String> = OnceLock::new();
 
 /// This document
-#[utoipa::path(get, path = "/openapi.json", security(()), responses((status = 200, description = "OpenAPI 3.1", body = Object)))]
+#[utoipa::path(
+    get,
+    path = "/openapi.json",
+    security(()),
+    responses((status = 200, description = "OpenAPI 3.1", body = Object)),
+)]
 pub(super) async fn show() -> impl IntoResponse {
-    ([(header::CONTENT_TYPE, "application/json")], DOCUMENT.get().map_or("{}", String::as_str))
+    let document = DOCUMENT.get().map_or("{}", String::as_str);
+    ([(header::CONTENT_TYPE, "application/json")], document)
 }
 
+/// Completes the document that the routes declare, and keeps it for [`show`].
 pub(super) fn publish(declared: OpenApi) {
     DOCUMENT.get_or_init(|| complete(json!(declared)).to_string());
 }
 
 fn complete(mut document: Value) -> Value {
-    let description = "A topology-aware GPU scheduler. A service that has no tokens needs none.";
-    document["info"] = json!({"title": "Tightknit", "version": env!("CARGO_PKG_VERSION"), "description": description});
+    document["info"] = json!({
+        "title": "Tightknit",
+        "version": env!("CARGO_PKG_VERSION"),
+        "description": "A topology-aware GPU scheduler. Calls need a token only if the service \
+                        has a token file.",
+    });
     document["components"]["schemas"]["Problem"] = json!(tightknit_client::Problem::schema());
     document["components"]["securitySchemes"] =
         json!({"token": {"type": "http", "scheme": "bearer"}});
     document["security"] = json!([{"token": []}]);
-    let problem =
-        json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
-    for (path, item) in document["paths"].as_object_mut().into_iter().flatten() {
-        for (method, operation) in item.as_object_mut().into_iter().flatten() {
-            let words = path
-                .split(|c: char| !c.is_alphanumeric())
-                .filter(|word| !["", "v1"].contains(word));
-            operation["operationId"] =
-                Vec::from_iter([method.as_str()].into_iter().chain(words)).join("_").into();
-            operation["responses"]["4XX"] =
-                json!({"description": "Refused; `code` and `detail` say why", "content": problem});
-            operation["responses"]["503"] = json!({"description": "It may or may not have taken effect; repeat it", "content": problem});
+
+    if let Some(paths) = document["paths"].as_object_mut() {
+        for (path, operations) in paths {
+            let Some(operations) = operations.as_object_mut() else { continue };
+            for (method, operation) in operations {
+                operation["operationId"] = operation_id(method, path).into();
+                add_error_responses(operation);
+            }
         }
     }
-    unmark_unsigned(&mut document);
+    remove_signed_formats(&mut document);
     document
 }
 
-/// The generator calls unsigned numbers `int32` and `int64`, which would halve their range.
-fn unmark_unsigned(value: &mut Value) {
+/// An id such as `get_nodes_name` for `GET /v1/nodes/{name}`.
+fn operation_id(method: &str, path: &str) -> String {
+    let mut words = vec![method];
+    for word in path.split(|c: char| !c.is_alphanumeric()) {
+        if !word.is_empty() && word != "v1" {
+            words.push(word);
+        }
+    }
+    words.join("_")
+}
+
+fn add_error_responses(operation: &mut Value) {
+    let problem =
+        json!({"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}});
+    operation["responses"]["4XX"] = json!({
+        "description": "Refused; `code` and `detail` say why",
+        "content": problem,
+    });
+    operation["responses"]["503"] = json!({
+        "description": "The request may or may not have taken effect; repeat it",
+        "content": problem,
+    });
+}
+
+/// Removes the `format` of unsigned numbers. The generator gives them `int32` or `int64`, which are
+/// signed and would halve their range.
+fn remove_signed_formats(value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(unmark_unsigned),
+        Value::Array(items) => {
+            for item in items {
+                remove_signed_formats(item);
+            }
+        }
         Value::Object(fields) => {
             if fields.get("minimum").is_some_and(|minimum| minimum == 0) {
                 fields.remove("format");
             }
-            fields.values_mut().for_each(unmark_unsigned);
+            for field in fields.values_mut() {
+                remove_signed_formats(field);
+            }
         }
         _ => {}
     }

@@ -1,46 +1,50 @@
-//! What the GPUs of the cluster or of one domain are doing, counted by the domains in it.
+//! Counts the GPUs of the cluster, or of one domain, by state and by the domains inside.
 //!
-//! The nodes are counted a slice at a time, and one overview at a time, so that no other call waits
-//! for more than a slice. The counts of a large cluster are therefore not of one instant.
+//! One overview runs at a time, and it counts a slice of the nodes in each call of the writer, so
+//! that no other call waits for more than one slice. The counts of a large cluster are therefore
+//! not of one instant.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::State;
-use axum::http::StatusCode;
+use axum::extract::{Query, State};
 use serde::{Deserialize, Serialize};
 use tightknit_client::NodeState;
 use tightknit_scheduler::GpuSet;
-use tightknit_scheduler::cluster::{NodeName, NodeStatus};
-use tightknit_topology::{Domains, Withheld};
+use tightknit_scheduler::cluster::{Cluster, NodeName, NodeStatus};
+use tightknit_topology::{Domains, Level, Withheld};
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-use super::page::{self, list_query};
-use super::{App, Parameters, body, nodes};
+use super::app::App;
+use super::extract::QueryParams;
+use super::page::{PageBounds, list_query};
+use super::throttle::{self, run_blocking};
 use crate::auth::Caller;
+use crate::convert;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
-use crate::usage::Usage;
 
-const SLICE_NODES: usize = 1024;
+const NODES_PER_SLICE: usize = 1024;
 const MAX_DOMAINS: usize = 1000;
 
-static COUNTS: Semaphore = Semaphore::const_new(1);
+static OVERVIEW_PERMIT: Semaphore = Semaphore::const_new(1);
 
 list_query!(OverviewQuery {
     /// The domain to look at; the whole cluster if left out.
     domain: Option<String>,
-    /// Lists only the nodes with a GPU in this state, and puts the domains with the most first.
+    /// Lists only the nodes with a GPU in this state, and sorts the domains by their number of such
+    /// GPUs.
     #[param(inline)]
     state: Option<GpuState>,
-    /// Lists only the nodes with this in their name.
+    /// Lists only the nodes whose name contains this text.
     name: Option<String>,
 });
 
-/// `stranded` is free on a partly used node. `closed` is in MIG mode, or idle on a node that takes no job.
+/// What a GPU is doing. A `stranded` GPU is free on a partly used node. A `closed` GPU is in MIG
+/// mode, or idle on a node that takes no job.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 enum GpuState {
@@ -51,21 +55,21 @@ enum GpuState {
     Closed,
 }
 
-const STATES: [GpuState; 5] =
+const GPU_STATES: [GpuState; 5] =
     [GpuState::Free, GpuState::Stranded, GpuState::Busy, GpuState::Faulty, GpuState::Closed];
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Overview {
-    /// The domains around the one asked for, outermost first.
+    /// The domains that contain the requested one, outermost first.
     within: Vec<String>,
     total: DomainUse,
-    /// The domains directly in it, by name: at most 1,000.
+    /// The domains directly inside the requested one, by name: at most 1,000.
     domains: Vec<DomainUse>,
-    /// How many more there are.
+    /// How many more such domains there are.
     more_domains: usize,
-    /// How many of its nodes the query matches.
+    /// How many nodes the query matches.
     matching_nodes: usize,
-    /// One page of those, by name.
+    /// One page of the matching nodes, by name.
     nodes: Vec<NodeUse>,
     /// The cursor of the next page, if there is one.
     next: Option<String>,
@@ -73,7 +77,7 @@ pub(super) struct Overview {
 
 #[derive(Serialize, ToSchema)]
 struct DomainUse {
-    /// `None` for the whole cluster.
+    /// The domain's name; `None` for the whole cluster.
     name: Option<String>,
     /// `nvlink`, `rack` or `spine`; `None` for the whole cluster.
     level: Option<String>,
@@ -87,156 +91,244 @@ struct DomainUse {
 #[derive(Serialize, ToSchema)]
 struct NodeUse {
     name: String,
-    /// Its innermost domain.
+    /// The node's innermost domain.
     domain: Option<String>,
     state: NodeState,
     simulated: bool,
-    /// By index.
+    /// The state of each GPU, by index.
     gpus: Vec<GpuState>,
 }
 
 /// What the GPUs are doing, by domain
-#[utoipa::path(get, path = "/v1/overview", params(OverviewQuery),
-    responses((status = 200, description = "As they stand", body = Overview)))]
+#[utoipa::path(
+    get,
+    path = "/v1/overview",
+    params(OverviewQuery),
+    responses((status = 200, description = "The counts, and a page of nodes", body = Overview)),
+)]
 pub(super) async fn show(
-    State(app): State<App>,
+    State(app): State<Arc<App>>,
     caller: Caller,
-    query: Parameters<OverviewQuery>,
+    query: QueryParams<OverviewQuery>,
 ) -> Result<Json<Overview>, Problem> {
     caller.may_read()?;
-    let OverviewQuery { domain, state, name, cursor, limit } = query?.0;
-    let (first, limit) = page::bounds(cursor, limit, |cursor| NodeName::new(cursor).ok())?;
-    let mut census = Census { domain, state, name, first, limit, ..Census::default() };
-    let _turn = body::turn(&COUNTS).await?;
+    let Query(query) = query?;
+    let mut builder = OverviewBuilder::new(query)?;
+    let _permit = throttle::acquire(&OVERVIEW_PERMIT).await?;
     loop {
-        census = app.writer.call(move |ledger| Ok(census.count_slice(ledger))).await?;
-        if census.uncounted.is_none() {
-            return body::off_thread(|| census.into_overview()).await?.map(Json);
+        let count_slice = move |ledger: &mut Ledger| {
+            builder.count_slice(&ledger.cluster);
+            Ok(builder)
+        };
+        builder = app.writer.call(count_slice).await?;
+        if builder.next_node.is_none() {
+            return run_blocking(move || builder.finish()).await?.map(Json);
         }
     }
 }
 
 /// An overview while it is being counted.
-#[derive(Default)]
-struct Census {
-    domain: Option<String>,
-    state: Option<GpuState>,
-    name: Option<String>,
-    first: Option<NodeName>,
-    limit: usize,
-
-    uncounted: Option<NodeName>,
-    listed_domains: Option<Arc<Domains>>,
-    within: Vec<String>,
-    total: Tally,
-    inner: BTreeMap<Arc<str>, Tally>,
+struct OverviewBuilder {
+    query: OverviewQuery,
+    page: PageBounds<NodeName>,
+    /// Where the next slice starts. `None` before the first slice, and after the last.
+    next_node: Option<NodeName>,
+    /// The file of domains, which has each domain's level.
+    configured_domains: Option<Arc<Domains>>,
+    outer_domains: Vec<String>,
+    total: Counts,
+    inner_domains: BTreeMap<Arc<str>, Counts>,
     matching_nodes: usize,
     nodes: Vec<NodeUse>,
+    next_cursor: Option<String>,
 }
 
-#[derive(Default)]
-struct Tally {
-    nodes: usize,
-    simulated_nodes: usize,
-    gpus: [usize; STATES.len()],
-}
-
-impl Tally {
-    fn add(&mut self, node: &NodeStatus, sets: &[GpuSet; STATES.len()]) {
-        self.nodes += 1;
-        self.simulated_nodes += usize::from(node.topology.is_simulated());
-        self.gpus.iter_mut().zip(sets).for_each(|(count, set)| *count += set.len());
-    }
-}
-
-impl Census {
-    fn count_slice(mut self, ledger: &Ledger) -> Self {
-        let start = self.uncounted.take();
-        let mut nodes = ledger.cluster.nodes_from(start.as_ref());
-        nodes.by_ref().take(SLICE_NODES).for_each(|node| self.count(&node));
-        self.uncounted = nodes.next().map(|node| node.name.clone());
-        self.listed_domains = ledger.cluster.domains().cloned();
-        self
+impl OverviewBuilder {
+    fn new(query: OverviewQuery) -> Result<Self, Problem> {
+        let cursor = query.cursor.as_deref();
+        let page = PageBounds::new(cursor, query.limit, |text| NodeName::new(text).ok())?;
+        Ok(Self {
+            query,
+            page,
+            next_node: None,
+            configured_domains: None,
+            outer_domains: Vec::new(),
+            total: Counts::default(),
+            inner_domains: BTreeMap::new(),
+            matching_nodes: 0,
+            nodes: Vec::new(),
+            next_cursor: None,
+        })
     }
 
-    fn count(&mut self, node: &NodeStatus) {
-        let depth = match &self.domain {
+    fn count_slice(&mut self, cluster: &Cluster) {
+        self.configured_domains = cluster.domains().cloned();
+        let start = self.next_node.take();
+        for (index, node) in cluster.nodes_from(start.as_ref()).enumerate() {
+            if index == NODES_PER_SLICE {
+                self.next_node = Some(node.name.clone());
+                return;
+            }
+            self.count_node(&node);
+        }
+    }
+
+    fn count_node(&mut self, node: &NodeStatus) {
+        // `node.domains` runs from the innermost domain outwards. The cluster lies past its end.
+        let position = match &self.query.domain {
+            Some(name) => node.domains.iter().position(|domain| **domain == **name),
             None => Some(node.domains.len()),
-            Some(name) => node.domains.iter().position(|own| **own == **name),
         };
-        let Some((inside, outside)) = depth.map(|depth| node.domains.split_at(depth)) else {
-            return;
-        };
+        let Some(position) = position else { return };
         if self.total.nodes == 0 {
-            self.within = outside.iter().skip(1).rev().map(ToString::to_string).collect();
-        }
-        let sets = gpus_by_state(node);
-        self.total.add(node, &sets);
-        if let Some(inner) = inside.last() {
-            self.inner.entry(Arc::clone(inner)).or_default().add(node, &sets);
+            let outer = node.domains.iter().skip(position + 1);
+            self.outer_domains = outer.rev().map(ToString::to_string).collect();
         }
 
-        if self.state.is_some_and(|state| sets[state as usize].is_empty())
-            || self.name.as_ref().is_some_and(|part| !node.name.to_string().contains(part))
-        {
-            return;
+        let gpus = GpusByState::of(node);
+        self.total.add(node, &gpus);
+        if let Some(inner) = node.domains[..position].last() {
+            self.inner_domains.entry(Arc::clone(inner)).or_default().add(node, &gpus);
         }
-        self.matching_nodes += 1;
-        // One past the limit gives the next page's cursor.
-        if self.nodes.len() <= self.limit
-            && self.first.as_ref().is_none_or(|first| node.name >= first)
-        {
-            let state_of =
-                |gpu| STATES.into_iter().find(|&state| sets[state as usize].contains(gpu));
-            self.nodes.push(NodeUse {
-                name: node.name.to_string(),
-                domain: node.domains.first().map(ToString::to_string),
-                state: nodes::state(node),
-                simulated: node.topology.is_simulated(),
-                gpus: node.solver.gpus().iter().filter_map(state_of).collect(),
-            });
+        if self.matches(node, &gpus) {
+            self.matching_nodes += 1;
+            self.add_to_page(node, &gpus);
         }
     }
 
-    fn into_overview(mut self) -> Result<Overview, Problem> {
-        if self.domain.is_some() && self.total.nodes == 0 {
-            let detail = "no node counts in a domain of this name";
-            return Err(Problem::new(StatusCode::NOT_FOUND, "not_found", detail));
+    fn matches(&self, node: &NodeStatus, gpus: &GpusByState) -> bool {
+        self.query.state.is_none_or(|state| !gpus.get(state).is_empty())
+            && self.query.name.as_ref().is_none_or(|part| node.name.to_string().contains(part))
+    }
+
+    fn add_to_page(&mut self, node: &NodeStatus, gpus: &GpusByState) {
+        let is_before_page = self.page.first.as_ref().is_some_and(|first| node.name < first);
+        if is_before_page || self.next_cursor.is_some() {
+            return;
         }
-        let listed = self.listed_domains.iter().flat_map(|domains| domains.iter());
-        let levels = HashMap::<_, _>::from_iter(listed.map(|domain| (&*domain.name, domain.level)));
-        // Only an NVLink fabric forms a domain without being listed.
-        let level = |name| levels.get(name).map_or("nvlink".into(), ToString::to_string);
-        let view = |name: Option<_>, tally: &Tally| DomainUse {
-            name: name.map(String::from),
-            level: name.map(level),
-            nodes: tally.nodes,
-            simulated_nodes: tally.simulated_nodes,
-            gpus: STATES.into_iter().zip(tally.gpus).collect(),
-        };
-        let mut inner = Vec::from_iter(&self.inner);
-        inner.sort_by_key(|(_, tally)| self.state.map(|state| Reverse(tally.gpus[state as usize])));
-        let shown = inner.iter().take(MAX_DOMAINS);
-        let beyond = self.nodes.split_off(self.nodes.len().min(self.limit));
+        if self.nodes.len() == self.page.limit {
+            self.next_cursor = Some(node.name.to_string());
+            return;
+        }
+        self.nodes.push(NodeUse {
+            name: node.name.to_string(),
+            domain: node.domains.first().map(ToString::to_string),
+            state: convert::node::state(node),
+            simulated: node.topology.is_simulated(),
+            gpus: node.solver.gpus().iter().filter_map(|gpu| gpus.state_of(gpu)).collect(),
+        });
+    }
+
+    fn finish(self) -> Result<Overview, Problem> {
+        if self.query.domain.is_some() && self.total.nodes == 0 {
+            return Err(Problem::not_found("no node counts in a domain of this name"));
+        }
+        let mut levels = HashMap::new();
+        if let Some(configured) = &self.configured_domains {
+            for domain in configured.iter() {
+                levels.insert(&*domain.name, domain.level);
+            }
+        }
+
+        let mut inner: Vec<(&Arc<str>, &Counts)> = self.inner_domains.iter().collect();
+        if let Some(state) = self.query.state {
+            inner.sort_by_key(|(_, counts)| Reverse(counts.gpus_in(state)));
+        }
+        let more_domains = inner.len().saturating_sub(MAX_DOMAINS);
+        inner.truncate(MAX_DOMAINS);
+        let domains = inner.iter().map(|(name, counts)| counts.to_wire(Some(name), &levels));
+
         Ok(Overview {
-            within: self.within,
-            total: view(self.domain.as_deref(), &self.total),
-            domains: shown.map(|&(name, tally)| view(Some(&**name), tally)).collect(),
-            more_domains: inner.len().saturating_sub(MAX_DOMAINS),
+            within: self.outer_domains,
+            total: self.total.to_wire(self.query.domain.as_deref(), &levels),
+            domains: domains.collect(),
+            more_domains,
             matching_nodes: self.matching_nodes,
             nodes: self.nodes,
-            next: beyond.into_iter().next().map(|node| node.name),
+            next: self.next_cursor,
         })
     }
 }
 
-/// In the order of [`STATES`].
-fn gpus_by_state(node: &NodeStatus) -> [GpuSet; STATES.len()] {
-    let Usage { faulty, allocated, held_back, busy, withheld, closed, free } = Usage::of(node);
-    let is_lost =
-        |&gpu: &usize| node.topology.gpu(gpu).and_then(|gpu| gpu.withheld) == Some(Withheld::Lost);
-    let lost = GpuSet::from_indices(withheld.iter().filter(is_lost)).unwrap_or_default();
-    let busy = allocated | held_back | busy;
-    let stranded = if busy.is_empty() { GpuSet::EMPTY } else { free };
-    [free - stranded, stranded, busy, faulty | lost, closed | (withheld - lost)]
+/// The nodes and GPUs of one domain, or of the cluster.
+#[derive(Default)]
+struct Counts {
+    nodes: usize,
+    simulated_nodes: usize,
+    /// Indexed by [`GpuState`].
+    gpus: [usize; GPU_STATES.len()],
+}
+
+impl Counts {
+    fn add(&mut self, node: &NodeStatus, gpus: &GpusByState) {
+        self.nodes += 1;
+        if node.topology.is_simulated() {
+            self.simulated_nodes += 1;
+        }
+        for state in GPU_STATES {
+            self.gpus[state as usize] += gpus.get(state).len();
+        }
+    }
+
+    fn gpus_in(&self, state: GpuState) -> usize {
+        self.gpus[state as usize]
+    }
+
+    /// `domain` is `None` for the whole cluster.
+    fn to_wire(&self, domain: Option<&str>, levels: &HashMap<&str, Level>) -> DomainUse {
+        // Only an NVLink fabric forms a domain without being in the file of domains.
+        let level = domain.map(|name| levels.get(name).map_or("nvlink".into(), Level::to_string));
+        DomainUse {
+            name: domain.map(String::from),
+            level,
+            nodes: self.nodes,
+            simulated_nodes: self.simulated_nodes,
+            gpus: GPU_STATES.into_iter().map(|state| (state, self.gpus_in(state))).collect(),
+        }
+    }
+}
+
+/// A node's GPUs in the overview's states, which are coarser than the core's.
+struct GpusByState {
+    free: GpuSet,
+    stranded: GpuSet,
+    busy: GpuSet,
+    faulty: GpuSet,
+    closed: GpuSet,
+}
+
+impl GpusByState {
+    fn of(node: &NodeStatus) -> Self {
+        let usage = node.usage();
+        // A GPU is withheld because it is in MIG mode, or because the driver has lost it.
+        let lost_indices = usage.withheld.iter().filter(|&gpu| is_lost(node, gpu));
+        let lost = GpuSet::from_indices(lost_indices).unwrap_or_default();
+        let busy = usage.allocated | usage.held_back | usage.busy;
+        let stranded = if busy.is_empty() { GpuSet::EMPTY } else { usage.free };
+        Self {
+            free: usage.free - stranded,
+            stranded,
+            busy,
+            faulty: usage.faulty | lost,
+            closed: usage.closed | (usage.withheld - lost),
+        }
+    }
+
+    fn get(&self, state: GpuState) -> GpuSet {
+        match state {
+            GpuState::Free => self.free,
+            GpuState::Stranded => self.stranded,
+            GpuState::Busy => self.busy,
+            GpuState::Faulty => self.faulty,
+            GpuState::Closed => self.closed,
+        }
+    }
+
+    fn state_of(&self, gpu: usize) -> Option<GpuState> {
+        GPU_STATES.into_iter().find(|&state| self.get(state).contains(gpu))
+    }
+}
+
+fn is_lost(node: &NodeStatus, gpu: usize) -> bool {
+    node.topology.gpu(gpu).is_some_and(|gpu| gpu.withheld == Some(Withheld::Lost))
 }

@@ -14,7 +14,7 @@ macro_rules! list_query {
         #[serde(deny_unknown_fields)]
         pub(super) struct $name {
             $($field)*
-            /// The `next` of the page before.
+            /// The `next` of the previous page.
             cursor: Option<String>,
             /// The most items in the page; 100 if left out.
             #[param(minimum = 1, maximum = 1000)]
@@ -24,19 +24,31 @@ macro_rules! list_query {
 }
 pub(super) use list_query;
 
-/// Where the page starts, and how many items it has at most.
-pub(super) fn bounds<T>(
-    cursor: Option<String>,
-    limit: Option<usize>,
-    read: impl Fn(&str) -> Option<T>,
-) -> Result<(Option<T>, usize), Problem> {
-    let read = |cursor: String| {
-        read(&cursor)
-            .ok_or_else(|| Problem::malformed("`cursor` must be the `next` of an earlier page"))
-    };
-    let limit = limit.unwrap_or(DEFAULT_ITEMS);
-    if !(1..=MAX_ITEMS).contains(&limit) {
-        return Err(Problem::malformed(format!("`limit` must be from 1 to {MAX_ITEMS}")));
+pub(super) struct PageBounds<T> {
+    /// The key of the page's first item; `None` for the first page.
+    pub first: Option<T>,
+    /// The most items in the page.
+    pub limit: usize,
+}
+
+impl<T> PageBounds<T> {
+    /// Checks the `cursor` and `limit` of a query. An empty cursor asks for the first page.
+    pub fn new(
+        cursor: Option<&str>,
+        limit: Option<usize>,
+        parse_cursor: impl Fn(&str) -> Option<T>,
+    ) -> Result<Self, Problem> {
+        let limit = limit.unwrap_or(DEFAULT_ITEMS);
+        if !(1..=MAX_ITEMS).contains(&limit) {
+            return Err(Problem::malformed(format!("`limit` must be from 1 to {MAX_ITEMS}")));
+        }
+        let cursor = cursor.unwrap_or_default();
+        if cursor.is_empty() {
+            return Ok(Self { first: None, limit });
+        }
+        let Some(first) = parse_cursor(cursor) else {
+            return Err(Problem::malformed("`cursor` must be the `next` of an earlier page"));
+        };
+        Ok(Self { first: Some(first), limit })
     }
-    Ok((cursor.filter(|cursor| !cursor.is_empty()).map(read).transpose()?, limit))
 }

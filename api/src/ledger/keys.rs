@@ -1,0 +1,51 @@
+//! The secret and the idempotency key of each allocation, which the core does not know.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use tightknit_scheduler::cluster::AllocationId;
+
+pub(crate) struct AllocationKeys {
+    /// Admits a rank to the allocation's clique.
+    pub secret: String,
+    /// The key of the request that made the allocation.
+    pub idempotency_key: Option<Arc<str>>,
+}
+
+/// Has an entry for every allocation that the core remembers.
+#[derive(Default)]
+pub(super) struct KeyIndex {
+    by_allocation: HashMap<AllocationId, AllocationKeys>,
+    by_idempotency_key: HashMap<Arc<str>, AllocationId>,
+}
+
+impl KeyIndex {
+    pub fn insert(&mut self, id: AllocationId, keys: AllocationKeys) {
+        if let Some(key) = &keys.idempotency_key {
+            self.by_idempotency_key.insert(Arc::clone(key), id.clone());
+        }
+        self.by_allocation.insert(id, keys);
+    }
+
+    pub fn remove(&mut self, id: &AllocationId) {
+        if let Some(keys) = self.by_allocation.remove(id)
+            && let Some(key) = keys.idempotency_key
+        {
+            self.by_idempotency_key.remove(&key);
+        }
+    }
+
+    pub fn contains(&self, id: &AllocationId) -> bool {
+        self.by_allocation.contains_key(id)
+    }
+
+    /// The keys of an allocation, which must be one that the core remembers.
+    pub fn of(&self, id: &AllocationId) -> &AllocationKeys {
+        &self.by_allocation[id]
+    }
+
+    /// The allocation that a request with this idempotency key made.
+    pub fn find(&self, idempotency_key: &str) -> Option<&AllocationId> {
+        self.by_idempotency_key.get(idempotency_key)
+    }
+}

@@ -1,0 +1,24 @@
+//! The parts of a URL as handlers take them.
+//!
+//! Each is a `Result`. A handler can therefore check its caller first, and a part that cannot be
+//! parsed is answered as a [`Problem`], not with axum's plain text.
+
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::extract::{Path, Query};
+use tightknit_scheduler::cluster::{AllocationId, NodeName};
+
+use crate::problem::Problem;
+
+/// The variable parts of a route's path.
+pub(super) type PathParam<T = String> = Result<Path<T>, PathRejection>;
+pub(super) type QueryParams<T> = Result<Query<T>, QueryRejection>;
+
+pub(super) fn node_name(path: PathParam) -> Result<NodeName, Problem> {
+    let Path(name) = path?;
+    Ok(NodeName::new(&name)?)
+}
+
+pub(super) fn allocation_id(path: PathParam) -> Result<AllocationId, Problem> {
+    let Path(id) = path?;
+    Ok(AllocationId::from(id))
+}
