@@ -12,12 +12,13 @@ final class BusId {
 
   private BusId() {}
 
-  /** As today's {@code nvidia-smi} writes it, which sorts in the order of the bus. */
-  static Optional<String> normal(String text) {
+  /** The address as a current {@code nvidia-smi} writes it. That form sorts in bus order. */
+  static Optional<String> normalize(String text) {
     Matcher parts = FORM.matcher(text.toUpperCase(Locale.ROOT));
     if (!parts.matches()) {
       return Optional.empty();
     }
-    return Optional.of("00000000".substring(parts.group(1).length()) + parts.group());
+    String domainPadding = "00000000".substring(parts.group(1).length());
+    return Optional.of(domainPadding + parts.group());
   }
 }

@@ -14,21 +14,24 @@ import java.util.concurrent.TimeoutException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** A process whose pipes only threads of its own touch, so that every wait for it can time out. */
+/** A child process. Only background threads touch its pipes, so every wait for it can time out. */
 final class Child {
   private static final Logger LOG = LoggerFactory.getLogger(Child.class);
   private static final int LOGGED_LINES_A_MINUTE = 60;
-  private static final int LAST_WORDS_MS = 200;
+
+  /** How long the exit code and the last lines of standard error are waited for. */
+  private static final int EXIT_WAIT_MS = 200;
 
   private final Process process;
-  private final ExecutorService pipes = Executors.newSingleThreadExecutor(work -> daemon("pipes", work));
-  private final Thread relay;
-  private volatile String lastRemark = "";
+  private final ExecutorService pipes =
+      Executors.newSingleThreadExecutor(work -> daemon("pipes", work));
+  private final Thread errorLogger;
+  private volatile String lastErrorLine = "";
 
   Child(List<String> command) throws IOException {
     process = new ProcessBuilder(command).start();
-    relay = daemon("log", () -> relay(command.get(0), process.getErrorStream()));
-    relay.start();
+    errorLogger = daemon("log", () -> logErrors(command.get(0), process.getErrorStream()));
+    errorLogger.start();
   }
 
   static Thread daemon(String job, Runnable work) {
@@ -65,36 +68,37 @@ final class Child {
     return process.waitFor(deadlineMs, TimeUnit.MILLISECONDS);
   }
 
-  /** How it ended, once its output has. */
-  String ending() throws InterruptedException {
-    if (!awaitExit(LAST_WORDS_MS)) {
+  /** Says how the process ended. Call this after its output has ended. */
+  String describeExit() throws InterruptedException {
+    if (!awaitExit(EXIT_WAIT_MS)) {
       return "it closed its output";
     }
-    relay.join(LAST_WORDS_MS);
-    String words = lastRemark.isEmpty() ? "" : " after " + Lines.quote(lastRemark);
-    return "it exited with code " + process.exitValue() + words;
+    errorLogger.join(EXIT_WAIT_MS);
+    String cause = lastErrorLine.isEmpty() ? "" : " after " + Lines.quote(lastErrorLine);
+    return "it exited with code " + process.exitValue() + cause;
   }
 
-  /** On a thread, since closing a pipe can block for as long as a grandchild holds it. */
+  /** Kills the process in the background: closing a pipe blocks while a grandchild holds it. */
   void kill() {
     pipes.shutdown();
     daemon("kill", process::destroyForcibly).start();
   }
 
-  private void relay(String program, InputStream remarks) {
+  /** Copies standard error to the log, at a limited rate. */
+  private void logErrors(String program, InputStream errors) {
     try {
-      long minute = System.nanoTime();
+      long minuteStart = System.nanoTime();
       for (int logged = 1; ; logged++) {
-        String remark = Lines.read(remarks);
-        if (remark == null) {
+        String line = Lines.read(errors);
+        if (line == null) {
           return;
         }
-        lastRemark = remark;
-        LOG.warn("{} says: {}", program, remark);
+        lastErrorLine = line;
+        LOG.warn("{} says: {}", program, line);
         // A flood is left in the pipe, where it holds up only its writer.
         if (logged % LOGGED_LINES_A_MINUTE == 0) {
-          TimeUnit.NANOSECONDS.sleep(minute + TimeUnit.MINUTES.toNanos(1) - System.nanoTime());
-          minute = System.nanoTime();
+          TimeUnit.NANOSECONDS.sleep(minuteStart + TimeUnit.MINUTES.toNanos(1) - System.nanoTime());
+          minuteStart = System.nanoTime();
         }
       }
     } catch (IOException | InterruptedException problem) {

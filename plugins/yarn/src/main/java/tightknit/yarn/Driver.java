@@ -7,6 +7,7 @@ import java.nio.file.DirectoryIteratorException;
 import java.nio.file.DirectoryStream;
 import java.nio.file.Files;
 import java.nio.file.Path;
+import java.util.Collections;
 import java.util.HashMap;
 import java.util.Map;
 import java.util.Optional;
@@ -20,9 +21,10 @@ import java.util.concurrent.TimeoutException;
 import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
-/** What the kernel's driver says of each GPU, by its normal bus id. It also knows those that are lost. */
+/** What NVIDIA's kernel driver says of each GPU in /proc. The driver also lists lost GPUs. */
 final class Driver {
   private static final Logger LOG = LoggerFactory.getLogger(Driver.class);
+
   /** The number that Linux reserves for NVIDIA's GPUs. */
   private static final int USUAL_MAJOR = 195;
 
@@ -30,9 +32,13 @@ final class Driver {
   private static final int DEADLINE_SECONDS = 10;
 
   private final Path root;
+
+  /** The fields of each GPU's {@code information} file, by the normalized bus id. */
   private final Map<String, Map<String, String>> facts;
 
-  /** Guessed minor numbers would fence containers off from the wrong GPUs, so a failure is final. */
+  /**
+   * Reads the files or fails. Guessed minor numbers would shut containers out of the wrong GPUs.
+   */
   Driver(Path root) throws IOException {
     this.root = root;
     Path folder = root.resolve("proc/driver/nvidia/gpus");
@@ -45,7 +51,13 @@ final class Driver {
         Thread.currentThread().interrupt();
       }
       throw new IOException(
-          "cannot read " + folder + " within " + DEADLINE_SECONDS + " s (" + problem + "); check the NVIDIA driver",
+          "cannot read "
+              + folder
+              + " within "
+              + DEADLINE_SECONDS
+              + " s ("
+              + problem
+              + "); check the NVIDIA driver",
           problem);
     }
   }
@@ -54,22 +66,27 @@ final class Driver {
     return fact(busId, "Device Minor", "[0-9]{1,3}").map(Integer::valueOf);
   }
 
-  /** The driver writes question marks for a GPU that it has not started. */
+  /** Empty for a GPU that the driver has not started, whose UUID it writes as question marks. */
   Optional<String> uuid(String busId) {
     return fact(busId, "GPU UUID", "GPU-[-\\p{XDigit}]{36}");
   }
 
   int major(int minor) {
     try {
-      long major = (Long) Files.getAttribute(deviceFile(minor), "unix:rdev") >> 8 & 0xfff;
+      long deviceNumber = (Long) Files.getAttribute(deviceFile(minor), "unix:rdev");
+      // Bits 8 to 19 of a Linux device number are its major number.
+      long major = (deviceNumber >> 8) & 0xfff;
       return major == 0 ? USUAL_MAJOR : (int) major;
     } catch (IOException problem) {
-      LOG.warn("Taking the major number {}, for want of the device's file: {}", USUAL_MAJOR, problem.toString());
+      LOG.warn(
+          "Taking the major number {}, for want of the device's file: {}",
+          USUAL_MAJOR,
+          problem.toString());
       return USUAL_MAJOR;
     }
   }
 
-  /** All but those that are kept from the driver's users, or from this process by its cgroup. */
+  /** The bus ids of all GPUs, except those that the driver excludes or our cgroup forbids. */
   Set<String> offeredGpus() {
     Set<String> busIds = new TreeSet<>();
     for (String busId : facts.keySet()) {
@@ -85,8 +102,13 @@ final class Driver {
     return root.resolve("dev/nvidia" + minor);
   }
 
+  /** One field of a GPU, if its value matches the regular expression {@code form}. */
   private Optional<String> fact(String busId, String name, String form) {
-    return Optional.ofNullable(facts.get(busId)).map(all -> all.get(name)).filter(value -> value.matches(form));
+    String value = facts.getOrDefault(busId, Collections.emptyMap()).get(name);
+    if (value == null || !value.matches(form)) {
+      return Optional.empty();
+    }
+    return Optional.of(value);
   }
 
   private static Map<String, Map<String, String>> readAll(Path folder) throws IOException {
@@ -96,7 +118,10 @@ final class Driver {
     }
     try (DirectoryStream<Path> gpus = Files.newDirectoryStream(folder)) {
       for (Path gpu : gpus) {
-        BusId.normal(gpu.toFile().getName()).ifPresent(busId -> facts.put(busId, read(gpu.resolve("information"))));
+        Optional<String> busId = BusId.normalize(gpu.toFile().getName());
+        if (busId.isPresent()) {
+          facts.put(busId.get(), read(gpu.resolve("information")));
+        }
       }
     } catch (DirectoryIteratorException problem) {
       throw problem.getCause();
@@ -107,8 +132,11 @@ final class Driver {
   private static Map<String, String> read(Path file) {
     Map<String, String> facts = new HashMap<>();
     try (InputStream input = new BufferedInputStream(Files.newInputStream(file))) {
-      String line;
-      for (int count = 0; count < MAX_LINES && (line = Lines.read(input)) != null; count++) {
+      for (int count = 0; count < MAX_LINES; count++) {
+        String line = Lines.read(input);
+        if (line == null) {
+          break;
+        }
         String[] parts = line.split(":", 2);
         facts.put(parts[0].trim(), parts.length == 2 ? parts[1].trim() : "");
       }

@@ -1,6 +1,9 @@
 package tightknit.yarn;
 
 import java.io.IOException;
+import java.util.ArrayList;
+import java.util.Comparator;
+import java.util.List;
 import java.util.Map;
 import java.util.Set;
 import java.util.StringJoiner;
@@ -30,7 +33,8 @@ public final class GpuPlugin extends Configured implements DevicePlugin, DeviceP
 
   private Inventory inventory;
   private Helper helper;
-  /** The ids that were failed when last heard of, for the time that the helper is away. */
+
+  /** The ids of the GPUs that the helper last called failed. Used while the helper is down. */
   private final Set<Integer> failed = new TreeSet<>();
 
   /** Hadoop calls this, and then {@code setConf}. */
@@ -66,7 +70,7 @@ public final class GpuPlugin extends Configured implements DevicePlugin, DeviceP
     if (count < 1 || count > free.size()) {
       throw new IllegalArgumentException("cannot choose " + count + " of " + free.size() + " GPUs");
     }
-    // Nothing else of a container's environment is read, and this goes on only as a yes or no.
+    // Only this variable of the container is read, and the helper gets only a yes or no from it.
     boolean spread =
         environment != null && "SPREAD".equalsIgnoreCase(environment.get(POLICY_VARIABLE));
     Question question = new Question(free, count, spread);
@@ -78,35 +82,34 @@ public final class GpuPlugin extends Configured implements DevicePlugin, DeviceP
       answer = helper.ask(question);
     } catch (IOException problem) {
       Set<Device> first = firstFree(free, count);
-      LOG.warn("Taking the first free GPUs, {}, whatever their links: {}", first, problem.getMessage());
+      LOG.warn(
+          "Taking the first free GPUs, {}, whatever their links: {}", first, problem.getMessage());
       return first;
     }
     failed.removeAll(question.free.keySet());
     failed.addAll(answer.failed);
     if (answer.chosen.isEmpty()) {
-      // A short set would fail the container too, but only an exception carries the reason to its user.
+      // A short set would fail the container too, but only an exception carries the reason to its
+      // user.
       throw new YarnRuntimeException(answer.remark);
     }
-    // Not the devices themselves: their first toString costs the JVM 20 ms, under the NodeManager's lock.
+    // Logs ids, since a Device's first toString costs 20 ms, under the NodeManager's lock.
     LOG.info("Chose GPUs {} for {}: {}", answer.ids, question, answer.remark);
     return answer.chosen;
   }
 
+  /** The choice while the helper is down: the first free GPUs, with failed ones last. */
   private Set<Device> firstFree(Set<Device> free, int count) {
-    Set<Device> chosen = new TreeSet<>();
-    for (boolean evenFailed : new boolean[] {false, true}) {
-      for (Device device : new TreeSet<>(free)) {
-        if (chosen.size() < count && (evenFailed || !failed.contains(device.getId()))) {
-          chosen.add(device);
-        }
-      }
-    }
-    return chosen;
+    List<Device> devices = new ArrayList<>(new TreeSet<>(free));
+    // The sort is stable, so it only moves the failed GPUs to the end.
+    devices.sort(Comparator.comparing(device -> failed.contains(device.getId())));
+    return new TreeSet<>(devices.subList(0, Math.min(count, devices.size())));
   }
 
   /** YARN applies a spec only to Docker containers, and warns of any other. */
   @Override
-  public synchronized DeviceRuntimeSpec onDevicesAllocated(Set<Device> devices, YarnRuntimeType type) {
+  public synchronized DeviceRuntimeSpec onDevicesAllocated(
+      Set<Device> devices, YarnRuntimeType type) {
     if (type != YarnRuntimeType.RUNTIME_DOCKER || devices.isEmpty()) {
       return null;
     }
@@ -132,7 +135,9 @@ public final class GpuPlugin extends Configured implements DevicePlugin, DeviceP
   @Override
   public void onDevicesReleased(Set<Device> devices) {}
 
-  /** A NodeManager never says that it is done with a plugin: there the helper ends with its input. */
+  /**
+   * Stops the helper. A NodeManager never calls this; there the helper exits when its input ends.
+   */
   synchronized void stop() {
     if (helper != null) {
       helper.stop();

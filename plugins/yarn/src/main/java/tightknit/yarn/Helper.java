@@ -13,16 +13,18 @@ import org.slf4j.Logger;
 import org.slf4j.LoggerFactory;
 
 /**
- * Keeps {@code tightknit yarn choose} running, and asks it.
+ * Keeps the helper process, {@code tightknit yarn choose}, running, and asks it for GPUs.
  *
- * <p>A thread starts and restarts it, so a container waits only for a process that has answered
- * well so far, and for one deadline at most.
+ * <p>A thread starts and restarts the helper, so a container waits only for a process that has
+ * answered well so far, and for one deadline at most.
  */
 final class Helper {
   private static final Logger LOG = LoggerFactory.getLogger(Helper.class);
   private static final String GREETING = "tightknit-yarn 1 ";
-  /** Longer than the helper itself waits for a cold driver. */
+
+  /** The wait for the greeting. It is longer than the helper's own wait for a cold driver. */
   private static final long START_MS = 120_000;
+
   /** The NodeManager's own start waits for this many deadlines. */
   private static final int FIRST_START_DEADLINES = 10;
 
@@ -30,12 +32,16 @@ final class Helper {
   private static final long LONGEST_PAUSE_MS = 60_000;
 
   private final List<String> command;
-  private final Question trial;
+
+  /** A question that a new process must answer well before containers depend on it. */
+  private final Question probe;
+
   private final int deadlineMs;
-  private final Thread keeper = Child.daemon("helper", this::keep);
+  private final Thread supervisor = Child.daemon("helper", this::supervise);
   private final CountDownLatch firstStart = new CountDownLatch(1);
   private final AtomicLong serials = new AtomicLong();
-  /** Null while there is a problem. */
+
+  /** The process that can be asked, or null while there is a problem. */
   private volatile Child ready;
 
   private volatile String problem = "it is still starting";
@@ -48,13 +54,13 @@ final class Helper {
     }
     command = new ArrayList<>(settings.command);
     command.add(list.toString());
-    trial = new Question(devices, 1, false);
+    probe = new Question(devices, 1, false);
     deadlineMs = settings.deadlineMs;
   }
 
   static Helper start(Settings settings, Set<Device> devices) {
     Helper helper = new Helper(settings, devices);
-    helper.keeper.start();
+    helper.supervisor.start();
     try {
       helper.firstStart.await(FIRST_START_DEADLINES * settings.deadlineMs, TimeUnit.MILLISECONDS);
     } catch (InterruptedException interrupted) {
@@ -66,16 +72,16 @@ final class Helper {
   Answer ask(Question question) throws IOException {
     Child child = ready;
     if (child == null) {
-      throw new IOException(trouble());
+      throw new IOException(describeProblem());
     }
     try {
       return ask(child, question);
     } catch (IOException failure) {
-      // A late answer would be taken for the next one.
+      // The process is killed, because its late answer would be taken for the next one.
       problem = failure.getMessage();
       ready = null;
       child.kill();
-      throw new IOException(trouble(), failure);
+      throw new IOException(describeProblem(), failure);
     }
   }
 
@@ -93,23 +99,25 @@ final class Helper {
   }
 
   void stop() {
-    keeper.interrupt();
+    supervisor.interrupt();
   }
 
-  private String trouble() {
+  private String describeProblem() {
     return "`" + command.get(0) + " yarn choose` cannot be asked: " + problem;
   }
 
-  private void keep() {
+  /** Restarts the process whenever it ends, at pauses that double until it has run for a while. */
+  private void supervise() {
     try {
       long pauseMs = FIRST_PAUSE_MS;
       while (true) {
         long start = System.nanoTime();
         runOnce();
-        if (TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - start) > START_MS + LONGEST_PAUSE_MS) {
+        long ranMs = TimeUnit.NANOSECONDS.toMillis(System.nanoTime() - start);
+        if (ranMs > START_MS + LONGEST_PAUSE_MS) {
           pauseMs = FIRST_PAUSE_MS;
         }
-        LOG.warn("{}; starting it again in {} s", trouble(), pauseMs / 1000);
+        LOG.warn("{}; starting it again in {} s", describeProblem(), pauseMs / 1000);
         firstStart.countDown();
         Thread.sleep(pauseMs);
         pauseMs = Math.min(2 * pauseMs, LONGEST_PAUSE_MS);
@@ -119,6 +127,7 @@ final class Helper {
     }
   }
 
+  /** Starts one process, and returns when it has ended. */
   private void runOnce() throws InterruptedException {
     Child child;
     try {
@@ -128,12 +137,12 @@ final class Helper {
       return;
     }
     try {
-      greet(child);
+      handshake(child);
       ready = child;
       firstStart.countDown();
       while (ready == child) {
         if (child.awaitExit(FIRST_PAUSE_MS) && ready == child) {
-          throw new IOException(child.ending());
+          throw new IOException(child.describeExit());
         }
       }
     } catch (IOException failure) {
@@ -142,24 +151,30 @@ final class Helper {
       ready = null;
       child.kill();
     }
-    // One that is stuck in the driver outlives its kill, and more would only pile up behind it.
+    // A process that is stuck in the driver outlives its kill. More would only pile up behind it.
     while (!child.awaitExit(LONGEST_PAUSE_MS)) {
-      LOG.warn("{}, and it does not end; check the NVIDIA driver", trouble());
+      LOG.warn("{}, and it does not end; check the NVIDIA driver", describeProblem());
     }
   }
 
-  private void greet(Child child) throws IOException, InterruptedException {
+  private void handshake(Child child) throws IOException, InterruptedException {
     String line = child.exchange("", START_MS);
     if (line == null) {
-      throw new IOException(child.ending());
+      throw new IOException(child.describeExit());
     }
     boolean saysSimulated = line.equals(GREETING + "simulated");
     if (!saysSimulated && !line.equals(GREETING + "real")) {
       throw new IOException(
-          "it greets with " + Lines.quote(line) + "; install the binary and the jar of one release");
+          "it greets with "
+              + Lines.quote(line)
+              + "; install the binary and the jar of one release");
     }
     isSimulated = saysSimulated;
-    ask(child, trial);
-    LOG.info("{} chooses among {} {} GPUs", command.get(0), trial.free.size(), line.substring(GREETING.length()));
+    ask(child, probe);
+    LOG.info(
+        "{} chooses among {} {} GPUs",
+        command.get(0),
+        probe.free.size(),
+        line.substring(GREETING.length()));
   }
 }

@@ -27,29 +27,33 @@ final class Inventory {
     this.driver = driver;
   }
 
-  /** {@code answering} are the bus ids that {@code nvidia-smi} lists. */
+  /** Lists the devices. {@code answering} are the bus ids that {@code nvidia-smi} lists. */
   static Inventory take(List<String> answering, Driver driver) throws IOException {
     Inventory inventory = new Inventory(driver);
     Set<Integer> minors = new HashSet<>();
     for (String busId : withLostGpus(answering, driver)) {
       int id = inventory.devices.size();
-      Optional<Integer> known = driver.minor(normal(busId));
+      Optional<Integer> known = driver.minor(normalize(busId));
       int minor = known.orElse(id);
       if (!known.isPresent()) {
         LOG.warn("The driver gives no minor number for GPU {} at {}; taking its index", id, busId);
       } else if (minor != id) {
         LOG.warn(
-            "GPU {} is /dev/nvidia{}, unlike in Hadoop's plugin; YARN cannot recover a container that got it from that one",
+            "GPU {} is /dev/nvidia{}, unlike in Hadoop's plugin; YARN cannot recover a container"
+                + " that got it from that one",
             id,
             minor);
       }
       if (!minors.add(minor)) {
         throw new IOException(
-            "two GPUs would be /dev/nvidia" + minor + "; check each Device Minor in /proc/driver/nvidia/gpus");
+            "two GPUs would be /dev/nvidia"
+                + minor
+                + "; check each Device Minor in /proc/driver/nvidia/gpus");
       }
       boolean isLost = !answering.contains(busId);
       if (isLost) {
-        LOG.warn("GPU {} at {} is lost: the driver has it, and nvidia-smi does not list it", id, busId);
+        LOG.warn(
+            "GPU {} at {} is lost: the driver has it, and nvidia-smi does not list it", id, busId);
       }
       inventory.devices.add(
           Device.Builder.newInstance()
@@ -64,14 +68,16 @@ final class Inventory {
     return inventory;
   }
 
-  /** Indices follow the bus, so a lost GPU goes back before the first one with a higher address. */
+  /** Puts each lost GPU back at its index: before the first GPU with a higher bus address. */
   private static List<String> withLostGpus(List<String> answering, Driver driver) {
     Set<String> lost = driver.offeredGpus();
-    answering.forEach(busId -> lost.remove(normal(busId)));
+    for (String busId : answering) {
+      lost.remove(normalize(busId));
+    }
     List<String> all = new ArrayList<>(answering);
     for (String busId : lost) {
       int place = 0;
-      while (place < all.size() && normal(all.get(place)).compareTo(busId) < 0) {
+      while (place < all.size() && normalize(all.get(place)).compareTo(busId) < 0) {
         place++;
       }
       all.add(place, busId);
@@ -79,8 +85,8 @@ final class Inventory {
     return all;
   }
 
-  private static String normal(String busId) {
-    return BusId.normal(busId).orElse(busId);
+  private static String normalize(String busId) {
+    return BusId.normalize(busId).orElse(busId);
   }
 
   Set<Device> devices() {
@@ -88,6 +94,6 @@ final class Inventory {
   }
 
   Optional<String> uuid(Device device) {
-    return driver.uuid(normal(device.getBusID()));
+    return driver.uuid(normalize(device.getBusID()));
   }
 }

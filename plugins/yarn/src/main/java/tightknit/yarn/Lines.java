@@ -5,7 +5,7 @@ import java.io.IOException;
 import java.io.InputStream;
 import java.nio.charset.StandardCharsets;
 
-/** Another program's output, which may be anything. */
+/** Reads and quotes another program's output, which may be anything. */
 final class Lines {
   static final int MAX_LINE_BYTES = 8192;
   private static final int MAX_QUOTED_CHARS = 200;
@@ -22,7 +22,8 @@ final class Lines {
       if (line.size() == MAX_LINE_BYTES) {
         throw new IOException("it wrote a line of over " + MAX_LINE_BYTES + " bytes");
       }
-      line.write(next < ' ' || next == 0x7f ? ' ' : next);
+      boolean isControl = next < ' ' || next == 0x7f;
+      line.write(isControl ? ' ' : next);
     }
     return new String(line.toByteArray(), StandardCharsets.UTF_8);
   }

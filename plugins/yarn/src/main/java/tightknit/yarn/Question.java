@@ -8,7 +8,7 @@ import org.apache.hadoop.yarn.server.nodemanager.api.deviceplugin.Device;
 
 /** A request for GPUs. The helper's {@code choose.rs} describes the protocol. */
 final class Question {
-  /** By id. */
+  /** The free GPUs, by id. */
   final Map<Integer, Device> free = new TreeMap<>();
 
   final int count;
@@ -22,7 +22,7 @@ final class Question {
     this.spread = spread;
   }
 
-  /** As the helper reads it, after the serial number. */
+  /** The request's line as the helper reads it, without the serial number. */
   @Override
   public String toString() {
     StringJoiner ids = new StringJoiner(",");

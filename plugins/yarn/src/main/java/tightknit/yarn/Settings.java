@@ -16,10 +16,11 @@ final class Settings {
   static final String ROOT = "tightknit.yarn.root";
   private static final int MAX_DEADLINE_MS = 60_000;
 
-  /** The helper's command line, but for the devices. */
+  /** The helper's command line, without {@code --devices}. */
   final List<String> command = new ArrayList<>();
 
   final int deadlineMs;
+
   /** Where the driver's {@code proc} and {@code dev} are. */
   final Path root;
 
@@ -37,7 +38,11 @@ final class Settings {
     deadlineMs = deadline.matches("[0-9]{1,9}") ? Integer.parseInt(deadline) : 0;
     if (deadlineMs < 1 || deadlineMs > MAX_DEADLINE_MS) {
       throw new IllegalArgumentException(
-          DEADLINE + " is " + Lines.quote(deadline) + "; give milliseconds from 1 to " + MAX_DEADLINE_MS);
+          DEADLINE
+              + " is "
+              + Lines.quote(deadline)
+              + "; give milliseconds from 1 to "
+              + MAX_DEADLINE_MS);
     }
     root = Paths.get(text(site, ROOT, "/"));
   }

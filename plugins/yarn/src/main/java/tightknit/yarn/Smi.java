@@ -23,14 +23,21 @@ final class Smi {
 
   /** The bus ids in the order of the indices, spelt as {@code nvidia-smi} spells them. */
   static List<String> listGpus() throws IOException {
-    List<String> command = Arrays.asList(find(), "--query-gpu=index,pci.bus_id", "--format=csv,noheader");
+    List<String> command =
+        Arrays.asList(find(), "--query-gpu=index,pci.bus_id", "--format=csv,noheader");
     Child child = new Child(command);
     try {
       return read(child);
     } catch (IOException problem) {
       throw new IOException(
-          "`" + String.join(" ", command) + "` must list the GPUs within " + DEADLINE_SECONDS + " s, but "
-              + problem.getMessage() + "; check the NVIDIA driver and " + PATH_VARIABLE,
+          "`"
+              + String.join(" ", command)
+              + "` must list the GPUs within "
+              + DEADLINE_SECONDS
+              + " s, but "
+              + problem.getMessage()
+              + "; check the NVIDIA driver and "
+              + PATH_VARIABLE,
           problem);
     } catch (InterruptedException interrupted) {
       Thread.currentThread().interrupt();
@@ -48,30 +55,34 @@ final class Smi {
         return new File(path).getAbsolutePath();
       }
     }
-    throw new IOException("there is no nvidia-smi; set " + PATH_VARIABLE + " to its path in yarn-env.sh");
+    throw new IOException(
+        "there is no nvidia-smi; set " + PATH_VARIABLE + " to its path in yarn-env.sh");
   }
 
-  /** The exit code says little: with one GPU lost it is not 0, and the output still names the rest. */
+  /** Reads the bus ids. The exit code is ignored: one lost GPU makes it nonzero. */
   private static List<String> read(Child child) throws IOException, InterruptedException {
     long end = System.nanoTime() + TimeUnit.SECONDS.toNanos(DEADLINE_SECONDS);
     List<String> busIds = new ArrayList<>();
-    List<String> remarks = new ArrayList<>();
-    while (busIds.size() + remarks.size() <= MAX_LINES) {
+    List<String> otherLines = new ArrayList<>();
+    while (busIds.size() + otherLines.size() <= MAX_LINES) {
       String line = child.exchange("", TimeUnit.NANOSECONDS.toMillis(end - System.nanoTime()));
       if (line == null) {
-        String said = Lines.quote(String.join(" ", remarks).trim());
+        String text = String.join(" ", otherLines).trim();
         if (busIds.isEmpty()) {
-          throw new IOException("it wrote " + said + " and " + child.ending());
-        } else if (!said.equals("``")) {
-          LOG.warn("Beside its GPUs, nvidia-smi wrote {}", said);
+          throw new IOException("it wrote " + Lines.quote(text) + " and " + child.describeExit());
+        }
+        if (!text.isEmpty()) {
+          LOG.warn("Beside its GPUs, nvidia-smi wrote {}", Lines.quote(text));
         }
         return busIds;
       }
       String[] cells = line.split(",", -1);
-      if (cells.length == 2 && cells[0].trim().matches("[0-9]+") && BusId.normal(cells[1].trim()).isPresent()) {
+      if (cells.length == 2
+          && cells[0].trim().matches("[0-9]+")
+          && BusId.normalize(cells[1].trim()).isPresent()) {
         busIds.add(cells[1].trim());
       } else {
-        remarks.add(line);
+        otherLines.add(line);
       }
     }
     throw new IOException("it wrote over " + MAX_LINES + " lines");

@@ -34,7 +34,9 @@ final class AnswerTest extends Fixture {
         Answer answer = new Answer(line.toString(), 7, question);
         assertEquals(2, answer.chosen.size(), line::toString);
         assertTrue(free.containsAll(answer.chosen), line::toString);
-        assertTrue(answer.chosen.stream().noneMatch(gpu -> answer.failed.contains(gpu.getId())), line::toString);
+        assertTrue(
+            answer.chosen.stream().noneMatch(gpu -> answer.failed.contains(gpu.getId())),
+            line::toString);
         taken++;
       } catch (IOException refusal) {
         assertTrue(refusal.getMessage().endsWith("no answer to `pack 2 1,3,4,11`"));

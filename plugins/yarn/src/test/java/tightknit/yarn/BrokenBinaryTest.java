@@ -21,7 +21,8 @@ import org.junit.jupiter.params.provider.MethodSource;
 /** Whatever the binary does, a container gets free GPUs in time, and the log says why. */
 final class BrokenBinaryTest extends Fixture {
   /** Passes the plugin's trial, and so is asked for a container. */
-  private static final String STARTS_WELL = "echo tightknit-yarn 1 real; read -r _; echo 1 0 - fine; ";
+  private static final String STARTS_WELL =
+      "echo tightknit-yarn 1 real; read -r _; echo 1 0 - fine; ";
 
   private static final String THEN_ASKED = STARTS_WELL + "read -r _; ";
   private static final int DEADLINE_MS = 500;
@@ -29,7 +30,9 @@ final class BrokenBinaryTest extends Fixture {
   static Stream<Arguments> binaries() {
     return Stream.of(
         arguments(null, "install it, or set tightknit.yarn.binary"),
-        arguments("echo error: no yarn here >&2; exit 2", "exited with code 2 after `error: no yarn here`"),
+        arguments(
+            "echo error: no yarn here >&2; exit 2",
+            "exited with code 2 after `error: no yarn here`"),
         arguments("kill -SEGV $$", "exited with code 139"),
         arguments("exec sleep 600", "it is still starting"),
         arguments("exec yes", "it greets with `y`"),
@@ -41,7 +44,9 @@ final class BrokenBinaryTest extends Fixture {
         arguments(THEN_ASKED + "exec yes 3>&1 >&2", "no answer in time"),
         arguments(THEN_ASKED + "while printf 2; do sleep 0.05; done", "no answer in time"),
         arguments(THEN_ASKED + "printf '\\377\\033[2J\\n'; exec cat", " [2J`, which is no answer"),
-        arguments(THEN_ASKED + "echo 2 0,1 - taken ones; exec cat", "no answer to `pack 2 1,2,3,4,5,6,7`"),
+        arguments(
+            THEN_ASKED + "echo 2 0,1 - taken ones; exec cat",
+            "no answer to `pack 2 1,2,3,4,5,6,7`"),
         arguments(THEN_ASKED + "echo 2 - - no reason; exec cat", "no answer to"),
         arguments(STARTS_WELL + "exec yes 1 4,5 - stale", "no answer to"));
   }
@@ -50,7 +55,8 @@ final class BrokenBinaryTest extends Fixture {
   @MethodSource("binaries")
   void containersStillStart(String script, String reason) throws Exception {
     Machine machine = measured();
-    Path binary = script == null ? Machine.FOLDER.resolve("missing") : machine.script("broken", script);
+    Path binary =
+        script == null ? Machine.FOLDER.resolve("missing") : machine.script("broken", script);
     machine.site.set(Settings.BINARY, binary.toString());
     machine.site.setInt(Settings.DEADLINE, DEADLINE_MS);
     GpuPlugin plugin = start(machine);
@@ -71,7 +77,10 @@ final class BrokenBinaryTest extends Fixture {
   @Test
   void aHungBinaryIsKilledAndItsSuccessorChooses() throws Exception {
     Machine machine = measured();
-    String script = "cd \"${0%/*}\"; [ -e pid ] && exec tightknit \"$@\"; echo $$ >pid; " + STARTS_WELL + "exec sleep 600";
+    String script =
+        "cd \"${0%/*}\"; [ -e pid ] && exec tightknit \"$@\"; echo $$ >pid; "
+            + STARTS_WELL
+            + "exec sleep 600";
     machine.site.set(Settings.BINARY, machine.script("once", script).toString());
     machine.site.setInt(Settings.DEADLINE, DEADLINE_MS);
     Framework node = new Framework(machine.site, GpuPlugin.class);
@@ -83,13 +92,15 @@ final class BrokenBinaryTest extends Fixture {
           node.handler.postComplete(Framework.id(2));
           return ids(node.start(2, 4, PACK)).equals("4,5,6,7");
         });
-    assertFalse(Files.exists(Paths.get("/proc", Files.readAllLines(Machine.FOLDER.resolve("pid")).get(0))));
+    assertFalse(
+        Files.exists(Paths.get("/proc", Files.readAllLines(Machine.FOLDER.resolve("pid")).get(0))));
   }
 
   @Test
   void theFallbackTakesAGpuThatWasFailedOnlyIfItMust() throws Exception {
     Machine machine = measured();
-    machine.site.set(Settings.BINARY, machine.script("last", THEN_ASKED + "echo 2 4,5 0,2 fine").toString());
+    machine.site.set(
+        Settings.BINARY, machine.script("last", THEN_ASKED + "echo 2 4,5 0,2 fine").toString());
     GpuPlugin plugin = start(machine);
     assertEquals("4,5", ids(plugin.allocateDevices(plugin.getDevices(), 2, PACK)));
     Set<Device> free = only(plugin.getDevices(), 0b1111);

@@ -17,7 +17,9 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin
 import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin.deviceframework.DevicePluginAdapter;
 import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
 
-/** A real ResourceManager and a real NodeManager with the plugin, in this process and on loopback. */
+/**
+ * A real ResourceManager and a real NodeManager with the plugin, in this process and on loopback.
+ */
 final class Cluster {
   final Configuration conf;
   private final ResourceManager resourceManager = new ResourceManager();
@@ -25,16 +27,22 @@ final class Cluster {
 
   Cluster(Machine machine) throws IOException {
     conf = Framework.settings(machine.site, GpuPlugin.class);
-    for (String server : new String[] {"", "scheduler.", "resource-tracker.", "admin.", "webapp."}) {
+    for (String server :
+        new String[] {"", "scheduler.", "resource-tracker.", "admin.", "webapp."}) {
       conf.set("yarn.resourcemanager." + server + "address", freeAddress());
     }
     for (String server : new String[] {"", "localizer.", "webapp."}) {
       conf.set("yarn.nodemanager." + server + "address", freeAddress());
     }
     conf.set("hadoop.tmp.dir", Machine.FOLDER.resolve("tmp").toString());
-    conf.set("hadoop.http.authentication.signature.secret.file", machine.write("secret", "test").toString());
+    conf.set(
+        "hadoop.http.authentication.signature.secret.file",
+        machine.write("secret", "test").toString());
     conf.set("yarn.nodemanager.log-dirs", Machine.FOLDER.resolve("logs").toString());
-    conf.setClass("yarn.nodemanager.container-executor.class", UnprivilegedExecutor.class, ContainerExecutor.class);
+    conf.setClass(
+        "yarn.nodemanager.container-executor.class",
+        UnprivilegedExecutor.class,
+        ContainerExecutor.class);
     conf.set("yarn.nodemanager.disk-health-checker.enable", "false");
     conf.set("yarn.nodemanager.container-monitor.enabled", "false");
     conf.set("yarn.nodemanager.log.retain-seconds", "0");
@@ -50,10 +58,13 @@ final class Cluster {
     conf.set("yarn.scheduler.capacity.root.queues", "default");
     conf.set("yarn.scheduler.capacity.root.default.capacity", "100");
     conf.set(
-        "yarn.scheduler.capacity.resource-calculator", "org.apache.hadoop.yarn.util.resource.DominantResourceCalculator");
+        "yarn.scheduler.capacity.resource-calculator",
+        "org.apache.hadoop.yarn.util.resource.DominantResourceCalculator");
     // The application's master finds these settings, and Hadoop, on its class path.
     Path site = machine.write("conf/yarn-site.xml", "");
-    conf.set("yarn.application.classpath", site.getParent() + "," + System.getProperty("java.class.path"));
+    conf.set(
+        "yarn.application.classpath",
+        site.getParent() + "," + System.getProperty("java.class.path"));
     try (OutputStream file = Files.newOutputStream(site)) {
       conf.writeXml(file);
     }
@@ -75,7 +86,11 @@ final class Cluster {
 
   private DevicePluginAdapter gpus() {
     return (DevicePluginAdapter)
-        nodeManager.getNMContext().getResourcePluginManager().getNameToPlugins().get(GpuPlugin.RESOURCE);
+        nodeManager
+            .getNMContext()
+            .getResourcePluginManager()
+            .getNameToPlugins()
+            .get(GpuPlugin.RESOURCE);
   }
 
   /** Each container's GPUs, as JSON lists. */
@@ -83,7 +98,9 @@ final class Cluster {
     DeviceMappingManager manager = gpus().getDeviceMappingManager();
     Map<String, String> assignments = new TreeMap<>();
     for (ContainerId id : manager.getAllUsedDevices().get(GpuPlugin.RESOURCE).values()) {
-      assignments.put(id.toString(), "[" + Fixture.ids(manager.getAllocatedDevices(GpuPlugin.RESOURCE, id)) + "]");
+      assignments.put(
+          id.toString(),
+          "[" + Fixture.ids(manager.getAllocatedDevices(GpuPlugin.RESOURCE, id)) + "]");
     }
     return assignments;
   }
@@ -91,7 +108,11 @@ final class Cluster {
   /** What the applications' users are told. */
   String diagnostics() {
     StringBuilder all = new StringBuilder();
-    resourceManager.getRMContext().getRMApps().values().forEach(app -> all.append(app.getDiagnostics()));
+    resourceManager
+        .getRMContext()
+        .getRMApps()
+        .values()
+        .forEach(app -> all.append(app.getDiagnostics()));
     return all.toString();
   }
 

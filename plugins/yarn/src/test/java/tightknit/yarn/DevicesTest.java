@@ -87,7 +87,8 @@ final class DevicesTest extends Fixture {
     machine.site.set(Settings.OPTIONS, "--topology " + Machine.FOLDER.resolve("matrix"));
     GpuPlugin plugin = start(machine);
     Set<Device> devices = only(plugin.getDevices(), 0b1100);
-    Map<String, String> variables = plugin.onDevicesAllocated(devices, YarnRuntimeType.RUNTIME_DOCKER).getEnvs();
+    Map<String, String> variables =
+        plugin.onDevicesAllocated(devices, YarnRuntimeType.RUNTIME_DOCKER).getEnvs();
     assertEquals(uuid + ",3", variables.get("NVIDIA_VISIBLE_DEVICES"));
     assertEquals("2,3", variables.get("TIGHTKNIT_GPUS"));
     assertEquals("1", variables.get("TIGHTKNIT_SIMULATED"));
@@ -99,7 +100,8 @@ final class DevicesTest extends Fixture {
   @CsvSource(
       delimiter = '|',
       value = {
-        "echo No devices were found; exit 6 | wrote `No devices were found` and it exited with code 6",
+        "echo No devices were found; exit 6 | wrote `No devices were found` and it exited with code"
+            + " 6",
         "exec yes | over 1024 lines",
         "echo 0, 0000:11:00.0; echo 1, 0000:11:00.0 | two GPUs would be /dev/nvidia1"
       })

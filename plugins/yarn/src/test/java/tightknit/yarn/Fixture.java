@@ -27,7 +27,8 @@ import org.junit.jupiter.api.BeforeEach;
 abstract class Fixture {
   static final Path REPOSITORY = Paths.get(System.getProperty("repository")).normalize();
   static final Map<String, String> PACK = Collections.emptyMap();
-  static final Map<String, String> SPREAD = Collections.singletonMap(GpuPlugin.POLICY_VARIABLE, "SPREAD");
+  static final Map<String, String> SPREAD =
+      Collections.singletonMap(GpuPlugin.POLICY_VARIABLE, "SPREAD");
   static final String FALLBACK = "Taking the first free GPUs";
 
   final StringWriter log = new StringWriter();
@@ -49,8 +50,11 @@ abstract class Fixture {
   }
 
   static Path publicData(String name) {
-    Path folder = REPOSITORY.resolve(System.getenv().getOrDefault("TIGHTKNIT_PUBLIC_DATA", "../shared"));
-    assertTrue(Files.exists(folder.resolve(name)), folder.resolve(name) + " is missing; set TIGHTKNIT_PUBLIC_DATA");
+    Path folder =
+        REPOSITORY.resolve(System.getenv().getOrDefault("TIGHTKNIT_PUBLIC_DATA", "../shared"));
+    assertTrue(
+        Files.exists(folder.resolve(name)),
+        folder.resolve(name) + " is missing; set TIGHTKNIT_PUBLIC_DATA");
     return folder.resolve(name);
   }
 
@@ -68,12 +72,18 @@ abstract class Fixture {
   }
 
   static String ids(Set<Device> devices) {
-    return devices.stream().map(Device::getId).sorted().map(String::valueOf).collect(Collectors.joining(","));
+    return devices.stream()
+        .map(Device::getId)
+        .sorted()
+        .map(String::valueOf)
+        .collect(Collectors.joining(","));
   }
 
   /** Those whose bit is set. */
   static Set<Device> only(Set<Device> devices, int bits) {
-    return devices.stream().filter(device -> (bits >> device.getId() & 1) == 1).collect(Collectors.toSet());
+    return devices.stream()
+        .filter(device -> (bits >> device.getId() & 1) == 1)
+        .collect(Collectors.toSet());
   }
 
   void assertLogged(String text) {
@@ -81,7 +91,9 @@ abstract class Fixture {
   }
 
   void assertBinaryChoseEverySet() {
-    assertFalse(log.toString().contains(FALLBACK), () -> "is `tightknit` on PATH or in target/release?\n" + log);
+    assertFalse(
+        log.toString().contains(FALLBACK),
+        () -> "is `tightknit` on PATH or in target/release?\n" + log);
   }
 
   void eventually(Callable<Boolean> condition) throws Exception {

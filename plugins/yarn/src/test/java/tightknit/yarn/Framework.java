@@ -33,12 +33,17 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin
 import org.apache.hadoop.yarn.server.nodemanager.containermanager.resourceplugin.deviceframework.DevicePluginAdapter;
 import org.apache.hadoop.yarn.server.nodemanager.recovery.NMStateStoreService;
 
-/** Hadoop's real device framework. Mocks stand in for the containers, the store and all that needs root. */
+/**
+ * Hadoop's real device framework. Mocks stand in for the containers, the store and all that needs
+ * root.
+ */
 final class Framework {
   final DevicePluginAdapter adapter;
   final ResourceHandler handler;
+
   /** Each container's devices, as the state store would have them. */
   final Map<Integer, byte[]> stored = new HashMap<>();
+
   /** The arguments that container-executor would have got. */
   final List<String> fences = new ArrayList<>();
 
@@ -52,13 +57,18 @@ final class Framework {
               AssignedResources assigned = new AssignedResources();
               assigned.updateAssignedResources(call.getArgument(2));
               Container container = call.getArgument(0);
-              return stored.put((int) container.getContainerId().getContainerId(), assigned.toBytes());
+              return stored.put(
+                  (int) container.getContainerId().getContainerId(), assigned.toBytes());
             })
         .when(store)
         .storeAssignedResources(any(), any(), any());
     PrivilegedOperationExecutor executor = mock(PrivilegedOperationExecutor.class);
     when(executor.executePrivilegedOperation(any(), anyBoolean()))
-        .then(call -> "" + fences.add(String.join(" ", call.<PrivilegedOperation>getArgument(0).getArguments())));
+        .then(
+            call ->
+                ""
+                    + fences.add(
+                        String.join(" ", call.<PrivilegedOperation>getArgument(0).getArguments())));
     Context context = mock(Context.class);
     when(context.getConf()).thenReturn(conf);
     when(context.getNMStateStore()).thenReturn(store);
@@ -80,7 +90,8 @@ final class Framework {
   }
 
   static ContainerId id(int number) {
-    return ContainerId.newContainerId(ApplicationAttemptId.newInstance(ApplicationId.newInstance(1, 1), 1), number);
+    return ContainerId.newContainerId(
+        ApplicationAttemptId.newInstance(ApplicationId.newInstance(1, 1), 1), number);
   }
 
   Set<Device> start(int number, int gpus, Map<String, String> environment) throws Exception {

@@ -28,7 +28,8 @@ final class FrameworkTest extends Fixture {
   }
 
   private static Machine withReversedMinors() throws Exception {
-    return new Machine(Files.readAllBytes(publicData("measured/topology.txt")), 8, index -> 7 - index);
+    return new Machine(
+        Files.readAllBytes(publicData("measured/topology.txt")), 8, index -> 7 - index);
   }
 
   @Test
@@ -107,10 +108,16 @@ final class FrameworkTest extends Fixture {
       node.start(1, 1, PACK);
       node.start(2, 7, PACK);
       DockerRunCommand docker = new DockerRunCommand("name", "user", "image");
-      node.adapter.getDockerCommandPluginInstance().updateDockerRunCommand(docker, node.container(2));
-      assertEquals(Collections.singletonList("nvidia"), docker.getDockerCommandWithArguments().get("runtime"));
+      node.adapter
+          .getDockerCommandPluginInstance()
+          .updateDockerRunCommand(docker, node.container(2));
+      assertEquals(
+          Collections.singletonList("nvidia"),
+          docker.getDockerCommandWithArguments().get("runtime"));
       assertEquals("1,2,3,4,5,6,7", docker.getEnv().get("NVIDIA_VISIBLE_DEVICES"));
-      assertEquals(plugin == GpuPlugin.class ? "1,2,3,4,5,6,7" : null, docker.getEnv().get("TIGHTKNIT_GPUS"));
+      assertEquals(
+          plugin == GpuPlugin.class ? "1,2,3,4,5,6,7" : null,
+          docker.getEnv().get("TIGHTKNIT_GPUS"));
     }
   }
 
@@ -120,7 +127,8 @@ final class FrameworkTest extends Fixture {
     machine.installNvml(REPOSITORY.resolve("tests/fakes/nvml.c"));
     Framework node = boot(machine, GpuPlugin.class);
     machine.write("xid-1", "79");
-    assertShortage(node, "too few healthy GPUs: 8 wanted, 8 free, 7 of them healthy; GPU 1: ", "79");
+    assertShortage(
+        node, "too few healthy GPUs: 8 wanted, 8 free, 7 of them healthy; GPU 1: ", "79");
     assertEquals("4,5,6,7", ids(node.start(2, 4, PACK)));
     assertEquals("0,2,3", ids(node.start(3, 3, SPREAD)));
     assertFalse(log.toString().contains("nvidia-smi stands in"));
@@ -160,14 +168,19 @@ final class FrameworkTest extends Fixture {
     Framework node = boot(machine, GpuPlugin.class);
     StringBuilder heard = new StringBuilder("1 pack 1 0,1,2,3,4,5,6,7\n");
     int serial = 1;
-    for (String value : new String[] {"sPrEaD", "pack", "", "spread ", "--weights=mark", "spread 8 0\n$(mark)"}) {
+    for (String value :
+        new String[] {"sPrEaD", "pack", "", "spread ", "--weights=mark", "spread 8 0\n$(mark)"}) {
       Map<String, String> environment = new HashMap<>();
-      for (String name : new String[] {"NVIDIA_TOPO_POLICY", "NVIDIA_SMI_PATH", "PATH", Settings.BINARY}) {
+      for (String name :
+          new String[] {"NVIDIA_TOPO_POLICY", "NVIDIA_SMI_PATH", "PATH", Settings.BINARY}) {
         environment.put(name, value);
       }
       assertEquals(2, node.start(++serial, 2, environment).size());
       node.handler.postComplete(Framework.id(serial));
-      heard.append(serial).append(value.equals("sPrEaD") ? " spread" : " pack").append(" 2 0,1,2,3,4,5,6,7\n");
+      heard
+          .append(serial)
+          .append(value.equals("sPrEaD") ? " spread" : " pack")
+          .append(" 2 0,1,2,3,4,5,6,7\n");
     }
     eventually(() -> heard.toString().equals(read("heard")));
     assertFalse(read("started").contains("=mark"));

@@ -39,9 +39,20 @@ final class JobTest extends Fixture {
     cluster.start();
     String address = Cluster.freeAddress();
     service = "http://" + address;
-    tightknit("serve", "--listen", address, "--data-dir", Machine.FOLDER.resolve("data").toString());
+    tightknit(
+        "serve", "--listen", address, "--data-dir", Machine.FOLDER.resolve("data").toString());
     String nodeManager = "http://" + cluster.conf.get("yarn.nodemanager.webapp.address");
-    tightknit("yarn", "follow", "--node-manager", nodeManager, "--service", service, "--node", "n0", gpus, faults);
+    tightknit(
+        "yarn",
+        "follow",
+        "--node-manager",
+        nodeManager,
+        "--service",
+        service,
+        "--node",
+        "n0",
+        gpus,
+        faults);
 
     aUserIsToldOfTooFewHealthyGpus();
     eventually(() -> node().path("faults").size() == 1);
@@ -54,13 +65,17 @@ final class JobTest extends Fixture {
 
   private void aUserIsToldOfTooFewHealthyGpus() throws Exception {
     assertFalse(submit("-master_resources", "nvidia.com/gpu=8", "-shell_command", "true").get());
-    String reason = "too few healthy GPUs: 8 wanted, 8 free, 7 of them healthy; GPU 0: a simulated fault";
+    String reason =
+        "too few healthy GPUs: 8 wanted, 8 free, 7 of them healthy; GPU 0: a simulated fault";
     assertTrue(cluster.diagnostics().contains(reason), cluster::diagnostics);
   }
 
   private void twoContainersFormAClique() throws Exception {
     // The ranks wait for a file, so that there is time to see them.
-    Path rank = machine.script("rank", "cd \"${0%/*}\"; until [ -e go ]; do sleep 0.1; done; tightknit rank >$RANK.json");
+    Path rank =
+        machine.script(
+            "rank",
+            "cd \"${0%/*}\"; until [ -e go ]; do sleep 0.1; done; tightknit rank >$RANK.json");
     Future<Boolean> job =
         submit(
             "-num_containers", "2",
@@ -90,7 +105,8 @@ final class JobTest extends Fixture {
 
   private Future<Boolean> submit(String... arguments) throws Exception {
     File jar = new File(Client.class.getProtectionDomain().getCodeSource().getLocation().toURI());
-    List<String> all = new ArrayList<>(Arrays.asList("-jar", jar.getPath(), "-master_memory", "512"));
+    List<String> all =
+        new ArrayList<>(Arrays.asList("-jar", jar.getPath(), "-master_memory", "512"));
     all.addAll(Arrays.asList(arguments));
     Client client = new Client(cluster.conf);
     client.init(all.toArray(new String[0]));

@@ -38,15 +38,21 @@ final class Machine {
       int minor = minorOfIndex.applyAsInt(index);
       rows.add(String.format("%d, 00000000:%02X:00.0", index, bus(index)));
       write("dev/nvidia" + minor, "");
-      write(information(index), "Model: \t\t Simulated\nGPU UUID: \t GPU-????\nDevice Minor: \t " + minor + "\n");
+      write(
+          information(index),
+          "Model: \t\t Simulated\nGPU UUID: \t GPU-????\nDevice Minor: \t " + minor + "\n");
     }
     write("gpus", String.join("\n", rows) + "\n");
-    script("smi", "cd \"${0%/*}\"; if [ \"$1\" = topo ]; then cat matrix; else cat gpus; ! grep -q Unable gpus; fi");
+    script(
+        "smi",
+        "cd \"${0%/*}\"; if [ \"$1\" = topo ]; then cat matrix; else cat gpus; ! grep -q Unable"
+            + " gpus; fi");
     // Hadoop looks at /dev through this program.
     script(
         "stat",
-        "case \"$2 $3\" in '%t:%T /dev/nvidia'*) printf 'c3:%x\\n' \"${3#/dev/nvidia}\" ;;"
-            + " '%F /dev/nvidia'*) echo character special file ;; *) exec /usr/bin/stat \"$@\" ;; esac");
+        "case \"$2 $3\" in '%t:%T /dev/nvidia'*) printf 'c3:%x\\n"
+            + "' \"${3#/dev/nvidia}\" ;; '%F /dev/nvidia'*) echo character special file ;; *) exec"
+            + " /usr/bin/stat \"$@\" ;; esac");
     // It does not load, and so hides the NVML of a machine with real GPUs.
     write(NVML, "");
     site.set(Settings.ROOT, FOLDER.toString());
@@ -65,7 +71,10 @@ final class Machine {
   /** Has the binary read the fake NVML's eight GPUs. */
   void installNvml(Path source) throws IOException, InterruptedException {
     String library = FOLDER.resolve(NVML).toString();
-    Process cc = new ProcessBuilder("cc", "-shared", "-fPIC", "-o", library, source.toString()).inheritIO().start();
+    Process cc =
+        new ProcessBuilder("cc", "-shared", "-fPIC", "-o", library, source.toString())
+            .inheritIO()
+            .start();
     if (cc.waitFor() != 0) {
       throw new IOException("cannot build " + source);
     }
@@ -75,11 +84,15 @@ final class Machine {
   void lose(int index) throws IOException {
     rows.remove(index);
     StringBuilder gpus = new StringBuilder();
-    gpus.append(String.format("Unable to determine the device handle for GPU0000:%02X:00.0: Unknown Error%n", bus(index)));
+    gpus.append(
+        String.format(
+            "Unable to determine the device handle for GPU0000:%02X:00.0: Unknown Error%n",
+            bus(index)));
     for (int place = 0; place < rows.size(); place++) {
       gpus.append(rows.get(place).replaceFirst("[0-9]+", Integer.toString(place))).append('\n');
     }
-    Files.move(write("next", gpus.toString()), FOLDER.resolve("gpus"), StandardCopyOption.ATOMIC_MOVE);
+    Files.move(
+        write("next", gpus.toString()), FOLDER.resolve("gpus"), StandardCopyOption.ATOMIC_MOVE);
   }
 
   Path script(String name, String body) throws IOException {

@@ -43,20 +43,23 @@ final class PlacementTest extends Fixture {
   }
 
   @ParameterizedTest
-  @ValueSource(strings = {"measured/topology.txt", "topologies/smi/rtx2080ti-8gpu-pcie-pix-phb-sys.txt"})
+  @ValueSource(
+      strings = {"measured/topology.txt", "topologies/smi/rtx2080ti-8gpu-pcie-pix-phb-sys.txt"})
   void underHadoopsWeightsNoSetIsWorseThanHadoops(String matrix) throws Exception {
     Machine machine = new Machine(publicData(matrix), 8);
     machine.site.set(Settings.WEIGHTS, "hadoop");
     NvidiaGPUPluginForRuntimeV2 hadoop = new NvidiaGPUPluginForRuntimeV2();
     Set<Device> all = hadoop.getDevices();
     hadoop.initCostTable();
-    ToIntFunction<Set<Device>> cost = set -> hadoop.computeCostOfDevices(set.toArray(new Device[0]));
+    ToIntFunction<Set<Device>> cost =
+        set -> hadoop.computeCostOfDevices(set.toArray(new Device[0]));
     forEveryQuestion(
         start(machine),
         (free, count, policy, ours) -> {
           Set<Device> theirs = hadoop.allocateDevices(only(all, free), count, policy);
           // Both searches are exact, so neither can be better.
-          assertEquals(cost.applyAsInt(theirs), cost.applyAsInt(ours), () -> ours + " beside " + theirs);
+          assertEquals(
+              cost.applyAsInt(theirs), cost.applyAsInt(ours), () -> ours + " beside " + theirs);
         });
   }
 
@@ -70,7 +73,8 @@ final class PlacementTest extends Fixture {
     "b200-8gpu-nvswitch, NumberFormatException",
     "h100-8gpu-pairs-nv17-nv18, NullPointerException",
   })
-  void todaysMachinesGetTheOptimumWhereHadoopsPluginThrows(String name, String hadoopsFailure) throws Exception {
+  void todaysMachinesGetTheOptimumWhereHadoopsPluginThrows(String name, String hadoopsFailure)
+      throws Exception {
     Path reading = publicData("topologies/smi/" + name + ".expect.json");
     JsonNode links = new ObjectMapper().readTree(reading.toFile()).get("links");
     int[] costs = IntStream.range(0, 1 << links.size()).map(set -> cost(links, set)).toArray();
@@ -90,7 +94,8 @@ final class PlacementTest extends Fixture {
 
     NvidiaGPUPluginForRuntimeV2 hadoop = new NvidiaGPUPluginForRuntimeV2();
     Set<Device> all = hadoop.getDevices();
-    Exception thrown = assertThrows(RuntimeException.class, () -> hadoop.allocateDevices(all, 2, PACK));
+    Exception thrown =
+        assertThrows(RuntimeException.class, () -> hadoop.allocateDevices(all, 2, PACK));
     assertEquals(hadoopsFailure, thrown.getClass().getSimpleName());
   }
 
@@ -116,13 +121,15 @@ final class PlacementTest extends Fixture {
       case "SYS":
         return DeviceLinkType.P2PLinkCrossCPUSocket;
       default:
-        return DeviceLinkType.valueOf("P2PLinkNVLink" + Math.min(9, Integer.parseInt(label.substring(2))));
+        return DeviceLinkType.valueOf(
+            "P2PLinkNVLink" + Math.min(9, Integer.parseInt(label.substring(2))));
     }
   }
 
   @Test
   void theDefaultWeightsPreferOneSwitchAndOneGpuLeavesPairsWhole() throws Exception {
-    GpuPlugin plugin = start(new Machine(publicData("topologies/smi/rtx2080ti-8gpu-pcie-pix-phb-sys.txt"), 8));
+    GpuPlugin plugin =
+        start(new Machine(publicData("topologies/smi/rtx2080ti-8gpu-pcie-pix-phb-sys.txt"), 8));
     // 0 and 1 share a switch, and 4 is across the sockets.
     Set<Device> free = only(plugin.getDevices(), 0b10011);
     assertEquals("0,1", ids(plugin.allocateDevices(free, 2, PACK)));

@@ -13,7 +13,9 @@ import org.apache.hadoop.yarn.server.nodemanager.containermanager.linux.resource
 import org.apache.hadoop.yarn.server.nodemanager.containermanager.linux.resources.ResourceHandlerException;
 import org.apache.hadoop.yarn.server.nodemanager.executor.ContainerStartContext;
 
-/** Calls the GPUs' handler when LinuxContainerExecutor would, which needs root and a setuid program. */
+/**
+ * Calls the GPUs' handler when LinuxContainerExecutor would, which needs root and a setuid program.
+ */
 final class UnprivilegedExecutor extends DefaultContainerExecutor {
   private ResourceHandler gpus;
 
@@ -23,7 +25,8 @@ final class UnprivilegedExecutor extends DefaultContainerExecutor {
         node.getResourcePluginManager()
             .getNameToPlugins()
             .get(GpuPlugin.RESOURCE)
-            .createResourceHandler(node, mock(CGroupsHandler.class), mock(PrivilegedOperationExecutor.class));
+            .createResourceHandler(
+                node, mock(CGroupsHandler.class), mock(PrivilegedOperationExecutor.class));
     try {
       gpus.bootstrap(getConf());
     } catch (ResourceHandlerException failure) {
@@ -32,7 +35,8 @@ final class UnprivilegedExecutor extends DefaultContainerExecutor {
   }
 
   @Override
-  public int launchContainer(ContainerStartContext launch) throws IOException, ConfigurationException {
+  public int launchContainer(ContainerStartContext launch)
+      throws IOException, ConfigurationException {
     ContainerId id = launch.getContainer().getContainerId();
     try {
       gpus.preStart(launch.getContainer());

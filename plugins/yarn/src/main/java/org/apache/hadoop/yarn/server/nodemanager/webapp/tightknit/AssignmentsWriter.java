@@ -34,13 +34,18 @@ public final class AssignmentsWriter implements MessageBodyWriter<NMDeviceResour
   public AssignmentsWriter() {}
 
   @Override
-  public boolean isWriteable(Class<?> type, Type generic, Annotation[] annotations, MediaType media) {
+  public boolean isWriteable(
+      Class<?> type, Type generic, Annotation[] annotations, MediaType media) {
     return type == NMDeviceResourceInfo.class;
   }
 
   @Override
   public long getSize(
-      NMDeviceResourceInfo devices, Class<?> type, Type generic, Annotation[] annotations, MediaType media) {
+      NMDeviceResourceInfo devices,
+      Class<?> type,
+      Type generic,
+      Annotation[] annotations,
+      MediaType media) {
     return -1;
   }
 
