@@ -1,4 +1,4 @@
-"""Another device plugin. It has no preference, and offers only GPUs 0 and 4, which share no socket."""
+"""Another device plugin, with no preference. It offers only GPUs 0 and 4, on different sockets."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +10,7 @@ FOLDER = "unix:///var/lib/kubelet/device-plugins"
 
 
 def field(number, content):
+    """Encodes a length-delimited protobuf field of under 128 bytes."""
     return bytes([number << 3 | 2, len(content)]) + content
 
 

@@ -5,11 +5,11 @@ Sets .Values.generated once for all templates, from the cluster's Secrets where 
 {{- define "tightknit.generate" -}}
 {{- if not .Values.generated }}
 {{- $name := include "tightknit.name" . }}
-{{- $space := .Release.Namespace }}
+{{- $namespace := .Release.Namespace }}
 {{- $generated := dict "tokens" dict }}
-{{- $hosts := list "localhost" (printf "%s.%s.svc" $name $space) (printf "%s-controller.%s.svc" $name $space) (printf "*.%s-peers.%s.svc" $name $space) }}
+{{- $hosts := list "localhost" (printf "%s.%s.svc" $name $namespace) (printf "%s-controller.%s.svc" $name $namespace) (printf "*.%s-peers.%s.svc" $name $namespace) }}
 {{- range $side, $secret := dict "server" "tls" "client" "extender-client" }}
-  {{- $data := (lookup "v1" "Secret" $space (printf "%s-%s" $name $secret)).data }}
+  {{- $data := (lookup "v1" "Secret" $namespace (printf "%s-%s" $name $secret)).data }}
   {{- if not $data }}
     {{- $ca := genCA (printf "tightknit-%s-ca" $side) 3650 }}
     {{- $pair := genSignedCert (printf "tightknit-%s" $side) (list "127.0.0.1") (ternary (concat $hosts $.Values.service.extraNames) list (eq $side "server")) 3650 $ca }}
@@ -19,7 +19,7 @@ Sets .Values.generated once for all templates, from the cluster's Secrets where 
 {{- end }}
 {{- $_ := set $generated "users" (merge dict .Values.service.users (dict "monitor" (dict "role" "reader"))) }}
 {{- range $user, $_ := $generated.users }}
-  {{- $kept := (lookup "v1" "Secret" $space (printf "%s-token-%s" $name $user)).data | default dict }}
+  {{- $kept := (lookup "v1" "Secret" $namespace (printf "%s-token-%s" $name $user)).data | default dict }}
   {{- $_ := set $generated.tokens $user ($kept.token | default "" | b64dec | trim | default (randAlphaNum 43)) }}
 {{- end }}
 {{- $_ := set .Values "generated" $generated }}

@@ -6,26 +6,28 @@
 https://{{ include "tightknit.name" . }}.{{ .Release.Namespace }}.svc:7450
 {{- end }}
 
-{{/* These two take the root and a component's name. */}}
+{{/* The labels that select a component's pods. Takes (list ROOT COMPONENT). */}}
 {{- define "tightknit.selector" -}}
 app.kubernetes.io/name: tightknit
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
 
+{{/* All labels of a component's objects. Takes (list ROOT COMPONENT). */}}
 {{- define "tightknit.labels" -}}
 {{ include "tightknit.selector" . }}
 app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- end }}
 
-{{/* Takes the root and the values of the pod's part. */}}
+{{/* The fields that every pod spec has. Takes (list ROOT VALUES), such as .Values.node. */}}
 {{- define "tightknit.pod" -}}
 {{- $root := first . -}}
+{{- $values := last . -}}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson $root.Values.imagePullSecrets }}
-nodeSelector: {{ toJson (last .).nodeSelector }}
-tolerations: {{ toJson (last .).tolerations }}
+nodeSelector: {{ toJson $values.nodeSelector }}
+tolerations: {{ toJson $values.tolerations }}
 {{- if $root.Values.hostNetwork }}
 hostNetwork: true
 dnsPolicy: ClusterFirstWithHostNet
@@ -55,13 +57,14 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{ ternary .Values.weights "/settings/weights.yaml" (has .Values.weights (list "default" "hadoop")) }}
 {{- end }}
 
-{{/* The way to the service for a pod that Kubernetes vouches for: its variables, and their volume. */}}
+{{/* The variables with which a pod calls the service, using its ServiceAccount token. */}}
 {{- define "tightknit.accessVariables" -}}
 - {name: TIGHTKNIT_URL, value: {{ include "tightknit.url" . | quote }}}
 - {name: TIGHTKNIT_CA_FILE, value: /access/ca.crt}
 - {name: TIGHTKNIT_TOKEN_FILE, value: /access/token}
 {{- end }}
 
+{{/* The volume with that token and the service's authority. */}}
 {{- define "tightknit.accessVolume" -}}
 - name: access
   projected:
@@ -70,27 +73,31 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
       - secret: {name: {{ include "tightknit.name" . }}-tls, items: [{key: ca.crt, path: ca.crt}]}
 {{- end }}
 
-{{/* Takes the root, a component, its rules, and annotations. */}}
+{{/*
+A component's ServiceAccount, with a ClusterRole and its binding.
+Takes a dict of `root`, `component`, `rules` and, optionally, `annotations`.
+*/}}
 {{- define "tightknit.account" -}}
-{{- $root := first . }}
-{{- $name := printf "%s-%s" (include "tightknit.name" $root) (index . 1) }}
-{{- $wide := printf "%s:%s" $root.Release.Namespace $name }}
+{{- $root := .root }}
+{{- $annotations := .annotations | default dict | toJson }}
+{{- $name := printf "%s-%s" (include "tightknit.name" $root) .component }}
+{{- $roleName := printf "%s:%s" $root.Release.Namespace $name }}
 ---
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: {{ $name }}, namespace: {{ $root.Release.Namespace | quote }}, annotations: {{ toJson (last .) }}}
+metadata: {name: {{ $name }}, namespace: {{ $root.Release.Namespace | quote }}, annotations: {{ $annotations }}}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
-metadata: {name: {{ quote $wide }}, annotations: {{ toJson (last .) }}}
+metadata: {name: {{ quote $roleName }}, annotations: {{ $annotations }}}
 rules:
-{{- range index . 2 }}
+{{- range .rules }}
   - {{ . }}
 {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: {{ quote $wide }}, annotations: {{ toJson (last .) }}}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $wide }}}
+metadata: {name: {{ quote $roleName }}, annotations: {{ $annotations }}}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $roleName }}}
 subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ $root.Release.Namespace | quote }}}]
 {{- end }}

@@ -1,12 +1,12 @@
 {{- if eq .Values.mode "schedule" }}
 {{- include "tightknit.generate" . }}
 {{- $name := include "tightknit.name" . }}
-{{- $own := .Values.controller }}
+{{- $values := .Values.controller }}
 {{- $rules := list
   "{apiGroups: [''], resources: [pods], verbs: [list, watch, patch, delete]}"
   "{apiGroups: [''], resources: [nodes], verbs: [list, watch]}"
   "{apiGroups: [''], resources: [pods/binding, events, secrets, services], verbs: [create]}" }}
-{{- include "tightknit.account" (list . "controller" $rules dict) }}
+{{- include "tightknit.account" (dict "root" . "component" "controller" "rules" $rules) }}
 ---
 apiVersion: v1
 kind: Service
@@ -37,7 +37,7 @@ spec:
         checksum/certificates: {{ print (get .Values.generated.server "tls.crt") (get .Values.generated.client "ca.crt") | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-controller
-      {{- include "tightknit.pod" (list . $own) | nindent 6 }}
+      {{- include "tightknit.pod" (list . $values) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:
         - name: controller
@@ -51,15 +51,15 @@ spec:
             - --tls-key=/tls/tls.key
             - --client-ca=/clients/ca.crt
             - --resource={{ .Values.resource }}
-            - --bind-seconds={{ int $own.bindSeconds }}
-            {{- if $own.queueByNamespace }}
+            - --bind-seconds={{ int $values.bindSeconds }}
+            {{- if $values.queueByNamespace }}
             - --queue-by-namespace
             {{- end }}
           env: {{- include "tightknit.accessVariables" . | nindent 12 }}
           ports: [{name: extender, containerPort: 7451}, {name: webhooks, containerPort: 7452}]
           livenessProbe: {httpGet: {path: /healthz, port: webhooks, scheme: HTTPS}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: webhooks, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
-          resources: {{ toJson $own.resources }}
+          resources: {{ toJson $values.resources }}
           volumeMounts:
             - {name: access, mountPath: /access, readOnly: true}
             - {name: tls, mountPath: /tls, readOnly: true}

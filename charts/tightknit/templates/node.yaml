@@ -1,7 +1,7 @@
 {{- $name := include "tightknit.name" . }}
-{{- $own := .Values.node }}
+{{- $values := .Values.node }}
 {{- $isAudit := eq .Values.mode "audit" }}
-# Its token is for the service alone, so it has no rights in Kubernetes.
+# This account's token is for the service alone, so the account has no rights in Kubernetes.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}-node, namespace: {{ .Release.Namespace | quote }}}
@@ -31,9 +31,9 @@ spec:
         checksum/settings: {{ list $.Values.weights $.Values.simulated $authority | toJson | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-node
-      {{- include "tightknit.pod" (list $ $own) | nindent 6 }}
-      priorityClassName: {{ quote $own.priorityClassName }}
-      {{- with $own.runtimeClassName }}
+      {{- include "tightknit.pod" (list $ $values) | nindent 6 }}
+      priorityClassName: {{ quote $values.priorityClassName }}
+      {{- with $values.runtimeClassName }}
       runtimeClassName: {{ quote . }}
       {{- end }}
       {{- if eq $role "agent" }}
@@ -49,9 +49,9 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions: [{key: tightknit/role, operator: In, values: [{{ $role }}]}]
-              {{- if or $isAudit (eq $role $own.defaultRole) }}
-              {{- $signs := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
-              {{- range ternary (list "") $signs $.Values.simulated.enabled }}
+              {{- if or $isAudit (eq $role $values.defaultRole) }}
+              {{- $gpuLabels := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
+              {{- range ternary (list "") $gpuLabels $.Values.simulated.enabled }}
               - matchExpressions:
                   - {key: tightknit/role, operator: DoesNotExist}
                   {{- with . }}
@@ -80,17 +80,17 @@ spec:
             - --topology=/settings/topology.txt
             - --simulated-state=/simulated/state.yaml
             {{- end }}
-            {{- with $own.cdi }}
+            {{- with $values.cdi }}
             - --cdi={{ . }}
             {{- end }}
-            {{- if $own.deviceNodes }}
+            {{- if $values.deviceNodes }}
             - --device-nodes
             {{- end }}
-            {{- with $own.imexChannels }}
+            {{- with $values.imexChannels }}
             - --imex-channels={{ join "," . }}
             {{- end }}
             {{- end }}
-          # With these, a bare `tightknit audit` works in the pod.
+          # With these variables, a bare `tightknit audit` works in the pod.
           env:
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: TIGHTKNIT_KUBELET_DIR, value: /kubelet}
@@ -114,7 +114,7 @@ spec:
           startupProbe: {exec: {command: [test, -S, {{ $socket }}]}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 60}
           readinessProbe: {exec: {command: [test, -S, {{ $socket }}]}, timeoutSeconds: 5}
           {{- end }}
-          resources: {{ toJson $own.resources }}
+          resources: {{ toJson $values.resources }}
           volumeMounts:
             - {name: settings, mountPath: /settings, readOnly: true}
             {{- if $.Values.simulated.enabled }}
@@ -138,9 +138,9 @@ spec:
         {{- include "tightknit.accessVolume" $ | nindent 8 }}
         {{- end }}
         {{- if ne $role "agent" }}
-        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $own.kubeletDir | quote }}, type: Directory}}
+        - {name: pod-resources, hostPath: {path: {{ printf "%s/pod-resources" $values.kubeletDir | quote }}, type: Directory}}
         {{- end }}
         {{- if eq $role "device-plugin" }}
-        - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $own.kubeletDir | quote }}, type: Directory}}
+        - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $values.kubeletDir | quote }}, type: Directory}}
         {{- end }}
 {{- end }}

@@ -1,22 +1,22 @@
 {{- if and (eq .Values.mode "schedule") .Values.scheduler.enabled }}
 {{- $name := printf "%s-scheduler" (include "tightknit.name" .) }}
-{{- $space := .Release.Namespace }}
-{{- $own := .Values.scheduler }}
+{{- $namespace := .Release.Namespace }}
+{{- $values := .Values.scheduler }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {name: {{ $name }}, namespace: {{ quote $space }}}
+metadata: {name: {{ $name }}, namespace: {{ quote $namespace }}}
 {{- range list "kube-scheduler" "volume-scheduler" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
-metadata: {name: "{{ $space }}:{{ $name }}:{{ . }}"}
+metadata: {name: "{{ $namespace }}:{{ $name }}:{{ . }}"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:{{ . }}"}
-subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $space }}}]
+subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $namespace }}}]
 {{- end }}
 ---
 apiVersion: v1
 kind: Secret
-metadata: {name: {{ $name }}, namespace: {{ quote $space }}}
+metadata: {name: {{ $name }}, namespace: {{ quote $namespace }}}
 data:
   config.yaml: {{ include "tightknit.schedulerConfig" . | b64enc }}
 ---
@@ -24,7 +24,7 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: {{ $name }}
-  namespace: {{ quote $space }}
+  namespace: {{ quote $namespace }}
   labels: {{- include "tightknit.labels" (list . "scheduler") | nindent 4 }}
 spec:
   replicas: 1
@@ -43,12 +43,12 @@ spec:
       containers:
         - name: scheduler
           {{- /* A provider's suffix on the version is in no image's tag. */}}
-          image: {{ $own.image | default (printf "registry.k8s.io/kube-scheduler:%s" (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version)) | quote }}
+          image: {{ $values.image | default (printf "registry.k8s.io/kube-scheduler:%s" (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version)) | quote }}
           {{- include "tightknit.confined" . | nindent 10 }}
           command: [kube-scheduler, --config=/config/config.yaml, --secure-port=7454, --authentication-skip-lookup]
           livenessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
-          resources: {{ toJson $own.resources }}
+          resources: {{ toJson $values.resources }}
           volumeMounts: [{name: config, mountPath: /config, readOnly: true}]
       volumes: [{name: config, secret: {secretName: {{ $name }}}}]
 {{- end }}

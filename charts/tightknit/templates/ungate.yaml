@@ -1,8 +1,10 @@
 {{- if eq .Values.mode "schedule" }}
 {{- $name := printf "%s-ungate" (include "tightknit.name" .) }}
-{{- /* It runs once the webhook is gone, so that no pod is gated after it. */}}
+{{- /* The Job runs once the webhook is gone, so that no pod is gated after it. */}}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
-{{- include "tightknit.account" (list . "ungate" (list "{apiGroups: [''], resources: [pods], verbs: [list, patch]}") $hook) }}
+{{- $rules := list "{apiGroups: [''], resources: [pods], verbs: [list, patch]}" }}
+{{- $account := dict "root" . "component" "ungate" "rules" $rules "annotations" $hook }}
+{{- include "tightknit.account" $account }}
 ---
 apiVersion: batch/v1
 kind: Job
