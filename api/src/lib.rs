@@ -42,7 +42,6 @@ pub use server::{Reloader, Server};
 /// What the plugins and the demo need besides.
 pub mod shared {
     pub use crate::auth::{Authenticator, Identification};
-    pub use crate::auth::{Authenticator as Voucher, Identification as Verdict}; // TEMPORARY-ALIAS
     pub use crate::demo::Demo;
     pub use crate::http::tls::server_config as tls_server;
 }

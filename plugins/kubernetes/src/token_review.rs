@@ -10,7 +10,7 @@ use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, TokenRe
 use kube::Api;
 use kube::api::PostParams;
 use tightknit_api::Role;
-use tightknit_api::shared::{Verdict, Voucher};
+use tightknit_api::shared::{Authenticator, Identification};
 use tokio::sync::Semaphore;
 
 use crate::api_server;
@@ -76,7 +76,7 @@ impl ServiceAccounts {
     }
 
     /// `Ok(None)` if the token is not valid, and `Err` if that cannot be found out.
-    async fn authenticate(&self, token: &str) -> Verdict {
+    async fn authenticate(&self, token: &str) -> Identification {
         let is_jwt = token.len() <= MAX_TOKEN_BYTES && token.split('.').count() == 3;
         if !is_jwt {
             return Ok(None);
@@ -151,11 +151,11 @@ impl ServiceAccounts {
     }
 }
 
-impl Voucher for ServiceAccounts {
+impl Authenticator for ServiceAccounts {
     fn identify<'a>(
         &'a self,
         token: &'a str,
-    ) -> Pin<Box<dyn Future<Output = Verdict> + Send + 'a>> {
+    ) -> Pin<Box<dyn Future<Output = Identification> + Send + 'a>> {
         Box::pin(self.authenticate(token))
     }
 }
