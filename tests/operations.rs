@@ -11,23 +11,20 @@ use serde_json::{Value, json};
 use support::*;
 use tightknit_client::{AllocationRequest, AuditQuery, Error, State};
 
+/// The kinds of the events after an id.
 fn kinds(service: &Service, after: u64) -> Vec<String> {
-    service
-        .client()
-        .events(Some(after), Duration::ZERO)
-        .unwrap()
-        .items
-        .into_iter()
-        .map(|event| event.kind)
-        .collect()
+    let page = service.client().events(Some(after), Duration::ZERO).unwrap();
+    page.items.into_iter().map(|event| event.kind).collect()
 }
 
 #[test]
-fn a_flag_goes_before_a_variable_and_that_before_the_file() {
-    let (service, folder) = (Service::stopped(), tempfile::tempdir().unwrap());
+fn a_flag_overrides_a_variable_and_a_variable_overrides_the_file() {
+    let service = Service::stopped();
+    let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("serve.yaml");
     fs::write(folder.path().join("queues.yaml"), "queues: [{name: own}]").unwrap();
-    let settings = "listen: 0.0.0.0:1\r\ndata-dir: state\r\nqueues: queues.yaml\r\nweights: hadoop\r\nmax_connections: 70\r\nlog_format: text\r\n";
+    let settings = "listen: 0.0.0.0:1\r\ndata-dir: state\r\nqueues: queues.yaml\r\n\
+                    weights: hadoop\r\nmax_connections: 70\r\nlog_format: text\r\n";
     fs::write(&file, format!("\u{FEFF}{settings}allow_unauthenticated: false\r\ntokens:\r\n"))
         .unwrap();
     let mut command = tightknit(&format!("serve --listen {}", service.address));
@@ -66,15 +63,10 @@ fn a_flag_goes_before_a_variable_and_that_before_the_file() {
 #[test]
 fn the_log_is_json_and_follows_a_request_by_its_id() {
     let mut service = Service::with_node();
-    let id = service
-        .call_with(
-            &[("X-Request-Id", "trace-1")],
-            "POST",
-            "/v1/allocations",
-            r#"{"gpus": 2, "user": "a\"b"}"#,
-        )
-        .body["id"]
-        .clone();
+    let request = r#"{"gpus": 2, "user": "a\"b"}"#;
+    let headers = [("X-Request-Id", "trace-1")];
+    let reply = service.call_with(&headers, "POST", "/v1/allocations", request);
+    let id = reply.body["id"].clone();
     let log = service.stop(Signal::SIGTERM).stderr;
     let lines =
         Vec::from_iter(log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
@@ -88,25 +80,27 @@ fn the_log_is_json_and_follows_a_request_by_its_id() {
 #[test]
 fn a_long_poll_returns_with_the_grant_and_does_not_hold_up_a_stop() {
     let mut service = Service::with_node();
-    let (client, holder) = (service.client(), service.allocate(8));
+    let client = service.client();
+    let holder = service.allocate(8);
     let mut request = AllocationRequest::new(1);
     request.wait = Some(true);
     let queued = client.allocate(&request, None).unwrap();
     assert_eq!(client.await_change(&queued, Duration::from_secs(1)).unwrap(), queued);
-    let open_polls = |service: &Service| {
+    let has_open_poll = |service: &Service| {
         service.call("GET", "/metrics", "").text.contains("tightknit_connections 2")
     };
     std::thread::scope(|scope| {
-        let (client, queued) = (client.with_retry_time(Duration::ZERO), &queued);
-        let own = client.clone();
-        let poll = scope.spawn(move || own.await_change(queued, Duration::from_secs(60)));
-        eventually(|| open_polls(&service));
+        let client = client.with_retry_time(Duration::ZERO);
+        let queued = &queued;
+        let first_client = client.clone();
+        let poll = scope.spawn(move || first_client.await_change(queued, Duration::from_secs(60)));
+        eventually(|| has_open_poll(&service));
         service.client().release(&holder.id).unwrap();
         let granted = poll.join().unwrap().unwrap();
         assert_eq!(granted.state, State::Granted);
 
         scope.spawn(move || drop(client.await_change(&granted, Duration::from_secs(60))));
-        eventually(|| open_polls(&service));
+        eventually(|| has_open_poll(&service));
         assert!(!service.stop(Signal::SIGTERM).stderr.contains("requests still open"));
     });
 }
@@ -148,7 +142,7 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
     let mut service = Service::stopped();
     service.start("--journal-mib 1");
     service.call("PUT", "/v1/nodes/a", PAIRS);
-    let (client, mut query) = (service.client(), AuditQuery::default());
+    let client = service.client();
     let hold = |user: &str, gpus| {
         let mut request = AllocationRequest::new(gpus);
         request.user = Some(user.into());
@@ -158,35 +152,32 @@ fn the_audit_trail_says_who_held_a_gpu_and_stays_within_its_size() {
     hold("bio", 2);
     let holders = |arguments: &str| {
         let audit = service.cli(&format!("history {arguments} --format json"), "").json();
-        json!(Vec::from_iter(
-            audit["items"]
-                .as_array()
-                .unwrap()
-                .iter()
-                .map(|item| json!([item["user"], item["until_ms"].is_null()]))
-        ))
+        let items = audit["items"].as_array().unwrap();
+        Value::from_iter(items.iter().map(|item| json!([item["user"], item["until_ms"].is_null()])))
     };
     assert_eq!(holders("--node a --gpu 3"), json!([["audio", false]]));
     assert_eq!(holders("--gpu 1 --user bio --since 1h"), json!([["bio", true]]));
     assert_eq!([holders("--until 2020-01-31T09:00"), holders("--node b")], [json!([]), json!([])]);
 
+    // Enough large events to push the first ones out of the journal.
+    let mut request = AllocationRequest::new(1);
+    request.user = Some("x".repeat(253));
+    request.wait = Some(true);
     std::thread::scope(|scope| {
-        drop([(); 8].map(|()| {
+        for _ in 0..8 {
             scope.spawn(|| {
-                (0..250).for_each(|_| {
-                    let mut request = AllocationRequest::new(1);
-                    (request.user, request.wait) = (Some("x".repeat(253)), Some(true));
+                for _ in 0..250 {
                     client.release(&client.allocate(&request, None).unwrap().id).unwrap();
-                })
-            })
-        }))
+                }
+            });
+        }
     });
+    let mut query = AuditQuery::default();
     query.user = Some("audio".into());
     let audit = client.audit(&query).unwrap();
     assert!(audit.items.is_empty() && audit.kept_since_ms.is_some());
-    assert!(
-        matches!(client.events(Some(1), Duration::ZERO), Err(Error::Refused(problem)) if problem.status == 410)
-    );
+    let early_events = client.events(Some(1), Duration::ZERO);
+    assert!(matches!(early_events, Err(Error::Refused(problem)) if problem.status == 410));
 }
 
 #[test]
@@ -224,15 +215,15 @@ fn the_alerts_and_the_dashboard_use_only_metrics_that_are_served() {
 
 #[test]
 fn a_restored_node_takes_no_job_until_it_is_confirmed() {
-    let (mut service, folder) = (Service::with_node(), tempfile::tempdir().unwrap());
-    let (file, data) = (
-        folder.path().join("backup").display().to_string(),
-        service.data.path().display().to_string(),
-    );
+    let mut service = Service::with_node();
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("backup").display().to_string();
+    let data = service.data.path().display().to_string();
     let agent = service.agent("b", "");
     let kept = service.client().allocate(&AllocationRequest::new(2), Some("kept")).unwrap();
     service.cli(&format!("backup {file}"), "").succeeded();
-    let (later, restore) = (service.allocate(4), format!("restore {file} --data-dir {data}"));
+    let later = service.allocate(4);
+    let restore = format!("restore {file} --data-dir {data}");
     let last_event = service.client().events(None, Duration::ZERO).unwrap().next;
     service.cli(&restore, "").failed(2, "another service is using");
     drop(agent);
@@ -266,22 +257,26 @@ fn a_restored_node_takes_no_job_until_it_is_confirmed() {
     service.cli("allocate --gpus 1 --node a", "").succeeded();
 }
 
+#[test]
+fn a_backup_from_a_newer_version_is_refused_and_the_store_is_kept() {
+    let mut service = Service::with_node();
+    let kept = service.allocate(2);
+    service.stop(Signal::SIGTERM);
+
+    let restore = format!("restore - --replace --data-dir {}", service.data.path().display());
+    let backup = include_str!("stores/newer.backup");
+    service.cli(&restore, backup).failed(2, "restore it with a newer Tightknit");
+    service.start("");
+    assert_eq!(service.client().allocation(&kept.id).unwrap().state, State::Granted);
+}
+
 /// `tests/stores/README.md` says what the store holds.
 #[test]
 fn a_store_of_format_1_opens_whole() {
     let mut service = Service::stopped();
+    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/format-1.tar.gz");
     let mut unpack = std::process::Command::new("tar");
-    run(
-        unpack
-            .args([
-                "-xzf",
-                concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/format-1.tar.gz"),
-                "-C",
-            ])
-            .arg(service.data.path()),
-        "",
-    )
-    .succeeded();
+    run(unpack.args(["-xzf", archive, "-C"]).arg(service.data.path()), "").succeeded();
     service.start("--advertise-url http://scheduler.example");
     let expected: serde_json::Map<_, _> =
         serde_json::from_str(include_str!("stores/format-1.json")).unwrap();
@@ -297,14 +292,18 @@ fn a_store_of_format_1_opens_whole() {
     assert_eq!(repeated.body["id"], expected["/v1/allocations"]["items"][0]["id"]);
 }
 
-/// Later versions may add fields.
+/// Checks that `actual` has all that `expected` has. Later versions may add fields.
 fn assert_holds(actual: &Value, expected: &Value, place: &str) {
     match (expected, actual) {
-        (Value::Object(fields), _) => fields.iter().for_each(|(name, value)| {
-            assert_holds(&actual[name], value, &format!("{place} {name}"))
-        }),
+        (Value::Object(fields), _) => {
+            for (name, value) in fields {
+                assert_holds(&actual[name], value, &format!("{place} {name}"));
+            }
+        }
         (Value::Array(items), Value::Array(found)) if items.len() == found.len() => {
-            items.iter().zip(found).for_each(|(item, found)| assert_holds(found, item, place));
+            for (item, found) in items.iter().zip(found) {
+                assert_holds(found, item, place);
+            }
         }
         _ => assert_eq!(actual, expected, "{place}"),
     }
