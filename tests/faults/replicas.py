@@ -6,19 +6,20 @@ partition cuts. Both etcd and the replicas use TLS and credentials.
 
 import base64
 import ssl
+from pathlib import Path
 
-from conftest import BINARY, eventually, shell
-from history import Api
+from conftest import BINARY, Daemon, MakeDaemon, eventually, shell
+from history import Api, Json
 
 HOSTS = [1, 2, 3]
 NETWORKS = {"front": "10.1.0", "back": "10.2.0"}
 
 
-def encoded(text):
+def encoded(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
-def lay_out_network():
+def lay_out_network() -> None:
     for network, prefix in NETWORKS.items():
         shell(f"""
             ip link add {network} type bridge
@@ -34,7 +35,7 @@ def lay_out_network():
                 ip -n host{host} link set {network} up""")
 
 
-def make_certificates(folder):
+def make_certificates(folder: Path) -> None:
     """etcd's gateway refuses a client's certificate that has a common name, so none has one."""
     addresses = ",".join(f"IP:{prefix}.{host}" for prefix in NETWORKS.values() for host in HOSTS)
     new = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
@@ -49,9 +50,11 @@ def make_certificates(folder):
 
 
 class Cluster:
-    def __init__(self, daemon, folder):
+    def __init__(self, daemon: MakeDaemon, folder: Path) -> None:
         make_certificates(folder)
-        ca, cert, key = (folder / name for name in ["ca.pem", "host.pem", "host.key"])
+        ca = folder / "ca.pem"
+        cert = folder / "host.pem"
+        key = folder / "host.key"
         self.tls = ssl.create_default_context(cafile=ca)
         self.tls.load_cert_chain(cert, key)
         self.token = shell(f"{BINARY} token root --role admin --file {folder}/tokens").strip()
@@ -59,9 +62,11 @@ class Cluster:
         members = ",".join(f"10.2.0.{host}:2379" for host in HOSTS)
         self.store = f"""--store etcd://{members}/gpus --etcd-ca {ca} --etcd-cert {cert}
             --etcd-key {key} --etcd-user tightknit --etcd-password-file {folder}/password""".split()
-        self.members, self.replicas = {}, {}
+        self.members: dict[int, Daemon] = {}
+        self.replicas: dict[int, Daemon] = {}
         for host in HOSTS:
-            inside, back = f"ip netns exec host{host}", f"10.2.0.{host}"
+            inside = f"ip netns exec host{host}"
+            back = f"10.2.0.{host}"
             member = f"""{inside} etcd --name {host} --data-dir {folder}/etcd{host}
                 --initial-cluster {peers} --listen-peer-urls http://{back}:2380
                 --initial-advertise-peer-urls http://{back}:2380
@@ -81,12 +86,14 @@ class Cluster:
             "TIGHTKNIT_CERT_FILE": str(cert),
             "TIGHTKNIT_KEY_FILE": str(key),
         }
-        self.admit_our_user_alone()
-        for replica in self.replicas.values():
-            replica.start()
+        self.turn_on_authentication()
+        for each in self.replicas.values():
+            each.start()
 
-    def admit_our_user_alone(self):
+    def turn_on_authentication(self) -> None:
+        """Gives the replicas' user the store's prefix, and no other keys."""
         keys = {"permType": "READWRITE", "key": encoded("/gpus/"), "range_end": encoded("/gpus0")}
+        calls: list[tuple[str, Json]]
         calls = [("role/add", {"name": name}) for name in ["root", "tightknit"]]
         calls += [("role/grant", {"name": "tightknit", "perm": keys})]
         for name in ["root", "tightknit"]:
@@ -96,34 +103,34 @@ class Cluster:
             status, reply = self.etcd().call("POST", f"/v3/auth/{path}", body)
             assert status == 200, reply
 
-    def etcd(self, hosts=HOSTS, as_root=False):
+    def etcd(self, hosts: list[int] = HOSTS, as_root: bool = False) -> Api:
         api = Api([f"https://10.2.0.{host}:2379" for host in hosts], tls=self.tls)
         if as_root:
             login = {"name": "root", "password": "secret"}
-            api.headers["Authorization"] = api.call("POST", "/v3/auth/authenticate", login)[1][
-                "token"
-            ]
+            _, reply = api.call("POST", "/v3/auth/authenticate", login)
+            api.headers["Authorization"] = reply["token"]
         return api
 
-    def urls(self, first=1):
+    def urls(self, first: int = 1) -> list[str]:
         return [f"https://10.1.0.{host}:7450" for host in HOSTS[first - 1 :] + HOSTS[: first - 1]]
 
-    def api(self, first=1, patience=60.0):
-        return Api(self.urls(first), patience, self.token, self.tls)
+    def api(self, first: int = 1, timeout: float = 60.0) -> Api:
+        return Api(self.urls(first), timeout, self.token, self.tls)
 
-    def leader(self):
-        """Once all replicas are ready, and one leads."""
+    def leader(self) -> int:
+        """The host of the leading replica, once all replicas are ready."""
 
-        def find():
+        def find() -> int | None:
             roles = [self.api(host, 1).attempt("GET", "/readyz")[1] for host in HOSTS]
-            counts = roles.count("leader\n"), roles.count("follower\n")
-            return counts == (1, 2) and HOSTS[roles.index("leader\n")]
+            if roles.count("leader\n") == 1 and roles.count("follower\n") == 2:
+                return HOSTS[roles.index("leader\n")]
+            return None
 
         return eventually(find)
 
-    def etcd_leader(self):
-        def leads(host):
+    def etcd_leader(self) -> int:
+        def leads(host: int) -> bool:
             status = self.etcd([host], as_root=True).call("POST", "/v3/maintenance/status", {})[1]
-            return status.get("leader") == status["header"]["member_id"]
+            return bool(status.get("leader") == status["header"]["member_id"])
 
         return eventually(lambda: next(filter(leads, HOSTS), None))

@@ -3,70 +3,74 @@
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
-from conftest import BINARY, IS_LONG, eventually, shell
+from conftest import BINARY, IS_LONG, Daemon, MakeDaemon, eventually, shell
 from history import History, gpus_of, node
 from replicas import HOSTS, Cluster, encoded, lay_out_network
 
 MAX_FAILOVER_SECONDS = 10
 
+# Undoes a fault.
+Heal = Callable[[], object]
+
 
 @pytest.fixture(scope="module")
-def network():
+def network() -> None:
     lay_out_network()
 
 
 @pytest.fixture
-def cluster(network, daemon, tmp_path):
+def cluster(network: None, daemon: MakeDaemon, tmp_path: Path) -> Cluster:
     return Cluster(daemon, tmp_path)
 
 
-def killed(daemon, number=signal.SIGKILL):
+def kill(daemon: Daemon, number: int = signal.SIGKILL) -> Heal:
     daemon.stop(number)
     return daemon.start
 
 
-def paused(daemon):
+def pause(daemon: Daemon) -> Heal:
     daemon.signal(signal.SIGSTOP)
     return lambda: daemon.signal(signal.SIGCONT)
 
 
-def cut_off(host):
+def cut_off(host: int) -> Heal:
     shell(f"ip link set back{host} nomaster")
     return lambda: shell(f"ip link set back{host} master back")
 
 
-def faults(cluster, leader, etcd_leader):
-    """Each strikes, and gives what heals it."""
-    replica, member = cluster.replicas[leader], cluster.members[etcd_leader]
+def faults(cluster: Cluster, leader: int, etcd_leader: int) -> dict[str, Callable[[], Heal]]:
+    """By name, functions that each cause a fault and return what heals it."""
+    replica = cluster.replicas[leader]
+    member = cluster.members[etcd_leader]
 
-    def both_killed():
-        heals = [killed(member), killed(replica)]
+    def kill_both() -> Heal:
+        heals = [kill(member), kill(replica)]
         return lambda: [heal() for heal in heals]
 
     return {
-        "leader paused": lambda: paused(replica),
-        "leader killed": lambda: killed(replica),
-        "leader stopped": lambda: killed(replica, signal.SIGTERM),
+        "leader paused": lambda: pause(replica),
+        "leader killed": lambda: kill(replica),
+        "leader stopped": lambda: kill(replica, signal.SIGTERM),
         "leader's host cut off": lambda: cut_off(leader),
-        "etcd's leader killed": lambda: killed(member),
-        "etcd's leader paused": lambda: paused(member),
+        "etcd's leader killed": lambda: kill(member),
+        "etcd's leader paused": lambda: pause(member),
         "etcd's leader's host cut off": lambda: cut_off(etcd_leader),
-        "both leaders killed": both_killed,
+        "both leaders killed": kill_both,
     }
 
 
-def test_failovers(cluster):
+def test_failovers(cluster: Cluster) -> None:
     api = cluster.api()
     for name in "abcdef":
         assert api.call("PUT", f"/v1/nodes/{name}", node())[0] in (200, 201)
-    # The patient clients are still there when a paused leader wakes.
-    history = History(
-        [cluster.api(host, patience) for host in HOSTS for patience in [1, 1, 20, 20]]
-    )
-    longest = {}
+    # Clients with a long timeout are still waiting when a paused leader wakes.
+    history = History([cluster.api(host, timeout) for host in HOSTS for timeout in [1, 1, 20, 20]])
+    longest: dict[str, float] = {}
     for name in list(faults(cluster, 1, 1)) * (5 if IS_LONG else 1):
         strike = faults(cluster, cluster.leader(), cluster.etcd_leader())[name]
         history.seconds_without_service(time.monotonic())
@@ -83,18 +87,19 @@ def test_failovers(cluster):
     assert not IS_LONG or max(longest.values()) < MAX_FAILOVER_SECONDS
 
 
-def test_a_paused_leader_commits_nothing(cluster):
+def test_a_paused_leader_commits_nothing(cluster: Cluster) -> None:
     cluster.api().call("PUT", "/v1/nodes/a", node())
-    old, history = cluster.leader(), History([])
+    old = cluster.leader()
+    history = History([])
     stragglers = [cluster.api(old) for _ in range(4)]
     assert all(each.call("GET", "/healthz")[0] == 200 for each in stragglers)
-    wake = paused(cluster.replicas[old])
+    wake = pause(cluster.replicas[old])
     others = [cluster.api(host, 1) for host in HOSTS if host != old]
     eventually(lambda: any(each.attempt("GET", "/readyz")[1] == "leader\n" for each in others))
     for each in stragglers:
         history.start(history.run_straggler, each)
-    # With etcd paused too, it decides their requests before it can hear that it has been replaced.
-    heals = [paused(member) for member in cluster.members.values()]
+    # With etcd paused too, the old leader decides their requests before it hears of its successor.
+    heals = [pause(member) for member in cluster.members.values()]
     time.sleep(0.1)
     wake()
     time.sleep(0.4)
@@ -104,28 +109,32 @@ def test_a_paused_leader_commits_nothing(cluster):
     assert history.tenures
 
 
-def tightknit(cluster, *arguments):
-    options = {"env": cluster.environment, "capture_output": True, "text": True, "timeout": 120}
-    return subprocess.run([BINARY, *map(str, arguments)], check=False, **options)
+def tightknit(cluster: Cluster, *arguments: object) -> subprocess.CompletedProcess[str]:
+    command = [BINARY, *map(str, arguments)]
+    return subprocess.run(
+        command, env=cluster.environment, capture_output=True, text=True, timeout=120, check=False
+    )
 
 
 def test_the_client_outlasts_its_leader_and_a_backup_moves_between_stores(
-    cluster, daemon, tmp_path
-):
+    cluster: Cluster, tmp_path: Path
+) -> None:
     cluster.api().call("PUT", "/v1/nodes/a", node())
-    for fault in [paused, killed]:
+    leader_faults: list[Callable[[Daemon], Heal]] = [pause, kill]
+    for fault in leader_faults:
         heal = fault(cluster.replicas[cluster.leader()])
         done = tightknit(cluster, "allocate", "--gpus", 2)
         assert done.returncode == 0, done.stderr
         heal()
-    before, backup = [gpus_of(each) for each in cluster.api().allocations()], tmp_path / "backup"
+    before = [gpus_of(each) for each in cluster.api().allocations()]
+    backup = tmp_path / "backup"
     assert len(before) == 2 and tightknit(cluster, "backup", backup).returncode == 0
     assert tightknit(cluster, "allocate", "--gpus", 1).returncode == 0
 
     restore = ["restore", backup, "--replace"]
     assert "stop all of them first" in tightknit(cluster, *restore, *cluster.store).stderr
     assert [replica.stop(signal.SIGTERM) for replica in cluster.replicas.values()] == [0, 0, 0]
-    for store in [cluster.store, ["--data-dir", tmp_path / "redb"]]:
+    for store in [cluster.store, ["--data-dir", str(tmp_path / "redb")]]:
         assert tightknit(cluster, *restore, *store).stdout.startswith("Restored 1 node")
     cluster.replicas[1].start()
     assert [gpus_of(each) for each in cluster.api().allocations()] == before
@@ -136,16 +145,18 @@ def test_the_client_outlasts_its_leader_and_a_backup_moves_between_stores(
     assert refused.returncode == 2 and "authentication failed" in refused.stderr
 
 
-def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster):
-    def register(part):
+def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster: Cluster) -> None:
+    def register(part: int) -> None:
         api = cluster.api(leader)
         for number in range(part, 8192, 32):
             api.call("PUT", f"/v1/nodes/n{number}", node(uuids=f"{number:08}-0000-0000-0000"))
 
-    leader, etcd = cluster.leader(), cluster.etcd(as_root=True)
+    leader = cluster.leader()
+    etcd = cluster.etcd(as_root=True)
     with ThreadPoolExecutor(32) as pool:
         list(pool.map(register, range(32)))
     request = {"gpus": 4, "containers": 16384}
+    # The leader is killed before the redo log is whole, once it is whole, and after the reply.
     for key in ["redo/000001", "redo/ready", None]:
         probe = {"key": encoded(f"/gpus/{key}"), "count_only": True}
         leader = cluster.leader()
@@ -156,7 +167,7 @@ def test_the_largest_gang_is_stored_whole_or_not_at_all(cluster):
             while not reply.done() and "count" not in etcd.call("POST", "/v3/kv/range", probe)[1]:
                 time.sleep(0.005)
             assert reply.done() == (key is None)
-            heal = killed(cluster.replicas[leader])
+            heal = kill(cluster.replicas[leader])
             status, gang = reply.result()
         heal()
         assert status == 201 and len(gpus_of(gang)) == 65536

@@ -3,21 +3,23 @@
 import random
 import signal
 import time
+from pathlib import Path
 
-from conftest import BINARY, IS_LONG, eventually, shell
+from conftest import BINARY, IS_LONG, Daemon, MakeDaemon, eventually, shell
 from history import Api, History, Tenure, node, violations_in
 
 URLS = ["http://127.0.0.1:7450"]
 
 
-def start(daemon, folder):
-    service, api = daemon("service", BINARY, "serve", "--data-dir", folder).start(), Api(URLS)
+def start(daemon: MakeDaemon, folder: Path) -> tuple[Daemon, Api, History]:
+    service = daemon("service", BINARY, "serve", "--data-dir", folder).start()
+    api = Api(URLS)
     for name in "abcd":
         assert api.call("PUT", f"/v1/nodes/{name}", node())[0] == 201
     return service, api, History([Api(URLS) for _ in range(8)])
 
 
-def test_the_checker_finds_each_kind_of_violation():
+def test_the_checker_finds_each_kind_of_violation() -> None:
     gpu = {("a", 0)}
     tenures = [Tenure("x", gpu, 0, 2), Tenure("y", gpu, 1), Tenure("z", {("a", 1)}, 0, 1)]
     live = [{"id": "z", "containers": []}]
@@ -28,11 +30,12 @@ def test_the_checker_finds_each_kind_of_violation():
     ]
 
 
-def test_kills(daemon, tmp_path):
+def test_kills(daemon: MakeDaemon, tmp_path: Path) -> None:
     service, api, history = start(daemon, tmp_path / "data")
-    rng, kills = random.Random(1), 1000 if IS_LONG else 100
+    rng = random.Random(1)
+    kills = 1000 if IS_LONG else 100
     for _ in range(kills):
-        # Every fifth kill strikes while it starts.
+        # Every fifth kill strikes while the service starts.
         if rng.randrange(5):
             history.seconds_without_service(time.monotonic())
         time.sleep(rng.uniform(0, 0.02))
@@ -42,7 +45,7 @@ def test_kills(daemon, tmp_path):
     print(f"{kills} kills")
 
 
-def test_a_full_disk(daemon, tmp_path):
+def test_a_full_disk(daemon: MakeDaemon, tmp_path: Path) -> None:
     disk = tmp_path / "disk"
     shell(f"mkdir {disk} && mount -t tmpfs -o size=64m tmpfs {disk}")
     service, api, history = start(daemon, disk / "data")

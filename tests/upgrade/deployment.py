@@ -1,4 +1,4 @@
-"""A service of either version on one data folder, with the released version's agents and command."""
+"""A service of either version on one data folder, with the released agents and command."""
 
 import json
 import os
