@@ -13,7 +13,7 @@ from typing import Any
 OLD = os.environ["TIGHTKNIT_RELEASED_BINARY"]
 NEW = os.environ["TIGHTKNIT_BINARY"]
 # Eight GPUs in NVLink pairs.
-TOPOLOGY = Path("examples/pairs.txt").resolve()
+TOPOLOGY = Path("charts/tightknit/files/pairs.txt").resolve()
 ADDRESS = "127.0.0.1:7450"
 ENVIRONMENT = {"PATH": os.environ["PATH"], "USER": "ann", "TIGHTKNIT_URL": f"http://{ADDRESS}"}
 DEADLINE_SECONDS = 60
