@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use tightknit_topology::{Domains, Topology, Weights, parse};
+use tightknit_topology::{Domains, Severity, Topology, Weights, parse};
 
 static READER: LazyLock<String> =
     LazyLock::new(|| std::env::var("FUZZ_READER").expect("fuzz/run sets it"));
@@ -21,12 +21,9 @@ fn node(input: &[u8]) {
     for dump in [node.to_json(), node.to_yaml()] {
         assert_eq!(&parse(dump.as_bytes()).unwrap().topology, node);
     }
-    assert!(
-        reading
-            .diagnose(Some(&reading))
-            .iter()
-            .all(|finding| finding.severity.to_string() == "advice")
-    );
+    // Compared with itself, a node has no fault.
+    let findings = reading.diagnose(Some(&reading));
+    assert!(findings.iter().all(|finding| finding.severity == Severity::Advice));
     std::hint::black_box([
         node.to_coloured_table(),
         node.to_svg(&[0]),

@@ -12,7 +12,8 @@ use crate::link::LinkType;
 pub(crate) const MAX_NICS: usize = 256;
 const MAX_NAME_BYTES: usize = 128;
 
-/// What is known about one GPU. Its index is its place in [`Topology::gpus`](crate::Topology::gpus).
+/// What is known about one GPU. Its index is its position in
+/// [`Topology::gpus`](crate::Topology::gpus).
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gpu {
@@ -94,41 +95,32 @@ pub struct Nic {
     pub links: Vec<LinkType>,
 }
 
-pub(crate) fn check_gpus(gpus: &[Gpu]) -> Result<(), Error> {
+pub(crate) fn check_gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Result<(), Error> {
     let mut uuids = HashSet::new();
-    for (index, gpu) in gpus.iter().enumerate() {
-        let field = |name| format!("gpus[{index}].{name}");
+    for (index, gpu) in gpus.into_iter().enumerate() {
+        let refuse = |field, problem| Error::invalid(format!("gpus[{index}].{field}"), problem);
         if let Some(uuid) = &gpu.uuid {
-            check_identifier(field("uuid"), uuid)?;
+            check_identifier(uuid).map_err(|problem| refuse("uuid", problem))?;
             if !uuids.insert(uuid.to_ascii_lowercase()) {
                 let problem = format!("two GPUs have the UUID {uuid}; give each its own");
-                return Err(Error::invalid(field("uuid"), problem));
+                return Err(refuse("uuid", problem));
             }
         }
-        if let Some(address) = &gpu.pci_address
-            && (address.len() > MAX_NAME_BYTES
-                || !address.bytes().all(|byte| byte.is_ascii_hexdigit() || b":.".contains(&byte)))
-        {
-            return Err(Error::invalid(
-                field("pci_address"),
-                "use an address such as `0000:3b:00.0`",
-            ));
+        if let Some(address) = &gpu.pci_address {
+            check_pci_address(address).map_err(|problem| refuse("pci_address", problem))?;
         }
         if let Some(fabric) = &gpu.fabric {
-            check_identifier(field("fabric.cluster_uuid"), &fabric.cluster_uuid)?;
+            check_identifier(&fabric.cluster_uuid)
+                .map_err(|problem| refuse("fabric.cluster_uuid", problem))?;
         }
-        if let Some(model) = &gpu.model
-            && (model.len() > MAX_NAME_BYTES
-                || model.contains(|c: char| c.is_control() || matches!(c, '\u{FFFE}' | '\u{FFFF}')))
-        {
-            let problem = format!("use one line of at most {MAX_NAME_BYTES} bytes");
-            return Err(Error::invalid(field("model"), problem));
+        if let Some(model) = &gpu.model {
+            check_model(model).map_err(|problem| refuse("model", problem))?;
         }
-        for (name, list) in [("cpu_affinity", &gpu.cpu_affinity), ("numa", &gpu.numa)] {
-            if let Some(list) = list.as_ref().filter(|list| id_list::count(list).is_none()) {
-                let problem = format!("`{}` is not a list such as `0-15,32`", excerpt(list));
-                return Err(Error::invalid(field(name), problem));
-            }
+        if let Some(cpus) = &gpu.cpu_affinity {
+            check_id_list(cpus).map_err(|problem| refuse("cpu_affinity", problem))?;
+        }
+        if let Some(numa) = &gpu.numa {
+            check_id_list(numa).map_err(|problem| refuse("numa", problem))?;
         }
     }
     Ok(())
@@ -140,27 +132,51 @@ pub(crate) fn check_nics(nics: &[Nic]) -> Result<(), Error> {
         return Err(Error::invalid("nics", problem));
     }
     for (index, nic) in nics.iter().enumerate() {
-        check_identifier(format!("nics[{index}].name"), &nic.name)?;
+        let refuse = |field, problem| Error::invalid(format!("nics[{index}].{field}"), problem);
+        check_identifier(&nic.name).map_err(|problem| refuse("name", problem))?;
         if let Some(device) = &nic.device {
-            check_identifier(format!("nics[{index}].device"), device)?;
+            check_identifier(device).map_err(|problem| refuse("device", problem))?;
         }
     }
     Ok(())
 }
 
-/// Identifiers end up in tables and in comma-separated environment variables.
+/// Whether a name is safe in tables and in comma-separated environment variables.
 pub(crate) fn is_identifier(name: &str) -> bool {
     (1..=MAX_NAME_BYTES).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte))
 }
 
-fn check_identifier(field: String, name: &str) -> Result<(), Error> {
+fn check_identifier(name: &str) -> Result<(), String> {
     if is_identifier(name) {
         return Ok(());
     }
-    let problem = format!(
+    Err(format!(
         "`{}` is not a name; use 1 to {MAX_NAME_BYTES} letters, digits, `-`, `_`, `.` or `/`",
         excerpt(name)
-    );
-    Err(Error::invalid(field, problem))
+    ))
+}
+
+fn check_pci_address(address: &str) -> Result<(), String> {
+    let is_allowed = |c: char| c.is_ascii_hexdigit() || c == ':' || c == '.';
+    if address.len() > MAX_NAME_BYTES || !address.chars().all(is_allowed) {
+        return Err("use an address such as `0000:3b:00.0`".into());
+    }
+    Ok(())
+}
+
+/// A model is shown in tables, and in SVG, which forbids the characters U+FFFE and U+FFFF.
+fn check_model(model: &str) -> Result<(), String> {
+    let is_forbidden = |c: char| c.is_control() || matches!(c, '\u{FFFE}' | '\u{FFFF}');
+    if model.len() > MAX_NAME_BYTES || model.contains(is_forbidden) {
+        return Err(format!("use one line of at most {MAX_NAME_BYTES} bytes"));
+    }
+    Ok(())
+}
+
+fn check_id_list(list: &str) -> Result<(), String> {
+    if id_list::count(list).is_none() {
+        return Err(format!("`{}` is not a list such as `0-15,32`", excerpt(list)));
+    }
+    Ok(())
 }

@@ -1,3 +1,5 @@
+//! One node as a complete graph: GPUs are its vertices, and weighted links its edges.
+
 use std::fmt;
 
 use petgraph::graph::{NodeIndex, UnGraph};
@@ -42,15 +44,25 @@ impl Link {
         self.megabytes_per_second
     }
 
-    fn weigh(&mut self, weights: &Weights) {
-        let by_type = || weights.weight(self.kind()).max(weights.weight(self.path));
-        self.weight = self.megabytes_per_second.map_or_else(by_type, microseconds_per_gigabyte);
-    }
-
     /// What the pair adds to the cost of a set.
     pub fn weight(self) -> u32 {
         self.weight
     }
+
+    /// Sets the weight from the measured bandwidth, or without one from the profile.
+    fn weigh(&mut self, weights: &Weights) {
+        self.weight = match self.megabytes_per_second {
+            Some(measured) => microseconds_per_gigabyte(measured),
+            None => weights.weight(self.kind()).max(weights.weight(self.path)),
+        };
+    }
+}
+
+/// What a test or the driver found out about one link.
+pub(crate) struct LinkTest {
+    /// Whether the GPUs can reach each other's memory directly.
+    pub p2p: Option<bool>,
+    pub megabytes_per_second: Option<u32>,
 }
 
 impl fmt::Display for Link {
@@ -86,8 +98,8 @@ impl Topology {
         warnings: &mut Vec<Warning>,
     ) -> Result<Self, Error> {
         Self::build(gpus, nics, |a, b| {
-            let (there, back) = (cell(a, b), cell(b, a));
-
+            let there = cell(a, b);
+            let back = cell(b, a);
             if there.kind != back.kind {
                 warnings.push(Warning::asymmetry(Asymmetry {
                     gpus: [a, b],
@@ -133,37 +145,48 @@ impl Topology {
         self
     }
 
-    /// Takes in each pair's P2P status and measured bandwidth, and weighs afresh the links that
-    /// this changes. P2P that any source found off stays off.
-    pub(crate) fn learn(&mut self, found: impl Fn(usize, usize) -> (Option<bool>, Option<u32>)) {
-        let learnt = |(a, b, old): (usize, usize, Link)| {
-            let (p2p, measured) = found(a, b);
-            let p2p = p2p.into_iter().chain(old.p2p).min();
-            let path = if p2p == Some(false) {
-                self.path_through_host(a, b, old.kind())
-            } else {
-                old.path
-            };
-            let mut link = Link {
-                path,
-                p2p,
-                megabytes_per_second: measured.or(old.megabytes_per_second),
-                ..old
-            };
-            if measured.is_some() || path != old.path {
-                link.weigh(&Weights::default());
-            }
-            link
-        };
-        let links: Vec<Link> = self.links().map(learnt).collect();
-        self.graph.edge_weights_mut().zip(links).for_each(|(old, new)| *old = new);
+    /// Takes in each pair's P2P status and measured bandwidth, and gives the links that this
+    /// changes their default weights.
+    pub(crate) fn apply_link_tests(&mut self, test_of: impl Fn(usize, usize) -> LinkTest) {
+        let tested: Vec<Link> =
+            self.links().map(|(a, b, link)| self.tested_link(a, b, link, test_of(a, b))).collect();
+        for (link, tested) in self.graph.edge_weights_mut().zip(tested) {
+            *link = tested;
+        }
     }
 
-    /// An NVLink hides which sockets it joins, so only the affinities can show that it is one.
+    // TEMPORARY-ALIAS
+    #[allow(dead_code)]
+    pub(crate) fn learn(&mut self, found: impl Fn(usize, usize) -> (Option<bool>, Option<u32>)) {
+        self.apply_link_tests(|a, b| {
+            let (p2p, megabytes_per_second) = found(a, b);
+            LinkTest { p2p, megabytes_per_second }
+        });
+    }
+
+    fn tested_link(&self, a: usize, b: usize, old: Link, test: LinkTest) -> Link {
+        let mut link = old;
+        // P2P that any source found off stays off.
+        if test.p2p.is_some() && old.p2p != Some(false) {
+            link.p2p = test.p2p;
+        }
+        if link.p2p == Some(false) {
+            link.path = self.path_through_host(a, b, old.kind());
+        }
+        link.megabytes_per_second = test.megabytes_per_second.or(old.megabytes_per_second);
+        if test.megabytes_per_second.is_some() || link.path != old.path {
+            link.weigh(&Weights::default());
+        }
+        link
+    }
+
+    /// The path of a pair without P2P. An NVLink hides which sockets it joins, so its pair counts
+    /// as on one socket only if the NUMA affinities show that.
     fn path_through_host(&self, a: usize, b: usize, kind: LinkType) -> LinkType {
         let numa = |index| self.gpu(index).and_then(|gpu| gpu.numa.as_ref());
+        let shares_numa = numa(a).is_some() && numa(a) == numa(b);
         match kind {
-            LinkType::NvLink(_) if numa(a).is_none() || numa(a) != numa(b) => LinkType::CrossSocket,
+            LinkType::NvLink(_) if !shares_numa => LinkType::CrossSocket,
             _ => kind.max(LinkType::SameSocket),
         }
     }
@@ -185,8 +208,11 @@ impl Topology {
     /// The same node with every GPU of this model, or of none that is known.
     #[doc(hidden)]
     pub fn with_model(mut self, model: Option<&str>) -> Result<Self, Error> {
-        self.graph.node_weights_mut().for_each(|gpu| gpu.model = model.map(Into::into));
-        check_gpus(&Vec::from_iter(self.gpus().cloned())).map(|()| self)
+        for gpu in self.graph.node_weights_mut() {
+            gpu.model = model.map(str::to_owned);
+        }
+        check_gpus(self.gpus())?;
+        Ok(self)
     }
 
     /// Whether the GPUs are simulated.
@@ -221,11 +247,16 @@ impl Topology {
 
     /// The link between two GPUs; `None` if they are the same or one does not exist.
     pub fn link(&self, a: usize, b: usize) -> Option<Link> {
-        let (low, high, count) = (a.min(b), a.max(b), self.gpu_count());
+        let low = a.min(b);
+        let high = a.max(b);
+        let count = self.gpu_count();
+        if low == high || high >= count {
+            return None;
+        }
         // Edges are added row by row, so a pair's edge is found without a search.
-        (low < high && high < count).then(|| {
-            self.graph.raw_edges()[low * (2 * count - low - 1) / 2 + high - low - 1].weight
-        })
+        let row_start = low * (2 * count - low - 1) / 2;
+        let edge = &self.graph.raw_edges()[row_start + (high - low - 1)];
+        Some(edge.weight)
     }
 
     /// Every pair once, the lower index first.

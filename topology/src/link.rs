@@ -1,3 +1,5 @@
+//! The types of link between two devices of a node, their names and their order.
+
 use std::cmp::{Ordering, Reverse};
 use std::fmt;
 use std::num::NonZeroU8;
@@ -37,7 +39,10 @@ impl LinkType {
 
     /// The type for `count` NVLinks; `None` for 0 and for more than 200.
     pub fn nvlink(count: u8) -> Option<Self> {
-        NonZeroU8::new(count).filter(|_| count <= MAX_NVLINKS).map(Self::NvLink)
+        if count > MAX_NVLINKS {
+            return None;
+        }
+        NonZeroU8::new(count).map(Self::NvLink)
     }
 
     /// Lists the types, best first: `NV18` down to `NV1`, then the PCIe paths.
@@ -67,6 +72,17 @@ impl LinkType {
         }
     }
 
+    /// Reads `NV4`, or Hadoop's `P2PLINKNVLINK4`.
+    fn parse_nvlink(upper_case_name: &str) -> Option<Self> {
+        let hadoop_count = upper_case_name.strip_prefix("P2PLINKNVLINK");
+        let count = hadoop_count.or_else(|| upper_case_name.strip_prefix("NV"))?;
+        if !count.bytes().all(|byte| byte.is_ascii_digit()) {
+            return None;
+        }
+        Self::nvlink(count.parse().ok()?)
+    }
+
+    /// Sorts by the number of NVLinks, the most first, and then by the PCIe path.
     fn sort_key(self) -> (Reverse<u8>, Option<usize>) {
         (Reverse(self.nvlinks()), Self::PCIE.iter().position(|&path| path == self))
     }
@@ -106,21 +122,14 @@ impl FromStr for LinkType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let upper = name.trim().to_ascii_uppercase();
-        match upper.as_str() {
-            "PIX" | "P2PLINKSINGLESWITCH" => Some(Self::SingleSwitch),
-            "PXB" | "P2PLINKMULTISWITCH" => Some(Self::MultiSwitch),
-            "PHB" => Some(Self::HostBridge),
-            "NODE" | HADOOP_SAME_SOCKET => Some(Self::SameSocket),
-            "SYS" | "SOC" | "P2PLINKCROSSCPUSOCKET" => Some(Self::CrossSocket),
-            other => other
-                .strip_prefix("P2PLINKNVLINK")
-                .or_else(|| other.strip_prefix("NV"))
-                .filter(|count| count.bytes().all(|byte| byte.is_ascii_digit()))
-                .and_then(|count| count.parse().ok())
-                .and_then(Self::nvlink),
+        match name.trim().to_ascii_uppercase().as_str() {
+            "PIX" | "P2PLINKSINGLESWITCH" => Ok(Self::SingleSwitch),
+            "PXB" | "P2PLINKMULTISWITCH" => Ok(Self::MultiSwitch),
+            "PHB" => Ok(Self::HostBridge),
+            "NODE" | HADOOP_SAME_SOCKET => Ok(Self::SameSocket),
+            "SYS" | "SOC" | "P2PLINKCROSSCPUSOCKET" => Ok(Self::CrossSocket),
+            other => Self::parse_nvlink(other).ok_or_else(|| Error::UnknownLabel(excerpt(name))),
         }
-        .ok_or_else(|| Error::UnknownLabel(excerpt(name)))
     }
 }
 

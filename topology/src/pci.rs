@@ -4,6 +4,7 @@ use std::fmt;
 
 use crate::link::LinkType;
 
+/// A PCI address without its function.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Address {
     pub domain: u32,
@@ -15,33 +16,37 @@ impl Address {
     /// Reads `0000:3B:00.0`, with a domain of any length.
     pub fn parse(text: &str) -> Option<Self> {
         let (slot, _function) = text.trim().split_once('.')?;
-        let mut numbers = slot.split(':').map(|number| u32::from_str_radix(number, 16).ok());
-        Some(Self { domain: numbers.next()??, bus: numbers.next()??, device: numbers.next()?? })
+        let mut fields = slot.split(':');
+        let domain = u32::from_str_radix(fields.next()?, 16).ok()?;
+        let bus = u32::from_str_radix(fields.next()?, 16).ok()?;
+        let device = u32::from_str_radix(fields.next()?, 16).ok()?;
+        Some(Self { domain, bus, device })
     }
 }
 
-/// As sysfs spells it.
+/// Prints the address as sysfs spells it.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:04x}:{:02x}:{:02x}.0", self.domain, self.bus, self.device)
     }
 }
 
-/// Where a device hangs.
+/// A device's position in the PCI tree. `Id` is whatever the source tells the tree's parts by.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Place<Id> {
     pub socket: Option<Id>,
     pub host_bridge: Id,
-    /// The switches above it, from the top.
+    /// The switches above the device, from the top.
     pub switches: Vec<Id>,
 }
 
 impl<Id: PartialEq> Place<Id> {
+    /// The PCIe path between two devices.
     pub fn path_to(&self, other: &Self) -> LinkType {
         if self.host_bridge != other.host_bridge {
-            let apart =
+            let sockets_differ =
                 self.socket.is_some() && other.socket.is_some() && self.socket != other.socket;
-            if apart { LinkType::CrossSocket } else { LinkType::SameSocket }
+            if sockets_differ { LinkType::CrossSocket } else { LinkType::SameSocket }
         } else if self.switches.is_empty() || self.switches.first() != other.switches.first() {
             LinkType::HostBridge
         } else if self.switches == other.switches {
@@ -55,18 +60,28 @@ impl<Id: PartialEq> Place<Id> {
 /// Where one GPU's active NVLinks lead.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct NvLinks {
+    /// The addresses of other GPUs, each with a number of NVLinks. An address may repeat.
     pub direct: Vec<(Address, u8)>,
+    /// The number of NVLinks to NVSwitches.
     pub to_switch: u8,
 }
 
 impl NvLinks {
     /// The link between two GPUs, each given with its address, if NVLinks join them.
     pub fn between(ends: [(&Self, Option<Address>); 2]) -> Option<LinkType> {
-        let count = |(from, _): (&Self, _), (_, to): (_, Option<Address>)| {
-            let matching = from.direct.iter().filter(|(target, _)| Some(*target) == to);
-            matching.fold(0u8, |sum, (_, count)| sum.saturating_add(*count))
-        };
-        let direct = count(ends[0], ends[1]).min(count(ends[1], ends[0]));
-        LinkType::nvlink(direct.saturating_add(ends[0].0.to_switch.min(ends[1].0.to_switch)))
+        let [(first, first_address), (second, second_address)] = ends;
+        let direct = first.count_to(second_address).min(second.count_to(first_address));
+        let switched = first.to_switch.min(second.to_switch);
+        LinkType::nvlink(direct.saturating_add(switched))
+    }
+
+    fn count_to(&self, address: Option<Address>) -> u8 {
+        let mut total = 0u8;
+        for &(target, count) in &self.direct {
+            if Some(target) == address {
+                total = total.saturating_add(count);
+            }
+        }
+        total
     }
 }

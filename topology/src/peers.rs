@@ -2,53 +2,59 @@
 
 use crate::device::Gpu;
 use crate::error::{Error, Warning};
-use crate::graph::Topology;
+use crate::graph::{LinkTest, Topology};
 use crate::link::LinkType;
 
-/// Measurements this close are noise, and must not hide that two links are alike.
+/// The highest bandwidth that a test or a document may give.
+pub(crate) const MAX_MEGABYTES_PER_SECOND: u32 = 100_000_000;
+
+/// Measurements this close differ by noise, which must not hide that two links are alike.
 const NOISE_PERCENT: u32 = 3;
 
 /// One test's results, with a row and a column for each GPU.
-#[derive(Debug, Default)]
-pub(crate) struct PeerReport {
+#[derive(Debug)]
+pub(crate) struct P2pTest {
     pub gpus: Vec<Gpu>,
     /// Whether a GPU can reach another's memory directly; empty if the test does not say.
     pub access: Vec<Vec<Option<bool>>>,
-    /// Empty if the test does not say.
+    /// The measured bandwidths; empty if the test measures none.
     pub megabytes_per_second: Vec<Vec<u32>>,
 }
 
-impl PeerReport {
-    /// A node of which nothing else is known.
+impl P2pTest {
+    /// A node with the test's GPUs, for when nothing else is known of it.
     pub fn bare_topology(&self, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
         warnings.push(Warning::new(
             "a P2P test does not name link types, so all are taken as SYS; \
              lay it over the node's `nvidia-smi topo -m` with --p2p",
         ));
-        Topology::from_matrix(
-            self.gpus.clone(),
-            Vec::new(),
-            |_, _| LinkType::CrossSocket.into(),
-            warnings,
-        )
+        let label = |_, _| LinkType::CrossSocket.into();
+        Topology::from_matrix(self.gpus.clone(), Vec::new(), label, warnings)
     }
 
-    pub fn lay_over(&self, topology: &mut Topology) -> Result<(), Error> {
-        let (tested, count) = (self.gpus.len(), topology.gpu_count());
+    pub fn apply_to(&self, topology: &mut Topology) -> Result<(), Error> {
+        let tested = self.gpus.len();
+        let count = topology.gpu_count();
         if tested != count {
             let problem =
                 format!("it covers {tested} GPUs but the node has {count}; run it on all of them");
             return Err(Error::invalid("the P2P test", problem));
         }
-        let slower = |a: usize, b: usize| {
-            Some(self.megabytes_per_second.get(a)?[b].min(self.megabytes_per_second[b][a]))
-        };
-        let levels = levels(topology.links().filter_map(|(a, b, _)| slower(a, b)).collect());
-        topology.learn(|a, b| {
-            let level = |speed| levels[levels.partition_point(|&(fastest, _)| fastest < speed)].1;
-            (worse_cell(&self.access, a, b), slower(a, b).map(level))
+        let speeds = topology.links().filter_map(|(a, b, _)| self.slower_direction(a, b));
+        let groups = SpeedGroups::new(speeds.collect());
+        topology.apply_link_tests(|a, b| LinkTest {
+            p2p: worse_cell(&self.access, a, b),
+            megabytes_per_second: self.slower_direction(a, b).map(|speed| groups.mean_for(speed)),
         });
         Ok(())
+    }
+
+    fn slower_direction(&self, a: usize, b: usize) -> Option<u32> {
+        let speeds = &self.megabytes_per_second;
+        if speeds.is_empty() {
+            return None;
+        }
+        Some(speeds[a][b].min(speeds[b][a]))
     }
 }
 
@@ -58,21 +64,40 @@ pub(crate) fn worse_cell<T: Ord + Copy>(
     a: usize,
     b: usize,
 ) -> Option<T> {
-    [matrix.get(a)?[b], matrix[b][a]].into_iter().flatten().min()
+    if matrix.is_empty() {
+        return None;
+    }
+    [matrix[a][b], matrix[b][a]].into_iter().flatten().min()
 }
 
-/// Groups speeds that differ only by noise. Gives each group's fastest and its mean, ascending.
-fn levels(mut speeds: Vec<u32>) -> Vec<(u32, u32)> {
-    speeds.sort_unstable();
-    let mut levels = Vec::new();
-    let mut rest = speeds.as_slice();
-    while let Some(&slowest) = rest.first() {
-        let (level, faster) = rest.split_at(
-            rest.partition_point(|&speed| speed - slowest <= slowest * NOISE_PERCENT / 100),
-        );
-        let mean = level.iter().copied().map(u64::from).sum::<u64>() / level.len() as u64;
-        levels.push((level[level.len() - 1], mean as u32));
-        rest = faster;
+/// Groups of speeds that differ only by noise, the slowest group first.
+struct SpeedGroups(Vec<SpeedGroup>);
+
+struct SpeedGroup {
+    fastest: u32,
+    mean: u32,
+}
+
+impl SpeedGroups {
+    fn new(mut speeds: Vec<u32>) -> Self {
+        speeds.sort_unstable();
+        let mut groups = Vec::new();
+        let mut rest = speeds.as_slice();
+        while let Some(&slowest) = rest.first() {
+            let noise = slowest * NOISE_PERCENT / 100;
+            let (members, faster) =
+                rest.split_at(rest.partition_point(|&speed| speed - slowest <= noise));
+            let total: u64 = members.iter().copied().map(u64::from).sum();
+            let mean = (total / members.len() as u64) as u32;
+            groups.push(SpeedGroup { fastest: members[members.len() - 1], mean });
+            rest = faster;
+        }
+        Self(groups)
     }
-    levels
+
+    /// The mean of the group that `speed`, one of the grouped speeds, is in.
+    fn mean_for(&self, speed: u32) -> u32 {
+        let index = self.0.partition_point(|group| group.fastest < speed);
+        self.0[index].mean
+    }
 }

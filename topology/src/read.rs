@@ -1,3 +1,5 @@
+//! Detects the format of a node's description, and hands it to that format's reader.
+
 use crate::document::Document;
 use crate::error::{Error, Warning};
 use crate::graph::Topology;
@@ -18,23 +20,13 @@ pub struct Reading {
 /// Reads one node from the text of `nvidia-smi topo -m`, a P2P test's output, both together,
 /// NCCL's topology XML, or our own JSON or YAML. The format is detected.
 pub fn parse(input: &[u8]) -> Result<Reading, Error> {
-    let decoded = Text::decode(input)?;
-    let text = decoded.as_str();
+    let text = Text::decode(input)?;
     let mut warnings = Vec::new();
-    let document = || syntax::from_document::<Document<Scalar>>(&decoded);
-    let topology = match syntax::has_field(text, &["gpus", "links"]).then(document) {
-        Some(Ok(document)) => document.into_topology(&mut warnings),
-        // A log or a comment can have `gpus: 8` in it, so the other formats get their turn.
-        Some(Err(error)) => foreign(text, false, &mut warnings)
-            .map_err(|other| if other == Error::NotANode { other } else { error }),
-        None => foreign(text, true, &mut warnings).map_err(|error| match error {
-            // Say which field is misspelt.
-            Error::UnknownFormat if text.trim_start().starts_with('{') => {
-                document().err().unwrap_or(error)
-            }
-            _ => error,
-        }),
-    }?;
+    let topology = if syntax::has_field(text.as_str(), &["gpus", "links"]) {
+        read_likely_document(&text, &mut warnings)?
+    } else {
+        read_likely_tool_output(&text, &mut warnings)?
+    };
     Ok(Reading { topology, warnings })
 }
 
@@ -50,28 +42,65 @@ pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
     Ok(Reading { topology, warnings })
 }
 
-/// Reads the formats that are not ours. `test_is_enough` lets a P2P test stand for a node.
-fn foreign(
+/// Reads text that has a field of our own JSON or YAML.
+fn read_likely_document(text: &Text, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
+    let document_error = match syntax::from_document::<Document<Scalar>>(text) {
+        Ok(document) => return document.into_topology(warnings),
+        Err(error) => error,
+    };
+    // A log or a comment can have `gpus: 8` in it, so the other formats get their turn.
+    match read_tool_output(text.as_str(), LoneP2pTest::Refuse, warnings) {
+        Ok(topology) => Ok(topology),
+        Err(Error::NotANode) => Err(Error::NotANode),
+        Err(_) => Err(document_error),
+    }
+}
+
+/// Reads text that has no field of our own JSON or YAML.
+fn read_likely_tool_output(text: &Text, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
+    let result = read_tool_output(text.as_str(), LoneP2pTest::Accept, warnings);
+    let is_json = text.as_str().trim_start().starts_with('{');
+    if is_json && matches!(result, Err(Error::UnknownFormat)) {
+        // The error of the JSON reader says which field is misspelt.
+        syntax::from_document::<Document<Scalar>>(text)?;
+    }
+    result
+}
+
+/// Whether a P2P test without a matrix or XML may stand for a node.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LoneP2pTest {
+    Accept,
+    Refuse,
+}
+
+/// Reads what `nvidia-smi`, NCCL and the P2P tests write.
+fn read_tool_output(
     text: &str,
-    test_is_enough: bool,
+    lone_test: LoneP2pTest,
     warnings: &mut Vec<Warning>,
 ) -> Result<Topology, Error> {
-    let xml = nccl_xml::is_xml(text).then(|| nccl_xml::parse(text, warnings)).transpose()?;
-    let smi::Paste { topology: matrix, tests } = match smi::scan(text, warnings) {
+    let from_xml =
+        if nccl_xml::is_xml(text) { Some(nccl_xml::parse(text, warnings)?) } else { None };
+    let paste = match smi::scan(text, warnings) {
+        Ok(paste) => paste,
         // A comment in the XML can look like the start of a matrix.
-        Err(_) if xml.is_some() && nccl_xml::stands_alone(text) => smi::Paste::default(),
-        paste => paste?,
+        Err(_) if from_xml.is_some() && nccl_xml::stands_alone(text) => smi::Paste::default(),
+        Err(error) => return Err(error),
     };
-    let mut topology = match (xml, matrix, tests.last()) {
-        (Some(_), Some(_), _) => {
-            return Err(Error::invalid("the input", "it has both XML and a matrix; pass only one"));
-        }
-        (Some(topology), ..) | (_, Some(topology), _) => topology,
-        (.., Some(test)) if test_is_enough => test.bare_topology(warnings)?,
+    if from_xml.is_some() && paste.topology.is_some() {
+        return Err(Error::invalid("the input", "it has both XML and a matrix; pass only one"));
+    }
+
+    let mut topology = match (from_xml.or(paste.topology), paste.p2p_tests.last()) {
+        (Some(topology), _) => topology,
+        (None, Some(test)) if lone_test == LoneP2pTest::Accept => test.bare_topology(warnings)?,
         _ if domains::is_domains(text) => return Err(Error::NotANode),
         _ => return Err(Error::UnknownFormat),
     };
-    tests.iter().try_for_each(|test| test.lay_over(&mut topology))?;
+    for test in &paste.p2p_tests {
+        test.apply_to(&mut topology)?;
+    }
     Ok(topology)
 }
 
@@ -86,12 +115,16 @@ impl Reading {
     ///
     /// The links that it changes get default weights, so apply any other profile afterwards.
     pub fn with_p2p_test(mut self, input: &[u8]) -> Result<Self, Error> {
-        let tests = smi::scan(Text::decode(input)?.as_str(), &mut self.warnings)?.tests;
-        if tests.is_empty() {
-            let problem = "not found; pass the output of `nvidia-smi topo -p2p r` or of p2pBandwidthLatencyTest";
+        let text = Text::decode(input)?;
+        let paste = smi::scan(text.as_str(), &mut self.warnings)?;
+        if paste.p2p_tests.is_empty() {
+            let problem = "not found; pass the output of `nvidia-smi topo -p2p r` or of \
+                           p2pBandwidthLatencyTest";
             return Err(Error::invalid("the P2P test", problem));
         }
-        tests.iter().try_for_each(|test| test.lay_over(&mut self.topology))?;
+        for test in &paste.p2p_tests {
+            test.apply_to(&mut self.topology)?;
+        }
         Ok(self)
     }
 }

@@ -1,3 +1,5 @@
+//! A built-in node, for examples and for machines without GPUs.
+
 use crate::graph::Topology;
 use crate::link::LinkType;
 
@@ -6,6 +8,7 @@ impl Topology {
     /// sockets, each GPU also linked to its twin in the other quad.
     pub fn simulated_mesh() -> Self {
         let link = |a: usize, b: usize| {
+            // The bits in which two indices differ: 1 to 3 within a quad, 4 between twins.
             let nvlinks = match a ^ b {
                 1 | 2 => 1,
                 3 | 4 => 2,

@@ -12,33 +12,49 @@ const MAX_MESSAGE_CHARS: usize = 400;
 /// Reads JSON or YAML, also from inside a Markdown code fence.
 pub(crate) fn from_document<T: DeserializeOwned>(text: &Text) -> Result<T, Error> {
     text.check_outside_comments()?;
-    let text = text.as_str();
-    let inside = text.trim().strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-    // The fence's own line stays, empty, so that lines keep their numbers.
-    let text = inside.and_then(|inside| Some(&inside[inside.find('\n')?..])).unwrap_or(text);
-    if text
-        .trim_start()
-        .strip_prefix('{')
-        .is_some_and(|rest| !rest.trim_start().starts_with(char::is_alphabetic))
-    {
-        // YAML also takes the trailing commas and single quotes of hand-written JSON.
-        return from_json(text).or_else(|error| from_yaml(text).or(Err(error)));
+    let text = without_code_fence(text.as_str());
+    if !looks_like_json(text) {
+        return from_yaml(text);
     }
-    from_yaml(text)
+    // YAML also takes the trailing commas and single quotes of hand-written JSON.
+    from_json(text).or_else(|json_error| from_yaml(text).map_err(|_| json_error))
+}
+
+/// The text inside a code fence, if there is one. The fence's own line stays, empty, so that lines
+/// keep their numbers.
+fn without_code_fence(text: &str) -> &str {
+    if let Some(opened) = text.trim().strip_prefix("```")
+        && let Some(inside) = opened.strip_suffix("```")
+        && let Some(end_of_fence_line) = inside.find('\n')
+    {
+        return &inside[end_of_fence_line..];
+    }
+    text
+}
+
+/// Whether the text starts with a brace that no bare key follows, as one would in YAML.
+fn looks_like_json(text: &str) -> bool {
+    match text.trim_start().strip_prefix('{') {
+        Some(rest) => !rest.trim_start().starts_with(char::is_alphabetic),
+        None => false,
+    }
 }
 
 /// Whether one of these fields starts a line, or follows a brace or a comma.
 pub(crate) fn has_field(text: &str, names: &[&str]) -> bool {
-    let key =
-        |piece| str::split_once(piece, ':').map(|(key, _)| key.trim().trim_matches(['"', '\'']));
-    text.split(['\n', '{', ',']).filter_map(key).any(|key| names.contains(&key))
+    let mut entries = text.split(['\n', '{', ',']).filter_map(|piece| piece.split_once(':'));
+    entries.any(|(key, _value)| names.contains(&key.trim().trim_matches(['"', '\''])))
 }
 
 /// Reads YAML with `serde-saphyr`, whose budgets stop alias and nesting bombs at once.
 fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     let options = serde_saphyr::options! {
         with_snippet: false,
-        budget: serde_saphyr::budget! { max_depth: 16, max_nodes: 600_000, max_total_scalar_bytes: 8 << 20 },
+        budget: serde_saphyr::budget! {
+            max_depth: 16,
+            max_nodes: 600_000,
+            max_total_scalar_bytes: 8 << 20,
+        },
     };
     serde_saphyr::from_str_with_options(text, options).map_err(|error| syntax_error("YAML", error))
 }
@@ -51,15 +67,37 @@ fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
     Ok(value)
 }
 
-/// Parsers quote the input, which can be long and can hold terminal escapes.
+/// A parser's error, shortened and without control characters. Parsers quote the input, which can
+/// be long and can hold terminal escapes.
 pub(crate) fn syntax_error(format: &'static str, error: impl fmt::Display) -> Error {
     let message = error.to_string().replace(
         "budget breached",
         "over the limit of 600,000 values, 8 MiB of text or 16 levels, aliases included",
     );
+    // The YAML parser goes on to give advice that is meant for programmers.
     let message = message.split("; use from_str").next().unwrap_or_default();
     let problem = message.chars().filter(|c| !c.is_control()).take(MAX_MESSAGE_CHARS).collect();
     Error::Syntax { format, problem }
+}
+
+/// A value as written, so that the name `no` is no boolean, with its line if the parser knows it.
+#[derive(Debug, serde::Deserialize)]
+#[serde(transparent)]
+pub struct Located(serde_saphyr::Spanned<String>);
+
+impl Located {
+    /// The value, as text.
+    pub fn text(&self) -> &str {
+        &self.0.value
+    }
+
+    /// `line 3`, or `otherwise` in JSON, whose parser keeps no lines.
+    pub fn place(&self, otherwise: impl FnOnce() -> String) -> String {
+        match self.0.referenced.line() {
+            0 => otherwise(),
+            line => format!("line {line}"),
+        }
+    }
 }
 
 /// A number or a string, kept as text: people write `numa: 0` as well as `numa: "0"`.

@@ -1,3 +1,5 @@
+//! Weight profiles: the built-in ones, and those that a site writes.
+
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Warning, excerpt};
@@ -11,7 +13,9 @@ const MAX_WEIGHT: u32 = 1_000_000_000;
 /// A weight profile: what each link type costs. A higher weight is a costlier link.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Weights {
+    /// The built-in profile for the link types that the site leaves out.
     base: Base,
+    /// The weights that the site's file lists.
     site: BTreeMap<LinkType, u32>,
     /// Whether an unlisted NVLink count takes the weight of the next listed count below it.
     extends_nvlinks: bool,
@@ -42,35 +46,44 @@ impl Weights {
     /// Reads a site's profile: a YAML map from link names to weights, with an optional `base`
     /// that names the built-in profile for the links it leaves out.
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
-        let entries: Option<BTreeMap<String, Scalar>> =
-            syntax::from_document(&Text::decode(input)?)?;
-        let mut base = None;
-        let mut site = BTreeMap::new();
+        let text = Text::decode(input)?;
+        let entries: Option<BTreeMap<String, Scalar>> = syntax::from_document(&text)?;
+        let mut weights = Self::default();
+        let mut has_base = false;
         for (name, Scalar(value)) in entries.unwrap_or_default() {
             if name.eq_ignore_ascii_case("base") {
-                let problem = format!("`{}` is not `default` or `hadoop`", excerpt(&value));
-                base = Some(Self::named(&value).ok_or(Error::invalid("base", problem))?.base);
-                continue;
-            }
-            let mut kinds = vec![name.parse::<LinkType>()?];
-            if name.eq_ignore_ascii_case(HADOOP_SAME_SOCKET) {
-                kinds.push(LinkType::HostBridge);
-            }
-            let weight = parse_weight(&value).map_err(|problem| Error::invalid(&name, problem))?;
-            for kind in kinds {
-                if let Some(other) = site.insert(kind, weight).filter(|&other| other != weight) {
-                    let problem = format!("{kind} is given both {other} and {weight}; keep one");
-                    return Err(Error::invalid(name, problem));
-                }
+                weights.base = parse_base(&value)?;
+                has_base = true;
+            } else {
+                weights.add_site_weight(&name, &value)?;
             }
         }
-        if site.is_empty() && base.is_none() {
+        if has_base {
+            return Ok((weights, Vec::new()));
+        }
+        if weights.site.is_empty() {
             return Err(Error::invalid("weights", "the file is empty; add lines like `NV2: 80`"));
         }
-        let weights =
-            Self { base: base.unwrap_or_default(), site, extends_nvlinks: base.is_none() };
-        let warnings = if base.is_none() { weights.warn_of_gaps() } else { None };
-        Ok((weights, warnings.into_iter().collect()))
+        weights.extends_nvlinks = true;
+        let warnings = weights.warn_of_gaps().into_iter().collect();
+        Ok((weights, warnings))
+    }
+
+    fn add_site_weight(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let mut kinds = vec![name.parse::<LinkType>()?];
+        if name.eq_ignore_ascii_case(HADOOP_SAME_SOCKET) {
+            kinds.push(LinkType::HostBridge);
+        }
+        let weight = parse_weight(value).map_err(|problem| Error::invalid(name, problem))?;
+        for kind in kinds {
+            if let Some(other) = self.site.insert(kind, weight)
+                && other != weight
+            {
+                let problem = format!("{kind} is given both {other} and {weight}; keep one");
+                return Err(Error::invalid(name, problem));
+            }
+        }
+        Ok(())
     }
 
     /// The weight of one link type.
@@ -82,24 +95,36 @@ impl Weights {
     }
 
     fn site_weight(&self, kind: LinkType) -> Option<u32> {
-        let (&next, &weight) = self.site.range(kind..).next()?;
-        (next == kind || (self.extends_nvlinks && next.nvlinks() > 0)).then_some(weight)
+        // The first listed type that is `kind` or worse.
+        let (&listed, &weight) = self.site.range(kind..).next()?;
+        let applies = listed == kind || (self.extends_nvlinks && listed.nvlinks() > 0);
+        applies.then_some(weight)
     }
 
-    /// A site's scale may be far from the default's, so mixing the two must not go unnoticed.
+    /// Names the link types that keep their default weights. A site's scale may be far from the
+    /// default's, so mixing the two must not go unnoticed.
     fn warn_of_gaps(&self) -> Option<Warning> {
         let gaps: Vec<String> = LinkType::all()
             .filter(|&kind| self.site_weight(kind).is_none())
             .map(|kind| kind.to_string())
             .collect();
-        (!gaps.is_empty()).then(|| {
-            Warning::new(format!(
-                "the weights leave out {}, so those keep the `default` profile's; \
-                 list them, or add `base: default` or `base: hadoop`",
-                gaps.join(", ")
-            ))
-        })
+        if gaps.is_empty() {
+            return None;
+        }
+        Some(Warning::new(format!(
+            "the weights leave out {}, so those keep the `default` profile's; \
+             list them, or add `base: default` or `base: hadoop`",
+            gaps.join(", ")
+        )))
     }
+}
+
+fn parse_base(name: &str) -> Result<Base, Error> {
+    let Some(profile) = Weights::named(name) else {
+        let problem = format!("`{}` is not `default` or `hadoop`", excerpt(name));
+        return Err(Error::invalid("base", problem));
+    };
+    Ok(profile.base)
 }
 
 /// The microseconds that a gigabyte takes. `docs/weights.md` derives the bandwidths.
@@ -115,6 +140,7 @@ fn default_weight(kind: LinkType) -> u32 {
     microseconds_per_gigabyte(1000 * gigabytes_per_second)
 }
 
+/// The weight of a bandwidth, rounded to the nearest whole number.
 pub(crate) fn microseconds_per_gigabyte(megabytes_per_second: u32) -> u32 {
     (1_000_000_000 + megabytes_per_second / 2) / megabytes_per_second
 }

@@ -1,10 +1,11 @@
 //! The domains above nodes: NVLink domains, racks and spines.
 
 mod document;
-mod hosts;
+mod dump;
+mod hostlist;
 mod slurm;
 
-pub use hosts::host_names;
+pub use hostlist::host_names;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Warning};
 use crate::syntax;
 use crate::text::Text;
-use hosts::Allowance;
+use hostlist::ExpansionBudget;
 
 const MAX_DOMAINS: usize = 100_000;
 
@@ -62,16 +63,41 @@ pub struct Domains {
     domains: Vec<Domain>,
 }
 
-/// A domain as written, with its host ranges unexpanded.
-struct Draft {
-    /// Where it stands, for messages.
-    place: String,
+/// A domain as written, with its host lists unexpanded.
+struct Definition {
+    /// Where the definition stands in its file, for messages.
+    location: String,
     name: String,
     level: Level,
     nodes: Vec<String>,
     domains: Vec<String>,
 }
 
+impl Definition {
+    fn error(&self, problem: String) -> Error {
+        Error::invalid(&self.location, problem)
+    }
+
+    fn check(&self, budget: &mut ExpansionBudget) -> Result<(), String> {
+        hostlist::check_name(&self.name)?;
+        for list in self.nodes.iter().chain(&self.domains) {
+            budget.charge(list)?;
+        }
+        Ok(())
+    }
+
+    /// Expands the host lists, which [`Self::check`] must have passed.
+    fn expand(&self) -> Domain {
+        Domain {
+            name: self.name.clone(),
+            level: self.level,
+            nodes: hostlist::expand(&self.nodes),
+            domains: hostlist::expand(&self.domains),
+        }
+    }
+}
+
+/// Whether a text describes domains, in any format.
 pub(crate) fn is_domains(text: &str) -> bool {
     slurm::is_slurm(text) || syntax::has_field(text, &["domains"])
 }
@@ -81,42 +107,35 @@ impl Domains {
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
         let text = Text::decode(input)?;
         let mut warnings = Vec::new();
-        let drafts = if slurm::is_slurm(text.as_str()) {
-            slurm::read(text.as_str(), &mut warnings)
+        let definitions = if slurm::is_slurm(text.as_str()) {
+            slurm::read(text.as_str(), &mut warnings)?
         } else {
-            document::read(&text)
-        }?;
-        let domains = Self::from_drafts(&drafts)?;
+            document::read(&text)?
+        };
+        let domains = Self::from_definitions(&definitions)?;
         warnings.extend(domains.warn_of_shared_nodes());
         Ok((domains, warnings))
     }
 
-    fn from_drafts(drafts: &[Draft]) -> Result<Self, Error> {
-        if !(1..=MAX_DOMAINS).contains(&drafts.len()) {
-            return Err(Error::invalid(
-                "domains",
-                format!("there are {}; give 1 to {MAX_DOMAINS}", drafts.len()),
-            ));
+    fn from_definitions(definitions: &[Definition]) -> Result<Self, Error> {
+        if !(1..=MAX_DOMAINS).contains(&definitions.len()) {
+            let problem = format!("there are {}; give 1 to {MAX_DOMAINS}", definitions.len());
+            return Err(Error::invalid("domains", problem));
         }
-        // Counting comes first, so that a range that blows up costs nothing.
-        let mut allowance = Allowance::default();
-        for draft in drafts {
-            let mut lists = draft.nodes.iter().chain(&draft.domains);
-            hosts::check_name(&draft.name)
-                .and_then(|()| lists.try_for_each(|list| allowance.take(list)))
-                .map_err(|problem| Error::invalid(&draft.place, problem))?;
+        // Count all names before expanding any, so that a range that blows up costs nothing.
+        let mut budget = ExpansionBudget::default();
+        for definition in definitions {
+            definition.check(&mut budget).map_err(|problem| definition.error(problem))?;
         }
-        let domain = |draft: &Draft| Domain {
-            name: draft.name.clone(),
-            level: draft.level,
-            nodes: hosts::expand(&draft.nodes),
-            domains: hosts::expand(&draft.domains),
-        };
-        let domains = Self { domains: drafts.iter().map(domain).collect() };
-        domains
-            .check_nesting()
-            .map_err(|(at, problem)| Error::invalid(&drafts[at].place, problem))?;
-        Ok(domains)
+        let domains: Vec<Domain> = definitions.iter().map(Definition::expand).collect();
+
+        let nesting = nesting_graph(&domains, definitions)?;
+        if let Some(position) = first_in_cycle(&nesting) {
+            let definition = &definitions[position];
+            let problem = format!("`{}` lies inside itself; break the cycle", definition.name);
+            return Err(definition.error(problem));
+        }
+        Ok(Self { domains })
     }
 
     /// The domains, in the order of their source.
@@ -124,66 +143,66 @@ impl Domains {
         self.domains.iter()
     }
 
-    /// The error gives the position of the domain at fault.
-    fn check_nesting(&self) -> Result<(), (usize, String)> {
-        let mut positions = HashMap::new();
-        let mut graph = DiGraph::<(), ()>::new();
-        for (at, Domain { name, .. }) in self.iter().enumerate() {
-            graph.add_node(());
-            if positions.insert(name, at).is_some() {
-                return Err((at, format!("`{name}` is defined twice; give each its own name")));
-            }
-        }
-        for (at, Domain { name, level, domains, .. }) in self.iter().enumerate() {
-            for inner in domains {
-                let &inner_at = positions
-                    .get(inner)
-                    .ok_or((at, format!("`{name}` lists `{inner}`, which is not defined")))?;
-                let inner_level = self.domains[inner_at].level;
-                if inner_level >= *level && *level != Level::Spine {
-                    return Err((
-                        at,
-                        format!("the {level} `{name}` cannot hold the {inner_level} `{inner}`"),
-                    ));
-                }
-                graph.add_edge(NodeIndex::new(at), NodeIndex::new(inner_at), ());
-            }
-        }
-        // Kosaraju's algorithm does not recurse, so a long chain cannot overflow the stack.
-        let is_cycle = |members: &Vec<NodeIndex>| {
-            members.len() > 1 || graph.contains_edge(members[0], members[0])
-        };
-        match petgraph::algo::kosaraju_scc(&graph).into_iter().filter(is_cycle).flatten().min() {
-            Some(member) => Err((
-                member.index(),
-                format!(
-                    "`{}` lies inside itself; break the cycle",
-                    self.domains[member.index()].name
-                ),
-            )),
-            None => Ok(()),
-        }
-    }
-
-    /// A node with several network cards may be in several domains, but more often it is a slip.
+    /// Warns of nodes in several domains of one level. A node with several network cards may be,
+    /// but more often it is a slip.
     fn warn_of_shared_nodes(&self) -> Option<Warning> {
-        let mut homes = HashMap::new();
-        let mut shared = HashSet::new();
+        let mut domain_by_node_and_level = HashMap::new();
+        let mut shared_nodes = HashSet::new();
         let mut example = None;
         for domain in self.iter() {
             for node in &domain.nodes {
-                if let Some(other) = homes.insert((node, domain.level), &domain.name) {
-                    shared.insert(node);
-                    example.get_or_insert_with(|| {
-                        format!("node {node} is in both {other} and {}", domain.name)
-                    });
+                let earlier = domain_by_node_and_level.insert((node, domain.level), &domain.name);
+                let Some(earlier) = earlier else { continue };
+                shared_nodes.insert(node);
+                if example.is_none() {
+                    example = Some(format!("node {node} is in both {earlier} and {}", domain.name));
                 }
             }
         }
-        Some(Warning::new(format!(
-            "{}; nodes in several domains of one level: {}",
-            example?,
-            shared.len()
-        )))
+        let example = example?;
+        let count = shared_nodes.len();
+        Some(Warning::new(format!("{example}; nodes in several domains of one level: {count}")))
     }
+}
+
+/// A graph with a vertex for each domain and an edge to each domain that it holds. Refuses a name
+/// that is defined twice or not at all, and a domain in one of the wrong level.
+fn nesting_graph(domains: &[Domain], definitions: &[Definition]) -> Result<DiGraph<(), ()>, Error> {
+    let mut graph = DiGraph::new();
+    let mut vertices = HashMap::new();
+    for definition in definitions {
+        let name = &definition.name;
+        let vertex = graph.add_node(());
+        if vertices.insert(name, vertex).is_some() {
+            let problem = format!("`{name}` is defined twice; give each its own name");
+            return Err(definition.error(problem));
+        }
+    }
+    for (position, outer) in domains.iter().enumerate() {
+        let Domain { name, level, .. } = outer;
+        for inner in &outer.domains {
+            let Some(&inner_vertex) = vertices.get(inner) else {
+                let problem = format!("`{name}` lists `{inner}`, which is not defined");
+                return Err(definitions[position].error(problem));
+            };
+            let inner_level = domains[inner_vertex.index()].level;
+            if inner_level >= *level && *level != Level::Spine {
+                let problem =
+                    format!("the {level} `{name}` cannot hold the {inner_level} `{inner}`");
+                return Err(definitions[position].error(problem));
+            }
+            graph.add_edge(NodeIndex::new(position), inner_vertex, ());
+        }
+    }
+    Ok(graph)
+}
+
+/// The position of the first domain that lies inside itself.
+fn first_in_cycle(nesting: &DiGraph<(), ()>) -> Option<usize> {
+    // Kosaraju's algorithm does not recurse, so a long chain cannot overflow the stack.
+    let components = petgraph::algo::kosaraju_scc(nesting);
+    let is_cycle = |members: &Vec<NodeIndex>| {
+        members.len() > 1 || nesting.contains_edge(members[0], members[0])
+    };
+    components.into_iter().filter(is_cycle).flatten().map(NodeIndex::index).min()
 }

@@ -1,147 +1,190 @@
 //! Slurm's `topology.conf`, for its tree and block plugins.
 
-use super::{Draft, Level};
+use super::{Definition, Level, hostlist};
 use crate::error::{Error, Warning, excerpt};
 use crate::text::{NOT_UTF8, REPLACED_BYTE};
 
 pub(super) fn is_slurm(text: &str) -> bool {
-    let keys = ["SwitchName", "BlockName", "RingName"];
+    const NAME_KEYS: [&str; 3] = ["SwitchName", "BlockName", "RingName"];
     let mut first_keys = text.lines().filter_map(|line| Some(line.split_once('=')?.0.trim()));
-    first_keys.any(|key| keys.iter().any(|known| key.eq_ignore_ascii_case(known)))
+    first_keys.any(|key| NAME_KEYS.iter().any(|known| key.eq_ignore_ascii_case(known)))
 }
 
-pub(super) fn read(text: &str, warnings: &mut Vec<Warning>) -> Result<Vec<Draft>, Error> {
-    let mut file = File::default();
+pub(super) fn read(text: &str, warnings: &mut Vec<Warning>) -> Result<Vec<Definition>, Error> {
+    let mut conf = TopologyConf::default();
     let mut statement = String::new();
-    let mut first_line = None;
+    let mut statement_start = None;
     // The empty line at the end completes a statement that a last backslash left open.
-    for (line, number) in
-        text.lines().chain([""]).zip(1..).filter(|(line, _)| !line.starts_with("```"))
-    {
-        let line = line.split('#').next().unwrap_or_default().trim_end();
-        let place = *first_line.get_or_insert(number);
-        statement.push_str(line.strip_suffix('\\').unwrap_or(line));
-        if !line.ends_with('\\') {
-            let place = || format!("line {place}");
-            file.take(&statement, place).map_err(|problem| Error::invalid(place(), problem))?;
-            statement.clear();
-            first_line = None;
+    for (line, number) in text.lines().chain([""]).zip(1..) {
+        if line.starts_with("```") {
+            continue;
         }
+        let first_line = statement_start.unwrap_or(number);
+        let without_comment = line.split('#').next().unwrap_or_default().trim_end();
+        if let Some(continued) = without_comment.strip_suffix('\\') {
+            statement.push_str(continued);
+            statement_start = Some(first_line);
+            continue;
+        }
+        statement.push_str(without_comment);
+        conf.add(&statement, first_line)
+            .map_err(|problem| Error::invalid(location(first_line), problem))?;
+        statement.clear();
+        statement_start = None;
     }
-    if file.blocks > 0 {
+
+    if conf.block_count > 0 {
         warnings.push(Warning::new(
             "Slurm does not say what joins a block, so blocks are taken as racks; \
              if they are NVLink domains, dump them as YAML and set `level: nvlink`",
         ));
-        file.group_blocks();
+        conf.group_blocks();
     }
-    Ok(file.drafts)
+    Ok(conf.definitions)
+}
+
+fn location(line: usize) -> String {
+    format!("line {line}")
 }
 
 #[derive(Default)]
-struct File {
-    drafts: Vec<Draft>,
-    blocks: usize,
-    /// Where `BlockSizes` stands, and its values.
-    block_sizes: Option<(String, Vec<u32>)>,
+struct TopologyConf {
+    definitions: Vec<Definition>,
+    /// How many of the definitions are blocks, not switches.
+    block_count: usize,
+    /// The values of `BlockSizes`, and the line that gives them.
+    block_sizes: Vec<u32>,
+    block_sizes_line: usize,
 }
 
-impl File {
-    fn take(&mut self, statement: &str, place: impl Fn() -> String) -> Result<(), String> {
-        if statement.contains(REPLACED_BYTE) {
-            return Err(format!("it {NOT_UTF8}"));
+impl TopologyConf {
+    fn add(&mut self, text: &str, line: usize) -> Result<(), String> {
+        let statement = Statement::parse(text)?;
+        if let Some(sizes) = statement.block_sizes {
+            self.block_sizes = parse_block_sizes(sizes)?;
+            self.block_sizes_line = line;
         }
-        let (mut name, mut nodes, mut switches, mut sizes, mut speed) =
-            (None, None, None, None, None);
-        let mut is_block = false;
-        for (key, value) in pairs(statement)? {
-            let key_name = key.to_ascii_lowercase();
-            is_block |= key_name == "blockname";
-            let field = match key_name.as_str() {
-                "switchname" | "blockname" => &mut name,
-                "nodes" => &mut nodes,
-                "switches" => &mut switches,
-                "blocksizes" => &mut sizes,
-                "linkspeed" => &mut speed,
-                _ => {
-                    return Err(format!(
-                        "unknown key `{}`; the keys of trees and blocks are SwitchName, Switches, BlockName, BlockSizes, Nodes and LinkSpeed",
-                        excerpt(key)
-                    ));
-                }
-            };
-            if field.replace(value.to_owned()).is_some() {
-                return Err(format!(
-                    "`{key}` is given twice; put each switch or block on a line of its own"
-                ));
+        let has_members = statement.nodes.is_some() || statement.switches.is_some();
+        let Some(name) = statement.name else {
+            if has_members {
+                return Err("the line needs a SwitchName or a BlockName".into());
             }
-        }
-        if let Some(sizes) = sizes {
-            self.block_sizes = Some((place(), block_sizes(&sizes)?));
-        }
-        let Some(name) = name else {
-            return if nodes.or(switches).is_none() {
-                Ok(())
-            } else {
-                Err("the line needs a SwitchName or a BlockName".into())
-            };
+            return Ok(());
         };
-        super::hosts::check_name(&name)?;
-        if !is_block && nodes.is_none() && switches.is_none() {
+        hostlist::check_name(name)?;
+        if statement.is_block {
+            self.block_count += 1;
+        } else if !has_members {
+            let name = excerpt(name);
             return Err(format!(
-                "the switch `{}` needs Nodes or Switches; is the file cut off?",
-                excerpt(&name)
+                "the switch `{name}` needs Nodes or Switches; is the file cut off?"
             ));
         }
-        self.blocks += usize::from(is_block);
-        let level = if switches.is_some() { Level::Spine } else { Level::Rack };
-        self.drafts.push(Draft {
-            place: place(),
-            name,
-            level,
-            nodes: Vec::from_iter(nodes),
-            domains: Vec::from_iter(switches),
+
+        self.definitions.push(Definition {
+            location: location(line),
+            name: name.to_owned(),
+            level: if statement.switches.is_some() { Level::Spine } else { Level::Rack },
+            nodes: statement.nodes.into_iter().map(str::to_owned).collect(),
+            domains: statement.switches.into_iter().map(str::to_owned).collect(),
         });
-        if self.blocks > 0 && self.blocks < self.drafts.len() {
+        if self.block_count > 0 && self.block_count < self.definitions.len() {
             return Err("the file has both switches and blocks; Slurm takes one kind".into());
         }
         Ok(())
     }
 
-    /// Each further block size joins neighbouring blocks of the size before it.
+    /// Adds domains for each further block size, which joins neighbours of the size before it.
     fn group_blocks(&mut self) {
-        let Some((place, sizes)) = self.block_sizes.take() else { return };
-        let mut names: Vec<String> = self.drafts.iter().map(|draft| draft.name.clone()).collect();
-        for step in sizes.windows(2) {
-            let group = |(index, members): (usize, &[String])| Draft {
-                place: place.clone(),
-                name: format!("blocks-of-{}.{index}", step[1]),
-                level: Level::Spine,
-                nodes: Vec::new(),
-                domains: members.to_vec(),
-            };
-            let groups: Vec<Draft> =
-                names.chunks((step[1] / step[0]) as usize).enumerate().map(group).collect();
-            names = groups.iter().map(|group| group.name.clone()).collect();
-            self.drafts.extend(groups);
+        let mut names: Vec<String> =
+            self.definitions.iter().map(|block| block.name.clone()).collect();
+        for &[smaller, larger] in self.block_sizes.array_windows() {
+            let mut group_names = Vec::new();
+            for (index, members) in names.chunks((larger / smaller) as usize).enumerate() {
+                let name = format!("blocks-of-{larger}.{index}");
+                group_names.push(name.clone());
+                self.definitions.push(Definition {
+                    location: location(self.block_sizes_line),
+                    name,
+                    level: Level::Spine,
+                    nodes: Vec::new(),
+                    domains: members.to_vec(),
+                });
+            }
+            names = group_names;
         }
     }
 }
 
-fn block_sizes(list: &str) -> Result<Vec<u32>, String> {
-    let sizes: Option<Vec<u32>> =
-        list.split(',').map(|size| size.trim().parse().ok().filter(|&size| size > 0)).collect();
-    let doubles = |step: &[u32]| {
-        step[1] > step[0]
-            && step[1].is_multiple_of(step[0])
-            && (step[1] / step[0]).is_power_of_two()
-    };
-    let problem = "each of BlockSizes must be a power of two times the one before, like 18,36,144";
-    sizes.filter(|sizes| sizes.windows(2).all(doubles)).ok_or_else(|| problem.into())
+/// The values of one line, with its continuations.
+#[derive(Default)]
+struct Statement<'a> {
+    /// `SwitchName` or `BlockName`.
+    name: Option<&'a str>,
+    is_block: bool,
+    nodes: Option<&'a str>,
+    switches: Option<&'a str>,
+    block_sizes: Option<&'a str>,
+    /// Accepted but not used.
+    link_speed: Option<&'a str>,
+}
+
+impl<'a> Statement<'a> {
+    fn parse(text: &'a str) -> Result<Self, String> {
+        if text.contains(REPLACED_BYTE) {
+            return Err(format!("it {NOT_UTF8}"));
+        }
+        let mut statement = Self::default();
+        for (key, value) in key_value_pairs(text)? {
+            let field = match key.to_ascii_lowercase().as_str() {
+                "switchname" => &mut statement.name,
+                "blockname" => {
+                    statement.is_block = true;
+                    &mut statement.name
+                }
+                "nodes" => &mut statement.nodes,
+                "switches" => &mut statement.switches,
+                "blocksizes" => &mut statement.block_sizes,
+                "linkspeed" => &mut statement.link_speed,
+                _ => {
+                    return Err(format!(
+                        "unknown key `{}`; the keys of trees and blocks are SwitchName, Switches, \
+                         BlockName, BlockSizes, Nodes and LinkSpeed",
+                        excerpt(key)
+                    ));
+                }
+            };
+            if field.is_some() {
+                return Err(format!(
+                    "`{key}` is given twice; put each switch or block on a line of its own"
+                ));
+            }
+            *field = Some(value);
+        }
+        Ok(statement)
+    }
+}
+
+fn parse_block_sizes(list: &str) -> Result<Vec<u32>, String> {
+    const PROBLEM: &str =
+        "each of BlockSizes must be a power of two times the one before, like 18,36,144";
+    let mut sizes: Vec<u32> = Vec::new();
+    for text in list.split(',') {
+        let Ok(size @ 1..) = text.trim().parse::<u32>() else { return Err(PROBLEM.into()) };
+        if let Some(&previous) = sizes.last() {
+            let factor = size / previous;
+            if !size.is_multiple_of(previous) || factor < 2 || !factor.is_power_of_two() {
+                return Err(PROBLEM.into());
+            }
+        }
+        sizes.push(size);
+    }
+    Ok(sizes)
 }
 
 /// Splits `Key=value Key="a value"`. A value runs up to the next key, so spaces in it do no harm.
-fn pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
+fn key_value_pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
+    // Between two equals signs stand a value and the next key.
     let mut pieces = statement.split('=').map(str::trim).peekable();
     let mut key = pieces.next().unwrap_or_default();
     if !key.is_empty() && pieces.peek().is_none() {
@@ -156,10 +199,11 @@ fn pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
             Some(_) => piece.rsplit_once(char::is_whitespace).unwrap_or(("", piece)),
             None => (piece, ""),
         };
-        match value.trim().trim_matches('"') {
-            "" => return Err(format!("`{}` has no value", excerpt(key))),
-            value => pairs.push((key, value)),
+        let value = value.trim().trim_matches('"');
+        if value.is_empty() {
+            return Err(format!("`{}` has no value", excerpt(key)));
         }
+        pairs.push((key, value));
         key = next_key;
     }
     Ok(pairs)

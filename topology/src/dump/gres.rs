@@ -1,3 +1,5 @@
+//! Writes a node as Slurm's `gres.conf`.
+
 use crate::graph::Topology;
 
 impl Topology {
@@ -8,19 +10,26 @@ impl Topology {
             text += "# These GPUs are simulated.\n";
         }
         if self.gpus().any(|gpu| gpu.minor.is_none()) {
-            text += "# File= assumes that minor numbers equal indices; check with `nvidia-smi -q | grep Minor`.\n";
+            text += "# File= assumes that minor numbers equal indices; \
+                     check with `nvidia-smi -q | grep Minor`.\n";
         }
         for (index, gpu) in self.gpus().enumerate() {
-            let count = |other| {
-                self.link(index, other)
-                    .map_or("-1".into(), |link| link.path().nvlinks().to_string())
-            };
-            let links: Vec<String> = (0..self.gpu_count()).map(count).collect();
-            let remark = gpu.withheld.map(|reason| format!("  # {reason}")).unwrap_or_default();
             let minor = gpu.minor.unwrap_or(index as u32);
-            text +=
-                &format!("Name=gpu File=/dev/nvidia{minor} Links={}{remark}\n", links.join(","));
+            text += &format!("Name=gpu File=/dev/nvidia{minor} Links={}", self.gres_links(index));
+            if let Some(reason) = gpu.withheld {
+                text += &format!("  # {reason}");
+            }
+            text += "\n";
         }
         text
+    }
+
+    /// The number of NVLinks to each GPU, with -1 for the GPU itself.
+    fn gres_links(&self, gpu: usize) -> String {
+        let count = |other| match self.link(gpu, other) {
+            Some(link) => link.path().nvlinks().to_string(),
+            None => "-1".to_owned(),
+        };
+        (0..self.gpu_count()).map(count).collect::<Vec<_>>().join(",")
     }
 }

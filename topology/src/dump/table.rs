@@ -1,167 +1,163 @@
 //! The table for people, laid out like `nvidia-smi topo -m` so that it reads back.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::device::{Gpu, Withheld};
+use super::columns::{aligned, aligned_and_coloured};
+use crate::device::{Gpu, Nic, Withheld};
 use crate::graph::{Link, Topology};
 
 pub(crate) const SIMULATED_BANNER: &str = "Simulated GPUs";
-const WITHHELD: &str = "withheld: ";
+const WITHHELD_PREFIX: &str = "withheld: ";
+/// Terminal colours from green to red.
+const CHEAP_TO_COSTLY: [u8; 6] = [34, 70, 142, 172, 166, 160];
 
 impl Topology {
     /// The link matrix with a legend of weights. [`parse`](crate::parse) reads its links,
     /// affinities, NICs and withheld GPUs back; only JSON and YAML carry the rest.
     pub fn to_table(&self) -> String {
-        self.table(aligned(&self.matrix_rows()))
+        self.with_legends(aligned(&self.matrix_rows()))
     }
 
     /// The same table for a terminal, its links coloured from green for the cheapest to red.
     #[doc(hidden)]
     pub fn to_coloured_table(&self) -> String {
-        const CHEAP_TO_COSTLY: [u8; 6] = [34, 70, 142, 172, 166, 160];
-        let weights =
-            Vec::from_iter(BTreeSet::from_iter(self.links().map(|(_, _, link)| link.weight())));
-        let paint = |row: usize, column: usize, cell: &str| {
+        let mut weights: Vec<u32> = self.links().map(|(_, _, link)| link.weight()).collect();
+        weights.sort_unstable();
+        weights.dedup();
+        let highest_rank = weights.len().saturating_sub(1).max(1);
+        // The first row and the first column hold the labels.
+        let colour_of = |row: usize, column: usize| {
             let link = self.link(row.checked_sub(1)?, column.checked_sub(1)?)?;
             let rank = weights.partition_point(|&weight| weight < link.weight());
-            let colour =
-                CHEAP_TO_COSTLY[rank * (CHEAP_TO_COSTLY.len() - 1) / (weights.len() - 1).max(1)];
-            Some(format!("\x1b[38;5;{colour}m{cell}\x1b[0m"))
+            Some(CHEAP_TO_COSTLY[rank * (CHEAP_TO_COSTLY.len() - 1) / highest_rank])
         };
-        self.table(aligned_and_painted(&self.matrix_rows(), paint))
+        self.with_legends(aligned_and_coloured(&self.matrix_rows(), colour_of))
     }
 
-    fn table(&self, matrix: String) -> String {
-        let banner =
-            if self.is_simulated() { format!("{SIMULATED_BANNER}\n") } else { String::new() };
-        let sections = [
-            banner,
-            matrix,
-            titled("Weights", &self.weight_rows()),
-            titled("GPUs", &self.identity_rows()),
-            titled("NIC Legend", &self.nic_rows()),
-        ];
-        sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n")
+    fn with_legends(&self, matrix: String) -> String {
+        let mut sections = Vec::new();
+        if self.is_simulated() {
+            sections.push(format!("{SIMULATED_BANNER}\n"));
+        }
+        sections.push(matrix);
+        sections.extend(legend("Weights", &self.weight_rows()));
+        sections.extend(legend("GPUs", &self.gpu_rows()));
+        sections.extend(legend("NIC Legend", &self.nic_rows()));
+        sections.join("\n")
     }
 
     fn matrix_rows(&self) -> Vec<Vec<String>> {
-        let indices = 0..self.gpu_count();
-        let nics = self.nics().iter().filter(|nic| !nic.links.is_empty());
+        let count = self.gpu_count();
+        let nics: Vec<&Nic> = self.nics().iter().filter(|nic| !nic.links.is_empty()).collect();
+
         let mut header = vec![String::new()];
-        header.extend(indices.clone().map(|index| format!("GPU{index}")));
-        header.extend(nics.clone().map(|nic| nic.name.clone()));
+        header.extend((0..count).map(|index| format!("GPU{index}")));
+        header.extend(nics.iter().map(|nic| nic.name.clone()));
         header.extend(["CPU Affinity".into(), "NUMA Affinity".into()]);
+
         let mut rows = vec![header];
-        for (a, gpu) in self.gpus().enumerate() {
-            let mut row = vec![format!("GPU{a}")];
-            row.extend(indices.clone().map(|b| self.cell(a, b)));
-            row.extend(nics.clone().map(|nic| nic.links[a].to_string()));
-            row.extend(
-                [&gpu.cpu_affinity, &gpu.numa].map(|list| list.clone().unwrap_or("N/A".into())),
-            );
+        for (index, gpu) in self.gpus().enumerate() {
+            let mut row = vec![format!("GPU{index}")];
+            row.extend((0..count).map(|other| self.cell(index, other)));
+            row.extend(nics.iter().map(|nic| nic.links[index].to_string()));
+            row.push(gpu.cpu_affinity.as_deref().unwrap_or("N/A").to_owned());
+            row.push(gpu.numa.as_deref().unwrap_or("N/A").to_owned());
             rows.push(row);
         }
         rows
     }
 
+    /// A row for each type of link, and another for those of a type whose P2P is off.
     fn weight_rows(&self) -> Vec<Vec<String>> {
         let mut ranges = BTreeMap::new();
         for (_, _, link) in self.links() {
-            let weight = link.weight();
-            let (_, low, high) = ranges
-                .entry((link.kind(), link.p2p() == Some(false)))
-                .or_insert((link, weight, weight));
-            (*low, *high) = (weight.min(*low), weight.max(*high));
+            let is_p2p_off = link.p2p() == Some(false);
+            let first = WeightRange { example: link, lowest: u32::MAX, highest: 0 };
+            let range = ranges.entry((link.kind(), is_p2p_off)).or_insert(first);
+            range.lowest = range.lowest.min(link.weight());
+            range.highest = range.highest.max(link.weight());
         }
-        let row = |(link, low, high): (Link, u32, u32)| {
-            let weight = if low == high { low.to_string() } else { format!("{low} to {high}") };
-            let remarks = [
-                (link.p2p() == Some(false), ", P2P off"),
-                (link.megabytes_per_second().is_some(), ", as measured"),
-            ];
-            let remarks: String =
-                remarks.iter().filter(|(holds, _)| *holds).map(|(_, remark)| *remark).collect();
-            vec![link.to_string(), weight, link.kind().description() + &remarks]
-        };
-        ranges.into_values().map(row).collect()
+        ranges.values().map(WeightRange::row).collect()
     }
 
-    fn identity_rows(&self) -> Vec<Vec<String>> {
-        let facts = |gpu: &Gpu| {
-            [
-                gpu.uuid.clone(),
-                gpu.model.clone(),
-                gpu.memory_mib.map(|mebibytes| format!("{mebibytes} MiB")),
-                gpu.pci_address.clone(),
-                gpu.pcie_generation.map(|generation| format!("PCIe Gen{generation}")),
-                gpu.pcie_width.map(|lanes| format!("x{lanes}")),
-                gpu.fabric
-                    .as_ref()
-                    .map(|fabric| format!("fabric {}/{}", fabric.cluster_uuid, fabric.clique_id)),
-                gpu.withheld.map(|reason| format!("{WITHHELD}{reason}")),
-            ]
-        };
-        let known = self
-            .gpus()
-            .map(facts)
-            .enumerate()
-            .filter(|(_, facts)| facts.iter().any(Option::is_some));
-        known
-            .map(|(index, facts)| {
-                [index.to_string()]
-                    .into_iter()
-                    .chain(facts.map(Option::unwrap_or_default))
-                    .collect()
-            })
-            .collect()
+    /// A row for each GPU of which anything is known beyond the matrix.
+    fn gpu_rows(&self) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        for (index, gpu) in self.gpus().enumerate() {
+            let facts = facts(gpu);
+            if facts.iter().any(Option::is_some) {
+                let mut row = vec![index.to_string()];
+                row.extend(facts.map(Option::unwrap_or_default));
+                rows.push(row);
+            }
+        }
+        rows
     }
 
     fn nic_rows(&self) -> Vec<Vec<String>> {
-        let nics = self.nics().iter();
-        nics.filter_map(|nic| Some(vec![format!("{}:", nic.name), nic.device.clone()?])).collect()
+        let mut rows = Vec::new();
+        for nic in self.nics() {
+            if let Some(device) = &nic.device {
+                rows.push(vec![format!("{}:", nic.name), device.clone()]);
+            }
+        }
+        rows
     }
 }
 
-/// Reads back a line of the GPU list, so that a withheld GPU is not handed out from a saved table.
+/// The weights of like links.
+struct WeightRange {
+    example: Link,
+    lowest: u32,
+    highest: u32,
+}
+
+impl WeightRange {
+    fn row(&self) -> Vec<String> {
+        let Self { example, lowest, highest } = *self;
+        let weights =
+            if lowest == highest { lowest.to_string() } else { format!("{lowest} to {highest}") };
+        let mut description = example.kind().description();
+        if example.p2p() == Some(false) {
+            description += ", P2P off";
+        }
+        if example.megabytes_per_second().is_some() {
+            description += ", as measured";
+        }
+        vec![example.to_string(), weights, description]
+    }
+}
+
+/// The columns of the list of GPUs.
+fn facts(gpu: &Gpu) -> [Option<String>; 8] {
+    let fabric = gpu.fabric.as_ref();
+    [
+        gpu.uuid.clone(),
+        gpu.model.clone(),
+        gpu.memory_mib.map(|mebibytes| format!("{mebibytes} MiB")),
+        gpu.pci_address.clone(),
+        gpu.pcie_generation.map(|generation| format!("PCIe Gen{generation}")),
+        gpu.pcie_width.map(|lanes| format!("x{lanes}")),
+        fabric.map(|fabric| format!("fabric {}/{}", fabric.cluster_uuid, fabric.clique_id)),
+        gpu.withheld.map(|reason| format!("{WITHHELD_PREFIX}{reason}")),
+    ]
+}
+
+/// Reads a withheld GPU's index and reason back from a line of the list of GPUs, so that such a GPU
+/// is not handed out from a saved table.
 pub(crate) fn withheld_in_table(line: &str) -> Option<(usize, Withheld)> {
-    let (facts, reason) = line.trim().rsplit_once(WITHHELD)?;
+    let (facts, reason) = line.trim().rsplit_once(WITHHELD_PREFIX)?;
     let reason =
         [Withheld::Mig, Withheld::Lost].into_iter().find(|known| known.to_string() == reason)?;
-    Some((facts.split_whitespace().next()?.parse().ok()?, reason))
+    let index = facts.split_whitespace().next()?.parse().ok()?;
+    Some((index, reason))
 }
 
-fn titled(title: &str, rows: &[Vec<String>]) -> String {
+/// Indented rows under a title; `None` without rows.
+fn legend(title: &str, rows: &[Vec<String>]) -> Option<String> {
     if rows.is_empty() {
-        return String::new();
+        return None;
     }
     let body: String = aligned(rows).lines().map(|line| format!("  {line}\n")).collect();
-    format!("{title}:\n{body}")
-}
-
-/// Lines up the columns of rows of equal length.
-pub fn aligned(rows: &[Vec<String>]) -> String {
-    aligned_and_painted(rows, |_, _, _| None)
-}
-
-/// `paint` may wrap a cell in escape codes, which take no room. Empty columns are left out.
-fn aligned_and_painted(
-    rows: &[Vec<String>],
-    paint: impl Fn(usize, usize, &str) -> Option<String>,
-) -> String {
-    let width =
-        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
-    let mut text = String::new();
-    for (at, row) in rows.iter().enumerate() {
-        let mut padding = 0;
-        for (column, cell) in row.iter().enumerate().filter(|&(column, _)| widths[column] > 0) {
-            if !cell.is_empty() {
-                text.extend(std::iter::repeat_n(' ', std::mem::take(&mut padding)));
-                text += paint(at, column, cell).as_ref().unwrap_or(cell);
-            }
-            padding += widths[column] - cell.chars().count() + 2;
-        }
-        text.push('\n');
-    }
-    text
+    Some(format!("{title}:\n{body}"))
 }

@@ -1,143 +1,198 @@
 //! The output of CUDA's p2pBandwidthLatencyTest.
 
-use super::line::{self, Line};
+use super::line::{self, Commas, Line, Word};
 use crate::device::Gpu;
 use crate::error::{Error, excerpt};
 use crate::graph::MAX_GPUS;
-use crate::peers::PeerReport;
+use crate::pci::Address;
+use crate::peers::{MAX_MEGABYTES_PER_SECOND, P2pTest};
 
 const BANNER: &str = "gpu bandwidth latency test";
 const ACCESS_TITLE: &str = "p2p connectivity matrix";
-/// With P2P enabled, pairs that lack it are measured through host memory, as a job would go.
+/// The title of the speeds that count. With P2P enabled, pairs that lack it are measured through
+/// host memory, as a job would go.
 const SPEED_TITLE: &str = "unidirectional p2p=enabled bandwidth";
-pub(crate) const MAX_MEGABYTES_PER_SECOND: u32 = 100_000_000;
 
 /// `None` if the text holds no such test.
-pub(super) fn read(lines: &[Line]) -> Result<Option<PeerReport>, Error> {
-    let squeezed = |line: &Line| {
-        line.text.split_whitespace().collect::<Vec<_>>().join(" ").to_ascii_lowercase()
+pub(super) fn read(lines: &[Line]) -> Result<Option<P2pTest>, Error> {
+    let titles = Titles::find(lines)?;
+    let Some(speed_title) = titles.speeds else {
+        let Some(start) = titles.banner.or(titles.access) else { return Ok(None) };
+        let problem = "this P2P test is cut off before its `Unidirectional P2P=Enabled` matrix; \
+                       paste all of it";
+        return Err(lines[start].error(1, problem));
     };
-    let mentions_p2p = |line: &Line| line.text.contains("P2P") || line.text.contains("p2p");
-    let titles: Vec<(usize, String)> = lines
-        .iter()
-        .enumerate()
-        .filter(|(_, line)| mentions_p2p(line))
-        .map(|(at, line)| (at, squeezed(line)))
-        .collect();
-    let find = |title: &'static str| {
-        titles.iter().filter(move |(_, text)| text.contains(title)).map(|(at, _)| *at)
-    };
+    let speeds = read_matrix(&lines[speed_title..], "a speed above 0 in GB/s", parse_speed)?;
 
-    let mut speed_titles = find(SPEED_TITLE);
-    let Some(speed_title) = speed_titles.next() else {
-        return match find(BANNER).chain(find(ACCESS_TITLE)).next() {
-            Some(at) => Err(lines[at].error(1, "this P2P test is cut off before its `Unidirectional P2P=Enabled` matrix; paste all of it")),
-            None => Ok(None),
-        };
-    };
-    if let Some(second) = speed_titles.next() {
-        return Err(lines[second].error(1, "this is a second run of the P2P test; pass only one"));
-    }
-    let speeds = matrix(&lines[speed_title..], "a speed above 0 in GB/s", |cell| {
-        let megabytes = (1000.0 * cell.replace(',', ".").parse::<f64>().ok()?).round();
-        (1.0..=f64::from(MAX_MEGABYTES_PER_SECOND)).contains(&megabytes).then_some(megabytes as u32)
-    })?;
-    let access = match find(ACCESS_TITLE).next() {
-        Some(at) => {
-            let access = matrix(&lines[at..], "0 or 1", |cell| {
-                matches!(cell, "0" | "1").then_some(Some(cell == "1"))
-            })?;
-            if access.len() != speeds.len() {
-                return Err(lines[at].error(
-                    1,
-                    "this matrix and the speeds cover different GPUs; paste one run unedited",
-                ));
-            }
-            access
+    let mut access = Vec::new();
+    if let Some(access_title) = titles.access {
+        access = read_matrix(&lines[access_title..], "0 or 1", parse_access)?;
+        if access.len() != speeds.len() {
+            let problem = "this matrix and the speeds cover different GPUs; paste one run unedited";
+            return Err(lines[access_title].error(1, problem));
         }
-        None => Vec::new(),
-    };
-
-    // The test numbers GPUs as CUDA does, fastest first. We go by PCI address, like `nvidia-smi`.
-    let mut devices: Vec<_> = lines[..speed_title].iter().filter_map(device).collect();
-    if !devices.iter().map(|device| device.ordinal).eq(0..speeds.len()) {
-        devices =
-            (0..speeds.len()).map(|ordinal| Device { ordinal, ..Device::default() }).collect();
     }
-    devices.sort_by_key(|device| device.address);
-    Ok(Some(PeerReport {
-        access: reordered(&access, &devices),
-        megabytes_per_second: reordered(&speeds, &devices),
-        gpus: devices
-            .into_iter()
-            .map(|device| Gpu { model: device.model, ..Gpu::default() })
-            .collect(),
-    }))
+
+    let devices = devices_by_address(&lines[..speed_title], speeds.len());
+    let access = reordered(&access, &devices);
+    let megabytes_per_second = reordered(&speeds, &devices);
+    let gpus = devices.into_iter().map(|device| Gpu { model: device.model, ..Gpu::default() });
+    Ok(Some(P2pTest { gpus: gpus.collect(), access, megabytes_per_second }))
 }
 
+/// The index of the first line with each title.
 #[derive(Default)]
+struct Titles {
+    banner: Option<usize>,
+    access: Option<usize>,
+    speeds: Option<usize>,
+}
+
+impl Titles {
+    fn find(lines: &[Line]) -> Result<Self, Error> {
+        let mut titles = Self::default();
+        for (index, line) in lines.iter().enumerate() {
+            if !line.text.contains("P2P") && !line.text.contains("p2p") {
+                continue;
+            }
+            let text = with_single_spaces(&line.text).to_ascii_lowercase();
+            if titles.banner.is_none() && text.contains(BANNER) {
+                titles.banner = Some(index);
+            }
+            if titles.access.is_none() && text.contains(ACCESS_TITLE) {
+                titles.access = Some(index);
+            }
+            if text.contains(SPEED_TITLE) {
+                if titles.speeds.is_some() {
+                    let problem = "this is a second run of the P2P test; pass only one";
+                    return Err(line.error(1, problem));
+                }
+                titles.speeds = Some(index);
+            }
+        }
+        Ok(titles)
+    }
+}
+
+fn with_single_spaces(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+/// Reads GB/s, with a decimal point or comma, as MB/s.
+fn parse_speed(cell: &str) -> Option<u32> {
+    let gigabytes: f64 = cell.replace(',', ".").parse().ok()?;
+    let megabytes = (1000.0 * gigabytes).round();
+    let is_in_range = (1.0..=f64::from(MAX_MEGABYTES_PER_SECOND)).contains(&megabytes);
+    is_in_range.then_some(megabytes as u32)
+}
+
+/// Reads a cell of [`P2pTest::access`], which this test never leaves unknown.
+fn parse_access(cell: &str) -> Option<Option<bool>> {
+    match cell {
+        "0" => Some(Some(false)),
+        "1" => Some(Some(true)),
+        _ => None,
+    }
+}
+
+/// A GPU as the test lists it.
 struct Device {
+    /// CUDA's number for the GPU, by which the test's matrices go.
     ordinal: usize,
     model: Option<String>,
-    address: [u32; 3],
+    address: Option<Address>,
+}
+
+/// The test's GPUs in the order of `nvidia-smi`, by PCI address; CUDA puts the fastest first.
+/// If the list of devices is incomplete, CUDA's order stands.
+fn devices_by_address(lines: &[Line], count: usize) -> Vec<Device> {
+    let mut devices: Vec<Device> = lines.iter().filter_map(parse_device).collect();
+    let is_complete = devices.iter().map(|device| device.ordinal).eq(0..count);
+    if !is_complete {
+        return (0..count).map(|ordinal| Device { ordinal, model: None, address: None }).collect();
+    }
+    devices.sort_by_key(|device| device.address);
+    devices
 }
 
 /// Reads `Device: 0, Tesla M60, pciBusID: 6, pciDeviceID: 0, pciDomainID:0`.
-fn device(line: &Line) -> Option<Device> {
+fn parse_device(line: &Line) -> Option<Device> {
     let start = line.text.to_ascii_lowercase().find("device:")? + "device:".len();
     let mut fields = line.text[start..].split(',').map(str::trim);
-    let (ordinal, model) = (fields.next()?.parse().ok()?, fields.next()?);
-    let mut number = || u32::from_str_radix(fields.next()?.split_once(':')?.1.trim(), 16).ok();
-    let (bus, slot, domain) = (number()?, number()?, number()?);
-    let model = model.split_whitespace().collect::<Vec<_>>().join(" ");
-    Some(Device { ordinal, model: Some(model), address: [domain, bus, slot] })
+    let ordinal = fields.next()?.parse().ok()?;
+    let model = with_single_spaces(fields.next()?);
+    let bus = parse_hex_field(fields.next()?)?;
+    let device = parse_hex_field(fields.next()?)?;
+    let domain = parse_hex_field(fields.next()?)?;
+    Some(Device { ordinal, model: Some(model), address: Some(Address { domain, bus, device }) })
 }
 
+/// Reads the number of `pciBusID: 3b`.
+fn parse_hex_field(field: &str) -> Option<u32> {
+    let (_name, value) = field.split_once(':')?;
+    u32::from_str_radix(value.trim(), 16).ok()
+}
+
+/// Puts a matrix that goes by ordinals into the order of `devices`. An empty one stays empty.
 fn reordered<T: Copy>(matrix: &[Vec<T>], devices: &[Device]) -> Vec<Vec<T>> {
-    let row =
-        |from: &Device| Some(devices.iter().map(|to| matrix[from.ordinal][to.ordinal]).collect());
-    devices.iter().filter(|_| !matrix.is_empty()).filter_map(row).collect()
+    if matrix.is_empty() {
+        return Vec::new();
+    }
+    let row = |from: &Device| devices.iter().map(|to| matrix[from.ordinal][to.ordinal]).collect();
+    devices.iter().map(row).collect()
 }
 
-/// Reads the matrix under the title in `lines[0]`. Cells are counted from the end of a line, so
-/// that any prefix falls away.
-fn matrix<T>(
+/// Reads the matrix under the title in `lines[0]`. `expected` describes what `parse_cell` accepts.
+fn read_matrix<T>(
     lines: &[Line],
     expected: &str,
-    read_cell: impl Fn(&str) -> Option<T>,
+    parse_cell: impl Fn(&str) -> Option<T>,
 ) -> Result<Vec<Vec<T>>, Error> {
-    let cut_off = |line: &Line| {
-        line.error(
-            line.width(),
-            "the matrix is cut off or damaged here; paste all of the test unedited",
-        )
-    };
-    let header = lines.get(1).ok_or_else(|| cut_off(&lines[0]))?;
-    let words: Vec<_> = line::words(&header.text, false).collect();
-    let corner = words
-        .iter()
-        .rposition(|word| word.text.eq_ignore_ascii_case("D"))
-        .ok_or_else(|| cut_off(header))?;
-    let count = words.len() - corner - 1;
-    if count > MAX_GPUS {
-        return Err(header.error(1, format!("a node may have at most {MAX_GPUS} GPUs")));
-    } else if count == 0
-        || !words[corner + 1..].iter().map(|word| word.text.parse().ok()).eq((0..count).map(Some))
-    {
-        return Err(cut_off(header));
+    let line_at = |index: usize| lines.get(index).ok_or_else(|| cut_off(&lines[lines.len() - 1]));
+    let gpu_count = read_header(line_at(1)?)?;
+    let mut matrix = Vec::new();
+    for gpu in 0..gpu_count {
+        let line = line_at(2 + gpu)?;
+        let mut row = Vec::new();
+        for cell in row_cells(line, gpu, gpu_count)? {
+            let Some(value) = parse_cell(cell.text) else {
+                let problem = format!("`{}` is not {expected}", excerpt(cell.text));
+                return Err(line.error(cell.column, problem));
+            };
+            row.push(value);
+        }
+        matrix.push(row);
     }
-    let read_row = |index: usize| {
-        let line = lines.get(2 + index).ok_or_else(|| cut_off(&lines[lines.len() - 1]))?;
-        let words: Vec<_> = line::words(&line.text, false).collect();
-        let label =
-            words.len().checked_sub(count + 1).filter(|&at| words[at].text.parse() == Ok(index));
-        let cells = &words[label.ok_or_else(|| cut_off(line))? + 1..];
-        let read = |word: &line::Word| {
-            read_cell(word.text).ok_or_else(|| {
-                line.error(word.column, format!("`{}` is not {expected}", excerpt(word.text)))
-            })
-        };
-        cells.iter().map(read).collect()
+    Ok(matrix)
+}
+
+/// Checks a header such as `D\D 0 1 2`, and returns its number of GPUs.
+fn read_header(line: &Line) -> Result<usize, Error> {
+    let words: Vec<Word> = line::words(&line.text, Commas::JoinDigits).collect();
+    let Some(corner) = words.iter().rposition(|word| word.text.eq_ignore_ascii_case("D")) else {
+        return Err(cut_off(line));
     };
-    (0..count).map(read_row).collect()
+    let columns = &words[corner + 1..];
+    if columns.len() > MAX_GPUS {
+        return Err(line.error(1, format!("a node may have at most {MAX_GPUS} GPUs")));
+    }
+    let counts_up = columns.iter().enumerate().all(|(gpu, word)| word.text.parse() == Ok(gpu));
+    if columns.is_empty() || !counts_up {
+        return Err(cut_off(line));
+    }
+    Ok(columns.len())
+}
+
+/// The cells of a GPU's row. They are counted from the end of the line, so any prefix falls away.
+fn row_cells<'a>(line: &'a Line, gpu: usize, gpu_count: usize) -> Result<Vec<Word<'a>>, Error> {
+    let mut words: Vec<Word> = line::words(&line.text, Commas::JoinDigits).collect();
+    match words.len().checked_sub(gpu_count + 1) {
+        Some(label) if words[label].text.parse() == Ok(gpu) => Ok(words.split_off(label + 1)),
+        _ => Err(cut_off(line)),
+    }
+}
+
+fn cut_off(line: &Line) -> Error {
+    let problem = "the matrix is cut off or damaged here; paste all of the test unedited";
+    line.error(line.width(), problem)
 }

@@ -8,8 +8,14 @@ use crate::text::REPLACED_BYTE;
 /// Several times what 128 GPUs and 256 NICs take.
 const MAX_ROW_BYTES: usize = 32 << 10;
 
-/// Stands where a prefix stood, so that columns keep their numbers.
+/// Stands for each character of a line's prefix, so that columns keep their numbers.
 pub(super) const BLANK: char = '\0';
+
+/// The escape character, and what terminals, logs and copying make of it.
+const ESCAPE_SPELLINGS: [&str; 11] = [
+    "\x1b", "\u{FFFD}", "\u{241B}", "^[", "\\x1b", "\\u001b", "\\033", "\\e", "ESC", "\\ufffd",
+    "#033",
+];
 
 /// A line that has something on it.
 pub(super) struct Line<'a> {
@@ -30,6 +36,25 @@ impl Line<'_> {
     pub fn width(&self) -> usize {
         self.text.chars().count()
     }
+
+    pub fn without_prefix(&self) -> &str {
+        self.text.trim_start_matches(BLANK)
+    }
+}
+
+/// The lines around the first row of one matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Section<'a> {
+    /// The lines since the first row of the matrix before. The header is among them.
+    pub above: &'a [Line<'a>],
+    /// The first row and the lines after it, up to the first row of the next matrix.
+    pub body: &'a [Line<'a>],
+}
+
+impl<'a> Section<'a> {
+    pub fn first_row(self) -> &'a Line<'a> {
+        &self.body[0]
+    }
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -39,125 +64,163 @@ pub(super) struct Word<'a> {
     pub text: &'a str,
 }
 
+impl<'a> Word<'a> {
+    /// The word that is left when an ASCII head is taken off and `rest` remains, if any does.
+    pub fn tail(&self, rest: &'a str) -> Option<Self> {
+        if rest.is_empty() {
+            return None;
+        }
+        Some(Self { column: self.column + self.text.len() - rest.len(), text: rest })
+    }
+}
+
+/// What a comma between two digits means outside quotes. Inside them it is part of a CPU list.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Commas {
+    /// The comma is part of a CPU list such as `0-15,32-47`.
+    #[default]
+    JoinDigits,
+    /// The comma separates cells, as in CSV.
+    Separate,
+}
+
+/// Splits a text into the lines that have a letter or a digit.
 pub(super) fn split(text: &str) -> Vec<Line<'_>> {
-    let lines = text.lines().zip(1..).flat_map(|(line, number)| {
+    let mut lines = Vec::new();
+    for (text, number) in text.lines().zip(1..) {
         // A matrix inside a quoted string has `\n` spelt out.
-        line.split("\\n").map(move |text| Line { number, text: plain(text) })
-    });
-    lines.filter(Line::has_content).collect()
+        for piece in text.split("\\n") {
+            let line = Line { number, text: plain(piece) };
+            if line.has_content() {
+                lines.push(line);
+            }
+        }
+    }
+    lines
 }
 
 /// Removes escape codes, and makes a space of each byte that was not UTF-8. Cells are ASCII, so
 /// such a byte is in prose or between cells, as a code page's no-break space is.
 fn plain(line: &str) -> Cow<'_, str> {
-    let line = without_escapes(line);
-    if line.contains(REPLACED_BYTE) { line.replace(REPLACED_BYTE, " ").into() } else { line }
-}
-
-/// Removes colour and underline codes, whichever way their escape character was mangled.
-fn without_escapes(line: &str) -> Cow<'_, str> {
-    const ESCAPES: [&str; 11] = [
-        "\x1b", "\u{FFFD}", "\u{241B}", "^[", "\\x1b", "\\u001b", "\\033", "\\e", "ESC", "\\ufffd",
-        "#033",
-    ];
-    if !line.contains(['[', '\\', '#']) {
+    if !line.contains(['[', '\\', '#', REPLACED_BYTE]) {
         return Cow::Borrowed(line);
     }
+    let plain = without_colour_codes(line)
+        .replace("\\t", "\t")
+        .replace("#011", "\t")
+        .replace("\\r", "")
+        .replace("\\_", "_")
+        .replace(REPLACED_BYTE, " ");
+    Cow::Owned(plain)
+}
+
+/// Removes codes such as `ESC[4m`, whichever way their escape character was mangled or lost.
+fn without_colour_codes(line: &str) -> String {
     let mut plain = String::with_capacity(line.len());
     let mut rest = line;
-    while let Some((before, after)) = rest.split_once('[') {
+    while let Some((before, after_bracket)) = rest.split_once('[') {
         plain.push_str(before);
-        let parameters = after.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
-        match parameters.strip_prefix(['m', 'K']) {
-            Some(tail) if parameters.len() < after.len() || plain.ends_with('\x1b') => {
-                let escape = ESCAPES.iter().find(|escape| plain.ends_with(*escape));
-                plain.truncate(plain.len() - escape.map_or(0, |escape| escape.len()));
-                rest = tail;
+        let after_parameters =
+            after_bracket.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';');
+        let has_parameters = after_parameters.len() < after_bracket.len();
+        if let Some(after_code) = after_parameters.strip_prefix(['m', 'K'])
+            && (has_parameters || plain.ends_with('\x1b'))
+        {
+            if let Some(escape) = ESCAPE_SPELLINGS.iter().find(|escape| plain.ends_with(*escape)) {
+                plain.truncate(plain.len() - escape.len());
             }
-            _ => {
-                plain.push('[');
-                rest = after;
-            }
+            rest = after_code;
+        } else {
+            plain.push('[');
+            rest = after_bracket;
         }
     }
     plain.push_str(rest);
-    Cow::Owned(
-        plain.replace("\\t", "\t").replace("#011", "\t").replace("\\r", "").replace("\\_", "_"),
-    )
+    plain
 }
 
-/// Splits a line into words. A comma between digits is part of a CPU list, unless the text is
-/// `comma_separated` and the comma is outside quotes.
-pub(super) fn words(line: &str, comma_separated: bool) -> impl Iterator<Item = Word<'_>> {
+/// Splits a line into words at spaces, punctuation and the rules of a table.
+pub(super) fn words(line: &str, commas: Commas) -> impl Iterator<Item = Word<'_>> {
     let mut chars = line.char_indices().zip(1..);
-    let mut quoted = false;
+    let mut in_quotes = false;
     std::iter::from_fn(move || {
-        let mut start: Option<(usize, usize)> = None;
-        let mut end = line.len();
-        for ((at, c), column) in chars.by_ref() {
-            quoted ^= c == '"';
-            let is_digit = |c: char| c.is_ascii_digit();
-            let inside_word = match c {
-                ',' => {
-                    (quoted || !comma_separated)
-                        && line[..at].ends_with(is_digit)
-                        && line[at + 1..].starts_with(is_digit)
-                }
-                '\u{2500}'..='\u{257F}' => false,
-                _ => !(c.is_whitespace() || c.is_control() || "|;:\"'`*+#[]<>(){}\\".contains(c)),
+        let mut word: Option<Word> = None;
+        let mut word_start = 0;
+        for ((offset, c), column) in chars.by_ref() {
+            if c == '"' {
+                in_quotes = !in_quotes;
+            }
+            let is_in_word = if c == ',' {
+                (in_quotes || commas == Commas::JoinDigits) && is_between_digits(line, offset)
+            } else {
+                !is_separator(c)
             };
-            if inside_word {
-                start.get_or_insert((at, column));
-            } else if start.is_some() {
-                end = at;
-                break;
+            match &mut word {
+                // Until its end is found, a word runs to the end of the line.
+                None if is_in_word => {
+                    word_start = offset;
+                    word = Some(Word { column, text: &line[offset..] });
+                }
+                Some(word) if !is_in_word => {
+                    word.text = &line[word_start..offset];
+                    break;
+                }
+                _ => {}
             }
         }
-        start.map(|(at, column)| Word { column, text: &line[at..end] })
+        word
     })
 }
 
+fn is_separator(c: char) -> bool {
+    let is_box_drawing = matches!(c, '\u{2500}'..='\u{257F}');
+    is_box_drawing || c.is_whitespace() || c.is_control() || "|;:\"'`*+#[]<>(){}\\".contains(c)
+}
+
+/// Whether the one-byte character at `offset` has a digit on each side.
+fn is_between_digits(line: &str, offset: usize) -> bool {
+    ends_with_digit(&line[..offset]) && starts_with_digit(&line[offset + 1..])
+}
+
+pub(super) fn starts_with_digit(text: &str) -> bool {
+    text.starts_with(|c: char| c.is_ascii_digit())
+}
+
+pub(super) fn ends_with_digit(text: &str) -> bool {
+    text.ends_with(|c: char| c.is_ascii_digit())
+}
+
 /// The rest of `text` after `prefix`, in any case.
-pub(super) fn after<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
+pub(super) fn strip_prefix_any_case<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
     let (head, rest) = text.split_at_checked(prefix.len())?;
     head.eq_ignore_ascii_case(prefix).then_some(rest)
 }
 
 /// Splits `GPU12…` into 12 and the rest, given the prefix `GPU`.
-pub(super) fn numbered<'a>(text: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
-    let digits = after(text, prefix)?;
-    let rest = digits.trim_start_matches(|c: char| c.is_ascii_digit());
-    Some((digits[..digits.len() - rest.len()].parse().ok()?, rest))
+pub(super) fn split_numbered<'a>(text: &'a str, prefix: &str) -> Option<(usize, &'a str)> {
+    let after_prefix = strip_prefix_any_case(text, prefix)?;
+    let rest = after_prefix.trim_start_matches(|c: char| c.is_ascii_digit());
+    let digits = &after_prefix[..after_prefix.len() - rest.len()];
+    Some((digits.parse().ok()?, rest))
 }
 
-/// Joins a line that wrapped. A terminal cuts at one width, even inside a word; an editor or a
-/// mail program breaks at a space and drops it.
-pub(super) fn unwrap(pieces: &[&Line], cut_width: Option<usize>) -> Result<String, Error> {
+/// Joins the pieces of a line that wrapped. A terminal cuts at its width, even inside a word; an
+/// editor or a mail program breaks at a space and drops it.
+pub(super) fn join_wrapped(
+    pieces: &[&Line],
+    terminal_width: Option<usize>,
+) -> Result<String, Error> {
     let mut text = String::new();
-    for piece in pieces {
-        text.push_str(if text.is_empty() {
-            &piece.text
-        } else {
-            piece.text.trim_start_matches(BLANK)
-        });
-        if cut_width != Some(piece.width()) {
+    for (index, piece) in pieces.iter().enumerate() {
+        // The first piece keeps its blanked prefix, so that its columns keep their numbers.
+        text.push_str(if index == 0 { &piece.text } else { piece.without_prefix() });
+        if terminal_width != Some(piece.width()) {
             text.push(' ');
         }
     }
     if text.len() > MAX_ROW_BYTES {
-        return Err(pieces[0]
-            .error(1, format!("a row or header may have at most {} KiB", MAX_ROW_BYTES >> 10)));
+        let problem = format!("a row or header may have at most {} KiB", MAX_ROW_BYTES >> 10);
+        return Err(pieces[0].error(1, problem));
     }
     Ok(text)
-}
-
-impl<'a> Word<'a> {
-    pub fn is_empty(&self) -> bool {
-        self.text.is_empty()
-    }
-
-    /// The word that is left when an ASCII head is taken off and `rest` remains.
-    pub fn tail(&self, rest: &'a str) -> Self {
-        Self { column: self.column + self.text.len() - rest.len(), text: rest }
-    }
 }

@@ -3,51 +3,90 @@
 //! The prefix is what the first row has in common with the line above it. Its numbers may change
 //! from line to line, and so may the spaces that pad them.
 
-use super::line::{BLANK, Line};
+use super::line::{BLANK, Line, starts_with_digit};
 use super::row;
 
 const MAX_PREFIX_BYTES: usize = 1024;
 
-pub(super) fn blank(lines: &mut Vec<Line>) {
-    let Some(anchor) = lines.iter().position(row::is_first).filter(|&anchor| anchor > 0) else {
-        return;
-    };
-    let first_row = lines[anchor].text.to_string();
-    let before_label = &first_row[..first_row.to_ascii_uppercase().rfind("GPU0").unwrap_or(0)];
-    if before_label.len() > MAX_PREFIX_BYTES {
-        return;
-    }
-    let common = marks(before_label)
-        .zip(marks(&lines[anchor - 1].text))
-        .take_while(|(own, above)| own.0 == above.0);
-    let mut prefix: Vec<(char, usize)> = common.map(|(own, _)| own).collect();
-    // A quote here opens the first cell.
-    while prefix.pop_if(|(mark, _)| *mark == '"').is_some() {}
-    let Some(&(_, end)) = prefix.last() else { return };
-    let padding = before_label[end..].chars().take_while(|c| c.is_whitespace()).count();
+/// The symbol that stands for any number.
+const ANY_NUMBER: char = '0';
 
+pub(super) fn blank(lines: &mut Vec<Line>) {
+    let Some(prefix) = Prefix::find(lines) else { return };
     for line in lines.iter_mut() {
-        let matched = marks(&line.text).zip(&prefix).take_while(|(own, due)| own.0 == due.0);
-        if let Some(((_, end), _)) = matched.skip(prefix.len() - 1).last() {
-            let end = end
-                + line.text[end..]
-                    .bytes()
-                    .take(padding)
-                    .take_while(u8::is_ascii_whitespace)
-                    .count();
-            line.text =
-                line.text[..end].chars().map(|_| BLANK).chain(line.text[end..].chars()).collect();
+        if let Some(end) = prefix.end_in(&line.text) {
+            let (prefix_text, rest) = line.text.split_at(end);
+            line.text = prefix_text.chars().map(|_| BLANK).chain(rest.chars()).collect();
         }
     }
     lines.retain(Line::has_content);
 }
 
-/// The characters of a text that are not spaces, with each number as one `0`, and where each ends.
-fn marks(text: &str) -> impl Iterator<Item = (char, usize)> {
-    let ends = text.char_indices().map(|(at, c)| (c, at + c.len_utf8()));
-    ends.filter_map(|(c, end)| match c {
-        '0'..='9' if text[end..].starts_with(|next: char| next.is_ascii_digit()) => None,
-        '0'..='9' => Some(('0', end)),
-        _ => (!c.is_whitespace()).then_some((c, end)),
+struct Prefix {
+    symbols: Vec<char>,
+    /// How many spaces follow the symbols in the first row.
+    padding: usize,
+}
+
+impl Prefix {
+    fn find(lines: &[Line]) -> Option<Self> {
+        let first_row_index = lines.iter().position(row::is_first)?;
+        let line_above = &lines[first_row_index.checked_sub(1)?].text;
+        let first_row = &lines[first_row_index].text;
+        let label_start = first_row.to_ascii_uppercase().rfind("GPU0")?;
+        if label_start > MAX_PREFIX_BYTES {
+            return None;
+        }
+        let before_label = &first_row[..label_start];
+
+        let mut common = Vec::new();
+        for (own, above) in tokens(before_label).zip(tokens(line_above)) {
+            if own.symbol != above.symbol {
+                break;
+            }
+            common.push(own);
+        }
+        // A quote at the end opens the first cell, and is no part of the prefix.
+        let last = common.iter().rposition(|token| token.symbol != '"')?;
+        let after_prefix = &before_label[common[last].end..];
+        Some(Self {
+            symbols: common[..=last].iter().map(|token| token.symbol).collect(),
+            padding: after_prefix.chars().take_while(|c| c.is_whitespace()).count(),
+        })
+    }
+
+    /// The byte offset at which the prefix and its padding end, if the line has the prefix.
+    fn end_in(&self, line: &str) -> Option<usize> {
+        let mut tokens = tokens(line);
+        let mut end = 0;
+        for &symbol in &self.symbols {
+            let token = tokens.next()?;
+            if token.symbol != symbol {
+                return None;
+            }
+            end = token.end;
+        }
+        let padding = line[end..].bytes().take(self.padding).take_while(u8::is_ascii_whitespace);
+        Some(end + padding.count())
+    }
+}
+
+/// A whole number, or any other character but a space.
+struct Token {
+    /// The character, or [`ANY_NUMBER`].
+    symbol: char,
+    /// The byte offset just after the token.
+    end: usize,
+}
+
+fn tokens(text: &str) -> impl Iterator<Item = Token> {
+    text.char_indices().filter_map(|(offset, c)| {
+        let end = offset + c.len_utf8();
+        match c {
+            '0'..='9' if starts_with_digit(&text[end..]) => None,
+            '0'..='9' => Some(Token { symbol: ANY_NUMBER, end }),
+            _ if c.is_whitespace() => None,
+            _ => Some(Token { symbol: c, end }),
+        }
     })
 }

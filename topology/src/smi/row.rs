@@ -1,19 +1,20 @@
 //! The GPU rows: one link for each column of the header.
 
+use super::cell;
 use super::header::Header;
-use super::line::{self, Line, Word, after, numbered};
+use super::line::{self, Commas, Line, Word, split_numbered};
 use crate::error::{Error, excerpt};
 use crate::graph::MAX_GPUS;
 use crate::link::Label;
 
-const FIXED_LABELS: [&str; 7] = ["X", "PIX", "PXB", "PHB", "NODE", "SYS", "SOC"];
-
 pub(super) struct Row {
-    pub line: usize,
+    pub line_number: usize,
     /// One for each GPU, then one for each NIC; `None` on the diagonal.
     links: Vec<Option<Label>>,
-    /// The words under the header's other titles, in their order, each with its column.
-    pub others: Vec<(usize, String)>,
+    /// The words that are not links, which stand under the header's other titles, in order.
+    pub other_words: Vec<String>,
+    /// The column of the first of `other_words`, or 1 if there is none.
+    pub other_words_column: usize,
 }
 
 impl Row {
@@ -22,213 +23,256 @@ impl Row {
         self.links[column].expect("only the diagonal is X")
     }
 
-    /// Reads a row for each GPU of the header. `body` starts with the first.
+    /// Reads a row for each GPU of the header. `body` starts with the first row.
     pub fn read_all(header: &Header, body: &[Line]) -> Result<Vec<Self>, Error> {
-        let pieces = gather(header, body)?;
-        // Rows that a terminal wrapped all break at its width.
-        let mut breaks =
-            pieces.iter().flat_map(|row| &row[..row.len() - 1]).map(|line| line.width());
-        let cut_width = breaks.next().filter(|&width| breaks.all(|other| other == width));
-        let read = |(index, pieces): (usize, &Vec<&Line>)| {
-            Self::read(header, index, pieces[0], &line::unwrap(pieces, cut_width)?)
-        };
-        pieces.iter().enumerate().map(read).collect()
+        let lines_by_row = group_lines(header, body)?;
+        let terminal_width = terminal_width(&lines_by_row);
+        let mut rows = Vec::new();
+        for (gpu, lines) in lines_by_row.iter().enumerate() {
+            let text = line::join_wrapped(lines, terminal_width)?;
+            rows.push(Self::read(header, gpu, lines[0], &text)?);
+        }
+        Ok(rows)
     }
 
-    fn read(header: &Header, index: usize, line: &Line, text: &str) -> Result<Self, Error> {
-        let words: Vec<Word> = line::words(text, header.comma_separated).collect();
-        let at = words
-            .iter()
-            .rposition(|word| row_label(word).is_some_and(|(number, _)| number == index));
-        let at = at.ok_or_else(|| line.error(1, format!("cannot read the row of GPU{index}")))?;
-        let glued = row_label(&words[at]).map(|(_, rest)| rest).filter(|rest| !rest.is_empty());
-        let mut cells = glued.into_iter().chain(words[at + 1..].iter().copied());
+    /// Reads the row of `gpu`, which starts at `line` and whose whole text is `text`.
+    fn read(header: &Header, gpu: usize, line: &Line, text: &str) -> Result<Self, Error> {
+        let words: Vec<Word> = line::words(text, header.commas).collect();
+        let Some((label_position, label)) = find_label(&words, gpu) else {
+            return Err(line.error(1, format!("cannot read the row of GPU{gpu}")));
+        };
+        let mut cells = Cells { glued: label.glued, words: words[label_position + 1..].iter() };
+        let column_count = header.gpu_count + header.nics.len();
+        let links = read_links(&mut cells, gpu, column_count, line)?;
 
-        let columns = header.gpus + header.nics.len();
-        let mut links = Vec::with_capacity(columns);
-        let mut pending = None;
-        while links.len() < columns {
-            let word =
-                pending.take().or_else(|| cells.next()).filter(|word| !is_affinity(word.text));
-            let word = word.ok_or_else(|| {
-                let problem = format!(
-                    "the row of GPU{index} has {} of the header's {columns} links; \
-                     if the matrix is cut off, paste all of it",
-                    links.len()
-                );
-                line.error(line.width(), problem)
-            })?;
-            let (cell, rest) = split_label(word);
-            let label = Label::parse_cell(cell)
-                .map_err(|error| line.error(word.column, error.to_string()))?;
-            if label.is_none() != (links.len() == index) {
-                let problem = format!(
-                    "the row of GPU{index} needs `X` in its own column and only there, but cell {} is `{}`",
-                    links.len() + 1,
-                    excerpt(cell)
-                );
-                return Err(line.error(word.column, problem));
-            }
-            links.push(label);
-            pending = rest;
-        }
-
-        let trailing: Vec<Word> = pending.into_iter().chain(cells).collect();
-        if let Some(extra) = trailing.first().filter(|word| label_length(word.text).is_some()) {
+        let trailing: Vec<Word> = cells.collect();
+        if let Some(extra) = trailing.first()
+            && cell::strip_link_label(extra.text).is_some()
+        {
             let problem = format!(
-                "the row of GPU{index} has more links than the header's {columns}; paste both unedited"
+                "the row of GPU{gpu} has more links than the header's {column_count}; \
+                 paste both unedited"
             );
             return Err(line.error(extra.column, problem));
         }
-        let leading = &words[at.saturating_sub(header.leading.len())..at];
-        let others =
-            leading.iter().chain(&trailing).map(|word| (word.column, word.text.to_owned()));
-        Ok(Self { line: line.number, links, others: others.collect() })
+        let leading_start = label_position.saturating_sub(header.leading_titles.len());
+        let others = [&words[leading_start..label_position], &trailing].concat();
+        Ok(Self {
+            line_number: line.number,
+            links,
+            other_words: others.iter().map(|word| word.text.to_owned()).collect(),
+            other_words_column: others.first().map_or(1, |word| word.column),
+        })
     }
 }
 
+/// The words of a row that are still to be read.
+struct Cells<'a> {
+    /// What is left of a word whose first part has been read.
+    glued: Option<Word<'a>>,
+    words: std::slice::Iter<'a, Word<'a>>,
+}
+
+impl<'a> Iterator for Cells<'a> {
+    type Item = Word<'a>;
+
+    fn next(&mut self) -> Option<Word<'a>> {
+        self.glued.take().or_else(|| self.words.next().copied())
+    }
+}
+
+fn read_links(
+    cells: &mut Cells,
+    gpu: usize,
+    column_count: usize,
+    line: &Line,
+) -> Result<Vec<Option<Label>>, Error> {
+    let mut links = Vec::with_capacity(column_count);
+    for column in 0..column_count {
+        let Some(word) = cells.next().filter(|word| !cell::is_affinity(word.text)) else {
+            let problem = format!(
+                "the row of GPU{gpu} has {column} of the header's {column_count} links; \
+                 if the matrix is cut off, paste all of it"
+            );
+            return Err(line.error(line.width(), problem));
+        };
+        let (text, glued) = cell::split_link_label(word);
+        cells.glued = glued;
+        let label =
+            Label::parse_cell(text).map_err(|error| line.error(word.column, error.to_string()))?;
+        let is_diagonal = column == gpu;
+        if label.is_none() != is_diagonal {
+            let problem = format!(
+                "the row of GPU{gpu} needs `X` in its own column and only there, \
+                 but cell {} is `{}`",
+                column + 1,
+                excerpt(text)
+            );
+            return Err(line.error(word.column, problem));
+        }
+        links.push(label);
+    }
+    Ok(links)
+}
+
+/// The width at which all wrapped rows break, if there is one. It shows that a terminal cut them.
+fn terminal_width(lines_by_row: &[Vec<&Line>]) -> Option<usize> {
+    let broken_lines = lines_by_row.iter().flat_map(|lines| &lines[..lines.len() - 1]);
+    let mut widths = broken_lines.map(|line| line.width());
+    let first = widths.next()?;
+    widths.all(|width| width == first).then_some(first)
+}
+
 /// Groups the lines of each GPU's row, skipping whatever else was logged in between.
-pub(super) fn gather<'a>(
+pub(super) fn group_lines<'a>(
     header: &Header,
     body: &'a [Line<'a>],
 ) -> Result<Vec<Vec<&'a Line<'a>>>, Error> {
     let mut rows: Vec<Vec<&Line>> = Vec::new();
-    let mut row_is_open = false;
+    let mut row_may_continue = false;
     for line in body {
-        match row_index(line) {
-            Some(index) if index == header.gpus && rows.len() == index => {
-                let problem = format!(
-                    "GPU{index} has a row but no column; if the header is cut off, paste all of it"
-                );
-                return Err(line.error(1, problem));
+        let Some(gpu) = gpu_of_row(line) else {
+            row_may_continue = row_may_continue && could_continue_row(line);
+            if row_may_continue && let Some(row) = rows.last_mut() {
+                row.push(line);
             }
-            Some(_) if rows.len() == header.gpus => break,
-            Some(index) if index != rows.len() => {
-                let problem = format!(
-                    "found the row of GPU{index} in place of GPU{}'s; paste each row once, in order",
-                    rows.len()
-                );
-                return Err(line.error(1, problem));
+            continue;
+        };
+        if rows.len() == header.gpu_count {
+            if gpu != header.gpu_count {
+                break;
             }
-            Some(_) => {
-                rows.push(vec![line]);
-                row_is_open = true;
-            }
-            None => match rows.last_mut() {
-                Some(row) if row_is_open && holds_only_cells(line) => row.push(line),
-                _ => row_is_open = false,
-            },
+            let problem = format!(
+                "GPU{gpu} has a row but no column; if the header is cut off, paste all of it"
+            );
+            return Err(line.error(1, problem));
         }
+        if gpu != rows.len() {
+            let problem = format!(
+                "found the row of GPU{gpu} in place of GPU{}'s; paste each row once, in order",
+                rows.len()
+            );
+            return Err(line.error(1, problem));
+        }
+        rows.push(vec![line]);
+        row_may_continue = true;
     }
-    if rows.len() < header.gpus {
-        let last = rows.last().map_or(&body[0], |row| row[0]);
+    if rows.len() < header.gpu_count {
+        let last_row = rows.last().map_or(&body[0], |lines| lines[0]);
         let problem = format!(
-            "the matrix is cut off: the header names {} GPUs but the row of GPU{} is missing; paste all of it",
-            header.gpus,
+            "the matrix is cut off: the header names {} GPUs but the row of GPU{} is missing; \
+             paste all of it",
+            header.gpu_count,
             rows.len()
         );
-        return Err(last.error(1, problem));
+        return Err(last_row.error(1, problem));
     }
     Ok(rows)
 }
 
-/// A window that is too narrow cuts off the NICs' columns and leaves their rows.
+/// Refuses a NIC's row that has no column. A window that is too narrow cuts off the NICs' columns
+/// and leaves their rows.
 pub(super) fn check_nic_rows(header: &Header, body: &[Line]) -> Result<(), Error> {
-    let is_nic_row = |line: &&Line| {
-        let words: Vec<&str> =
-            line::words(&line.text, true).take(3).map(|word| word.text).collect();
-        let is_name = |word: &str| {
-            word.len() > 3
-                && word.starts_with(char::is_alphabetic)
-                && word.ends_with(|c: char| c.is_ascii_digit())
-                && !is_labels(word)
-                && numbered(word, "GPU").is_none()
-        };
-        matches!(words[..], [name, first, second] if is_name(name) && is_labels(first) && is_labels(second))
-    };
-    match body.iter().filter(is_nic_row).nth(header.nics.len()) {
-        Some(line) => Err(line.error(1, "this NIC has a row but no column; if the lines are cut off on the right, paste them whole")),
-        None => Ok(()),
-    }
+    let mut nic_rows = body.iter().filter(|line| is_nic_row(line));
+    let Some(excess) = nic_rows.nth(header.nics.len()) else { return Ok(()) };
+    let problem = "this NIC has a row but no column; \
+                   if the lines are cut off on the right, paste them whole";
+    Err(excess.error(1, problem))
+}
+
+fn is_nic_row(line: &Line) -> bool {
+    let words = line::words(&line.text, Commas::Separate);
+    let words: Vec<&str> = words.take(3).map(|word| word.text).collect();
+    let [name, first, second] = words[..] else { return false };
+    is_nic_name(name) && cell::is_link_labels(first) && cell::is_link_labels(second)
+}
+
+/// Whether a word is like `NIC0` or `mlx5_0`.
+fn is_nic_name(word: &str) -> bool {
+    word.len() > 3
+        && word.starts_with(char::is_alphabetic)
+        && line::ends_with_digit(word)
+        && !cell::is_link_labels(word)
+        && split_numbered(word, "GPU").is_none()
 }
 
 /// Whether this is the row of `GPU0`, which starts with the diagonal's `X`.
 pub(super) fn is_first(line: &Line) -> bool {
-    label_and_cells(line).is_some_and(|(index, cells)| {
-        index == 0
-            && cells.first().is_some_and(|&cell| after(cell, "X").is_some() && is_labels(cell))
-    })
+    let Some(row) = RowOutline::find(line) else { return false };
+    let Some(first_cell) = row.cells.first() else { return false };
+    row.gpu == 0 && first_cell.starts_with(['X', 'x']) && cell::is_link_labels(first_cell)
 }
 
 /// The GPU whose row this is. Its cells may be misspelt, so its `X` alone is evidence enough.
-fn row_index(line: &Line) -> Option<usize> {
-    let (index, cells) = label_and_cells(line)?;
-    let has_diagonal = cells.get(index).is_some_and(|cell| cell.eq_ignore_ascii_case("X"));
-    (has_diagonal || cells.iter().take(2).any(|cell| is_labels(cell))).then_some(index)
-}
-
-/// The last `GPUn` of a line, since a host in a prefix can be called `gpu1`, and the words after it.
-pub(super) fn label_and_cells<'a>(line: &'a Line) -> Option<(usize, Vec<&'a str>)> {
-    let mut found: Option<(usize, Vec<&str>)> = None;
-    for word in line::words(&line.text, true) {
-        match (row_label(&word), &mut found) {
-            (Some((index, rest)), _) => {
-                found = Some((index, Vec::from_iter((!rest.is_empty()).then_some(rest.text))));
-            }
-            (None, Some((_, cells))) if cells.len() < MAX_GPUS => cells.push(word.text),
-            (None, _) => {}
-        }
-    }
-    found
-}
-
-/// Splits `GPU3` from any links glued to it.
-fn row_label<'a>(word: &Word<'a>) -> Option<(usize, Word<'a>)> {
-    let (index, rest) = numbered(word.text, "GPU")?;
-    (rest.is_empty() || is_labels(rest)).then(|| (index, word.tail(rest)))
-}
-
-/// The length of the link label that `text` starts with.
-fn label_length(text: &str) -> Option<usize> {
-    let fixed = || FIXED_LABELS.iter().find_map(|label| after(text, label));
-    // In `NV10-63` nothing says where the count ends and the CPUs begin.
-    let nvlink =
-        numbered(text, "NV").map(|(_, rest)| rest).filter(|rest| !rest.starts_with(['-', ',']));
-    nvlink.or_else(fixed).map(|rest| text.len() - rest.len())
-}
-
-/// Whether a word is link labels, with perhaps the first affinity glued on.
-fn is_labels(word: &str) -> bool {
-    let mut rest = word;
-    while let Some(length) = label_length(rest) {
-        rest = &rest[length..];
-    }
-    rest.len() < word.len() && (rest.is_empty() || is_affinity(rest))
-}
-
-fn is_affinity(word: &str) -> bool {
-    word.starts_with(|c: char| c.is_ascii_digit()) || after(word, "N/A").is_some()
-}
-
-/// Takes one label off a word. A word that is not made of labels stays whole, to be reported.
-fn split_label(word: Word<'_>) -> (&str, Option<Word<'_>>) {
-    match label_length(word.text).filter(|_| is_labels(word.text)) {
-        Some(length) => {
-            let (label, rest) = word.text.split_at(length);
-            (label, (!rest.is_empty()).then(|| word.tail(rest)))
-        }
-        None => (word.text, None),
-    }
+fn gpu_of_row(line: &Line) -> Option<usize> {
+    let row = RowOutline::find(line)?;
+    let has_diagonal = row.cells.get(row.gpu).is_some_and(|cell| cell.eq_ignore_ascii_case("X"));
+    let starts_with_links = row.cells.iter().take(2).any(|cell| cell::is_link_labels(cell));
+    (has_diagonal || starts_with_links).then_some(row.gpu)
 }
 
 /// Whether a line could be the wrapped remainder of a row: labels and lists, or parts of them.
-fn holds_only_cells(line: &Line) -> bool {
-    let in_a_cell =
-        |c: char| c.is_ascii_digit() || "-,/ABDEHINOPSVXYC".contains(c.to_ascii_uppercase());
-    let is_cut_cell = |word: &str| word.chars().all(in_a_cell) && numbered(word, "NIC").is_none();
-    let is_cell = |word: &str| is_labels(word) || word.starts_with(['-', ',']) || is_affinity(word);
-    let mut words = line::words(&line.text, false).map(|word| word.text);
-    // The first word may be the end of a label, which is shorter than any word that only looks like one.
-    words.next().is_some_and(|first| is_cut_cell(first) && (first.len() < 4 || is_cell(first)))
-        && words.all(is_cut_cell)
+fn could_continue_row(line: &Line) -> bool {
+    let mut words = line::words(&line.text, Commas::JoinDigits).map(|word| word.text);
+    let Some(first) = words.next() else { return false };
+    // The first word may be the end of a label, which is shorter than any word of prose that
+    // happens to have only the letters of labels.
+    let could_end_label = first.len() < 4;
+    cell::could_be_part_of_cell(first)
+        && (could_end_label || cell::is_cell(first))
+        && words.all(cell::could_be_part_of_cell)
+}
+
+/// A first look at a line that may be a row.
+pub(super) struct RowOutline<'a> {
+    gpu: usize,
+    /// The first words after the row's label.
+    pub cells: Vec<&'a str>,
+}
+
+impl<'a> RowOutline<'a> {
+    /// Starts from the last `GPUn` of the line, since a host in a prefix can be called `gpu1`.
+    pub fn find(line: &'a Line) -> Option<Self> {
+        let mut found: Option<Self> = None;
+        for word in line::words(&line.text, Commas::Separate) {
+            if let Some(label) = RowLabel::parse(word) {
+                let cells = label.glued.iter().map(|word| word.text).collect();
+                found = Some(Self { gpu: label.gpu, cells });
+            } else if let Some(row) = &mut found
+                && row.cells.len() < MAX_GPUS
+            {
+                row.cells.push(word.text);
+            }
+        }
+        found
+    }
+}
+
+/// A word such as `GPU3`.
+struct RowLabel<'a> {
+    gpu: usize,
+    /// Any links that are glued to the label.
+    glued: Option<Word<'a>>,
+}
+
+impl<'a> RowLabel<'a> {
+    fn parse(word: Word<'a>) -> Option<Self> {
+        let (gpu, rest) = split_numbered(word.text, "GPU")?;
+        if !rest.is_empty() && !cell::is_link_labels(rest) {
+            return None;
+        }
+        Some(Self { gpu, glued: word.tail(rest) })
+    }
+}
+
+/// The last label of `gpu` among the words, with its position.
+fn find_label<'a>(words: &[Word<'a>], gpu: usize) -> Option<(usize, RowLabel<'a>)> {
+    for (position, &word) in words.iter().enumerate().rev() {
+        if let Some(label) = RowLabel::parse(word)
+            && label.gpu == gpu
+        {
+            return Some((position, label));
+        }
+    }
+    None
 }

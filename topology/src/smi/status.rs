@@ -1,69 +1,98 @@
 //! The matrix of `nvidia-smi topo -p2p r`: the same frame as `topo -m`, with statuses for cells.
 
 use super::header::Header;
-use super::line::{self, Line};
-use super::row;
+use super::line::{self, Commas, Line, Section, Word};
+use super::row::{self, RowOutline};
 use crate::device::Gpu;
 use crate::error::{Error, Warning, excerpt};
-use crate::peers::PeerReport;
+use crate::peers::P2pTest;
 
-/// `Some(None)` is a valid cell that says nothing.
-fn access(cell: &str) -> Option<Option<bool>> {
-    match cell.to_ascii_uppercase().as_str() {
-        "OK" => Some(Some(true)),
-        "CNS" | "GNS" | "TNS" | "NS" | "DR" => Some(Some(false)),
-        "X" | "U" => Some(None),
-        _ => None,
+/// How many lines above a matrix's first row its command may stand.
+const MAX_COMMAND_DISTANCE: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Status {
+    Works,
+    Unsupported,
+    Unknown,
+    Diagonal,
+}
+
+impl Status {
+    fn parse(cell: &str) -> Option<Self> {
+        match cell.to_ascii_uppercase().as_str() {
+            "OK" => Some(Self::Works),
+            "CNS" | "GNS" | "TNS" | "NS" | "DR" => Some(Self::Unsupported),
+            "U" => Some(Self::Unknown),
+            "X" => Some(Self::Diagonal),
+            _ => None,
+        }
+    }
+
+    fn has_access(self) -> Option<bool> {
+        match self {
+            Self::Works => Some(true),
+            Self::Unsupported => Some(false),
+            Self::Unknown | Self::Diagonal => None,
+        }
     }
 }
 
 /// Whether the matrix that starts with this row holds statuses.
-pub(super) fn starts(first_row: &Line) -> bool {
-    row::label_and_cells(first_row)
-        .is_some_and(|(_, cells)| cells.get(1).is_some_and(|cell| access(cell).is_some()))
+pub(super) fn holds_statuses(first_row: &Line) -> bool {
+    let Some(row) = RowOutline::find(first_row) else { return false };
+    row.cells.get(1).is_some_and(|cell| Status::parse(cell).is_some())
 }
 
-/// The matrices for NVLink, atomics and PCIe look the same; only a pasted command tells them apart.
-pub(super) fn other_capability(above: &[Line]) -> Option<Warning> {
-    let command = above
-        .iter()
-        .rev()
-        .take(3)
-        .find_map(|line| Some((line, line.text.split_once("-p2p ")?.1.trim())));
-    let (line, capability) =
-        command.filter(|(_, capability)| matches!(*capability, "n" | "a" | "p"))?;
-    Some(Warning::new(format!(
-        "line {}: skipped `-p2p {capability}`; only `r` and `w` say whether P2P works",
-        line.number
-    )))
+/// Warns if the matrix is that of NVLink, atomics or PCIe. They all look like the matrix of P2P
+/// reads, and only a pasted command tells them apart.
+pub(super) fn warn_of_other_capability(section: Section) -> Option<Warning> {
+    for line in section.above.iter().rev().take(MAX_COMMAND_DISTANCE) {
+        let Some((_command, capability)) = line.text.split_once("-p2p ") else { continue };
+        let capability = capability.trim();
+        if !matches!(capability, "n" | "a" | "p") {
+            return None;
+        }
+        return Some(Warning::new(format!(
+            "line {}: skipped `-p2p {capability}`; only `r` and `w` say whether P2P works",
+            line.number
+        )));
+    }
+    None
 }
 
-pub(super) fn read(above: &[Line], body: &[Line]) -> Result<PeerReport, Error> {
-    let header = Header::find(above, &body[0])?;
-    let read_row = |(index, pieces): (usize, &Vec<&Line>)| {
-        let line = pieces[0];
-        let label = format!("GPU{index}");
-        let words: Vec<_> = line::words(&line.text, true).collect();
-        let start = words
-            .iter()
-            .rposition(|word| word.text.eq_ignore_ascii_case(&label))
-            .map_or(words.len(), |at| at + 1);
-        let cells = words[start..].get(..header.gpus).ok_or_else(|| {
-            line.error(
-                line.width(),
-                format!("the row of {label} is cut off; paste all of the matrix"),
-            )
-        })?;
-        let read_cell = |(column, word): (usize, &line::Word)| {
-            let on_diagonal = word.text.eq_ignore_ascii_case("X");
-            access(word.text).filter(|_| on_diagonal == (column == index)).ok_or_else(|| {
-                let cell = excerpt(word.text);
-                line.error(word.column, format!("`{cell}` is no P2P status here; expected OK, CNS, GNS, TNS, NS, DR or U, and X on the diagonal"))
-            })
-        };
-        cells.iter().enumerate().map(read_cell).collect()
+pub(super) fn read(section: Section) -> Result<P2pTest, Error> {
+    let header = Header::find(section)?;
+    let mut access = Vec::new();
+    for (gpu, lines) in row::group_lines(&header, section.body)?.iter().enumerate() {
+        access.push(read_row(lines[0], gpu, header.gpu_count)?);
+    }
+    let gpus = vec![Gpu::default(); header.gpu_count];
+    Ok(P2pTest { gpus, access, megabytes_per_second: Vec::new() })
+}
+
+fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Option<bool>>, Error> {
+    let label = format!("GPU{gpu}");
+    let words: Vec<Word> = line::words(&line.text, Commas::Separate).collect();
+    let label_position = words.iter().rposition(|word| word.text.eq_ignore_ascii_case(&label));
+    let start = label_position.map_or(words.len(), |position| position + 1);
+    let Some(cells) = words[start..].get(..gpu_count) else {
+        let problem = format!("the row of {label} is cut off; paste all of the matrix");
+        return Err(line.error(line.width(), problem));
     };
-    let access =
-        row::gather(&header, body)?.iter().enumerate().map(read_row).collect::<Result<_, _>>()?;
-    Ok(PeerReport { gpus: vec![Gpu::default(); header.gpus], access, ..PeerReport::default() })
+
+    let mut access = Vec::new();
+    for (column, cell) in cells.iter().enumerate() {
+        let fits_column = |status: &Status| (*status == Status::Diagonal) == (column == gpu);
+        let Some(status) = Status::parse(cell.text).filter(fits_column) else {
+            let problem = format!(
+                "`{}` is no P2P status here; expected OK, CNS, GNS, TNS, NS, DR or U, \
+                 and X on the diagonal",
+                excerpt(cell.text)
+            );
+            return Err(line.error(cell.column, problem));
+        };
+        access.push(status.has_access());
+    }
+    Ok(access)
 }
