@@ -1,6 +1,7 @@
 //! Replays jobs on the real core and a virtual clock, under our placement rule or another's.
 //!
-//! Every rule has the same line, reservation and backfill, so only the choice of GPUs differs.
+//! Every rule has the same pending queue, reservation and backfill, so only the choice of GPUs
+//! differs.
 //!
 //! ```
 //! use tightknit_scheduler::simulation::{Fleet, Machines, Rule, Simulation, Synthetic};
@@ -15,6 +16,7 @@
 mod baselines;
 mod machines;
 mod outcome;
+mod peers;
 mod replay;
 mod synthetic;
 mod trace;

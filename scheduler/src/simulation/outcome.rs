@@ -17,32 +17,33 @@ pub struct Outcome {
     pub policy: Rule,
     /// The jobs that were granted GPUs.
     pub placed: usize,
-    /// Those that never were.
+    /// The jobs that never were.
     pub not_placed: usize,
-    /// Why the first of them was not.
+    /// Why the first job that was not placed was refused.
     pub first_refusal: Option<String>,
     /// How often a job was preempted, and started over.
     pub preemptions: usize,
     /// The share of GPU time in use, from the first submission to the last end. Where jobs never
     /// end, the share of GPUs in use at the last.
     pub utilisation: f64,
-    /// The same up to the last submission, which leaves out the time in which the cluster runs empty.
+    /// The utilisation up to the last submission, without the time in which the cluster drains.
     pub utilisation_under_load: f64,
     /// The share of free GPU time that lies on partly used nodes.
     pub fragmentation: f64,
     /// The grants of more than one GPU.
     pub multi_gpu_jobs: usize,
-    /// The share of them that got, on some node, a costlier set than that node offers when empty.
+    /// The share of multi-GPU grants that got, on some node, a costlier set than that node offers
+    /// when empty.
     pub worse_than_ideal: f64,
-    /// The mean of their costs, each divided by its cost in an empty cluster.
+    /// The mean cost of multi-GPU grants, each divided by its cost in an empty cluster.
     pub cost_over_ideal: f64,
     /// The waits of all jobs.
     pub wait_seconds: Waits,
-    /// The same by the number of GPUs asked for.
+    /// The waits by the number of GPUs asked for.
     pub wait_seconds_by_gpus: BTreeMap<usize, Waits>,
     /// From the first submission to the last end.
     pub makespan_seconds: f64,
-    /// Means over equal stretches of that time, or of the jobs where they never end.
+    /// Means over equal stretches of the makespan, or of the jobs where they never end.
     #[serde(skip)]
     pub timeline: Vec<Sample>,
 }
@@ -61,19 +62,19 @@ pub struct Waits {
 impl Waits {
     pub(super) fn of(mut waits: Vec<f64>) -> Self {
         waits.sort_by(f64::total_cmp);
-        let rank = |share: f64| {
-            waits
-                .get(((share * waits.len() as f64).ceil() as usize).saturating_sub(1))
-                .copied()
-                .unwrap_or(0.0)
-        };
         Self {
             mean: ratio(waits.iter().sum(), waits.len() as f64),
-            median: rank(0.5),
-            p95: rank(0.95),
-            max: rank(1.0),
+            median: quantile(&waits, 0.5),
+            p95: quantile(&waits, 0.95),
+            max: quantile(&waits, 1.0),
         }
     }
+}
+
+/// The nearest-rank quantile of sorted values; 0 if there are none.
+fn quantile(sorted: &[f64], share: f64) -> f64 {
+    let rank = (share * sorted.len() as f64).ceil() as usize;
+    sorted.get(rank.saturating_sub(1)).copied().unwrap_or(0.0)
 }
 
 /// The state of the cluster from some time on.
@@ -86,15 +87,16 @@ pub struct Sample {
     pub busy_gpus: f64,
     /// Free GPUs on partly used nodes.
     pub stranded_gpus: f64,
-    /// Jobs in line.
+    /// Jobs in the pending queue.
     pub waiting_jobs: f64,
 }
 
-/// Each sample holds until the next.
+/// The cluster's states in order of time. Each sample holds until the next.
 #[derive(Default)]
 pub(super) struct History(pub Vec<Sample>);
 
 impl History {
+    /// The time of the last sample.
     pub fn end(&self) -> f64 {
         self.0.last().map_or(0.0, |last| last.seconds)
     }
@@ -106,21 +108,28 @@ impl History {
         }
         let first = self.0.partition_point(|sample| sample.seconds <= from).saturating_sub(1);
         let mut mean = Sample { seconds: from, ..Sample::default() };
-        for pair in self.0[first..].windows(2).take_while(|pair| pair[0].seconds < to) {
-            let share = (pair[1].seconds.min(to) - pair[0].seconds.max(from)) / (to - from);
-            mean.busy_gpus += share * pair[0].busy_gpus;
-            mean.stranded_gpus += share * pair[0].stranded_gpus;
-            mean.waiting_jobs += share * pair[0].waiting_jobs;
+        for [sample, next] in self.0[first..].array_windows() {
+            if sample.seconds >= to {
+                break;
+            }
+            let overlap = next.seconds.min(to) - sample.seconds.max(from);
+            let share = overlap / (to - from);
+            mean.busy_gpus += share * sample.busy_gpus;
+            mean.stranded_gpus += share * sample.stranded_gpus;
+            mean.waiting_jobs += share * sample.waiting_jobs;
         }
         mean
     }
 
+    /// The means over equal stretches of the whole history.
     pub fn timeline(&self) -> Vec<Sample> {
-        let time = |at: usize| self.end() * at as f64 / SAMPLES as f64;
-        (0..SAMPLES).map(|at| self.mean(time(at), time(at + 1))).collect()
+        let time = |index: usize| self.end() * index as f64 / SAMPLES as f64;
+        (0..SAMPLES).map(|index| self.mean(time(index), time(index + 1))).collect()
     }
 }
 
+/// `part / whole`, or 0 if there is no whole.
 pub(super) fn ratio(part: f64, whole: f64) -> f64 {
+    // Adding 0 turns -0, which is the sum of no numbers, into 0.
     if whole > 0.0 { part / whole + 0.0 } else { 0.0 }
 }

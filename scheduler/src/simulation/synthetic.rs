@@ -4,14 +4,28 @@ use std::time::Duration;
 
 use super::trace::Job;
 use super::{Fleet, Jobs};
-use crate::cluster::Demand;
+use crate::cluster::AllocationSpec;
 
-const MEDIAN_SECONDS: f64 = 3600.0;
+const MEDIAN_RUN_SECONDS: f64 = 3600.0;
 /// The standard deviation of the run time's logarithm.
-const SPREAD: f64 = 1.0;
-/// GPUs in a container, containers, and the per cent of jobs.
-const SIZES: [(usize, usize, usize); 7] =
-    [(1, 1, 45), (2, 1, 24), (3, 1, 3), (4, 1, 17), (8, 1, 8), (8, 2, 2), (8, 4, 1)];
+const RUN_TIME_SIGMA: f64 = 1.0;
+
+#[derive(Clone, Copy)]
+struct JobSize {
+    gpus_per_container: usize,
+    containers: usize,
+    percent_of_jobs: usize,
+}
+
+const JOB_SIZES: [JobSize; 7] = [
+    JobSize { gpus_per_container: 1, containers: 1, percent_of_jobs: 45 },
+    JobSize { gpus_per_container: 2, containers: 1, percent_of_jobs: 24 },
+    JobSize { gpus_per_container: 3, containers: 1, percent_of_jobs: 3 },
+    JobSize { gpus_per_container: 4, containers: 1, percent_of_jobs: 17 },
+    JobSize { gpus_per_container: 8, containers: 1, percent_of_jobs: 8 },
+    JobSize { gpus_per_container: 8, containers: 2, percent_of_jobs: 2 },
+    JobSize { gpus_per_container: 8, containers: 4, percent_of_jobs: 1 },
+];
 
 /// The settings of a synthetic load.
 #[derive(Debug, Clone)]
@@ -31,43 +45,67 @@ impl Synthetic {
         Self { jobs, seed, load: 0.8 }
     }
 
-    /// The jobs. Sizes that the fleet's largest node, or half of its nodes, could not hold are left out.
+    /// The jobs. Sizes that the fleet's largest node, or half of its nodes, could not hold are
+    /// left out.
     pub fn jobs(&self, fleet: &Fleet) -> Jobs {
-        let largest =
-            fleet.nodes.iter().map(|(_, topology)| topology.gpu_count()).max().unwrap_or(1);
-        let sizes = SIZES.into_iter().filter(|&(gpus, containers, _)| {
-            gpus <= largest && containers <= fleet.nodes.len().div_ceil(2)
-        });
-        let sizes =
-            Vec::from_iter(sizes.flat_map(|(gpus, containers, share)| {
-                std::iter::repeat_n((gpus, containers), share)
-            }));
-        let mean_gpus = sizes.iter().map(|(gpus, containers)| gpus * containers).sum::<usize>()
-            as f64
-            / sizes.len() as f64;
-        let mean_seconds = MEDIAN_SECONDS * (SPREAD * SPREAD / 2.0).exp();
-        let mean_gap = mean_gpus * mean_seconds / (self.load * fleet.gpus() as f64);
-        let (mut rng, mut clock) = (fastrand::Rng::with_seed(self.seed), 0.0);
-        let seconds =
-            |seconds: f64| Duration::from_millis((1000.0 * seconds.clamp(0.0, 1e12)) as u64);
-        let job = |_| {
-            clock -= mean_gap * (1.0 - rng.f64()).ln();
-            // Box and Muller's transform.
-            let normal =
-                (-2.0 * (1.0 - rng.f64()).ln()).sqrt() * (std::f64::consts::TAU * rng.f64()).cos();
-            let (gpus, containers) = sizes[rng.u32(..sizes.len() as u32) as usize];
-            let run = seconds(MEDIAN_SECONDS * (SPREAD * normal).exp());
-            Job {
-                submit: seconds(clock),
-                run: Some(run),
-                demand: Demand { containers, ..Demand::new(gpus) },
-            }
-        };
+        let sizes = weighted_sizes(fleet);
+        let total_gpus: usize =
+            sizes.iter().map(|size| size.gpus_per_container * size.containers).sum();
+        let mean_gpus = total_gpus as f64 / sizes.len() as f64;
+        let mean_run_seconds = MEDIAN_RUN_SECONDS * (RUN_TIME_SIGMA * RUN_TIME_SIGMA / 2.0).exp();
+        let mean_gap_seconds = mean_gpus * mean_run_seconds / (self.load * fleet.gpus() as f64);
+
+        let mut rng = fastrand::Rng::with_seed(self.seed);
+        let mut submit_seconds = 0.0;
+        let mut jobs = Vec::with_capacity(self.jobs);
+        for _ in 0..self.jobs {
+            submit_seconds += mean_gap_seconds * exponential(&mut rng);
+            let run_seconds = MEDIAN_RUN_SECONDS * (RUN_TIME_SIGMA * normal(&mut rng)).exp();
+            let size = sizes[rng.u32(..sizes.len() as u32) as usize];
+            jobs.push(Job {
+                submit: whole_milliseconds(submit_seconds),
+                run: Some(whole_milliseconds(run_seconds)),
+                demand: AllocationSpec {
+                    containers: size.containers,
+                    ..AllocationSpec::new(size.gpus_per_container)
+                },
+            });
+        }
         let note = format!(
             "the load is synthetic: seed {}, {:.0} % of the cluster's GPU time",
             self.seed,
             100.0 * self.load
         );
-        Jobs { jobs: (0..self.jobs).map(job).collect(), notes: vec![note], garbled_name: None }
+        Jobs { jobs, notes: vec![note], garbled_name: None }
     }
+}
+
+/// The sizes that suit the fleet, each repeated once for each per cent of jobs that have it.
+fn weighted_sizes(fleet: &Fleet) -> Vec<JobSize> {
+    let gpu_counts = fleet.nodes.iter().map(|(_, topology)| topology.gpu_count());
+    let most_gpus = gpu_counts.max().unwrap_or(1);
+    let most_containers = fleet.nodes.len().div_ceil(2);
+    let mut sizes = Vec::new();
+    for size in JOB_SIZES {
+        if size.gpus_per_container <= most_gpus && size.containers <= most_containers {
+            sizes.extend(std::iter::repeat_n(size, size.percent_of_jobs));
+        }
+    }
+    sizes
+}
+
+/// Draws from the exponential distribution of mean 1.
+fn exponential(rng: &mut fastrand::Rng) -> f64 {
+    -(1.0 - rng.f64()).ln()
+}
+
+/// Draws from the standard normal distribution, by Box and Muller's transform.
+fn normal(rng: &mut fastrand::Rng) -> f64 {
+    let radius = (2.0 * exponential(rng)).sqrt();
+    let angle = std::f64::consts::TAU * rng.f64();
+    radius * angle.cos()
+}
+
+fn whole_milliseconds(seconds: f64) -> Duration {
+    Duration::from_millis((1000.0 * seconds.clamp(0.0, 1e12)) as u64)
 }

@@ -1,17 +1,22 @@
 //! Lists of nodes and of jobs: Alibaba's trace, Slurm's `sacct`, or a plain CSV.
 
+mod header;
+mod job_list;
 mod jobs;
 mod nodes;
 mod sacct;
 mod table;
 mod values;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_topology::{Domains, Topology};
 
-use crate::cluster::{Demand, NodeName};
+use crate::cluster::{AllocationSpec, NodeName};
+use job_list::JobList;
+use table::Table;
 
 /// The largest list of nodes or jobs.
 pub const MAX_TRACE_BYTES: usize = 512 << 20;
@@ -28,6 +33,11 @@ pub struct TraceError {
 }
 
 impl TraceError {
+    fn at_line(line: usize, problem: impl Into<String>) -> Self {
+        Self { line: Some(line), problem: problem.into() }
+    }
+
+    /// An error of the list as a whole.
     fn whole(problem: impl Into<String>) -> Self {
         Self { line: None, problem: problem.into() }
     }
@@ -54,9 +64,7 @@ impl Fleet {
 
     /// How many nodes none of these domains lists.
     pub fn nodes_outside(&self, domains: &Domains) -> usize {
-        let listed = std::collections::HashSet::<&String>::from_iter(
-            domains.iter().flat_map(|domain| &domain.nodes),
-        );
+        let listed: HashSet<&String> = domains.iter().flat_map(|domain| &domain.nodes).collect();
         self.nodes.iter().filter(|(name, _)| !listed.contains(&name.to_string())).count()
     }
 
@@ -77,15 +85,32 @@ pub struct Jobs {
 
 #[derive(Debug, Clone)]
 pub(super) struct Job {
-    /// Since the first submission.
+    /// When the job is submitted, counted from the first submission.
     pub submit: Duration,
-    /// `None` never ends, and does not wait either.
+    /// How long the job runs. With `None` it never ends, and does not wait for GPUs either.
     pub run: Option<Duration>,
-    pub demand: Demand,
+    pub demand: AllocationSpec,
 }
 
 impl Jobs {
-    /// How many.
+    /// Reads a list of jobs. The format is detected.
+    pub fn parse(input: &[u8]) -> Result<Self, TraceError> {
+        let expected = "a list of jobs needs the columns `submit`, `duration` and `gpus`, or is \
+                        the output of \
+                        `sacct -X -P -o JobID,Submit,Elapsed,NNodes,AllocTRES,Timelimit,User,\
+                        Account`";
+        let known_columns = [jobs::GPU_COLUMNS, sacct::TRES_COLUMNS].concat();
+        let table = Table::parse(input, &known_columns, expected)?;
+        let mut list = JobList::default();
+        if table.column(jobs::GPU_COLUMNS).is_some() {
+            jobs::read(&table, &mut list)?;
+        } else {
+            sacct::read(&table, &mut list)?;
+        }
+        list.finish()
+    }
+
+    /// How many jobs.
     pub fn count(&self) -> usize {
         self.jobs.len()
     }
@@ -104,7 +129,7 @@ impl Jobs {
         }
     }
 
-    /// Whether they end. If not, they fill the cluster.
+    /// Whether the jobs end. If not, they fill the cluster.
     pub fn are_timed(&self) -> bool {
         self.jobs.first().is_some_and(|job| job.run.is_some())
     }
@@ -117,8 +142,9 @@ impl Jobs {
             self.notes.push(note.into());
         }
         for (position, job) in self.jobs.iter_mut().enumerate() {
-            (job.submit, job.run, job.demand.max_run_seconds) =
-                (Duration::from_secs(position as u64), None, None);
+            job.submit = Duration::from_secs(position as u64);
+            job.run = None;
+            job.demand.max_run_seconds = None;
         }
         self
     }

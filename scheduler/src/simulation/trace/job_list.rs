@@ -1,0 +1,117 @@
+//! Collects the jobs of a trace, whatever its format, with notes on what was changed or left out.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::table::{Column, Row};
+use super::{Job, Jobs, TraceError};
+use crate::cluster::counted;
+
+const MAX_JOBS: usize = 5_000_000;
+/// The years 2010 to 2060, as a spreadsheet counts days.
+const SPREADSHEET_DAYS: Range<u64> = 40_179..58_441;
+
+/// Something that applies to some of a trace's rows. The notes come in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Remark {
+    UnevenGpus,
+    OverTimeLimit,
+    FractionalGpus,
+    DidNotRun,
+    NoGpu,
+}
+
+impl Remark {
+    fn note(self, job_count: usize) -> String {
+        let jobs = counted(job_count, "job");
+        match self {
+            Self::UnevenGpus => {
+                format!("GPUs that are uneven over the nodes are rounded up on each, for {jobs}")
+            }
+            Self::OverTimeLimit => format!("cut short at the time limit: {jobs}"),
+            Self::FractionalGpus => format!("fractional GPUs are rounded up, for {jobs}"),
+            Self::DidNotRun => format!("left out: {jobs} that did not run"),
+            Self::NoGpu => format!("left out: {jobs} without a GPU"),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct JobList {
+    jobs: Vec<Job>,
+    /// How many rows each remark applies to.
+    remarks: BTreeMap<Remark, usize>,
+    /// Notes on the trace as a whole.
+    pub notes: Vec<String>,
+    garbled_name: Option<TraceError>,
+}
+
+impl JobList {
+    pub fn remark(&mut self, remark: Remark) {
+        *self.remarks.entry(remark).or_default() += 1;
+    }
+
+    /// Reads a user's or a queue's name, and remembers the first that was not UTF-8.
+    pub fn read_name(&mut self, row: &Row, column: Column) -> Option<Arc<str>> {
+        if self.garbled_name.is_none() {
+            self.garbled_name = row.check_encoding(column).err();
+        }
+        row.text(column).map(Arc::from)
+    }
+
+    pub fn add(&mut self, job: Job) -> Result<(), String> {
+        if job.demand.gpus == 0 {
+            self.remark(Remark::NoGpu);
+            return Ok(());
+        }
+        if self.jobs.len() == MAX_JOBS {
+            return Err(format!("there are over {MAX_JOBS} jobs, which is the limit"));
+        }
+        job.demand.check().map_err(|refusal| refusal.to_string())?;
+        if let Some(limit) = job.demand.max_run_seconds
+            && let Some(run) = job.run
+            && run > Duration::from_secs(limit.into())
+        {
+            self.remark(Remark::OverTimeLimit);
+        }
+        self.jobs.push(job);
+        Ok(())
+    }
+
+    /// Sorts the jobs by submission, and starts the clock at the first.
+    pub fn finish(self) -> Result<Jobs, TraceError> {
+        let mut jobs = self.jobs;
+        jobs.sort_by_key(|job| job.submit);
+        let Some(first_submit) = jobs.first().map(|job| job.submit) else {
+            return Err(TraceError::whole("no job that ran has a GPU"));
+        };
+
+        let mut notes: Vec<String> =
+            self.remarks.into_iter().map(|(remark, count)| remark.note(count)).collect();
+        notes.extend(self.notes);
+        if look_like_spreadsheet_days(&jobs) {
+            let note = "the times are read as seconds, but look like a spreadsheet's day numbers; \
+                        if so, save them as dates";
+            notes.push(note.into());
+        }
+
+        for job in &mut jobs {
+            job.submit -= first_submit;
+        }
+        let jobs = Jobs { jobs, notes, garbled_name: self.garbled_name };
+        Ok(if jobs.are_timed() { jobs } else { jobs.into_filling() })
+    }
+}
+
+fn look_like_spreadsheet_days(jobs: &[Job]) -> bool {
+    jobs.iter().all(|job| SPREADSHEET_DAYS.contains(&job.submit.as_secs()))
+        && jobs.iter().any(|job| job.submit.subsec_nanos() > 0)
+}
+
+/// A time limit in whole seconds, rounded up. One of 0, or too long to hold, is no limit.
+pub(super) fn max_run_seconds(limit: Option<Duration>) -> Option<u32> {
+    let seconds = u32::try_from(limit?.as_millis().div_ceil(1000)).ok()?;
+    if seconds == 0 { None } else { Some(seconds) }
+}
