@@ -21,7 +21,6 @@ pub(crate) use error::StoreError;
 pub(crate) use migrations::load_state;
 pub(crate) use records::{AllocationRecord, LaunchRecord, NamedCliqueRecord, Segment};
 pub(crate) use state::StoredState;
-pub(crate) use state::StoredState as Snapshot; // TEMPORARY-ALIAS
 
 use crate::Storage;
 
