@@ -286,3 +286,26 @@ fn a_busy_node_does_not_hide_that_a_request_never_fits() {
     assert!(is_hopeless(r#"{"gpus": 4, "require": "nvlink"}"#));
     assert!(!is_hopeless(r#"{"gpus": 4}"#));
 }
+
+#[test]
+fn unknown_fields_are_ignored_from_agents_and_refused_from_people() {
+    let service = Service::with_node();
+    let topology = r#"{"cpus": 64, "gpus": [{"mig": []}], "links": [["X"]]}"#;
+    let refusal = service.call("PUT", "/v1/nodes/b", topology);
+    assert_eq!(refusal.status, 422);
+    assert!(refusal.text.contains("unknown field `cpus`"), "{}", refusal.text);
+    assert_eq!(service.call("PUT", "/v1/nodes/b?await_report=true", topology).status, 201);
+
+    let fault = json!({"gpu": 7, "reason": "hot", "xid": 48});
+    let report = json!({"launch_address": "a", "faults": [fault], "cpus": 64});
+    assert_eq!(service.call("PUT", "/v1/nodes/a/report", &report.to_string()).status, 204);
+    assert_eq!(service.client().node("a").unwrap().faults[0].reason, "hot");
+
+    let launch = format!("/v1/allocations/{}/launch", service.allocate(2).id);
+    let refusal = service.call("PUT", &launch, r#"{"command": ["true"], "directry": "/"}"#);
+    assert_eq!(refusal.status, 422);
+    let detail = "directry: unknown field `directry`, expected one of `command`, `env`, \
+                  `directory`, `grace_seconds` at line 1 column 32";
+    assert_eq!(refusal.body["detail"], detail);
+    assert_eq!(service.call("PUT", &launch, r#"{"command": ["true"]}"#).status, 204);
+}

@@ -1,4 +1,7 @@
 //! What a node's agent and the service tell each other.
+//!
+//! Both sides ignore unknown fields. Release 0.1.0 of the service refuses them in a report, so a
+//! new field of [`Report`] must be left out while it has its default.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +12,7 @@ use crate::{Container, Launch, Owner};
 /// The state of a node as its agent sees it: the body of `PUT /v1/nodes/{name}/report`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(default, deny_unknown_fields)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Report {
     /// Identifies the agent's process. It differs each time that the agent starts.

@@ -7,10 +7,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A command to run once for each GPU: the body of `PUT /v1/allocations/{id}/launch`.
+/// A command to run once for each GPU. As the body of `PUT /v1/allocations/{id}/launch`, it may
+/// have no unknown fields.
 #[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Launch {
     /// The program and its arguments. No shell reads them.
@@ -29,6 +29,23 @@ impl fmt::Debug for Launch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Launch").field("program", &self.command.first()).finish_non_exhaustive()
     }
+}
+
+/// Reads a [`Launch`] that a person may have written, and so refuses unknown fields. A plain
+/// `Launch` ignores them, since it also arrives in an agent's work and from the store.
+#[derive(Deserialize)]
+#[serde(transparent)]
+pub struct StrictLaunch(#[serde(with = "StrictLaunchFields")] pub Launch);
+
+/// The fields of [`Launch`] again. The derived code fails to compile if one is missing here.
+#[derive(Deserialize)]
+#[serde(remote = "Launch", deny_unknown_fields)]
+struct StrictLaunchFields {
+    command: Vec<String>,
+    #[serde(default)]
+    env: BTreeMap<String, String>,
+    directory: Option<String>,
+    grace_seconds: Option<u32>,
 }
 
 /// A run of consecutive chunks of one node's output.

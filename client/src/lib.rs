@@ -1,7 +1,7 @@
 //! The requests and replies of the Tightknit service, and a blocking client for the service.
 //!
-//! Requests refuse unknown fields, so that a typo is an error. Replies ignore them, so that an
-//! old client keeps working with a newer service.
+//! Requests that people write refuse unknown fields, so that a typo is an error. Replies, and what
+//! agents send, ignore them, so that programs of different versions work together.
 //!
 //! The feature `topology`, on by default, adds the calls that send or receive a node's topology.
 //!
@@ -63,6 +63,7 @@ pub mod shared {
     pub use crate::access::{key_pair, read_credentials};
     pub use crate::condition_words::conditions;
     pub use crate::event_kind::EventKind;
+    pub use crate::launch::StrictLaunch;
     pub use crate::rest::all_pages;
     pub use crate::retry::{Backoff, retry_transient};
     pub use crate::token::random_token;

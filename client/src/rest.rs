@@ -87,8 +87,10 @@ impl Client {
     #[cfg(feature = "topology")]
     pub fn topology(&self, name: &str) -> Result<Topology, Error> {
         let dump = self.transport.send(&Call::new(Method::GET, node_path(name, "/topology")))?;
-        let reading = tightknit_topology::parse(&dump).map_err(|error| self.bad_reply(error))?;
-        Ok(reading.topology)
+        match tightknit_topology::shared::parse_tolerant(&dump) {
+            Ok(reading) => Ok(reading.topology),
+            Err(error) => Err(self.bad_reply(error)),
+        }
     }
 
     /// A page of nodes: the first, or the one that an earlier page's `next` names.

@@ -6,6 +6,7 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
+use tightknit_client::shared::StrictLaunch;
 use tightknit_client::{Launch, Outputs, Taken};
 
 use super::app::App;
@@ -36,7 +37,7 @@ pub(super) async fn start(
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
     let id = allocation_id(id)?;
-    let launch: Launch = body::json_up_to(body, MAX_LAUNCH_BYTES).await?;
+    let StrictLaunch(launch) = body::json_up_to(body, MAX_LAUNCH_BYTES).await?;
     check_launch(&launch)?;
     let start = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;

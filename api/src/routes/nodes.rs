@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use tightknit_client::{Node, NodeChange, NodePage, RegisteredNode};
 use tightknit_scheduler::cluster::{Command, NodeName, Refusal};
 use tightknit_topology::Topology;
+use tightknit_topology::shared::parse_tolerant;
 
 use super::app::App;
 use super::body;
@@ -23,7 +24,8 @@ use crate::problem::Problem;
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RegisterQuery {
-    /// Set by an agent. A new node then takes no job before its first report.
+    /// Set by an agent. A new node then takes no job before its first report, and unknown fields in
+    /// a JSON topology are ignored.
     #[serde(default)]
     await_report: bool,
 }
@@ -53,7 +55,9 @@ pub(super) async fn register(
     let name = node_name(name)?;
     caller.may_act_for_node(&name)?;
     let is_from_agent = query?.await_report;
-    let reading = body::file(body, tightknit_topology::parse).await?;
+    // An unknown field is a typo if a person wrote it, and a newer format if an agent did.
+    let parse = if is_from_agent { parse_tolerant } else { tightknit_topology::parse };
+    let reading = body::file(body, parse).await?;
     let reply = convert::node::registered(&name, &reading);
     let topology = Arc::new(reading.topology);
 
