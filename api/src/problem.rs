@@ -61,6 +61,11 @@ impl Problem {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "busy", format!("{cause}; try again in a moment"))
     }
 
+    /// The events that a reader needs next are lost.
+    pub fn events_gone(detail: impl ToString) -> Self {
+        Self::new(StatusCode::GONE, "events_gone", detail)
+    }
+
     pub fn key_reused() -> Self {
         let detail = "this Idempotency-Key was used for a different request; use a new key for \
                       each allocation";

@@ -108,6 +108,7 @@ pub struct Audit {
     pub items: Vec<Tenure>,
     /// Whether there are more matches than one reply holds. Narrow the query to see the rest.
     pub more: bool,
-    /// Releases before this time are no longer on record; `None` if all are.
+    /// Releases before this time may be missing, because their events were dropped or are damaged.
+    /// `None` if the record is complete.
     pub kept_since_ms: Option<u64>,
 }

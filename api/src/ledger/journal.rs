@@ -6,7 +6,6 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use axum::http::StatusCode;
 use tightknit_client::shared::EventKind;
 use tightknit_client::{Event, Holding};
 
@@ -56,7 +55,7 @@ impl Journal {
         if id > 0 && has_gap {
             let detail = "the events that followed this one are not on record; list the state \
                           afresh, and go on from now";
-            return Err(Problem::new(StatusCode::GONE, "events_gone", detail));
+            return Err(Problem::events_gone(detail));
         }
         Ok(self.segments.range(start..).filter(move |segment| segment.last > id))
     }
@@ -125,11 +124,17 @@ impl Journal {
     }
 }
 
-/// The events of some segments. A segment that cannot be read gives none.
-pub(crate) fn events_in(segments: &[Segment]) -> impl Iterator<Item = Event> {
-    segments
-        .iter()
-        .flat_map(|segment| serde_json::from_slice::<Vec<Event>>(&segment.json).unwrap_or_default())
+/// Parses a segment's events. A damaged segment is logged, and gives `None`; the caller must then
+/// tell its reader that events are missing.
+pub(crate) fn read_segment(segment: &Segment) -> Option<Vec<Event>> {
+    match serde_json::from_slice(&segment.json) {
+        Ok(events) => Some(events),
+        Err(error) => {
+            let Segment { first, last, .. } = segment;
+            tracing::error!("the stored events {first} to {last} cannot be read: {error}");
+            None
+        }
+    }
 }
 
 /// Lists GPUs by node, as in `a:0,1 b:4,5`.

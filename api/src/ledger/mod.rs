@@ -32,7 +32,7 @@ use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, StoreError, StoredState};
 use cliques::{Cliques, Joined};
 use journal::Journal;
-pub(crate) use journal::events_in;
+pub(crate) use journal::read_segment;
 pub(crate) use keys::AllocationKeys;
 use keys::KeyIndex;
 use launches::Launches;

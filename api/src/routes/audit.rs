@@ -16,7 +16,7 @@ use super::extract::QueryParams;
 use super::throttle::run_blocking;
 use crate::auth::Caller;
 use crate::convert::tenure;
-use crate::ledger::{Ledger, events_in};
+use crate::ledger::{Ledger, read_segment};
 use crate::problem::Problem;
 use crate::store::Segment;
 
@@ -55,28 +55,40 @@ struct Search {
     query: AuditQuery,
     current_matches: Vec<Tenure>,
     segments: Vec<Segment>,
+    now_ms: u64,
 }
 
 impl Search {
     fn prepare(ledger: &Ledger, query: AuditQuery) -> Result<Self, Problem> {
         let current_matches = current_matches(&ledger.cluster, &query);
         let segments = ledger.journal().segments_after(0)?.cloned().collect();
-        Ok(Self { query, current_matches, segments })
+        Ok(Self { query, current_matches, segments, now_ms: ledger.now.as_millis() as u64 })
     }
 
     fn run(self) -> Audit {
         let mut audit = Audit::default();
-        if let Some(oldest) = events_in(&self.segments).next()
-            && oldest.id > 1
-        {
-            audit.kept_since_ms = Some(oldest.time_ms);
-        }
-        for event in events_in(&self.segments) {
-            if let Some(tenure) = event.tenure
-                && tenure.until_ms.is_some()
-            {
-                audit.items.extend(narrowed(tenure, &self.query));
+        // Releases are missing before the oldest kept event, and before the end of any damaged
+        // segment. The first event after the last such gap gives `kept_since_ms`.
+        let mut follows_gap = self.segments.first().is_some_and(|oldest| oldest.first > 1);
+        for segment in &self.segments {
+            let Some(events) = read_segment(segment) else {
+                follows_gap = true;
+                continue;
+            };
+            for event in events {
+                if follows_gap {
+                    audit.kept_since_ms = Some(event.time_ms);
+                    follows_gap = false;
+                }
+                if let Some(tenure) = event.tenure
+                    && tenure.until_ms.is_some()
+                {
+                    audit.items.extend(narrowed(tenure, &self.query));
+                }
             }
+        }
+        if follows_gap {
+            audit.kept_since_ms = Some(self.now_ms);
         }
         audit.items.extend(self.current_matches);
         audit.items.sort_by_key(|tenure| Reverse(tenure.from_ms));
@@ -123,4 +135,43 @@ fn narrowed(mut tenure: Tenure, query: &AuditQuery) -> Option<Tenure> {
 fn has_gpu(holding: &Holding, gpu: &str) -> bool {
     let has_uuid = holding.uuids.iter().flatten().any(|uuid| uuid.eq_ignore_ascii_case(gpu));
     has_uuid || gpu.parse().is_ok_and(|index| holding.gpus.contains(&index))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    const NOW_MS: u64 = 99;
+
+    /// A segment with one release, at ten times its id.
+    fn release(id: u64) -> Segment {
+        let tenure = json!({
+            "allocation": format!("a{id}"), "queue": "default", "from_ms": 0, "until_ms": id * 10,
+            "holdings": [{"node": "a", "gpus": [0]}],
+        });
+        let events = json!([{"id": id, "time_ms": id * 10, "kind": "released", "tenure": tenure}]);
+        Segment { first: id, last: id, json: events.to_string().into_bytes().into() }
+    }
+
+    fn damaged(id: u64) -> Segment {
+        Segment { first: id, last: id, json: b"[{".as_slice().into() }
+    }
+
+    #[test]
+    fn the_reply_says_since_when_no_release_is_missing() {
+        for (case, segments, releases, kept_since_ms) in [
+            ("complete", vec![release(1), release(2)], 2, None),
+            ("oldest dropped", vec![release(2), release(3)], 2, Some(20)),
+            ("damage in the middle", vec![release(1), damaged(2), release(3)], 2, Some(30)),
+            ("damage at the end", vec![release(1), damaged(2)], 1, Some(NOW_MS)),
+        ] {
+            let query = AuditQuery::default();
+            let search = Search { query, current_matches: Vec::new(), segments, now_ms: NOW_MS };
+            let audit = search.run();
+            assert_eq!(audit.items.len(), releases, "{case}");
+            assert_eq!(audit.kept_since_ms, kept_since_ms, "{case}");
+        }
+    }
 }

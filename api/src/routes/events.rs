@@ -17,7 +17,7 @@ use super::extract::QueryParams;
 use super::long_poll::{Check, long_poll};
 use super::throttle::run_blocking;
 use crate::auth::Caller;
-use crate::ledger::{Ledger, Topic, events_in};
+use crate::ledger::{Ledger, Topic, read_segment};
 use crate::problem::Problem;
 use crate::store::Segment;
 
@@ -124,7 +124,7 @@ async fn page(app: &App, after: u64, wait_seconds: Option<u64>) -> Result<EventP
         Ok(Check::Ready(segments))
     };
     let segments = long_poll(app, wait_seconds, check).await?;
-    run_blocking(move || parse_page(&segments, after)).await
+    run_blocking(move || parse_page(&segments, after)).await?
 }
 
 fn segments_of_page(ledger: &Ledger, after: u64) -> Result<Vec<Segment>, Problem> {
@@ -140,9 +140,53 @@ fn segments_of_page(ledger: &Ledger, after: u64) -> Result<Vec<Segment>, Problem
     Ok(segments)
 }
 
-fn parse_page(segments: &[Segment], after: u64) -> EventPage {
+/// A page ends before a damaged segment. The page that would start with that segment is refused, so
+/// that no reader skips events without knowing.
+fn parse_page(segments: &[Segment], after: u64) -> Result<EventPage, Problem> {
     let mut page = EventPage::default();
-    page.next = segments.last().map_or(after, |segment| segment.last);
-    page.items = events_in(segments).filter(|event| event.id > after).collect();
-    page
+    page.next = after;
+    for segment in segments {
+        match read_segment(segment) {
+            Some(events) => page.items.extend(events.into_iter().filter(|event| event.id > after)),
+            None if page.items.is_empty() => return Err(damaged(segment)),
+            None => break,
+        }
+        page.next = segment.last;
+    }
+    Ok(page)
+}
+
+fn damaged(segment: &Segment) -> Problem {
+    let Segment { first, last, .. } = segment;
+    Problem::events_gone(format!(
+        "the stored events {first} to {last} are damaged; list the state afresh, and go on after \
+         event {last}"
+    ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn segment(id: u64, json: &str) -> Segment {
+        Segment { first: id, last: id, json: json.as_bytes().into() }
+    }
+
+    #[test]
+    fn a_reader_stops_at_a_damaged_segment_and_learns_how_to_go_on() {
+        let segments = [
+            segment(1, r#"[{"id": 1, "time_ms": 10, "kind": "queued"}]"#),
+            segment(2, r#"[{"id": "#),
+            segment(3, r#"[{"id": 3, "time_ms": 30, "kind": "released"}]"#),
+        ];
+        let first_page = parse_page(&segments, 0).unwrap();
+        assert_eq!(first_page.items.len(), 1);
+        assert_eq!(first_page.next, 1);
+
+        let refusal = parse_page(&segments[1..], 1).unwrap_err();
+        assert!(refusal.detail.contains("go on after event 2"), "{refusal:?}");
+        assert_eq!(refusal.into_response().status(), 410);
+
+        assert_eq!(parse_page(&segments[2..], 2).unwrap().items[0].id, 3);
+    }
 }
