@@ -137,6 +137,9 @@ impl Clique {
     }
 
     /// Waits until the GPU has done all operations queued so far. Without NCCL it only reports failure.
+    ///
+    /// Once a CUDA graph has captured an operation, it waits for all work on the GPU, since a graph
+    /// can be replayed on any stream. Do not call it during a capture.
     pub fn synchronize(&mut self) -> Result<(), Error> {
         match &mut self.gpu {
             Some(gpu) => gpu.synchronize(),

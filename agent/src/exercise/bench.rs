@@ -117,10 +117,9 @@ impl Plan {
         }
         clique.synchronize()?;
         for time in &mut times {
-            let since = Instant::now();
-            (0..calls).try_for_each(|_| exercise.run(clique))?;
-            is_on_gpu.then(|| clique.synchronize()).transpose()?;
-            *time = since.elapsed();
+            let make_calls =
+                |clique: &mut Clique| (0..calls).try_for_each(|_| exercise.run(clique));
+            *time = time_calls(clique, is_on_gpu, make_calls)?;
         }
         let extra_memory_bytes =
             memory_before.and_then(|before| Some(peak_memory()?.saturating_sub(before)));
@@ -140,7 +139,7 @@ impl Plan {
             algbw_gb_per_s,
             busbw_gb_per_s: algbw_gb_per_s * self.bus_factor(size as f64),
             bare_nccl_us: (is_on_gpu && is_plain_sum)
-                .then(|| time_bare_nccl(clique, moved_bytes, samples))
+                .then(|| time_bare_nccl(clique, moved_bytes, warm_up, samples))
                 .transpose()?,
             extra_memory_bytes,
             verified: clique.context("bench").barrier("verdict", is_right)?,
@@ -244,13 +243,44 @@ impl Exercise for Memcpy {
     }
 }
 
-fn time_bare_nccl(clique: &mut Clique, bytes: usize, samples: usize) -> Result<f64, Error> {
+/// Times `make_calls`, and on a GPU the work that they queue. Our calls and bare ones both go
+/// through here, so the two are timed alike: until the stream is idle. Waiting to hear that the
+/// other ranks made the same calls, which bare NCCL does not check, comes after.
+fn time_calls(
+    clique: &mut Clique,
+    is_on_gpu: bool,
+    make_calls: impl FnOnce(&mut Clique) -> Result<(), Error>,
+) -> Result<Duration, Error> {
+    let since = Instant::now();
+    make_calls(clique)?;
+    if !is_on_gpu {
+        return Ok(since.elapsed());
+    }
+    clique.wait_for_buffers()?;
+    let time = since.elapsed();
+    clique.synchronize()?;
+    Ok(time)
+}
+
+/// The median time of a bare NCCL call, after as long a warm-up as ours got.
+fn time_bare_nccl(
+    clique: &mut Clique,
+    bytes: usize,
+    warm_up: usize,
+    samples: usize,
+) -> Result<f64, Error> {
     let values = vec![1f32; bytes / size_of::<f32>()];
-    let (input, mut output) = (clique.buffer(&values)?, clique.buffer(&values)?);
-    let times =
-        (0..=samples).map(|_| clique.time_bare_nccl(&input, &mut output, CALLS_A_GPU_SAMPLE));
-    // The first is a warm-up.
-    Ok(median_us(times.collect::<Result<Vec<_>, _>>()?.split_off(1), CALLS_A_GPU_SAMPLE))
+    let input = clique.buffer(&values)?;
+    let mut output = clique.buffer(&values)?;
+    let mut time_sums = |calls| {
+        time_calls(clique, true, |clique| clique.queue_bare_nccl_sums(&input, &mut output, calls))
+    };
+    time_sums(warm_up)?;
+    let mut times = Vec::with_capacity(samples);
+    for _ in 0..samples {
+        times.push(time_sums(CALLS_A_GPU_SAMPLE)?);
+    }
+    Ok(median_us(times, CALLS_A_GPU_SAMPLE))
 }
 
 fn median_us(mut times: Vec<Duration>, calls: usize) -> f64 {

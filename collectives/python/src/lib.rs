@@ -7,10 +7,11 @@ mod errors;
 mod keyed;
 mod tensor;
 
+use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use pyo3::prelude::*;
-use tightknit_collectives::Error;
+use tightknit_collectives::{Error, Nccl};
 
 #[pymodule]
 mod _native {
@@ -22,6 +23,14 @@ mod _native {
     use super::clique::Clique;
     #[pymodule_export]
     use super::keyed::{Commands, Context};
+    #[pymodule_export]
+    use super::set_package_folders;
+}
+
+/// Says where this interpreter finds packages, so that NCCL is loaded from a wheel among them.
+#[pyfunction]
+fn set_package_folders(folders: Vec<PathBuf>) {
+    Nccl::set_python_folders(folders);
 }
 
 /// What one thread at a time may use, until it is used up.

@@ -55,6 +55,20 @@ def memory_of(array: Array, device: int | None, *, written: bool) -> Memory:
     raise TypeError(f"a {type(array).__name__} is no array; pass a NumPy array or a torch tensor")
 
 
+def stream_owner(array: Array) -> object:
+    """What must stay alive for the stream of a GPU array to do so; `None` if nothing must."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        # torch's streams come from a pool, and are never destroyed.
+        return None
+    cupy = sys.modules.get("cupy")
+    if cupy is not None and isinstance(array, cupy.ndarray):
+        # CuPy exports its current stream, which the array does not hold.
+        return cupy.cuda.get_current_stream()
+    # CUDA's array interface has a stream live as long as the array that exports it.
+    return array
+
+
 def check_apart(source: Memory, target: Memory) -> None:
     first_end = min(source.address + source.size_bytes, target.address + target.size_bytes)
     if max(source.address, target.address) < first_end:

@@ -2,6 +2,7 @@ from typing import final
 
 from ._arrays import Memory
 
+def set_package_folders(folders: list[str]) -> None: ...
 @final
 class Clique:
     rank: int

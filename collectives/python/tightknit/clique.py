@@ -1,16 +1,21 @@
 """Joining, and the operations on arrays."""
 
 import atexit
+import importlib.machinery
 import os
+import sys
 import weakref
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
-from ._arrays import Array, Memory, Op, check_apart, memory_of
+from ._arrays import Array, Memory, Op, check_apart, memory_of, stream_owner
 from .keyed import Commands, Context, checked_count
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+# A program that makes a stream for every call must not have them all kept for ever.
+_MAX_KEPT_STREAMS = 1024
 
 
 def join(
@@ -63,6 +68,15 @@ def join(
     return Clique(variables)
 
 
+def _package_folders() -> list[str]:
+    """Where to look for NCCL's wheel: first beside torch, which needs that very version."""
+    folders = [folder for folder in sys.path if isinstance(folder, str)]
+    torch = importlib.machinery.PathFinder.find_spec("torch")
+    if torch is not None and torch.origin is not None:
+        folders.insert(0, os.path.dirname(os.path.dirname(torch.origin)))
+    return folders
+
+
 class Clique:
     """This process's membership of a formed clique. `join` makes one.
 
@@ -73,7 +87,12 @@ class Clique:
     """
 
     def __init__(self, variables: dict[str, str]) -> None:
-        self._native, self._variables, self._has_left = _native.Clique(variables), variables, False
+        _native.set_package_folders(_package_folders())
+        self._native = _native.Clique(variables)
+        self._variables = variables
+        self._has_left = False
+        # What keeps each stream alive that `synchronize` will ask about, by the stream's handle.
+        self._stream_owners: dict[int, object] = {}
         _open.add(self)
 
     @property
@@ -156,6 +175,7 @@ class Clique:
     def synchronize(self) -> None:
         """Waits until the GPU has done all that is queued, and raises if the clique has failed."""
         self._native.synchronize()
+        self._stream_owners.clear()
 
     def context(self, name: str = "default") -> Context:
         """A name space for barriers, objects and batches."""
@@ -181,6 +201,7 @@ class Clique:
     def close(self) -> None:
         """Leaves the clique, once the others have all that this rank sent."""
         self._native.close()
+        self._stream_owners.clear()
 
     def __enter__(self) -> "Self":
         return self
@@ -201,10 +222,21 @@ class Clique:
             self._native.run(name, op, root, *self._pair(data, out))
 
     def _memory(self, array: Array, *, written: bool) -> Memory:
-        return memory_of(array, self._native.device, written=written)
+        memory = memory_of(array, self._native.device, written=written)
+        if memory.stream and memory.stream not in self._stream_owners:
+            self._keep_stream(memory.stream, stream_owner(array))
+        return memory
+
+    def _keep_stream(self, stream: int, owner: object) -> None:
+        if owner is None:
+            return
+        if len(self._stream_owners) >= _MAX_KEPT_STREAMS:
+            self.synchronize()
+        self._stream_owners[stream] = owner
 
     def _pair(self, data: Array, out: Array) -> tuple[Memory, Memory]:
-        source, target = self._memory(data, written=False), self._memory(out, written=True)
+        source = self._memory(data, written=False)
+        target = self._memory(out, written=True)
         check_apart(source, target)
         return source, target
 

@@ -9,77 +9,109 @@ use std::time::{Duration, Instant};
 
 use super::cuda::Device;
 use super::library::{Comm, Config, Status};
-use super::watch::wait_for_gpu;
+use super::wait::{Background, wait_for_gpu};
 use crate::post::Post;
 use crate::{Error, Nccl, NcclId};
 
-/// How long an abort waits for a call in progress.
-const CALL_GRACE: Duration = Duration::from_secs(1);
+/// How long a rank waits for `ncclCommAbort`. After that the communicator's memory is left to the
+/// end of the process.
+pub(super) const ABORT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a call may take to return by itself before the communicator is revoked.
+const REVOKE_DELAY: Duration = Duration::from_millis(100);
+
+/// A thread of the program is inside NCCL and does not return, so NCCL cannot be aborted.
+pub(super) struct CallIsStuck;
 
 pub(super) struct Communicator {
     pub nccl: &'static Nccl,
     pub device: Arc<Device>,
-    /// Null before the start and after an abort.
+    /// The communicator that the operations use. Null before the start and after an abort.
     handle: AtomicPtr<c_void>,
-    in_use: Mutex<()>,
+    /// The non-blocking communicator that the start makes first. Null once the start is over.
+    starter: AtomicPtr<c_void>,
+    /// Held by the thread that is inside NCCL.
+    call_lock: Mutex<()>,
 }
 
 impl Communicator {
-    /// Starts without blocking, so that the wait can be watched. A non-blocking communicator starts
-    /// a thread for every later call, though. So where NCCL can revoke, and thus free a call that is
-    /// blocked, a blocking one is split off.
+    /// Starts NCCL on the GPU with this `ordinal`. `barrier` must return once every rank has
+    /// called it.
     pub fn start(
         id: &NcclId,
         ordinal: usize,
         post: &Post,
-        agree: impl FnOnce() -> Result<(), Error>,
+        barrier: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Arc<Self>, Error> {
         if std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|flag| flag == "1") {
             let problem = "is 1, with which NCCL could hang past every deadline; unset it".into();
             return Err(Error::Environment { variable: "NCCL_COMM_BLOCKING", problem });
         }
-        let (nccl, device) = (Nccl::load()?, Arc::new(Device::open(ordinal)?));
-        let _current = device.enter()?;
-        let empty = || {
-            Arc::new(Self {
-                nccl,
-                device: Arc::clone(&device),
-                handle: AtomicPtr::default(),
-                in_use: Mutex::new(()),
-            })
-        };
-        // In this order, so that aborting the first has ended the split before the second is freed.
-        let blocking = empty();
-        let first = empty();
-        let (size, rank) = (post.size as c_int, post.rank as c_int);
-        let await_start = |call, status| {
-            nccl.is_done(call, status)?;
-            wait_for_gpu(post, &"join", || first.is_settled(call, first.handle.load(SeqCst)))
-        };
+        let communicator = Arc::new(Self {
+            nccl: Nccl::load()?,
+            device: Arc::new(Device::open(ordinal)?),
+            handle: AtomicPtr::default(),
+            starter: AtomicPtr::default(),
+            call_lock: Mutex::new(()),
+        });
+        if let Err(error) = communicator.connect(id, post, barrier) {
+            communicator.discard();
+            return Err(error);
+        }
+        Ok(communicator)
+    }
+
+    /// Starts without blocking, so that the wait can be watched. A non-blocking communicator starts
+    /// a thread for every later call, though. So where NCCL can revoke, and thus free a call that is
+    /// blocked, a blocking communicator is split off for the operations.
+    fn connect(
+        &self,
+        id: &NcclId,
+        post: &Post,
+        barrier: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let _current = self.device.enter()?;
+        let size = post.size as c_int;
+        let rank = post.rank as c_int;
+
+        let mut config = Config::non_blocking();
         // SAFETY: NCCL copies the id and the config, and writes the handle before it returns.
-        await_start("ncclCommInitRankConfig", unsafe {
-            (nccl.init_rank)(first.handle.as_ptr(), size, *id, rank, &mut Config::new(false))
-        })?;
+        let status =
+            unsafe { (self.nccl.init_rank)(self.starter.as_ptr(), size, *id, rank, &mut config) };
+        self.wait_for_starter("ncclCommInitRankConfig", status, post)?;
+
         // A child that shares its parent's resources would be aborted with it.
-        let shares =
+        let shares_resources =
             std::env::var_os("NCCL_COMM_SPLIT_SHARE_RESOURCES").is_some_and(|flag| flag != "0");
-        let Some(split) = nccl.split.filter(|_| nccl.revoke.is_some() && !shares) else {
-            return Ok(first);
+        let split = match self.nccl.split {
+            Some(split) if self.nccl.revoke.is_some() && !shares_resources => split,
+            _ => {
+                self.handle.store(self.starter.swap(null_mut(), SeqCst), SeqCst);
+                return Ok(());
+            }
         };
-        // SAFETY: the first has started; NCCL copies the config, and writes the new handle atomically
-        // before the first has settled or been aborted.
-        await_start("ncclCommSplit", unsafe {
-            split(
-                first.handle.load(SeqCst),
-                0,
-                rank,
-                blocking.handle.as_ptr(),
-                &mut Config::new(true),
-            )
-        })?;
-        wait_for_gpu(post, &"join", || Ok(!blocking.handle.load(SeqCst).is_null()))?;
-        // No rank may end the first while another still splits it.
-        agree().map(|()| blocking)
+
+        let mut config = Config::blocking();
+        // SAFETY: the starter has started. NCCL copies the config, and writes the new handle
+        // atomically before the starter has settled or been aborted; `self` outlives both.
+        let status =
+            unsafe { split(self.starter.load(SeqCst), 0, rank, self.handle.as_ptr(), &mut config) };
+        self.wait_for_starter("ncclCommSplit", status, post)?;
+        wait_for_gpu(post, &"join", || Ok(!self.handle.load(SeqCst).is_null()))?;
+
+        // No rank may end the starter while another still splits it.
+        barrier()?;
+        self.abort_starter();
+        Ok(())
+    }
+
+    fn wait_for_starter(
+        &self,
+        call: &'static str,
+        status: Status,
+        post: &Post,
+    ) -> Result<(), Error> {
+        self.nccl.is_done(call, status)?;
+        wait_for_gpu(post, &"join", || self.is_settled(call, self.starter.load(SeqCst)))
     }
 
     /// Makes NCCL calls, and returns once their work is on its stream.
@@ -90,12 +122,35 @@ impl Communicator {
         post: &Post,
         calls: impl FnOnce(Comm) -> Status,
     ) -> Result<(), Error> {
-        let _in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
+        self.with_handle(name, |handle| self.settle(name, post, handle, calls(handle)))
+    }
+
+    /// Runs `work` with the handle, which is not aborted meanwhile.
+    #[inline]
+    pub fn with_handle(
+        &self,
+        name: &'static str,
+        work: impl FnOnce(Comm) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let _in_call = self.call_lock.lock().unwrap_or_else(PoisonError::into_inner);
         let handle = self.handle.load(SeqCst);
         if handle.is_null() {
             return Err(Error::Gpu { call: name, problem: "the communicator was aborted".into() });
         }
-        let mut is_done = self.nccl.is_done(name, calls(handle))?;
+        work(handle)
+    }
+
+    /// Waits until the call that returned `status` has put its work on the stream. Only a
+    /// non-blocking communicator makes it wait.
+    #[inline]
+    pub fn settle(
+        &self,
+        name: &'static str,
+        post: &Post,
+        handle: Comm,
+        status: Status,
+    ) -> Result<(), Error> {
+        let mut is_done = self.nccl.is_done(name, status)?;
         while !is_done {
             post.check(&name)?;
             std::thread::yield_now();
@@ -104,39 +159,79 @@ impl Communicator {
         Ok(())
     }
 
-    /// Reports an error of NCCL's own threads. During a call, that call does.
+    /// Reports an error of NCCL's own threads. While a call is being made, that call reports it.
     pub fn check(&self) -> Result<(), Error> {
-        let Ok(_in_use) = self.in_use.try_lock() else { return Ok(()) };
-        match self.handle.load(SeqCst) {
-            handle if handle.is_null() => Ok(()),
-            handle => self.is_settled("an operation on NCCL", handle).map(drop),
+        let Ok(_in_call) = self.call_lock.try_lock() else { return Ok(()) };
+        let handle = self.handle.load(SeqCst);
+        if !handle.is_null() {
+            self.is_settled("an operation on NCCL", handle)?;
         }
+        Ok(())
     }
 
-    /// Ends all work, which lets the streams go on. Unlike destroying, it needs no peer.
-    pub fn abort(&self) {
+    /// Ends all work, which lets the streams go on. Unlike destroying, aborting needs no peer.
+    ///
+    /// An abort frees what a call in progress uses, so it first waits up to `patience` for that
+    /// call. It then blocks for as long as a CUDA graph that captured the communicator lives, so
+    /// call it on a thread that can be left behind.
+    pub fn abort(self: &Arc<Self>, patience: Duration) -> Result<(), CallIsStuck> {
+        let _current = self.device.enter();
+        // The starter goes first, because aborting it ends a split that may still write `handle`.
+        self.abort_starter();
         let handle = self.handle.swap(null_mut(), SeqCst);
         if handle.is_null() {
-            return;
+            return Ok(());
         }
-        let _current = self.device.enter();
-        if !self.is_left_within(CALL_GRACE / 10)
-            && let Some(revoke) = self.nccl.revoke
-        {
-            // SAFETY: the handle is live. Revoking ends what is in flight, and frees nothing.
-            unsafe { revoke(handle, 0) };
+        if !self.call_returns_within(REVOKE_DELAY) {
+            let revoking = self.start_revoke(handle);
+            if !self.call_returns_within(patience) {
+                return Err(CallIsStuck);
+            }
+            if revoking.is_some_and(|revoking| !revoking.ends_within(patience)) {
+                // The program has its error, and the thread that revokes is inside NCCL.
+                return Ok(());
+            }
         }
-        if !self.is_left_within(CALL_GRACE) {
-            tracing::error!("a call does not come back from NCCL; aborting it may crash this rank");
-        }
-        // SAFETY: no call starts on the handle after the swap, and the last has come back. If it has
-        // not, NCCL gives no guarantee, but the only other course is to hang for ever.
+        // SAFETY: no call starts on the handle after the swap, and the last one has returned.
         unsafe { (self.nccl.abort)(handle) };
+        Ok(())
     }
 
-    fn is_left_within(&self, patience: Duration) -> bool {
+    /// Aborts a communicator on which no operation has been called.
+    pub fn discard(self: Arc<Self>) {
+        let aborting = Background::spawn(move || {
+            // With no call in progress, none can be stuck.
+            let _ = self.abort(ABORT_TIMEOUT);
+        });
+        if let Ok(aborting) = aborting {
+            aborting.ends_within(ABORT_TIMEOUT);
+        }
+    }
+
+    fn abort_starter(&self) {
+        let starter = self.starter.swap(null_mut(), SeqCst);
+        if !starter.is_null() {
+            // SAFETY: only the start calls the starter, and none of those calls blocks.
+            unsafe { (self.nccl.abort)(starter) };
+        }
+    }
+
+    /// Asks NCCL to end what is in flight, if it can. Revoking can block, so it gets a thread.
+    fn start_revoke(self: &Arc<Self>, handle: Comm) -> Option<Background> {
+        let revoke = self.nccl.revoke?;
+        let communicator = Arc::clone(self);
+        let handle = AtomicPtr::new(handle);
+        let revoking = Background::spawn(move || {
+            let _current = communicator.device.enter();
+            // SAFETY: the handle is aborted only after this has returned. Revoking frees nothing.
+            unsafe { revoke(handle.into_inner(), 0) };
+        });
+        revoking.ok()
+    }
+
+    fn call_returns_within(&self, patience: Duration) -> bool {
         let since = Instant::now();
-        while matches!(self.in_use.try_lock(), Err(TryLockError::WouldBlock)) {
+        while matches!(self.call_lock.try_lock(), Err(TryLockError::WouldBlock)) {
             if since.elapsed() >= patience {
                 return false;
             }
@@ -146,17 +241,10 @@ impl Communicator {
     }
 
     fn is_settled(&self, call: &'static str, handle: Comm) -> Result<bool, Error> {
-        let mut status = 0;
+        let mut state = 0;
         // SAFETY: the callers keep the communicator live, and NCCL writes one status.
-        self.nccl.is_done("ncclCommGetAsyncError", unsafe {
-            (self.nccl.async_error)(handle, &mut status)
-        })?;
-        self.nccl.is_done(call, status)
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        self.abort();
+        let status = unsafe { (self.nccl.async_error)(handle, &mut state) };
+        self.nccl.is_done("ncclCommGetAsyncError", status)?;
+        self.nccl.is_done(call, state)
     }
 }

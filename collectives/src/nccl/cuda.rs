@@ -3,13 +3,11 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::path::Path;
 use std::ptr::null;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
-use super::watch::Deadline;
 use super::{function, load_forever, text};
 use crate::Error;
 use crate::link::Lineage;
-use crate::tensor::GpuSpan;
 
 type Status = c_int;
 // Handles are pointers that only the driver follows.
@@ -17,9 +15,11 @@ type Context = usize;
 pub(super) type Stream = usize;
 pub(super) type DevicePointer = u64;
 
+const SUCCESS: Status = 0;
 const NOT_READY: Status = 600;
-/// `CU_STREAM_NON_BLOCKING`: our stream does not wait for the program's work on the default one.
-const INDEPENDENT: c_uint = 1;
+/// With this flag, our stream does not wait for the program's work on the default stream.
+const STREAM_NON_BLOCKING: c_uint = 1;
+const NOT_CAPTURING: c_int = 0;
 
 pub(crate) struct Cuda {
     init: unsafe extern "C" fn(c_uint) -> Status,
@@ -31,6 +31,8 @@ pub(crate) struct Cuda {
     pop_context: unsafe extern "C" fn(*mut Context) -> Status,
     create_stream: unsafe extern "C" fn(*mut Stream, c_uint) -> Status,
     query_stream: unsafe extern "C" fn(Stream) -> Status,
+    /// Only programs that capture CUDA graphs need this call.
+    capture_status: Option<unsafe extern "C" fn(Stream, *mut c_int) -> Status>,
     destroy_stream: unsafe extern "C" fn(Stream) -> Status,
     allocate: unsafe extern "C" fn(*mut DevicePointer, usize) -> Status,
     free: unsafe extern "C" fn(DevicePointer) -> Status,
@@ -47,14 +49,15 @@ impl Cuda {
     /// Loads and starts the driver, once.
     pub fn load() -> Result<&'static Self, Error> {
         static LOADED: OnceLock<Result<Cuda, Error>> = OnceLock::new();
-        let start = || {
-            let cuda = Self::open()
-                .map_err(|problem| Error::Library { library: "the CUDA driver", problem })?;
-            // SAFETY: it takes only flags, which must be 0.
-            cuda.check("cuInit", unsafe { (cuda.init)(0) })?;
-            Ok(cuda)
-        };
-        LOADED.get_or_init(start).as_ref().map_err(Clone::clone)
+        LOADED.get_or_init(Self::start).as_ref().map_err(Clone::clone)
+    }
+
+    fn start() -> Result<Self, Error> {
+        let cuda = Self::open()
+            .map_err(|problem| Error::Library { library: "the CUDA driver", problem })?;
+        // SAFETY: it takes only flags, which must be 0.
+        cuda.check("cuInit", unsafe { (cuda.init)(0) })?;
+        Ok(cuda)
     }
 
     fn open() -> Result<Self, String> {
@@ -71,6 +74,7 @@ impl Cuda {
                 pop_context: function(library, "cuCtxPopCurrent_v2")?,
                 create_stream: function(library, "cuStreamCreate")?,
                 query_stream: function(library, "cuStreamQuery")?,
+                capture_status: function(library, "cuStreamIsCapturing").ok(),
                 destroy_stream: function(library, "cuStreamDestroy_v2")?,
                 allocate: function(library, "cuMemAlloc_v2")?,
                 free: function(library, "cuMemFree_v2")?,
@@ -94,7 +98,7 @@ impl Cuda {
     }
 
     fn check(&self, call: &'static str, status: Status) -> Result<(), Error> {
-        if status == 0 {
+        if status == SUCCESS {
             return Ok(());
         }
         let mut message = null();
@@ -131,24 +135,25 @@ impl Device {
     pub fn open(ordinal: usize) -> Result<Self, Error> {
         let cuda = Cuda::load()?;
         let mut device = Self { cuda, context: 0, stream: 0, lineage: Lineage::current() };
+        let ordinal = c_int::try_from(ordinal).unwrap_or(c_int::MAX);
         let mut handle = 0;
-        // SAFETY: each call writes one handle, which the next takes only if that call succeeded.
-        unsafe {
-            cuda.check(
-                "cuDeviceGet",
-                (cuda.device)(&mut handle, ordinal.min(c_int::MAX as usize) as c_int),
-            )?;
-            cuda.check(
-                "cuDevicePrimaryCtxRetain",
-                (cuda.retain_context)(&mut device.context, handle),
-            )?;
-            let _current = device.enter()?;
-            cuda.check("cuStreamCreate", (cuda.create_stream)(&mut device.stream, INDEPENDENT))?;
-        }
+        // SAFETY: the driver writes one handle.
+        cuda.check("cuDeviceGet", unsafe { (cuda.device)(&mut handle, ordinal) })?;
+        // SAFETY: the handle is the driver's own, and the driver writes one context.
+        let status = unsafe { (cuda.retain_context)(&mut device.context, handle) };
+        cuda.check("cuDevicePrimaryCtxRetain", status)?;
+        let _current = device.enter()?;
+        // SAFETY: a context is current, and the driver writes one stream.
+        let status = unsafe { (cuda.create_stream)(&mut device.stream, STREAM_NON_BLOCKING) };
+        cuda.check("cuStreamCreate", status)?;
         Ok(device)
     }
 
-    /// The calls on a stream below need this first.
+    pub fn own_stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// Makes the GPU's context current, which the calls on streams and memory below need.
     #[inline]
     pub fn enter(&self) -> Result<Current, Error> {
         if self.lineage.is_forked() {
@@ -157,6 +162,20 @@ impl Device {
         // SAFETY: the context is retained for the life of the process.
         self.cuda.check("cuCtxPushCurrent", unsafe { (self.cuda.push_context)(self.context) })?;
         Ok(Current(self.cuda))
+    }
+
+    /// Whether what is queued on `stream` goes into a CUDA graph, and does not run now.
+    #[inline]
+    pub fn is_capturing(&self, stream: Stream) -> bool {
+        let Some(capture_status) = self.cuda.capture_status else { return false };
+        if stream == self.stream {
+            return false;
+        }
+        let mut capture = NOT_CAPTURING;
+        // SAFETY: a tensor vouches that the stream lives, and the driver writes one enum. If the
+        // stream is bad, NCCL says so next.
+        let status = unsafe { capture_status(stream, &mut capture) };
+        status == SUCCESS && capture != NOT_CAPTURING
     }
 
     pub fn is_idle(&self, stream: Stream) -> Result<bool, Error> {
@@ -179,7 +198,7 @@ impl Device {
         self.cuda.check("cuCtxSynchronize", unsafe { (self.cuda.synchronize_context)() })
     }
 
-    /// Queues a copy between two stretches of this GPU's memory.
+    /// Queues a copy between two ranges of this GPU's memory.
     pub fn copy(
         &self,
         to: DevicePointer,
@@ -187,97 +206,103 @@ impl Device {
         bytes: usize,
         stream: Stream,
     ) -> Result<(), Error> {
-        // SAFETY: the one caller passes parts of a checked tensor and of its own spare memory.
+        // SAFETY: the one caller passes parts of a checked tensor and of its own scratch memory.
         self.cuda.check("cuMemcpyDtoDAsync", unsafe { (self.cuda.copy)(to, from, bytes, stream) })
     }
 
-    /// Lends `work` memory that lasts until `stream` has done what it queues.
-    pub fn with_spare(
+    /// Lends `work` memory that lasts until `stream` has done what `work` queues.
+    pub fn with_scratch(
         &self,
         bytes: usize,
         stream: Stream,
         work: impl FnOnce(DevicePointer) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut spare = 0;
+        let mut scratch = 0;
         // SAFETY: the driver writes one address, and a tensor vouches for the stream.
-        self.cuda.check("cuMemAllocAsync", unsafe {
-            (self.cuda.allocate_on_stream)(&mut spare, bytes, stream)
-        })?;
-        let outcome = work(spare);
+        let status = unsafe { (self.cuda.allocate_on_stream)(&mut scratch, bytes, stream) };
+        self.cuda.check("cuMemAllocAsync", status)?;
+        let outcome = work(scratch);
         // SAFETY: it was allocated above, and is freed after all that uses it on the stream.
-        outcome.and(
-            self.cuda.check("cuMemFreeAsync", unsafe { (self.cuda.free_on_stream)(spare, stream) }),
-        )
+        let status = unsafe { (self.cuda.free_on_stream)(scratch, stream) };
+        outcome?;
+        self.cuda.check("cuMemFreeAsync", status)
+    }
+
+    pub fn allocate(&self, bytes: usize) -> Result<DevicePointer, Error> {
+        let mut address = 0;
+        // SAFETY: the driver writes one address. It refuses a size of 0.
+        let status = unsafe { (self.cuda.allocate)(&mut address, bytes.max(1)) };
+        self.cuda.check("cuMemAlloc", status)?;
+        Ok(address)
+    }
+
+    /// # Safety
+    /// `address` must come from `allocate`, and nothing may be queued on it or use it later.
+    pub unsafe fn free(&self, address: DevicePointer) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { (self.cuda.free)(address) };
+    }
+
+    /// Copies `data` to the GPU through our own stream, and waits for the copy.
+    ///
+    /// # Safety
+    /// `to` must have room for `data`.
+    pub unsafe fn upload(&self, to: DevicePointer, data: &[u8]) -> Result<(), Error> {
+        if !data.is_empty() {
+            let from = data.as_ptr().cast();
+            // SAFETY: the caller vouches for `to`, and `data` outlives the wait below.
+            let status = unsafe { (self.cuda.upload)(to, from, data.len(), self.stream) };
+            self.cuda.check("cuMemcpyHtoDAsync", status)?;
+        }
+        self.synchronize(self.stream)
+    }
+
+    /// Fills `data` from the GPU through our own stream, and waits for the copy.
+    ///
+    /// # Safety
+    /// `from` must hold as many bytes as `data`.
+    pub unsafe fn download(&self, from: DevicePointer, data: &mut [u8]) -> Result<(), Error> {
+        if !data.is_empty() {
+            let to = data.as_mut_ptr().cast();
+            // SAFETY: the caller vouches for `from`, and `data` outlives the wait below.
+            let status = unsafe { (self.cuda.download)(to, from, data.len(), self.stream) };
+            self.cuda.check("cuMemcpyDtoHAsync", status)?;
+        }
+        self.synchronize(self.stream)
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
-        let Some(Ok(_current)) = (self.stream != 0).then(|| self.enter()) else { return };
+        if self.stream == 0 {
+            return;
+        }
+        let Ok(_current) = self.enter() else { return };
         // SAFETY: the stream is ours and is not used again.
         unsafe { (self.cuda.destroy_stream)(self.stream) };
     }
 }
 
-/// Memory of our own on a GPU, worked on through that device's stream.
-pub(crate) struct GpuMemory {
-    device: Arc<Device>,
-    address: DevicePointer,
-    bytes: usize,
-    deadline: Deadline,
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nccl::header_check::assert_header_agrees;
 
-impl GpuMemory {
-    pub(super) fn new(
-        device: &Arc<Device>,
-        bytes: usize,
-        deadline: Deadline,
-    ) -> Result<Self, Error> {
-        let (_current, mut address) = (device.enter()?, 0);
-        // SAFETY: the driver writes one address. It refuses a size of 0.
-        let status = unsafe { (device.cuda.allocate)(&mut address, bytes.max(1)) };
-        device.cuda.check("cuMemAlloc", status)?;
-        Ok(Self { device: Arc::clone(device), address, bytes, deadline })
-    }
-
-    pub fn span(&self) -> GpuSpan {
-        GpuSpan { address: self.address, stream: self.device.stream }
-    }
-
-    pub fn upload(&mut self, data: &[u8]) -> Result<(), Error> {
-        // SAFETY: both sides hold that many bytes, and `copy` waits until they have moved.
-        self.copy("cuMemcpyHtoDAsync", data.len(), |cuda, stream| unsafe {
-            (cuda.upload)(self.address, data.as_ptr().cast(), data.len(), stream)
-        })
-    }
-
-    pub fn download(&self, data: &mut [u8]) -> Result<(), Error> {
-        // SAFETY: both sides hold that many bytes, and `copy` waits until they have moved.
-        self.copy("cuMemcpyDtoHAsync", data.len(), |cuda, stream| unsafe {
-            (cuda.download)(data.as_mut_ptr().cast(), self.address, data.len(), stream)
-        })
-    }
-
-    fn copy(
-        &self,
-        call: &'static str,
-        bytes: usize,
-        start: impl FnOnce(&Cuda, Stream) -> Status,
-    ) -> Result<(), Error> {
-        assert_eq!(bytes, self.bytes);
-        let (Device { cuda, stream, .. }, _current) = (&*self.device, self.device.enter()?);
-        if bytes > 0 {
-            cuda.check(call, start(cuda, *stream))?;
-        }
-        self.device.synchronize(*stream)
-    }
-}
-
-impl Drop for GpuMemory {
-    fn drop(&mut self) {
-        let Ok(_current) = self.device.enter() else { return };
-        let _ = self.deadline.keep(|| self.device.synchronize(self.device.stream));
-        // SAFETY: it is ours, and nothing is queued on it any more.
-        unsafe { (self.device.cuda.free)(self.address) };
+    #[test]
+    #[ignore = "needs NVIDIA's headers; tests/nccl/run installs them"]
+    fn our_types_and_numbers_are_those_of_cuda_h() {
+        let facts = [
+            ("sizeof(CUresult)", size_of::<Status>() as i64),
+            ("sizeof(CUcontext)", size_of::<Context>() as i64),
+            ("sizeof(CUstream)", size_of::<Stream>() as i64),
+            ("sizeof(CUdeviceptr)", size_of::<DevicePointer>() as i64),
+            ("sizeof(CUdevice)", size_of::<c_int>() as i64),
+            ("sizeof(CUstreamCaptureStatus)", size_of::<c_int>() as i64),
+            ("CUDA_SUCCESS", SUCCESS.into()),
+            ("CUDA_ERROR_NOT_READY", NOT_READY.into()),
+            ("CU_STREAM_NON_BLOCKING", STREAM_NON_BLOCKING.into()),
+            ("CU_STREAM_CAPTURE_STATUS_NONE", NOT_CAPTURING.into()),
+        ];
+        assert_header_agrees("cuda.h", &facts);
     }
 }

@@ -5,6 +5,8 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use libloading::Library;
+
 use super::cuda::{DevicePointer, Stream};
 use super::locate::{self, FILE_NAME, PATH_VARIABLE};
 use super::{function, load_forever, text};
@@ -22,6 +24,8 @@ pub(super) const SUCCESS: Status = 0;
 pub(super) const IN_PROGRESS: Status = 7;
 /// 2.14.0, the first version that can start without blocking.
 const OLDEST_VERSION: c_int = 21400;
+const CONFIG_MAGIC: c_uint = 0xCAFE_BEEF;
+const CONFIG_UNSET: c_int = c_int::MIN;
 
 /// What lets the ranks of one generation find each other in NCCL. Treat it as a secret.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,13 +61,19 @@ pub(super) struct Config {
 }
 
 impl Config {
-    pub fn new(blocking: bool) -> Self {
+    /// For a communicator whose calls return once their work is queued.
+    pub fn blocking() -> Self {
+        Self { blocking: 1, ..Self::non_blocking() }
+    }
+
+    /// For a communicator whose calls return at once, and go on in a thread of NCCL's.
+    pub fn non_blocking() -> Self {
         Self {
             size: size_of::<Self>(),
-            magic: 0xCAFE_BEEF,
+            magic: CONFIG_MAGIC,
             version: OLDEST_VERSION as c_uint,
-            blocking: blocking.into(),
-            unset: c_int::MIN,
+            blocking: 0,
+            unset: CONFIG_UNSET,
         }
     }
 }
@@ -105,61 +115,79 @@ pub struct Nccl {
 }
 
 impl Nccl {
-    /// Loads `libnccl.so.2`, once: from `TIGHTKNIT_NCCL_LIBRARY` if that is set, or else from the
-    /// system's library path or an installed `nvidia-nccl` wheel. It needs no GPU.
+    /// Loads `libnccl.so.2`, once. It takes `TIGHTKNIT_NCCL_LIBRARY` if that is set, or else the
+    /// first of: the library that the process has loaded already, an installed `nvidia-nccl` wheel,
+    /// and the system's library. It needs no GPU.
     pub fn load() -> Result<&'static Self, Error> {
         static LOADED: OnceLock<Result<Nccl, Error>> = OnceLock::new();
-        let search = || {
-            let mut faults = Vec::new();
-            let found = locate::candidates()
-                .find_map(|path| Self::open(&path).map_err(|fault| faults.push(fault)).ok());
-            found.ok_or_else(|| Error::Library {
-                library: "NCCL",
-                problem: format!(
-                    "{}; run `pip install nvidia-nccl-cu12` (or -cu13), or set {PATH_VARIABLE} to a {FILE_NAME}",
-                    faults.join("; ")
-                ),
-            })
-        };
-        LOADED.get_or_init(search).as_ref().map_err(Clone::clone)
+        LOADED.get_or_init(Self::search).as_ref().map_err(Clone::clone)
+    }
+
+    /// Has [`load`](Self::load) look for a wheel in these package folders alone. The Python package
+    /// passes those of its own interpreter.
+    pub fn set_python_folders(folders: Vec<PathBuf>) {
+        locate::set_python_folders(folders);
+    }
+
+    fn search() -> Result<Self, Error> {
+        let mut faults = Vec::new();
+        for path in locate::candidates() {
+            match Self::open(&path) {
+                Ok(nccl) => {
+                    line_buffer_c_stdout();
+                    return Ok(nccl);
+                }
+                Err(fault) => faults.push(fault),
+            }
+        }
+        let problem = format!(
+            "{}; run `pip install nvidia-nccl-cu12` (or -cu13), or set {PATH_VARIABLE} to a \
+             {FILE_NAME}",
+            faults.join("; ")
+        );
+        Err(Error::Library { library: "NCCL", problem })
     }
 
     fn open(path: &Path) -> Result<Self, String> {
         let library = load_forever(path)?;
-        let bind = || {
-            let mut version = 0;
-            // SAFETY: the signatures are those of `nccl.h`, and the library is never unloaded.
-            unsafe {
-                function::<unsafe extern "C" fn(*mut c_int) -> Status>(library, "ncclGetVersion")?(
-                    &mut version,
-                );
-                if version < OLDEST_VERSION {
-                    return Err("it is older than NCCL 2.14".to_owned());
-                }
-                Ok(Self {
-                    path: path.into(),
-                    version,
-                    get_unique_id: function(library, "ncclGetUniqueId")?,
-                    error_string: function(library, "ncclGetErrorString")?,
-                    last_error: function(library, "ncclGetLastError")?,
-                    init_rank: function(library, "ncclCommInitRankConfig")?,
-                    async_error: function(library, "ncclCommGetAsyncError")?,
-                    split: function(library, "ncclCommSplit").ok(),
-                    revoke: function(library, "ncclCommRevoke").ok(),
-                    all_reduce: function(library, "ncclAllReduce")?,
-                    reduce: function(library, "ncclReduce")?,
-                    broadcast: function(library, "ncclBroadcast")?,
-                    all_gather: function(library, "ncclAllGather")?,
-                    reduce_scatter: function(library, "ncclReduceScatter")?,
-                    send: function(library, "ncclSend")?,
-                    receive: function(library, "ncclRecv")?,
-                    group_start: function(library, "ncclGroupStart")?,
-                    group_end: function(library, "ncclGroupEnd")?,
-                    abort: function(library, "ncclCommAbort")?,
-                })
-            }
-        };
-        bind().map_err(|fault| format!("{}: {fault}", path.display()))
+        Self::bind(library, path).map_err(|fault| format!("{}: {fault}", path.display()))
+    }
+
+    fn bind(library: &'static Library, path: &Path) -> Result<Self, String> {
+        let mut version = 0;
+        // SAFETY: the signature is that of `nccl.h`, and NCCL writes one int.
+        unsafe {
+            let get_version: unsafe extern "C" fn(*mut c_int) -> Status =
+                function(library, "ncclGetVersion")?;
+            get_version(&mut version);
+        }
+        if version < OLDEST_VERSION {
+            return Err("it is older than NCCL 2.14".to_owned());
+        }
+        // SAFETY: the signatures are those of `nccl.h`, and the library is never unloaded.
+        unsafe {
+            Ok(Self {
+                path: path.into(),
+                version,
+                get_unique_id: function(library, "ncclGetUniqueId")?,
+                error_string: function(library, "ncclGetErrorString")?,
+                last_error: function(library, "ncclGetLastError")?,
+                init_rank: function(library, "ncclCommInitRankConfig")?,
+                async_error: function(library, "ncclCommGetAsyncError")?,
+                split: function(library, "ncclCommSplit").ok(),
+                revoke: function(library, "ncclCommRevoke").ok(),
+                all_reduce: function(library, "ncclAllReduce")?,
+                reduce: function(library, "ncclReduce")?,
+                broadcast: function(library, "ncclBroadcast")?,
+                all_gather: function(library, "ncclAllGather")?,
+                reduce_scatter: function(library, "ncclReduceScatter")?,
+                send: function(library, "ncclSend")?,
+                receive: function(library, "ncclRecv")?,
+                group_start: function(library, "ncclGroupStart")?,
+                group_end: function(library, "ncclGroupEnd")?,
+                abort: function(library, "ncclCommAbort")?,
+            })
+        }
     }
 
     /// The name or path that it was loaded by.
@@ -176,7 +204,8 @@ impl Nccl {
     pub fn unique_id(&self) -> Result<NcclId, Error> {
         let mut id = NcclId([0; 128]);
         // SAFETY: NCCL writes the 128 bytes of one id.
-        self.is_done("ncclGetUniqueId", unsafe { (self.get_unique_id)(&mut id) })?;
+        let status = unsafe { (self.get_unique_id)(&mut id) };
+        self.is_done("ncclGetUniqueId", status)?;
         Ok(id)
     }
 
@@ -185,13 +214,71 @@ impl Nccl {
         if let SUCCESS | IN_PROGRESS = status {
             return Ok(status == SUCCESS);
         }
-        // SAFETY: both return static C strings, and NCCL ignores the communicator of the second.
-        let (kind, detail) = unsafe {
-            (text((self.error_string)(status)), text((self.last_error)(std::ptr::null_mut())))
-        };
-        Err(Error::Gpu {
-            call,
-            problem: if detail.is_empty() { kind } else { format!("{kind}: {detail}") },
-        })
+        // SAFETY: it returns a static C string.
+        let kind = unsafe { text((self.error_string)(status)) };
+        // SAFETY: it returns a static C string, and ignores the communicator.
+        let detail = unsafe { text((self.last_error)(std::ptr::null_mut())) };
+        let problem = if detail.is_empty() { kind } else { format!("{kind}: {detail}") };
+        Err(Error::Gpu { call, problem })
+    }
+}
+
+/// Makes C's `stdout`, to which NCCL logs, write each line as it comes. On a pipe it would write
+/// in blocks, so the program's own output would land in the middle of a line, and a rank that is
+/// killed would lose the end of its log.
+fn line_buffer_c_stdout() {
+    unsafe extern "C" {
+        static stdout: *mut nix::libc::FILE;
+    }
+    // SAFETY: `stdout` is the C library's own stream, which both calls lock. With a null buffer,
+    // only the mode changes.
+    unsafe {
+        nix::libc::fflush(stdout);
+        nix::libc::setvbuf(stdout, std::ptr::null_mut(), nix::libc::_IOLBF, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
+
+    use super::*;
+    use crate::nccl::header_check::assert_header_agrees;
+    use crate::{DataType, ReduceOp};
+
+    #[test]
+    #[ignore = "needs NVIDIA's headers; tests/nccl/run installs them"]
+    fn our_layouts_and_numbers_are_those_of_nccl_h() {
+        let facts = [
+            ("sizeof(ncclUniqueId)", size_of::<NcclId>() as i64),
+            ("sizeof(ncclResult_t)", size_of::<Status>() as i64),
+            ("sizeof(ncclComm_t)", size_of::<Comm>() as i64),
+            ("sizeof(ncclDataType_t)", size_of::<c_int>() as i64),
+            ("sizeof(ncclRedOp_t)", size_of::<c_int>() as i64),
+            ("offsetof(ncclConfig_t, size)", offset_of!(Config, size) as i64),
+            ("offsetof(ncclConfig_t, magic)", offset_of!(Config, magic) as i64),
+            ("offsetof(ncclConfig_t, version)", offset_of!(Config, version) as i64),
+            ("offsetof(ncclConfig_t, blocking)", offset_of!(Config, blocking) as i64),
+            ("offsetof(ncclConfig_t, cgaClusterSize)", offset_of!(Config, unset) as i64),
+            ("offsetof(ncclConfig_t, minCTAs)", size_of::<Config>() as i64),
+            ("((ncclConfig_t)NCCL_CONFIG_INITIALIZER).magic", CONFIG_MAGIC.into()),
+            ("NCCL_CONFIG_UNDEF_INT", CONFIG_UNSET.into()),
+            ("NCCL_VERSION(2, 14, 0)", OLDEST_VERSION.into()),
+            ("ncclSuccess", SUCCESS.into()),
+            ("ncclInProgress", IN_PROGRESS.into()),
+            ("ncclUint8", DataType::U8 as i64),
+            ("ncclInt32", DataType::I32 as i64),
+            ("ncclInt64", DataType::I64 as i64),
+            ("ncclFloat16", DataType::F16 as i64),
+            ("ncclFloat32", DataType::F32 as i64),
+            ("ncclFloat64", DataType::F64 as i64),
+            ("ncclBfloat16", DataType::Bf16 as i64),
+            ("ncclSum", ReduceOp::Sum as i64),
+            ("ncclProd", ReduceOp::Product as i64),
+            ("ncclMax", ReduceOp::Max as i64),
+            ("ncclMin", ReduceOp::Min as i64),
+            ("ncclAvg", ReduceOp::Average as i64),
+        ];
+        assert_header_agrees("nccl.h", &facts);
     }
 }

@@ -4,17 +4,24 @@
 mod communicator;
 mod cuda;
 mod gpu;
+#[cfg(test)]
+#[path = "../../../tests/support/header_check.rs"]
+mod header_check;
 mod library;
 mod locate;
+mod memory;
+mod operations;
+mod wait;
 mod watch;
 
 use std::ffi::{CStr, c_char};
 
 use libloading::Library;
 
-pub(crate) use cuda::{Cuda, GpuMemory};
+pub(crate) use cuda::Cuda;
 pub(crate) use gpu::Gpu;
 pub use library::{Nccl, NcclId};
+pub(crate) use memory::GpuMemory;
 
 /// Looks a function up.
 ///
@@ -39,7 +46,7 @@ unsafe fn text(message: *const c_char) -> String {
     unsafe { CStr::from_ptr(message) }.to_string_lossy().trim().to_owned()
 }
 
-/// Loads a library for the rest of the process: both keep threads that must outlive our handles.
+/// Loads a library for the rest of the process. NCCL and CUDA keep threads that outlive our handles.
 fn load_forever(path: &std::path::Path) -> Result<&'static Library, String> {
     // SAFETY: loading runs the library's initialisers, which is the point of asking for it.
     let library = unsafe { Library::new(path.as_os_str()) }.map_err(|error| {

@@ -4,43 +4,64 @@
 //! errors. Once the clique has failed it aborts NCCL, so that even a program that waits for its
 //! stream by its own means comes back.
 
-use std::fmt::Display;
+use std::io::Write;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
-use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use super::communicator::Communicator;
+use super::communicator::{ABORT_TIMEOUT, CallIsStuck, Communicator};
+use super::wait::{Background, wait_for_gpu};
 use crate::Error;
-use crate::post::{Post, Progress, Stopwatch, TICK, Vigil};
+use crate::post::{GpuNews, Post, Progress, Stopwatch};
 use crate::tensor::Call;
 
 const ROUND: Duration = Duration::from_millis(10);
-const SPIN_TIME: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_micros(500);
+/// The least time that a call gets to return from NCCL once the clique has failed. A single CUDA
+/// call of the first collective can take seconds, however short the clique's timeout is.
+const MIN_RETURN_TIME: Duration = Duration::from_secs(15);
 
+/// What the program's thread has done, for the watching thread to read.
 #[derive(Default)]
-struct Log {
+struct CallLog {
+    /// The calls that the other ranks have not been told of yet.
     untold: Vec<Call>,
     last: Option<Call>,
-    made: u64,
+    /// How often the program's thread has entered NCCL or CUDA.
+    entries: u64,
     collectives: u64,
     /// Whether the program's thread is inside NCCL or CUDA.
     is_inside: bool,
-    /// Whether there may be work on the GPU.
-    is_busy: bool,
+    /// Whether a call has been queued since the last wait for the GPU.
+    has_queued_work: bool,
+    /// Whether a CUDA graph has captured a call.
+    is_captured: bool,
+}
+
+impl CallLog {
+    /// Whether the GPU may have work of the clique. A graph is replayed without our knowledge.
+    fn gpu_may_be_busy(&self) -> bool {
+        self.is_inside || self.has_queued_work || self.is_captured
+    }
 }
 
 pub(super) struct Watch {
     shared: Arc<Shared>,
-    thread: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
+    stop: mpsc::Sender<()>,
+    thread: Background,
+}
+
+/// What the program's thread and the watching thread both use.
+struct Shared {
+    post: Arc<Post>,
+    communicator: Arc<Communicator>,
+    log: Mutex<CallLog>,
 }
 
 /// Puts a wait for the GPU under the watch, for what may outlive the clique.
 pub(super) struct Deadline(Weak<Shared>);
 
 impl Deadline {
-    /// Once the clique is gone, NCCL is aborted and holds nothing up.
+    /// Runs `wait` under the clique's deadline. A clique that is gone holds no stream up.
     pub fn keep(&self, wait: impl FnOnce() -> Result<(), Error>) -> Result<(), Error> {
         match self.0.upgrade() {
             Some(shared) => shared.during(None, wait),
@@ -49,25 +70,26 @@ impl Deadline {
     }
 }
 
-struct Shared {
-    post: Arc<Post>,
-    communicator: Arc<Communicator>,
-    log: Mutex<Log>,
-}
-
 impl Watch {
+    /// From here on, the watch is what aborts `communicator`.
     pub fn start(post: Arc<Post>, communicator: Arc<Communicator>) -> Result<Self, Error> {
         let shared = Arc::new(Shared { post, communicator, log: Mutex::default() });
-        let (watched, (alive, dropped)) = (Arc::clone(&shared), mpsc::channel());
-        let thread = thread::Builder::new()
-            .name("tightknit-nccl".into())
-            .spawn(move || watched.watch(&dropped));
-        Ok(Self {
-            shared,
-            thread: Some((alive, thread.map_err(Error::host("start the clique's thread"))?)),
-        })
+        let (stop, stop_request) = mpsc::channel();
+        let watched = Arc::clone(&shared);
+        let thread = Background::spawn(move || {
+            watched.watch(&stop_request);
+            watched.end_communicator();
+        });
+        match thread {
+            Ok(thread) => Ok(Self { shared, stop, thread }),
+            Err(error) => {
+                Arc::clone(&shared.communicator).discard();
+                Err(error)
+            }
+        }
     }
 
+    /// Does `work`, which makes `calls`, under the deadline.
     #[inline]
     pub fn during(
         &self,
@@ -81,39 +103,48 @@ impl Watch {
         Deadline(Arc::downgrade(&self.shared))
     }
 
+    /// Records that a CUDA graph captures the next call.
+    pub fn mark_captured(&self) {
+        self.shared.log().is_captured = true;
+    }
+
+    /// Whether a CUDA graph has ever captured a call.
+    pub fn is_captured(&self) -> bool {
+        self.shared.log().is_captured
+    }
+
     /// Waits until `is_idle` holds and the ranks that this one checks have made the same calls.
     pub fn until_idle(&self, is_idle: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
-        let (post, call) = (&self.shared.post, self.shared.last_call());
+        let post = &self.shared.post;
+        let call = self.shared.last_call();
+        let blame = |error| post.fail_unless_explained(error, &call);
         post.check(&call)?;
-        self.shared.tell();
+        self.shared.tell_calls();
         let is_done = || Ok(is_idle()? && post.audit(Duration::ZERO, true));
-        wait_for_gpu(post, &call, is_done)
-            .map_err(|error| post.fail_unless_explained(error, &call))?;
-        self.shared.log().is_busy = false;
+        wait_for_gpu(post, &call, is_done).map_err(blame)?;
+        self.shared.log().has_queued_work = false;
         // An abort, too, leaves the stream idle.
-        self.shared
-            .communicator
-            .check()
-            .map_err(|error| post.fail_unless_explained(error, &call))?;
+        self.shared.communicator.check().map_err(blame)?;
         post.check(&call)
     }
 
-    pub fn tell(&self) {
-        self.shared.tell();
+    /// Tells the other ranks of this rank's latest calls without waiting for the next round.
+    pub fn tell_calls(&self) {
+        self.shared.tell_calls();
     }
 }
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        if let Some((alive, thread)) = self.thread.take() {
-            drop(alive);
-            let _ = thread.join();
-        }
+        // The thread has ended already if the clique failed.
+        let _ = self.stop.send(());
+        // With a graph alive the abort does not end, though it frees the GPU at once.
+        let patience = if self.is_captured() { ABORT_TIMEOUT / 10 } else { ABORT_TIMEOUT };
+        self.thread.ends_within(patience);
     }
 }
 
 impl Shared {
-    /// Does `work`, which makes `calls`, under the deadline.
     #[inline]
     fn during(
         &self,
@@ -124,74 +155,96 @@ impl Shared {
         for call in calls {
             log.untold.push(call);
             log.last = Some(call);
-            log.collectives += u64::from(call.partner().is_none());
+            log.has_queued_work = true;
+            if call.partner().is_none() {
+                log.collectives += 1;
+            }
         }
-        (log.made, log.is_inside, log.is_busy) = (log.made + 1, true, true);
+        log.entries += 1;
+        log.is_inside = true;
         drop(log);
+
         let outcome = work();
         self.log().is_inside = false;
         outcome.map_err(|error| self.post.fail_unless_explained(error, &self.last_call()))
+    }
+
+    /// Runs until the clique fails or is left.
+    fn watch(&self, stop_request: &mpsc::Receiver<()>) {
+        let mut stopwatch = Stopwatch::since(Instant::now());
+        let mut entries_before = 0;
+        let mut time_inside = Duration::ZERO;
+        while !self.post.has_failed()
+            && stop_request.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout)
+        {
+            let elapsed = stopwatch.lap();
+            self.tell_calls();
+
+            let log = self.log();
+            let last_call = log.last.unwrap_or(Call::JOIN);
+            let gpu_may_be_busy = log.gpu_may_be_busy();
+            if log.is_inside && log.entries == entries_before {
+                time_inside += elapsed;
+            } else {
+                time_inside = Duration::ZERO;
+            }
+            entries_before = log.entries;
+            drop(log);
+
+            self.post.audit(elapsed, gpu_may_be_busy);
+            if let Err(error) = self.communicator.check() {
+                self.post.fail_unless_explained(error, &last_call);
+            }
+            if time_inside >= self.post.timeout() {
+                self.post.blame_for_stuck_call(&last_call);
+            }
+        }
+    }
+
+    fn end_communicator(&self) {
+        // An abort waits until every graph that captured the communicator is destroyed, and would
+        // then free it while the process exits. With nothing to end, it is kept instead.
+        if self.log().is_captured && !self.post.has_failed() {
+            return;
+        }
+        let patience = self.post.timeout().max(MIN_RETURN_TIME);
+        if let Err(CallIsStuck) = self.communicator.abort(patience) {
+            self.exit_for_stuck_call(patience);
+        }
+    }
+
+    /// Ends the process, which is all that is left: its call cannot be given an error, and an abort
+    /// would free the memory under that call.
+    fn exit_for_stuck_call(&self, waited: Duration) -> ! {
+        let call = self.last_call();
+        let cause = self.post.check(&call).err().unwrap_or(Error::Left);
+        let message = format!(
+            "error: {cause}; NCCL did not return from {call} within {} s, so this rank exits\n",
+            waited.as_secs()
+        );
+        let _ = std::io::stderr().write_all(message.as_bytes());
+        // SAFETY: `_exit` takes a number and does not return. It skips the exit handlers, of which
+        // CUDA's would wait for the stuck thread.
+        unsafe { nix::libc::_exit(1) }
+    }
+
+    fn tell_calls(&self) {
+        self.post.tell_calls(|| {
+            let mut log = self.log();
+            GpuNews {
+                calls: std::mem::take(&mut log.untold),
+                progress: Progress { collectives: log.collectives, is_queued: !log.is_inside },
+                is_idle: !log.gpu_may_be_busy(),
+            }
+        });
     }
 
     fn last_call(&self) -> Call {
         self.log().last.unwrap_or(Call::JOIN)
     }
 
-    fn watch(&self, dropped: &mpsc::Receiver<()>) {
-        let (mut rounds, mut last_made, mut stuck) =
-            (Stopwatch::since(Instant::now()), 0, Duration::ZERO);
-        while !self.post.has_failed()
-            && dropped.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout)
-        {
-            let elapsed = rounds.lap();
-            self.tell();
-            let Log { last, made, is_inside, is_busy, .. } = *self.log();
-            let last = last.unwrap_or(Call::JOIN);
-            self.post.audit(elapsed, is_busy);
-            if let Err(error) = self.communicator.check() {
-                self.post.fail_unless_explained(error, &last);
-            }
-            stuck = (stuck + elapsed)
-                * u32::from(is_inside && std::mem::replace(&mut last_made, made) == made);
-            if stuck >= self.post.timeout() {
-                self.post.blame_for_stuck_call(&last);
-            }
-        }
-        self.communicator.abort();
-    }
-
-    fn tell(&self) {
-        self.post.tell_calls(|| {
-            let mut log = self.log();
-            let progress = Progress { collectives: log.collectives, is_queued: !log.is_inside };
-            (std::mem::take(&mut log.untold), progress)
-        });
-    }
-
     #[inline]
-    fn log(&self) -> MutexGuard<'_, Log> {
+    fn log(&self) -> MutexGuard<'_, CallLog> {
         self.log.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-/// Polls `is_ready` until it holds, the clique fails or the deadline passes.
-pub(super) fn wait_for_gpu(
-    post: &Post,
-    call: &dyn Display,
-    is_ready: impl Fn() -> Result<bool, Error>,
-) -> Result<(), Error> {
-    let (since, mut next_tick, mut vigil) = (Instant::now(), TICK, None);
-    while !is_ready()? {
-        post.check(call)?;
-        match since.elapsed() {
-            waited if waited < SPIN_TIME => thread::yield_now(),
-            // Short beside the wait so far, so that oversleeping adds about a hundredth.
-            waited if waited < next_tick => thread::sleep((waited / 100).min(LONGEST_NAP)),
-            waited => {
-                next_tick = waited + TICK;
-                vigil.get_or_insert_with(|| Vigil::new(post, since, Vec::new(), call)).tick()?;
-            }
-        }
-    }
-    Ok(())
 }

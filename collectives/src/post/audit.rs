@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::inquiry::Wait;
-use super::peer::Frame;
+use super::peer::{Frame, Peer};
 use super::state::State;
 use super::{NEWS_TIME, Post, TICK, Verdict};
 
@@ -20,7 +20,6 @@ const CALLS_A_FRAME: usize = 1024;
 /// Far more than CUDA lets a rank queue ahead of the others.
 const MAX_UNMATCHED_CALLS: usize = 1 << 20;
 const HEARTBEAT: Duration = Duration::from_millis(250);
-const LINGER: Duration = Duration::from_secs(5);
 
 /// How far a rank has come on its GPU. Less is further behind.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -28,6 +27,14 @@ pub(crate) struct Progress {
     pub collectives: u64,
     /// Whether NCCL has returned from the last call.
     pub is_queued: bool,
+}
+
+/// What this rank has done on its GPU since it last told the others.
+pub(crate) struct GpuNews {
+    pub calls: Vec<Call>,
+    pub progress: Progress,
+    /// Whether the GPU is known to have done every call.
+    pub is_idle: bool,
 }
 
 /// The calls of this rank and of one other that have yet to be paired.
@@ -42,11 +49,19 @@ pub(super) struct Ledger {
     last_told: Option<Instant>,
     /// Whether the other rank makes no more calls.
     pub is_closed: bool,
+    /// How many collectives the other rank had made when it said that its GPU was idle. `None` if
+    /// it has made a call since.
+    pub idle_after: Option<u64>,
+    /// Whether the other rank has been told that this rank's GPU is idle, since its last call.
+    knows_gpu_is_idle: bool,
 }
 
 impl Ledger {
     pub fn handle_calls(&mut self, calls: Vec<Call>) {
         self.silent = Duration::ZERO;
+        if !calls.is_empty() {
+            self.idle_after = None;
+        }
         self.theirs.extend(calls);
     }
 
@@ -65,12 +80,17 @@ impl Ledger {
 
 impl Post {
     /// Tells the ranks concerned of this rank's new calls.
-    pub fn tell_calls(&self, take: impl FnOnce() -> (Vec<Call>, Progress)) {
+    pub fn tell_calls(&self, take: impl FnOnce() -> GpuNews) {
         let (rank, size) = (self.rank, self.size);
         self.change(|state| {
             // Taken under the lock, so that two threads cannot tell them out of order.
-            let calls;
-            (calls, state.progress) = take();
+            let GpuNews { calls, progress, is_idle } = take();
+            state.progress = progress;
+            if !calls.is_empty() {
+                for peer in &mut state.peers {
+                    peer.ledger.knows_gpu_is_idle = false;
+                }
+            }
             let mut news = BTreeMap::<usize, Vec<Call>>::new();
             for call in calls {
                 let witnesses = (1..size.min(WITNESSES + 1)).filter(|_| call.partner().is_none());
@@ -90,6 +110,9 @@ impl Post {
                 calls
                     .chunks(CALLS_A_FRAME)
                     .for_each(|calls| state.send(to, &Frame::Calls(calls.to_vec())));
+            }
+            if is_idle {
+                state.tell_leaving_ranks_gpu_is_idle();
             }
         });
     }
@@ -141,20 +164,46 @@ impl Post {
         self.change(|state| state.adopt(verdict));
     }
 
-    /// Says that this rank makes no more calls, and waits a little for the others to say so too:
-    /// their GPUs may still be taking data from this one's.
+    /// Says that this rank makes no more calls, and waits until the others' GPUs have all that it
+    /// sent. NCCL's abort drops the sends that its network thread has yet to deliver.
     pub fn linger(&self) {
         self.change(|state| state.send_to_all(&Frame::NoMoreCalls));
-        // One that has yet to make a call may need this end to be there for it. The watch times that out.
-        let is_awaited = |state: &mut State| {
+        // A rank that has yet to make a call may need this end for it. The watch times that out.
+        let has_unmatched_call = |state: &mut State| {
             state.verdict.is_none() && state.peers.iter().any(|peer| !peer.ledger.own.is_empty())
         };
-        while self.check_interrupt().is_ok() && is_awaited(&mut self.wait_while(TICK, is_awaited)) {
-        }
-        let at_work = |state: &mut State| {
-            state.verdict.is_none()
-                && state.peers.iter().any(|peer| peer.is_here() && !peer.ledger.is_closed)
+        self.wait_in_ticks(Duration::MAX, has_unmatched_call);
+        let peer_may_be_receiving = |state: &mut State| {
+            let collectives = state.progress.collectives;
+            let may_be_receiving = |peer: &Peer| {
+                let is_done = peer.ledger.is_closed || peer.ledger.idle_after >= Some(collectives);
+                peer.is_here() && !is_done
+            };
+            state.verdict.is_none() && state.peers.iter().any(may_be_receiving)
         };
-        drop(self.wait_while(LINGER, at_work));
+        self.wait_in_ticks(self.timeout(), peer_may_be_receiving);
+    }
+
+    /// Waits while `condition` holds, for at most `patience`, and heeds Ctrl-C.
+    fn wait_in_ticks(&self, patience: Duration, condition: impl Fn(&mut State) -> bool) {
+        let since = Instant::now();
+        while self.check_interrupt().is_ok() && since.elapsed() < patience {
+            let mut state = self.wait_while(TICK, &condition);
+            if !condition(&mut state) {
+                return;
+            }
+        }
+    }
+}
+
+impl State {
+    fn tell_leaving_ranks_gpu_is_idle(&mut self) {
+        for rank in 0..self.peers.len() {
+            let ledger = &mut self.peers[rank].ledger;
+            if ledger.is_closed && !ledger.knows_gpu_is_idle {
+                ledger.knows_gpu_is_idle = true;
+                self.send(rank, &Frame::GpuIdle(self.progress.collectives));
+            }
+        }
     }
 }

@@ -12,7 +12,7 @@ mod state;
 mod verdict;
 mod vigil;
 
-pub(crate) use audit::Progress;
+pub(crate) use audit::{GpuNews, Progress};
 pub(crate) use mail::{Key, PIECE_BYTES, Piece};
 pub(crate) use verdict::Verdict;
 pub(crate) use vigil::{Interrupt, Stopwatch, TICK, Vigil};

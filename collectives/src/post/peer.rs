@@ -29,6 +29,9 @@ pub(super) enum Frame {
     Report(Report),
     Verdict(Verdict),
     Goodbye,
+    /// To a rank that is leaving: the sender's GPU has done all of its calls, this many
+    /// collectives among them.
+    GpuIdle(u64),
 }
 
 /// Why a link cannot go on.

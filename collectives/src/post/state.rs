@@ -109,6 +109,7 @@ impl State {
             Frame::Unwant(key) => peer.mailbox.handle_unwant(&key),
             Frame::Calls(calls) => peer.ledger.handle_calls(calls),
             Frame::NoMoreCalls => peer.ledger.is_closed = true,
+            Frame::GpuIdle(collectives) => peer.ledger.idle_after = Some(collectives),
             Frame::AtWork(call) => {
                 self.renewed.extend(
                     self.waits

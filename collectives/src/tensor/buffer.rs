@@ -1,5 +1,4 @@
 use std::fmt;
-use std::time::Duration;
 
 use super::Place;
 use super::memory::{Memory, Tensor, View};
@@ -58,24 +57,30 @@ impl Clique {
         }
     }
 
-    /// The yardstick for this crate's own cost on NCCL: how long `calls` sums from `input` to `output`
-    /// take when NCCL is called bare. Nothing checks that the ranks agree.
+    /// The yardstick for this crate's own cost on NCCL: queues `calls` sums from `input` to `output`
+    /// with nothing of ours between them. Nothing checks that the ranks agree.
     #[doc(hidden)]
-    pub fn time_bare_nccl(
+    pub fn queue_bare_nccl_sums(
         &mut self,
         input: &Buffer<f32>,
         output: &mut Buffer<f32>,
         calls: usize,
-    ) -> Result<Duration, Error> {
-        self.synchronize()?;
+    ) -> Result<(), Error> {
         match (&input.storage, &output.storage) {
             (Storage::Gpu(from), Storage::Gpu(to)) if input.len == output.len => {
-                self.gpu()?.time_bare(from.span(), to.span(), input.len, calls)
+                self.gpu()?.queue_bare_sums(from.span(), to.span(), input.len, calls)
             }
             _ => {
                 Err(Error::Argument("timing bare NCCL needs two GPU buffers of one length".into()))
             }
         }
+    }
+
+    /// Waits for the work on buffers in the CUDA driver alone, so that a benchmark can end our
+    /// calls and bare ones alike. Only [`synchronize`](Self::synchronize) vouches for the data.
+    #[doc(hidden)]
+    pub fn wait_for_buffers(&mut self) -> Result<(), Error> {
+        self.gpu()?.wait_for_own_stream()
     }
 }
 
