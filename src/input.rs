@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use tightknit_agent::VisibleGpus;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::{Domains, Error, MAX_INPUT_BYTES, Reading, Topology, Warning, Weights};
 
@@ -114,6 +115,13 @@ impl WeightsArg {
 
 pub fn warn(warnings: &[Warning]) {
     warnings.iter().for_each(|warning| output::remark("warning", warning));
+}
+
+/// Shows what is doubtful in an inherited `CUDA_VISIBLE_DEVICES`.
+pub fn warn_of_visible_gpus(topology: &Topology) {
+    for warning in VisibleGpus::inherited(topology).warnings {
+        output::remark("warning", warning);
+    }
 }
 
 pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {

@@ -280,3 +280,29 @@ fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
         .finish()
         .failed(2, "a folder that every node has");
 }
+
+#[test]
+fn a_restart_of_the_agent_forgets_no_fault_that_the_driver_reports() {
+    let service = started();
+    let fakes = Fakes::build(&[NVML]).with_own_uuids();
+    let client = service.client();
+    let arguments =
+        format!("agent --node a --probe-seconds 1 --service http://{}", service.address);
+    let becomes_free = |gpus: &[usize]| {
+        let is_reporting = |node: &Node| node.agent.as_deref() == Some("reporting");
+        eventually(|| client.node("a").is_ok_and(|node| is_reporting(&node) && node.free == gpus));
+    };
+    fakes.stage("recovery-1", "1");
+    let first = Process::start(&mut fakes.tightknit(&arguments, "fabric"), "");
+    becomes_free(&[0, 2, 3]);
+    drop(first);
+
+    // GPU 3 shows when the second agent has reported.
+    fakes.stage("busy-3", "");
+    let _second = Process::start(&mut fakes.tightknit(&arguments, "fabric"), "");
+    becomes_free(&[0, 2]);
+    let nodes = service.cli("nodes", "").succeeded();
+    assert!(nodes.contains("GPU 1 is faulty: the driver's recovery action is a GPU reset"));
+    fakes.unstage("recovery-1");
+    becomes_free(&[0, 1, 2]);
+}

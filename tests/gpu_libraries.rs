@@ -1,4 +1,4 @@
-//! The NCCL path: against our fakes, and against the real NCCL where that needs no GPU.
+//! The NCCL path against our fakes, which compute the values. `tests/nccl` has the real NCCL.
 
 mod support;
 
@@ -21,6 +21,7 @@ fn with_gpus_the_demo_and_the_selftest_run_on_nccl() {
     assert!(
         selftest.contains("made by NCCL 2.99.1")
             && selftest.contains("verified on 8 ranks over nccl")
+            && selftest.contains("cases verified alone")
             && selftest.contains("cases verified on 8 ranks"),
         "{selftest}"
     );
@@ -193,28 +194,70 @@ fn nccl_is_found_inside_a_wheel() {
 }
 
 #[test]
-#[ignore = "needs NVIDIA's NCCL wheel; tests/nccl/run installs it"]
-fn the_real_nccl_makes_an_id_that_reaches_every_rank() {
-    let fakes = Fakes::build(&[NVML, CUDA]);
-    let with_wheel = |arguments| {
-        let mut command = fakes.tightknit(arguments, "none");
-        command.env("PATH", std::env::var_os("PATH").unwrap());
-        command.env("NCCL_SOCKET_IFNAME", "lo").env("NCCL_RAS_ENABLE", "0");
+fn a_wheels_nccl_comes_before_the_systems() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]);
+    let library = fakes.path("packages/nvidia/nccl/lib").join(NCCL.1);
+    fs::create_dir_all(library.parent().unwrap()).unwrap();
+    fs::copy(fakes.path(NCCL.1), &library).unwrap();
+    let mut selftest = fakes.tightknit("selftest", "none");
+    let shown = run(selftest.env("PYTHONPATH", fakes.path("packages")), "").stdout;
+    assert!(shown.contains(library.to_str().unwrap()), "{shown}");
+}
+
+#[test]
+fn nccls_log_breaks_no_report_and_a_failed_ranks_log_is_shown() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]).with_own_uuids();
+    let logging = |arguments| {
+        let mut command = fakes.tightknit(arguments, "switch");
+        command.env("NCCL_DEBUG", "INFO");
         command
     };
-    let shown = run(&mut with_wheel("selftest"), "").stdout;
-    assert!(shown.contains("ok      NCCL id: made by NCCL 2."), "{shown}");
-
-    // A rank starts NCCL only once it holds the id. The real library then finds our driver fake.
-    let service = Service::with_node();
-    let grant = service.allocate(2);
-    let start = |index: &str| {
-        Process::start(
-            with_wheel("rank").envs(&grant.containers[0].env).env("LOCAL_RANK", index),
-            "",
-        )
-    };
-    for rank in ["0", "1"].map(start) {
-        rank.finish().failed(1, "ncclCommInitRankConfig failed: unhandled cuda error");
+    run(&mut logging("demo"), "").succeeded();
+    run(&mut logging("bench allreduce --transport nccl --bytes 64 --iterations 20"), "")
+        .succeeded();
+    for rank in start_ranks(&fakes, 2, |_| "rank", &[("NCCL_DEBUG", "INFO")]) {
+        let output = rank.finish().succeeded();
+        assert!(output.lines().any(|line| line.starts_with(r#"{"rank":"#)), "{output}");
     }
+    run(logging("demo").env("FAKE_FAULT", "wrong-sum"), "")
+        .failed(1, "its last output:")
+        .failed(1, "NCCL INFO Abort COMPLETE");
+}
+
+#[test]
+fn a_survivor_in_a_slow_call_gets_an_error_and_one_that_is_stuck_exits_with_the_cause() {
+    let stuck_message = "rank 0 exited or left the clique; NCCL did not return from allreduce";
+    for (fault, message) in [("slow", "rank 0 exited"), ("stuck", stuck_message)] {
+        let fakes = Fakes::build(&[CUDA, NCCL]);
+        let variables = [("FAKE_FAULT", fault), (env::TIMEOUT_SECONDS, "10")];
+        let mut ranks = start_ranks(&fakes, 2, |_| "rank", &variables);
+        eventually(|| fakes.path("running-1").exists());
+        ranks[0].signal(Signal::SIGKILL);
+        ranks.remove(1).finish().failed(1, message);
+    }
+}
+
+#[test]
+fn bare_nccl_is_timed_on_as_many_calls_as_we_are() {
+    for nccl in [NCCL, OLD_NCCL] {
+        let fakes = Fakes::build(&[NVML, CUDA, nccl]).with_own_uuids();
+        let bench = "bench allreduce --transport nccl --bytes 64 --iterations 40 --warm-up 5";
+        run(&mut fakes.tightknit(bench, "switch"), "").succeeded();
+        // Each side warms up and is timed, and one more call of ours is verified.
+        let launches = fs::read_to_string(fakes.path("launches-0")).unwrap();
+        assert_eq!(launches, (2 * (5 + 40) + 1).to_string(), "{}", nccl.0);
+    }
+}
+
+#[test]
+fn the_demo_the_selftest_and_bench_keep_to_the_visible_gpus() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]).with_own_uuids();
+    let within =
+        |arguments| run(fakes.tightknit(arguments, "mesh").env("CUDA_VISIBLE_DEVICES", "6,7"), "");
+    let demo = within("demo").succeeded();
+    assert!(demo.contains("on GPU 6: first sum") && demo.contains("on GPU 7: first sum"), "{demo}");
+    let selftest = within("selftest").succeeded();
+    assert!(selftest.contains("verified on 2 ranks over nccl"), "{selftest}");
+    within("bench allreduce --transport nccl --ranks 3")
+        .failed(1, "CUDA_VISIBLE_DEVICES hides GPU 0,1,2,3,4,5");
 }

@@ -9,7 +9,7 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc;
 
 use serde_json::{Value, json};
-use support::fakes::{Fakes, NVML, OLD_NVML};
+use support::fakes::{Fakes, IMEX_CHANNEL, NVML, OLD_NVML};
 use support::*;
 use tightknit_topology::Topology;
 
@@ -216,4 +216,156 @@ fn without_events_health_says_that_it_only_probes() {
     let health = Health::start(&fakes, "");
     health.expect(0, "healthy", "only probes are used");
     health.expect(1, "suspect", "fell off the bus");
+}
+
+/// The file that stages each fault on GPU 1, its content, the doctor's check, and the reason.
+const DRIVER_FAULTS: [(&str, &str, &str, &str); 10] = [
+    ("fabric-1", "not-started", "fabric", "fabric registration has not started"),
+    ("fabric-1", "in-progress", "fabric", "fabric registration is still in progress"),
+    ("fabric-1", "failed", "fabric", "fabric registration failed with NVML error 10"),
+    ("fabric-1", "unhealthy", "fabric", "fabric is unhealthy"),
+    ("fabric-1", "bad-route", "fabric", "fabric is unhealthy"),
+    ("remap-1", "pending", "remapped_rows", "row remap is pending"),
+    ("remap-1", "failed", "remapped_rows", "row remap has failed"),
+    ("retire-1", "", "remapped_rows", "page retirement is pending"),
+    ("recovery-1", "1", "recovery_action", "recovery action is a GPU reset"),
+    ("recovery-1", "42", "recovery_action", "recovery action is number 42"),
+];
+
+#[test]
+fn a_gpu_that_cannot_run_cuda_or_needs_a_reset_is_named_and_never_used() {
+    let fakes = Fakes::build(&[NVML]).with_own_uuids();
+    for (file, content, check, reason) in DRIVER_FAULTS {
+        fakes.stage(file, content);
+        assert_eq!(findings(&fakes, "fabric"), json!([["fault", check, [1]]]), "{reason}");
+        let doctor = run(&mut fakes.tightknit("doctor", "fabric"), "").failed(1, "1 fault").stdout;
+        assert!(doctor.contains(reason) && !doctor.contains("Best set of 4"), "{doctor}");
+
+        let placed = run(&mut fakes.tightknit("place --gpus 3 --format json", "fabric"), "");
+        assert_eq!(placed.json()["gpus"], json!([0, 2, 3]));
+        run(&mut fakes.tightknit("run --gpus 4 -- true", "fabric"), "")
+            .failed(1, "the driver reports a fault on GPU 1")
+            .failed(1, reason);
+        fakes.unstage(file);
+    }
+}
+
+#[test]
+fn a_new_watcher_finds_the_drivers_faults_and_sees_them_mended() {
+    let fakes = Fakes::build(&[NVML]);
+    fakes.stage("remap-1", "pending");
+    let health = Health::start(&fakes, "");
+    health.expect(0, "healthy", "answered a probe");
+    health.expect(1, "faulty", "row remap is pending");
+    health.expect(2, "healthy", "answered a probe");
+    health.expect(3, "healthy", "answered a probe");
+
+    fakes.stage("remap-1", "failed");
+    health.expect(1, "faulty", "row remap has failed");
+    fakes.unstage("remap-1");
+    health.expect(1, "healthy", "answered a probe");
+    fakes.stage("fabric-2", "in-progress");
+    health.expect(2, "faulty", "still in progress");
+}
+
+#[test]
+fn the_drivers_recovery_action_decides_the_xids_that_do_not_tell() {
+    let fakes = Fakes::build(&[NVML]);
+    fakes.stage("recovery-3", "unknown");
+    let health = Health::start(&fakes, "");
+    for gpu in 0..4 {
+        health.expect(gpu, "healthy", "answered a probe");
+    }
+    for harmless in ["145", "109"] {
+        fakes.stage("xid-0", harmless);
+        health.expect(0, "suspect", &format!("Xid {harmless}"));
+        health.expect(0, "healthy", "answered a probe");
+    }
+
+    fakes.stage("recovery-1", "1");
+    health.expect(1, "faulty", "recovery action is a GPU reset");
+    fakes.stage("xid-1", "154");
+    eventually(|| !fakes.path("xid-1").exists());
+    // GPU 1 is probed again meanwhile, and must stay out.
+    fakes.stage("xid-2", "94");
+    health.expect(2, "suspect", "Xid 94");
+    health.expect(2, "healthy", "answered a probe");
+
+    fakes.stage("xid-3", "154");
+    health.expect(3, "faulty", "Xid 154");
+}
+
+#[test]
+fn an_xid_counts_against_the_gpu_that_its_event_names() {
+    let fakes = Fakes::build(&[NVML]);
+    let health = Health::start(&fakes, "");
+    for gpu in 0..4 {
+        health.expect(gpu, "healthy", "answered a probe");
+    }
+    fakes.stage("stray-xid-2", "79");
+    health.expect(2, "faulty", "Xid 79");
+}
+
+#[test]
+fn a_fabric_that_spans_nodes_needs_an_imex_channel() {
+    let fakes = Fakes::build(&[NVML]);
+    assert_eq!(findings(&fakes, "fabric"), json!([]));
+    fakes.unstage(IMEX_CHANNEL);
+    assert_eq!(findings(&fakes, "fabric"), json!([["advice", "no_imex_channel", [0, 1, 2, 3]]]));
+    assert_eq!(findings(&fakes, "hgx"), json!([]));
+}
+
+#[test]
+fn nvlinks_that_sleep_still_count() {
+    let fakes = Fakes::build(&[NVML]);
+    fakes.stage("asleep-1", "");
+    assert_eq!(topo(&fakes, "fabric")["links"][1], json!(["NV18", "X", "NV18", "NV18"]));
+}
+
+#[test]
+fn a_board_built_with_narrow_slots_and_no_p2p_gets_only_advice() {
+    let fakes = Fakes::build(&[NVML]);
+    assert_eq!(
+        findings(&fakes, "desktop"),
+        json!([["advice", "p2p_off", [0, 1]], ["advice", "narrow_pcie", [0, 1]]])
+    );
+    run(&mut fakes.tightknit("doctor", "desktop"), "").succeeded();
+
+    // Among wider twins, only sysfs can show that GPU 6 sits in an x8 slot.
+    let port = fakes.path("sys/devices/pci0000:00/0000:00:01.0");
+    fs::create_dir_all(port.join("0000:16:00.0")).unwrap();
+    fs::create_dir_all(fakes.path("sys/bus/pci/devices")).unwrap();
+    symlink(port.join("0000:16:00.0"), fakes.path("sys/bus/pci/devices/0000:16:00.0")).unwrap();
+    for (slot_lanes, severity) in [("16\n", "fault"), ("8\n", "advice")] {
+        fs::write(port.join("max_link_width"), slot_lanes).unwrap();
+        assert_eq!(findings(&fakes, "pcie")[1], json!([severity, "narrow_pcie", [6]]));
+    }
+}
+
+#[test]
+fn a_gpu_whose_processes_are_unknown_is_never_idle_in_silence() {
+    const NOT_SUPPORTED: &str = "3";
+    const NO_PERMISSION: &str = "4";
+    let run_one = |fakes: &Fakes| run(&mut fakes.tightknit("run --gpus 1 -- true", "single"), "");
+
+    let old_driver = Fakes::build(&[OLD_NVML]).with_own_uuids();
+    old_driver.stage("busy-0", "");
+    run_one(&old_driver).failed(1, "other processes use GPU 0");
+
+    let fakes = Fakes::build(&[NVML]).with_own_uuids();
+    fakes.stage("processes-0", NO_PERMISSION);
+    run_one(&fakes).failed(1, "the driver does not list the processes of GPU 0");
+
+    let mut service = Service::stopped();
+    service.start("");
+    let arguments = format!("agent --node a --service http://{}", service.address);
+    let agent = Process::start(&mut fakes.tightknit(&arguments, "single"), "");
+    eventually(|| agent.log().contains("the processes of GPU0 cannot be listed"));
+    fakes.stage("processes-0", NOT_SUPPORTED);
+    eventually(|| agent.log().contains("does not list the processes of GPU0"));
+
+    let warned = run_one(&fakes);
+    assert!(warned.stderr.contains("does not list the processes of GPU0"), "{warned:#?}");
+    warned.succeeded();
+    assert_eq!(findings(&fakes, "single"), json!([["advice", "processes_unlisted", [0]]]));
 }

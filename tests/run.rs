@@ -265,3 +265,48 @@ fn real_gpus_with_processes_are_skipped() {
     );
     run(&mut fakes.tightknit("run --gpus 1 -- true", "none"), "").failed(2, "--topology FILE");
 }
+
+#[test]
+fn an_inherited_cuda_visible_devices_is_kept_to() {
+    let fakes = Fakes::build(&[NVML]).with_own_uuids();
+    let job = |arguments: &str, visible: &str| {
+        let mut command = fakes.tightknit(&format!("run {arguments} -- /bin/sh -c"), "hgx");
+        command.arg("echo $TIGHTKNIT_GPUS").env("CUDA_VISIBLE_DEVICES", visible);
+        run(&mut command, &PAIRS.replace("16-31", "16-30"))
+    };
+    for (arguments, visible) in [
+        ("--gpus 2", "6,7"),
+        ("--gpus 2", "GPU-fake-7,GPU-fake-6"),
+        ("--gpus 2 --topology -", "0,6,7"),
+    ] {
+        assert_eq!(lines(&job(arguments, visible).succeeded()), ["[0] 6,7", "[1] 6,7"]);
+    }
+    job("--gpus 3", "6,7").failed(1, "CUDA_VISIBLE_DEVICES hides GPU 0,1,2,3,4,5");
+    job("--gpus 1 --topology -", "").failed(1, "CUDA_VISIBLE_DEVICES hides GPU 0,1,2,3,4,5,6,7");
+    job("--gpus 2", "6,9,7").failed(1, "`9` in CUDA_VISIBLE_DEVICES names no whole GPU");
+}
+
+#[test]
+fn a_grant_outside_cuda_visible_devices_is_given_back() {
+    let service = Service::with_node();
+    let job = |visible: &str| {
+        let mut command = service.caller("run --node a --gpus 2 -- /bin/true");
+        run(command.env("CUDA_VISIBLE_DEVICES", visible), "")
+    };
+    job("0,1,2,3,4,5,6,7").succeeded();
+    job("3,4").failed(1, "CUDA_VISIBLE_DEVICES hides GPU");
+    assert_eq!(service.client().allocations(None).unwrap().items, []);
+}
+
+#[test]
+fn a_gpu_that_drives_a_desktop_is_used_when_that_is_allowed_and_no_idle_one_is_left() {
+    let fakes = Fakes::build(&[NVML]).with_own_uuids();
+    fakes.stage("busy-0", "");
+    let job = |arguments: &str| {
+        let mut command = fakes.tightknit(&format!("run {arguments} -- /bin/sh -c"), "desktop");
+        run(command.arg("echo $TIGHTKNIT_GPUS $TORCH_NCCL_ASYNC_ERROR_HANDLING"), "")
+    };
+    job("--gpus 2").failed(1, "run --allow-busy");
+    assert_eq!(job("--gpus 1 --allow-busy").succeeded(), "[0] 1 1\n");
+    assert_eq!(lines(&job("--gpus 2 --allow-busy").succeeded()), ["[0] 0,1 1", "[1] 0,1 1"]);
+}

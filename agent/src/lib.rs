@@ -13,8 +13,8 @@ mod launch;
 pub use daemon::{Account, Agent, Gpus, Launching, run_task};
 pub use exercise::{RankReport, bench, sweep, verify_allreduce};
 pub use launch::{
-    Ending, Job, JobError, LaunchError, LocalGrant, RemoteFailure, Venue, guard, request_for,
-    run_ranks, run_remotely,
+    Eligibility, Ending, Exclusion, Job, JobError, LastOutput, LaunchError, LocalGrant,
+    RemoteFailure, Venue, VisibleGpus, guard, request_for, run_ranks, run_remotely,
 };
 
 /// What the plugins and the demo need besides.

@@ -1,15 +1,16 @@
 use std::net::Ipv4Addr;
 
+use tightknit_agent::{Eligibility, Exclusion};
 use tightknit_api::shared::Demo;
 use tightknit_api::{Config, Server, Storage};
 use tightknit_client::Allocation;
 use tightknit_scheduler::{GpuSet, Request, Solver};
-use tightknit_topology::{Error, Topology};
+use tightknit_topology::{Error, Reading, Topology};
 use tokio::runtime::Runtime;
 
 use super::local_service::{LocalService, verify_ranks};
 use crate::failure::Failure;
-use crate::input::Source;
+use crate::input::{self, Source};
 use crate::output::{self, counted, line};
 use crate::sets::{link_summary, ratio};
 
@@ -39,13 +40,28 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if args.serve {
         return Runtime::new().map_err(Failure::failed)?.block_on(serve(args.nodes, args.port));
     }
-    let topology = machine(&args.source)?;
-    let solver = Solver::new(&topology);
-    let (count, usable) = (topology.gpu_count(), solver.usable_gpus().len());
+    let reading = machine(&args.source)?;
+    let topology = &reading.topology;
+    let solver = Solver::new(topology);
+    // The demo's simulated GPUs are nobody else's, so nothing keeps it off them.
+    let mut exclusions = Vec::new();
+    let mut eligible = solver.gpus();
+    if !topology.is_simulated() {
+        input::warn_of_visible_gpus(topology);
+        exclusions = Eligibility::of(&reading).exclusions(topology);
+        eligible = Eligibility::of(&reading).eligible(topology);
+    }
+    let count = topology.gpu_count();
+    let usable = (solver.usable_gpus() & eligible).len();
     let gpus = args.gpus.unwrap_or(if usable > 4 { 4 } else { usable.clamp(1, 2) });
-    solver.place(&Request::new(gpus, solver.gpus()))?;
+    if let Err(error) = solver.place(&Request::new(gpus, eligible)) {
+        let mut failure = Failure::from(error);
+        failure.message += &Exclusion::explain(&exclusions);
+        return Err(failure);
+    }
 
-    let service = LocalService::start(&topology)?;
+    let service = LocalService::start(topology)?;
+    service.exclude(&exclusions)?;
     line(format!("1. Started the service at {}", service.url))?;
     let origin = match (&args.source.file, topology.is_simulated()) {
         (Some(_), _) => format!("{} from your file", counted(count, "simulated GPU")),
@@ -70,9 +86,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
     };
     line(format!("\n3. Allocated {} over REST{context}", counted(gpus, "GPU")))?;
     let chosen = granted_gpus(&grant);
-    let first_fit = solver.explain(&Request::new(gpus, solver.gpus() - busy))?.first_fit.gpus;
+    let first_fit = solver.explain(&Request::new(gpus, eligible - busy))?.first_fit.gpus;
     for (name, set) in [("Tightknit", chosen), ("First fit", first_fit)] {
-        let (cost, links) = (solver.cost(set), link_summary(&topology, set));
+        let (cost, links) = (solver.cost(set), link_summary(topology, set));
         line(format!(
             "   {name}: GPUs {set}  links {links}  cost {cost}{}",
             ratio(cost, solver.cost(chosen))
@@ -130,19 +146,28 @@ async fn serve(nodes: u16, port: u16) -> Result<(), Failure> {
     outcome
 }
 
-fn machine(source: &Source) -> Result<Topology, Failure> {
+fn machine(source: &Source) -> Result<Reading, Failure> {
     if source.file.is_some() {
-        return Ok(source.read()?.topology.into_simulated());
+        return Ok(source.read()?.topology.into_simulated().into());
     }
     let reading = match tightknit_topology::discover() {
-        Ok(reading) if !Solver::new(&reading.topology).usable_gpus().is_empty() => reading,
-        Ok(_) | Err(Error::NoGpus(_)) => Topology::simulated_mesh().into(),
+        Ok(reading) if has_usable_gpu(&reading) => reading,
+        Ok(reading) => {
+            input::warn(&reading.warnings);
+            Topology::simulated_mesh().into()
+        }
+        Err(Error::NoGpus(_)) => Topology::simulated_mesh().into(),
         Err(error) => {
             output::remark("warning", error);
             Topology::simulated_mesh().into()
         }
     };
-    Ok(source.refine(reading)?.topology)
+    source.refine(reading)
+}
+
+fn has_usable_gpu(reading: &Reading) -> bool {
+    let eligible = Eligibility::of(reading).eligible(&reading.topology);
+    !(Solver::new(&reading.topology).usable_gpus() & eligible).is_empty()
 }
 
 fn granted_gpus(grant: &Allocation) -> GpuSet {

@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
 use serde::Serialize;
+use tightknit_agent::Eligibility;
 use tightknit_scheduler::{Request, Solver};
-use tightknit_topology::{Finding, Severity, Topology};
+use tightknit_topology::{Finding, Reading, Severity};
 
 use crate::failure::Failure;
 use crate::input::{self, Source};
@@ -39,7 +40,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
             simulated: reading.topology.is_simulated(),
             findings: &findings,
         }),
-        Format::Table => output::print(table(&reading.topology, &findings, faults)),
+        Format::Table => output::print(table(&reading, &findings, faults)),
     }?;
     if faults == 0 {
         Ok(())
@@ -48,7 +49,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
-fn table(topology: &Topology, findings: &[Finding], faults: usize) -> String {
+fn table(reading: &Reading, findings: &[Finding], faults: usize) -> String {
+    let topology = &reading.topology;
     let describe = |Finding { severity, summary, evidence, cost, fix, .. }: &Finding| {
         let severity = severity.to_string().to_uppercase();
         format!(
@@ -66,9 +68,9 @@ fn table(topology: &Topology, findings: &[Finding], faults: usize) -> String {
         format!("{gpus}, {}.\n", counted(faults, "fault"))
     };
     let solver = Solver::new(topology);
-    for best in [2, 4, 8]
-        .into_iter()
-        .filter_map(|gpus| solver.place(&Request::new(gpus, solver.gpus())).ok())
+    let sound = solver.gpus() - Eligibility::of(reading).faulty;
+    for best in
+        [2, 4, 8].into_iter().filter_map(|gpus| solver.place(&Request::new(gpus, sound)).ok())
     {
         text += &format!(
             "Best set of {}: {} ({})\n",

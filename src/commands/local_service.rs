@@ -5,14 +5,16 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use std::time::Duration;
 
+use tightknit_agent::{Exclusion, LastOutput};
 use tightknit_api::{Config, Server, Storage};
-use tightknit_client::{Access, Allocation, AllocationRequest, Client, Container, env};
+use tightknit_client::{Access, Allocation, AllocationRequest, Client, Container, Fault, env};
 use tightknit_topology::Topology;
 use tokio::runtime::Runtime;
 
 use super::rank::Report;
 use crate::failure::Failure;
 
+const NODE: &str = "local";
 /// NCCL can take most of a minute to start on a large machine. A rank gives up first, since it
 /// can name the cause.
 const RANK_TIMEOUT: Duration = Duration::from_secs(120);
@@ -33,8 +35,21 @@ impl LocalService {
         let url = format!("http://{}", server.address());
         runtime.spawn(server.run(std::future::pending()));
         let client = Client::with_access(&url, Access::default()).map_err(Failure::failed)?;
-        client.register_node("local", node).map_err(Failure::failed)?;
+        client.register_node(NODE, node).map_err(Failure::failed)?;
         Ok(Self { url, client, _runtime: runtime })
+    }
+
+    /// Keeps the service from granting these GPUs, as an agent does with faulty ones.
+    pub fn exclude(&self, exclusions: &[Exclusion]) -> Result<(), Failure> {
+        if exclusions.is_empty() {
+            return Ok(());
+        }
+        let mut report = tightknit_client::Report::default();
+        report.instance = NODE.into();
+        for Exclusion { gpus, cause } in exclusions {
+            report.faults.extend(gpus.iter().map(|gpu| Fault::new(gpu, format!("{cause} it"))));
+        }
+        self.client.report(NODE, &report).map_err(Failure::failed)
     }
 
     pub fn allocate(&self, gpus: usize) -> Result<Allocation, Failure> {
@@ -67,9 +82,10 @@ pub fn verify_ranks(
         let right = |Report { allreduce: report, .. }: &Report| {
             report.verified && report.rank.to_string() == rank && report.size == outputs.len()
         };
-        report
-            .filter(right)
-            .ok_or_else(|| Failure::failed(format!("rank {rank} did not report a right result")))
+        report.filter(right).ok_or_else(|| {
+            let output = LastOutput(output.clone());
+            Failure::failed(format!("rank {rank} did not report a right result{output}"))
+        })
     };
     outputs.iter().zip(container.env[env::RANKS].split(',')).map(check).collect()
 }

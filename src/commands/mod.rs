@@ -31,9 +31,17 @@ use std::sync::atomic::AtomicBool;
 
 use crate::failure::Failure;
 
-/// A rank's line of JSON. With NCCL_DEBUG set, NCCL prints around it.
+/// A rank's report, which is the JSON that ends one of its lines. NCCL and its plugins log to the
+/// same output, and may leave a line of theirs unfinished before it.
 fn report_in<T: serde::de::DeserializeOwned>(output: &str) -> Option<T> {
-    output.lines().find_map(|line| serde_json::from_str(line).ok())
+    for line in output.lines() {
+        for (start, _) in line.match_indices('{') {
+            if let Ok(report) = serde_json::from_str(&line[start..]) {
+                return Some(report);
+            }
+        }
+    }
+    None
 }
 
 /// This very binary, even if an upgrade has replaced its file.

@@ -1,3 +1,4 @@
+use tightknit_agent::Eligibility;
 use tightknit_scheduler::shared::PlaceReport;
 use tightknit_scheduler::{Criterion, Explanation, GpuSet, Request, Solver};
 use tightknit_topology::Topology;
@@ -42,9 +43,12 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    let topology = args.source.read()?.topology;
+    let reading = args.source.read()?;
+    // Reading the machine has warned of these.
+    let faulty = Eligibility::of(&reading).faulty;
+    let topology = reading.topology;
     let solver = Solver::new(&topology);
-    let mut request = Request::new(args.gpus, args.free.unwrap_or(solver.gpus()));
+    let mut request = Request::new(args.gpus, args.free.unwrap_or(solver.gpus()) - faulty);
     request.include = args.include.unwrap_or_default();
     (request.policy, request.require) = (args.wishes.policy(), args.wishes.require());
     for (index, gpu) in

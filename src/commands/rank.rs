@@ -26,20 +26,27 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let options = JoinOptions::from_env().map_err(Failure::bad_input)?;
     let mut clique = Clique::join(&options).map_err(Failure::failed)?;
     let mut allreduce = tightknit_agent::verify_allreduce(&mut clique).map_err(Failure::failed)?;
-    let sweep = args
-        .sweep
-        .then(|| tightknit_agent::sweep(&mut clique))
-        .transpose()
-        .map_err(Failure::failed)?;
-    let (swept, wrong) = sweep.unzip();
-    let fault = match wrong.as_deref() {
-        _ if !allreduce.verified => Some("sum".into()),
-        Some(all @ [first, ..]) => Some(format!("result in {} cases, first in {first}", all.len())),
-        _ => None,
-    };
-    allreduce.verified = fault.is_none();
+    let mut swept = None;
+    let mut wrong_cases = Vec::new();
+    if args.sweep {
+        let (cases, wrong) = tightknit_agent::sweep(&mut clique).map_err(Failure::failed)?;
+        swept = Some(cases);
+        wrong_cases = wrong;
+    }
+    // NCCL logs as it ends. Only the end of a rank's output is kept, so the report comes after.
+    drop(clique);
+
+    let rank = allreduce.rank;
+    let is_sum_right = allreduce.verified;
+    allreduce.verified = is_sum_right && wrong_cases.is_empty();
     output::json(&Report { allreduce, swept })?;
-    fault.map_or(Ok(()), |fault| {
-        Err(Failure::failed(format!("rank {} got a wrong {fault}", clique.rank())))
-    })
+    if !is_sum_right {
+        return Err(Failure::failed(format!("rank {rank} got a wrong sum")));
+    }
+    if let Some(first) = wrong_cases.first() {
+        let count = wrong_cases.len();
+        let message = format!("rank {rank} got a wrong result in {count} cases, first in {first}");
+        return Err(Failure::failed(message));
+    }
+    Ok(())
 }

@@ -3,9 +3,9 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use tightknit_agent::{Ending, Job, Venue};
+use tightknit_agent::{Eligibility, Ending, Job, Venue};
 use tightknit_client::Container;
-use tightknit_topology::Topology;
+use tightknit_topology::{Reading, Topology};
 
 use super::run_remote::RemoteArgs;
 use crate::failure::Failure;
@@ -32,6 +32,9 @@ pub struct Args {
     weights: WeightsArg,
     #[command(flatten)]
     wishes: Wishes,
+    /// Also take GPUs that other programs use, such as a desktop or an MPS server, if too few are idle
+    #[arg(long, conflicts_with = "remote")]
+    allow_busy: bool,
     /// The service to ask for the GPUs [default: $TIGHTKNIT_URL, or else none: they are locked on this machine]
     #[arg(long, value_name = "URL")]
     service: Option<String>,
@@ -63,7 +66,16 @@ pub fn run(args: Args) -> Result<(), Failure> {
         (request.queue, request.priority) = (args.queue, args.priority);
         return args.remote.run(args.service.as_deref(), request, args.command, args.grace_seconds);
     }
-    let mut job = Job::new(venue(&args)?, args.gpus);
+    check_options(&args)?;
+    let machine = read_machine(&args)?;
+    let mut eligibility = Eligibility::default();
+    if let Some(machine) = &machine {
+        input::warn_of_visible_gpus(&machine.topology);
+        eligibility = Eligibility::of(machine);
+    }
+    eligibility.allow_busy = args.allow_busy;
+    let mut job = Job::new(venue(&args, machine.map(|machine| machine.topology))?, args.gpus);
+    job.eligibility = eligibility;
     (job.containers, job.grace) = (args.containers, args.grace_seconds.map(Duration::from_secs));
     (job.policy, job.require) = (args.wishes.policy(), args.wishes.require());
     (job.queue, job.priority, job.user) = (args.queue.clone(), args.priority, service::user());
@@ -101,37 +113,53 @@ fn verdict(ending: Ending) -> Result<(), Failure> {
     }
 }
 
-fn venue(args: &Args) -> Result<Venue, Failure> {
-    let simulated = args.topology.as_deref().map(input::read_node).transpose()?;
-    let simulated = simulated.map(|reading| reading.topology.into_simulated());
-    let weights = args.weights.load()?;
-    let Some(url) = service::url(args.service.as_deref()) else {
-        if args.node.is_some() {
-            return Err(Failure::bad_input(
-                "--node is this machine's name at a service; add --service",
-            ));
-        }
-        if args.queue.is_some() || args.priority.is_some() {
-            return Err(Failure::bad_input(
-                "only a service has queues and priorities; add --service",
-            ));
-        }
-        let topology = simulated.map_or_else(discover, Ok)?;
-        return Ok(Venue::Machine(weights.iter().fold(topology, Topology::with_weights)));
-    };
-    if weights.is_some() {
-        return Err(Failure::bad_input("the service has its own weights; leave --weights out"));
+/// The simulated GPUs of `--topology`, or else this machine's. With a service there may be none.
+fn read_machine(args: &Args) -> Result<Option<Reading>, Failure> {
+    if let Some(path) = &args.topology {
+        return Ok(Some(input::read_node(path)?.topology.into_simulated().into()));
     }
-
-    let topology = simulated.or_else(|| Some(tightknit_topology::discover().ok()?.topology));
-    Ok(Venue::Service(url, args.node.clone().unwrap_or_else(super::host_name), topology))
+    let has_service = service::url(args.service.as_deref()).is_some();
+    match tightknit_topology::discover() {
+        Ok(reading) => {
+            input::warn(&reading.warnings);
+            Ok(Some(reading))
+        }
+        Err(_) if has_service => Ok(None),
+        Err(error) => Err(Failure::bad_input(format!(
+            "{error}; to try it on simulated GPUs, pass any `nvidia-smi topo -m` output as \
+             --topology FILE"
+        ))),
+    }
 }
 
-fn discover() -> Result<Topology, Failure> {
-    let hint =
-        "to try it on simulated GPUs, pass any `nvidia-smi topo -m` output as --topology FILE";
-    let reading = tightknit_topology::discover()
-        .map_err(|error| Failure::bad_input(format!("{error}; {hint}")))?;
-    input::warn(&reading.warnings);
-    Ok(reading.topology)
+/// Refuses the options that are only for a run with a service, or only for one without.
+fn check_options(args: &Args) -> Result<(), Failure> {
+    let has_service = service::url(args.service.as_deref()).is_some();
+    let problem = if has_service && args.allow_busy {
+        "a service never grants a busy GPU; leave --allow-busy out, or run without the service"
+    } else if !has_service && args.node.is_some() {
+        "--node is this machine's name at a service; add --service"
+    } else if !has_service && (args.queue.is_some() || args.priority.is_some()) {
+        "only a service has queues and priorities; add --service"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::bad_input(problem))
+}
+
+fn venue(args: &Args, topology: Option<Topology>) -> Result<Venue, Failure> {
+    let weights = args.weights.load()?;
+    match (service::url(args.service.as_deref()), topology, weights) {
+        (Some(_), _, Some(_)) => {
+            Err(Failure::bad_input("the service has its own weights; leave --weights out"))
+        }
+        (Some(url), topology, None) => {
+            Ok(Venue::Service(url, args.node.clone().unwrap_or_else(super::host_name), topology))
+        }
+        (None, Some(topology), Some(weights)) => {
+            Ok(Venue::Machine(topology.with_weights(&weights)))
+        }
+        (None, Some(topology), None) => Ok(Venue::Machine(topology)),
+        (None, None, _) => Err(Failure::bad_input("this machine has no GPU; pass --topology FILE")),
+    }
 }

@@ -4,30 +4,33 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use tightknit_agent::health::{HealthState, Watcher, XidClasses};
-use tightknit_agent::{LocalGrant, RankReport};
+use tightknit_agent::{Eligibility, Exclusion, LocalGrant, RankReport};
 use tightknit_client::{Container, env};
 use tightknit_collectives::Nccl;
 use tightknit_scheduler::Solver;
-use tightknit_topology::Topology;
+use tightknit_topology::{Reading, Topology};
 
 use super::bench;
 use super::local_service::{LocalService, verify_ranks};
 use crate::failure::Failure;
-use crate::input::warn;
+use crate::input;
 use crate::output::{self, counted, line};
 
 pub fn run() -> Result<(), Failure> {
     output::start_logging("warn");
-    let topology = tightknit_topology::discover()
-        .inspect(|reading| warn(&reading.warnings))
-        .map(|reading| reading.topology)
-        .map_err(Failure::failed);
-    let described =
-        topology.as_ref().map_err(|failure| Failure::failed(&failure.message)).and_then(describe);
+    let reading = tightknit_topology::discover();
+    let described = match &reading {
+        Ok(reading) => {
+            input::warn(&reading.warnings);
+            input::warn_of_visible_gpus(&reading.topology);
+            describe(&reading.topology)
+        }
+        Err(error) => Err(Failure::failed(error)),
+    };
     let nvml_passed = report("NVML", described)? && report("health", first_health())?;
     let nccl_passed = report("NCCL id", make_id())?;
-    match topology {
-        Ok(topology) if nvml_passed && nccl_passed => on_nccl(&topology),
+    match reading {
+        Ok(reading) if nvml_passed && nccl_passed => on_nccl(&reading),
         _ => {
             line("skipped NCCL's operations: they need the checks above")?;
             Err(Failure::failed("this machine cannot run NCCL on GPUs"))
@@ -73,13 +76,25 @@ fn make_id() -> Result<String, Failure> {
     Ok(format!("made by NCCL {} from {}", nccl.version(), nccl.path().display()))
 }
 
-fn on_nccl(topology: &Topology) -> Result<(), Failure> {
+fn on_nccl(reading: &Reading) -> Result<(), Failure> {
+    let topology = &reading.topology;
+    let eligibility = Eligibility::of(reading);
+    let exclusions = eligibility.exclusions(topology);
+    let gpus = Solver::new(topology).usable_gpus() & eligibility.eligible(topology);
+    if gpus.is_empty() && !exclusions.is_empty() {
+        return Err(Failure::failed(format!("no GPU is left{}", Exclusion::explain(&exclusions))));
+    }
     let service = LocalService::start(topology)?;
+    service.exclude(&exclusions)?;
     // With none usable, asking for one gets the refusal that says why.
-    let gpus = Solver::new(topology).usable_gpus().len().max(1);
-    let container = service.allocate(gpus)?.containers.remove(0);
-    let passed = report("allreduce", allreduce(&container))?
-        && report("operations", sweep(&container))? & report("overhead", overhead(&container))?;
+    let container = service.allocate(gpus.len().max(1))?.containers.remove(0);
+
+    let mut passed = report("allreduce", allreduce(&container))?;
+    if passed {
+        passed &= report("one rank", sweep_one_rank(&container))?;
+        passed &= report("operations", sweep(&container))?;
+        passed &= report("overhead", overhead(&container))?;
+    }
     if passed { Ok(()) } else { Err(Failure::failed("a check on NCCL failed")) }
 }
 
@@ -89,17 +104,15 @@ fn allreduce(container: &Container) -> Result<String, Failure> {
     Ok(format!("{values} values verified on {} over {transport}", counted(reports.len(), "rank")))
 }
 
+/// NCCL has kernels of their own for a communicator of one rank.
+fn sweep_one_rank(container: &Container) -> Result<String, Failure> {
+    let reports = verify_ranks(&on_first_gpu(container, 1)?, "nccl", &["--sweep"])?;
+    Ok(format!("{} cases verified alone", reports[0].swept.unwrap_or(0)))
+}
+
 fn sweep(container: &Container) -> Result<String, Failure> {
-    let (mut container, is_one_gpu) = (container.clone(), container.gpus.len() == 1);
-    if is_one_gpu {
-        let mut shared = LocalGrant::simulated(2)?.container;
-        let devices = container.env.into_iter().filter(|(name, _)| name.starts_with("CUDA_"));
-        // They then talk over the network, for which loopback will do.
-        let settings =
-            [(env::CUDA_DEVICE, "0"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
-        shared.env.extend(devices.chain(settings.map(|(name, value)| (name.into(), value.into()))));
-        container = shared;
-    }
+    let is_one_gpu = container.gpus.len() == 1;
+    let container = if is_one_gpu { on_first_gpu(container, 2)? } else { container.clone() };
     let reports = verify_ranks(&container, "nccl", &["--sweep"])?;
     let place = if is_one_gpu { " that share the GPU" } else { "" };
     Ok(format!(
@@ -107,6 +120,23 @@ fn sweep(container: &Container) -> Result<String, Failure> {
         reports[0].swept.unwrap_or(0),
         counted(reports.len(), "rank")
     ))
+}
+
+/// A container of `ranks` ranks that all use the first GPU of `granted`.
+fn on_first_gpu(granted: &Container, ranks: usize) -> Result<Container, Failure> {
+    let mut container = LocalGrant::simulated(ranks)?.container;
+    for (name, value) in &granted.env {
+        if name.starts_with("CUDA_") {
+            container.env.insert(name.clone(), value.clone());
+        }
+    }
+    // Ranks that share a GPU talk over the network, for which loopback will do.
+    let settings =
+        [(env::CUDA_DEVICE, "0"), ("NCCL_SOCKET_IFNAME", "lo"), ("NCCL_IB_DISABLE", "1")];
+    for (name, value) in settings {
+        container.env.insert(name.into(), value.into());
+    }
+    Ok(container)
 }
 
 /// Our cost is the same for every call, so it shows most in short ones. It is reported and not

@@ -1,13 +1,41 @@
-/* A fake NVML. FAKE_MACHINE picks its GPUs: mesh, switch, fabric, mig, pcie, single or none. Built with
- * OLD_DRIVER, it lacks the newer calls. Files in FAKE_DIR stage faults: while `lost-N` exists GPU N
- * has fallen off the bus, while `busy-N` exists it has a process, and the number in `xid-N` is raised
- * on it once. */
+/* A fake NVML, with the calls that Tightknit and the real NCCL make. Built with OLD_DRIVER, it lacks
+ * the newer ones. FAKE_MACHINE picks its GPUs:
+ *   mesh     8 in an NVLink cube mesh
+ *   hgx      8 on NVSwitches
+ *   switch   4 on NVSwitches, with one link down
+ *   fabric   4 on NVSwitches that span nodes
+ *   mig      4 on NVSwitches, one of them in MIG mode
+ *   pcie     8 on PCIe, with a narrowed link and a pair without P2P
+ *   desktop  2 without P2P, on a board that is built x8/x8
+ *   single, none
+ *
+ * Files in FAKE_DIR stage the state of GPU N while they exist:
+ *   lost-N       it has fallen off the bus
+ *   busy-N       it has a process
+ *   processes-N  listing its processes fails with the NVML status in the file
+ *   fabric-N     not-started, in-progress, failed, unhealthy or bad-route
+ *   remap-N      a row remap is `pending`, or has `failed`
+ *   retire-N     a page retirement is pending
+ *   recovery-N   the driver asks for the recovery action in the file; `unknown` if it cannot tell
+ *   asleep-N     its NVLinks sleep to save power
+ *   xid-N        the number in the file is raised on it once
+ *   stray-xid-N  likewise, but the event reaches the event set of GPU 0 */
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, INSUFFICIENT_SIZE = 7, TIMEOUT = 10, GPU_IS_LOST = 15 };
+enum {
+    SUCCESS = 0,
+    INVALID_ARGUMENT = 2,
+    NOT_SUPPORTED = 3,
+    NOT_FOUND = 6,
+    INSUFFICIENT_SIZE = 7,
+    TIMEOUT = 10,
+    GPU_IS_LOST = 15,
+    VERSION_MISMATCH = 25,
+};
 enum { SINGLE = 10, MULTIPLE = 20, HOST_BRIDGE = 30, NODE = 40, SYSTEM = 50 };
 enum { REMOTE_GPU = 0, REMOTE_SWITCH = 2 };
 
@@ -19,10 +47,22 @@ typedef struct {
 
 /* A handle is its GPU's index plus one. */
 #define INDEX(handle) ((unsigned)(size_t)(handle) - 1)
+#define HANDLE(index) ((void *)(size_t)((index) + 1))
+enum { FIRST_BUS = 0x10 };
 
 static int machine_is(const char *name) { return strcmp(getenv("FAKE_MACHINE"), name) == 0; }
-static int has_switch(void) { return machine_is("switch") || machine_is("fabric") || machine_is("mig"); }
-static unsigned gpu_count(void) { return machine_is("none") ? 0 : machine_is("single") ? 1 : has_switch() ? 4 : 8; }
+
+static int has_switch(void) {
+    return machine_is("hgx") || machine_is("switch") || machine_is("fabric") || machine_is("mig");
+}
+
+static unsigned gpu_count(void) {
+    if (machine_is("none")) return 0;
+    if (machine_is("single")) return 1;
+    if (machine_is("desktop")) return 2;
+    return has_switch() && !machine_is("hgx") ? 4 : 8;
+}
+
 static unsigned link_count(void) { return machine_is("mesh") ? 6 : has_switch() ? 18 : 0; }
 
 static const char *fault_file(const char *kind, void *gpu) {
@@ -31,11 +71,29 @@ static const char *fault_file(const char *kind, void *gpu) {
     return path;
 }
 
-static int status(void *gpu) { return access(fault_file("lost", gpu), F_OK) == 0 ? GPU_IS_LOST : SUCCESS; }
+static int is_staged(const char *kind, void *gpu) { return access(fault_file(kind, gpu), F_OK) == 0; }
+
+/* The first word in a staged file, or "" if there is none. */
+static const char *staged_word(const char *kind, void *gpu) {
+    static _Thread_local char word[32];
+    word[0] = 0;
+    FILE *file = fopen(fault_file(kind, gpu), "r");
+    if (!file) return word;
+    if (fscanf(file, "%31s", word) != 1) word[0] = 0;
+    fclose(file);
+    return word;
+}
+
+static inline int is_staged_as(const char *kind, void *gpu, const char *word) {
+    return strcmp(staged_word(kind, gpu), word) == 0;
+}
+
+static int status(void *gpu) { return is_staged("lost", gpu) ? GPU_IS_LOST : SUCCESS; }
 
 static void fill_pci(PciInfo *pci, unsigned bus) {
     memset(pci, 0, sizeof *pci);
     pci->bus = bus;
+    snprintf(pci->legacy_bus_id, sizeof pci->legacy_bus_id, "0000:%02X:00.0", bus);
     snprintf(pci->bus_id, sizeof pci->bus_id, "00000000:%02X:00.0", bus);
 }
 
@@ -48,19 +106,33 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
-    *handle = (void *)(size_t)(index + 1);
+    *handle = HANDLE(index);
     return index < gpu_count() ? SUCCESS : INVALID_ARGUMENT;
 }
 
+/* `run` locks GPUs by UUID, so tests that run side by side each set FAKE_UUID_SUFFIX. */
 int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned length) {
-    snprintf(uuid, length, "GPU-fake-%u", INDEX(gpu));
+    const char *suffix = getenv("FAKE_UUID_SUFFIX");
+    snprintf(uuid, length, "GPU-fake-%u%s", INDEX(gpu), suffix ? suffix : "");
     return status(gpu);
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void *gpu, unsigned *count, void *processes) {
+int nvmlDeviceGetIndex(void *gpu, unsigned *index) {
+    *index = INDEX(gpu);
+    return status(gpu);
+}
+
+int nvmlDeviceGetComputeRunningProcesses(void *gpu, unsigned *count, void *processes) {
     (void)processes;
-    *count = access(fault_file("busy", gpu), F_OK) == 0;
+    int failure = atoi(staged_word("processes", gpu));
+    if (failure) return failure;
+    *count = is_staged("busy", gpu);
     return *count ? INSUFFICIENT_SIZE : status(gpu);
+}
+
+int nvmlDeviceGetRetiredPagesPendingStatus(void *gpu, unsigned *is_pending) {
+    *is_pending = is_staged("retire", gpu);
+    return status(gpu);
 }
 
 int nvmlDeviceGetName(void *gpu, char *name, unsigned length) {
@@ -70,7 +142,7 @@ int nvmlDeviceGetName(void *gpu, char *name, unsigned length) {
 }
 
 int nvmlDeviceGetPciInfo_v3(void *gpu, PciInfo *pci) {
-    fill_pci(pci, 0x10 + INDEX(gpu));
+    fill_pci(pci, FIRST_BUS + INDEX(gpu));
     return SUCCESS;
 }
 
@@ -89,21 +161,29 @@ int nvmlDeviceGetMemoryAffinity(void *gpu, unsigned words, unsigned long *mask, 
 
 int nvmlDeviceGetTopologyCommonAncestor(void *a, void *b, unsigned *level) {
     static const unsigned by_difference[] = {0, SINGLE, MULTIPLE, HOST_BRIDGE, NODE, SYSTEM, SYSTEM, SYSTEM};
-    *level = machine_is("mesh") ? SYSTEM : by_difference[INDEX(a) ^ INDEX(b)];
+    *level = by_difference[INDEX(a) ^ INDEX(b)];
+    if (machine_is("mesh")) *level = SYSTEM;
+    if (machine_is("desktop")) *level = HOST_BRIDGE;
     return SUCCESS;
 }
 
-/* On the switch machine one link of GPU 3 is down. */
+enum { LINK_INACTIVE = 0, LINK_ACTIVE = 1, LINK_ASLEEP = 2 };
+
+static unsigned link_state(void *gpu, unsigned link) {
+    if (machine_is("switch") && INDEX(gpu) == 3 && link == 5) return LINK_INACTIVE;
+    return is_staged("asleep", gpu) ? LINK_ASLEEP : LINK_ACTIVE;
+}
+
 int nvmlDeviceGetNvLinkState(void *gpu, unsigned link, unsigned *active) {
     if (link_count() == 0) return NOT_SUPPORTED;
     if (link >= link_count()) return INVALID_ARGUMENT;
-    *active = !(machine_is("switch") && INDEX(gpu) == 3 && link == 5);
+    *active = link_state(gpu, link) == LINK_ACTIVE;
     return SUCCESS;
 }
 
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void *gpu, unsigned link, PciInfo *pci) {
     static const unsigned mesh_difference[] = {1, 2, 3, 3, 4, 4};
-    fill_pci(pci, machine_is("mesh") ? 0x10 + (INDEX(gpu) ^ mesh_difference[link]) : 0xFF);
+    fill_pci(pci, machine_is("mesh") ? FIRST_BUS + (INDEX(gpu) ^ mesh_difference[link]) : 0xFF);
 #ifdef OLD_DRIVER
     if (has_switch()) pci->device_id = 0x1AC210DE;
 #endif
@@ -131,21 +211,61 @@ int nvmlDeviceGetMaxPcieLinkWidth(void *gpu, unsigned *lanes) {
     return status(gpu);
 }
 
-/* On the PCIe machine GPU 6 has lost half its lanes, and GPUs 0 and 1 cannot write to each other. */
 int nvmlDeviceGetCurrPcieLinkWidth(void *gpu, unsigned *lanes) {
-    *lanes = machine_is("pcie") && INDEX(gpu) == 6 ? 8 : 16;
+    int is_narrow = machine_is("desktop") || (machine_is("pcie") && INDEX(gpu) == 6);
+    *lanes = is_narrow ? 8 : 16;
     return status(gpu);
 }
 
 #ifndef OLD_DRIVER
 int nvmlDeviceGetP2PStatus(void *a, void *b, unsigned capability, unsigned *result) {
     enum { WRITE = 1, OK = 0, CHIPSET_NOT_SUPPORTED = 1 };
-    *result = machine_is("pcie") && INDEX(a) + INDEX(b) == 1 && capability == WRITE ? CHIPSET_NOT_SUPPORTED : OK;
+    int is_broken_pair = machine_is("pcie") && INDEX(a) + INDEX(b) == 1 && capability == WRITE;
+    *result = is_broken_pair || machine_is("desktop") ? CHIPSET_NOT_SUPPORTED : OK;
     return SUCCESS;
 }
 
+int nvmlDeviceGetComputeRunningProcesses_v3(void *gpu, unsigned *count, void *processes) {
+    return nvmlDeviceGetComputeRunningProcesses(gpu, count, processes);
+}
+
+int nvmlDeviceGetRemappedRows(void *gpu, unsigned *correctable, unsigned *uncorrectable, unsigned *is_pending,
+                              unsigned *has_failed) {
+    *correctable = 0;
+    *uncorrectable = is_staged("remap", gpu);
+    *is_pending = is_staged_as("remap", gpu, "pending");
+    *has_failed = is_staged_as("remap", gpu, "failed");
+    return status(gpu);
+}
+
+typedef struct {
+    unsigned id, scope;
+    long long timestamp, latency;
+    unsigned type, status;
+    unsigned long long value;
+} FieldValue;
+
+int nvmlDeviceGetFieldValues(void *gpu, int count, FieldValue *fields) {
+    enum { UNSIGNED_INT = 1, NVLINK_LINK_COUNT = 91, NVLINK_STATE = 165, RECOVERY_ACTION = 230 };
+    for (FieldValue *field = fields; field < fields + count; field++) {
+        field->type = UNSIGNED_INT;
+        field->status = SUCCESS;
+        if (field->id == NVLINK_LINK_COUNT) {
+            field->value = link_count();
+        } else if (field->id == NVLINK_STATE && field->scope < link_count()) {
+            field->value = link_state(gpu, field->scope);
+        } else if (field->id == RECOVERY_ACTION && !is_staged_as("recovery", gpu, "unknown")) {
+            field->value = atoi(staged_word("recovery", gpu));
+        } else {
+            field->status = NOT_SUPPORTED;
+        }
+    }
+    return status(gpu);
+}
+
 int nvmlDeviceGetNvLinkRemoteDeviceType(void *gpu, unsigned link, unsigned *type) {
-    (void)gpu, (void)link;
+    (void)gpu;
+    (void)link;
     *type = has_switch() ? REMOTE_SWITCH : REMOTE_GPU;
     return SUCCESS;
 }
@@ -166,15 +286,27 @@ typedef struct {
     unsigned status, clique_id;
     unsigned char state;
     unsigned health_mask;
+    /* Only version 3 has this. */
+    unsigned char health_summary;
 } FabricInfo;
 
 /* A board that is on its own has joined a fabric too, but one whose UUID is all zeros. */
 int nvmlDeviceGetGpuFabricInfoV(void *gpu, FabricInfo *info) {
-    enum { COMPLETED = 3 };
-    if (info->version != (sizeof *info | 2 << 24)) return INVALID_ARGUMENT;
+    enum { NOT_STARTED = 1, IN_PROGRESS = 2, COMPLETED = 3 };
+    enum { HEALTHY = 1, UNHEALTHY = 2, ROUTE_IS_UNHEALTHY = 1 << 4, ROUTE_IS_HEALTHY = 2 << 4 };
+    int is_version_2 = info->version == (offsetof(FabricInfo, health_summary) | 2 << 24);
+    int is_version_3 = info->version == (sizeof *info | 3 << 24);
+    if (!is_version_2 && !is_version_3) return VERSION_MISMATCH;
+    if (!has_switch()) return NOT_SUPPORTED;
     memset(info->cluster_uuid, machine_is("fabric") ? 0xAB : 0, sizeof info->cluster_uuid);
-    info->status = SUCCESS, info->clique_id = 7, info->state = COMPLETED;
-    return has_switch() ? status(gpu) : NOT_SUPPORTED;
+    info->clique_id = 7;
+    info->status = is_staged_as("fabric", gpu, "failed") ? TIMEOUT : SUCCESS;
+    info->state = COMPLETED;
+    if (is_staged_as("fabric", gpu, "not-started")) info->state = NOT_STARTED;
+    if (is_staged_as("fabric", gpu, "in-progress")) info->state = IN_PROGRESS;
+    info->health_mask = is_staged_as("fabric", gpu, "bad-route") ? ROUTE_IS_UNHEALTHY : ROUTE_IS_HEALTHY;
+    if (is_version_3) info->health_summary = is_staged_as("fabric", gpu, "unhealthy") ? UNHEALTHY : HEALTHY;
+    return status(gpu);
 }
 
 /* An event set holds the handle of the one GPU that was registered with it. */
@@ -199,16 +331,62 @@ typedef struct {
     unsigned gpu_instance, compute_instance;
 } Event;
 
+static int take_xid(const char *kind, void *gpu, Event *event) {
+    enum { XID_CRITICAL_ERROR = 8 };
+    unsigned long long xid = strtoull(staged_word(kind, gpu), NULL, 10);
+    if (xid == 0) return 0;
+    unlink(fault_file(kind, gpu));
+    *event = (Event){.gpu = gpu, .type = XID_CRITICAL_ERROR, .xid = xid};
+    return 1;
+}
+
 int nvmlEventSetWait_v2(void **set, Event *event, unsigned timeout_ms) {
     (void)timeout_ms;
     if (status(*set) != SUCCESS) return GPU_IS_LOST;
-    FILE *file = fopen(fault_file("xid", *set), "r");
-    if (!file) return TIMEOUT;
-    int has_xid = fscanf(file, "%llu", &event->xid) == 1;
-    fclose(file);
-    if (!has_xid) return TIMEOUT;
-    unlink(fault_file("xid", *set));
-    event->gpu = *set, event->type = 8;
-    return SUCCESS;
+    if (take_xid("xid", *set, event)) return SUCCESS;
+    for (unsigned index = 0; INDEX(*set) == 0 && index < gpu_count(); index++) {
+        if (take_xid("stray-xid", HANDLE(index), event)) return SUCCESS;
+    }
+    return TIMEOUT;
+}
+
+/* ---- Calls that only NCCL and the stand-in for CUDA make. NCCL looks most up by their first names. ---- */
+
+int nvmlInit(void) { return nvmlInit_v2(); }
+int nvmlDeviceGetCount(unsigned *count) { return nvmlDeviceGetCount_v2(count); }
+int nvmlDeviceGetHandleByIndex(unsigned index, void **handle) { return nvmlDeviceGetHandleByIndex_v2(index, handle); }
+
+const char *nvmlErrorString(int status) { return status == NOT_SUPPORTED ? "Not Supported" : "the fake says no"; }
+
+int nvmlDeviceGetHandleByUUID(const char *uuid, void **handle) {
+    unsigned index;
+    if (sscanf(uuid, "GPU-fake-%u", &index) != 1) return NOT_FOUND;
+    return nvmlDeviceGetHandleByIndex_v2(index, handle);
+}
+
+int nvmlDeviceGetHandleByPciBusId(const char *bus_id, void **handle) {
+    unsigned domain, bus;
+    if (sscanf(bus_id, "%x:%x:", &domain, &bus) != 2 || bus - FIRST_BUS >= gpu_count()) return NOT_FOUND;
+    return nvmlDeviceGetHandleByIndex_v2(bus - FIRST_BUS, handle);
+}
+
+int nvmlDeviceGetCudaComputeCapability(void *gpu, int *major, int *minor) {
+    *major = 9;
+    *minor = 0;
+    return status(gpu);
+}
+
+int nvmlDeviceGetNvLinkCapability(void *gpu, unsigned link, unsigned capability, unsigned *has_it) {
+    (void)capability;
+    *has_it = link < link_count();
+    return link_count() ? status(gpu) : NOT_SUPPORTED;
+}
+
+/* The first version of the struct has only the short bus id. */
+int nvmlDeviceGetNvLinkRemotePciInfo(void *gpu, unsigned link, PciInfo *pci) {
+    PciInfo remote;
+    int result = nvmlDeviceGetNvLinkRemotePciInfo_v2(gpu, link, &remote);
+    memcpy(pci, &remote, offsetof(PciInfo, bus_id));
+    return result;
 }
 #endif

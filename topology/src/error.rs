@@ -1,3 +1,5 @@
+//! Why an input was refused, and what was doubtful in one that was read.
+
 use std::fmt;
 
 use crate::link::{LinkType, MAX_NVLINKS};

@@ -1,6 +1,7 @@
 use crate::document::Document;
 use crate::error::{Error, Warning};
 use crate::graph::Topology;
+use crate::observation::Observation;
 use crate::syntax::{self, Scalar};
 use crate::{domains, nccl_xml, smi, text};
 
@@ -12,6 +13,8 @@ pub struct Reading {
     pub topology: Topology,
     /// What the user should be told.
     pub warnings: Vec<Warning>,
+    /// What the live machine showed besides its topology; nothing for a file.
+    pub(crate) observations: Vec<Observation>,
 }
 
 /// Reads one node from the text of `nvidia-smi topo -m`, a P2P test's output, both together,
@@ -33,7 +36,7 @@ pub fn parse(input: &[u8]) -> Result<Reading, Error> {
             _ => error,
         }),
     }?;
-    Ok(Reading { topology, warnings })
+    Ok(Reading { topology, warnings, observations: Vec::new() })
 }
 
 /// Reads the formats that are not ours. `test_is_enough` lets a P2P test stand for a node.
@@ -63,7 +66,7 @@ fn foreign(
 
 impl From<Topology> for Reading {
     fn from(topology: Topology) -> Self {
-        Self { topology, warnings: Vec::new() }
+        Self { topology, warnings: Vec::new(), observations: Vec::new() }
     }
 }
 

@@ -13,8 +13,8 @@ use tightknit_client::shared::read_credentials;
 use tightknit_topology::{Topology, shared};
 
 use crate::JobError;
-use crate::health::{HealthState, Watcher, XidClasses};
-use crate::launch::{gpus_with_processes, locked_gpus};
+use crate::health::{GpuHealth, HealthState, ProcessScan, Watcher, XidClasses};
+use crate::launch::locked_gpus;
 
 const PROCESS_TIME: Duration = Duration::from_millis(500);
 /// A driver that has not answered for this long vouches for no GPU.
@@ -168,7 +168,8 @@ fn watch_driver(
     sights: &mpsc::SyncSender<Sight>,
 ) {
     let (mut watcher, mut nvml, mut discovered) = (None, None, Instant::now());
-    let mut health = BTreeMap::<usize, (HealthState, String)>::new();
+    let mut health = BTreeMap::<usize, GpuHealth>::new();
+    let mut last_doubts = Vec::new();
     loop {
         sight.asked = Instant::now();
         if discovered.elapsed() > DISCOVERY_TIME {
@@ -183,17 +184,14 @@ fn watch_driver(
         match running.and_then(|running| Ok((running.poll()?, running))) {
             Ok((changes, running)) => {
                 watcher = Some(running);
-                // A new watcher knows nothing of the faults that an earlier one saw.
+                // A new watcher knows nothing of the hardware Xids that an earlier one saw.
                 for change in changes {
-                    if health
-                        .get(&change.gpu)
-                        .is_none_or(|&(state, _)| state != HealthState::Faulty)
-                    {
-                        health.insert(change.gpu, (change.state, change.reason));
+                    if !health.get(&change.gpu).is_some_and(|known| known.is_latched) {
+                        health.insert(change.gpu, change);
                     }
                 }
-                let unwell = health.iter().filter(|(_, (state, _))| *state != HealthState::Healthy);
-                sight.faults = unwell.map(|(&gpu, (_, reason))| (gpu, reason.clone())).collect();
+                let unwell = health.values().filter(|gpu| gpu.state != HealthState::Healthy);
+                sight.faults = unwell.map(|gpu| (gpu.gpu, gpu.reason.clone())).collect();
             }
             Err(error) => {
                 sight.faults = all.clone().map(|gpu| (gpu, error.to_string())).collect();
@@ -201,8 +199,15 @@ fn watch_driver(
             }
         }
         nvml = nvml.filter(|_| watcher.is_some()).or_else(|| Nvml::init().ok());
-        sight.busy =
-            nvml.as_ref().map_or(all.collect(), |nvml| gpus_with_processes(nvml, &sight.topology));
+        sight.busy = all.collect();
+        if let Some(nvml) = &nvml {
+            let scan = ProcessScan::of(nvml, &sight.topology);
+            sight.busy = (scan.busy | scan.unanswered).iter().collect();
+            for doubt in scan.doubts.iter().filter(|&doubt| !last_doubts.contains(doubt)) {
+                tracing::warn!("{doubt}");
+            }
+            last_doubts = scan.doubts;
+        }
         if sights.send(sight.clone()).is_err() {
             return;
         }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
+use tightknit_topology::probe::DriverFault;
 
 use super::XidClass;
 
@@ -15,7 +16,7 @@ pub enum HealthState {
     Healthy,
     /// Not until it answers a probe.
     Suspect,
-    /// Not until it has been reset or repaired.
+    /// Not until it has been reset or repaired, or its fabric has.
     Faulty,
 }
 
@@ -31,11 +32,30 @@ pub struct GpuHealth {
     pub state: HealthState,
     /// What led to it.
     pub reason: String,
+    /// Whether a hardware Xid is the reason. No probe clears that, and a new watcher cannot see it.
+    #[serde(skip)]
+    pub is_latched: bool,
 }
 
-/// Each `handle_*` returns the reason if the state changed.
+/// What a probe of a GPU found.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum ProbeOutcome {
+    Well,
+    /// The GPU did not answer, for this reason.
+    NoAnswer(String),
+    /// The GPU answered, and the driver says that it must not be used.
+    Fault(DriverFault),
+}
+
+/// Each `handle_*` returns the reason if there is news to report.
 pub(super) struct Monitor {
-    pub state: HealthState,
+    state: HealthState,
+    /// Whether a hardware Xid has made the state final.
+    is_latched: bool,
+    /// What the last probe found; `None` before the first.
+    last_outcome: Option<ProbeOutcome>,
+    /// Whether the last probe that was answered found the driver to report recovery actions.
+    pub driver_reports_recovery: bool,
     probe_interval: Duration,
     next_probe: Duration,
 }
@@ -43,38 +63,68 @@ pub(super) struct Monitor {
 impl Monitor {
     /// A GPU is suspect until its first probe.
     pub fn new(probe_interval: Duration) -> Self {
-        Self { state: HealthState::Suspect, probe_interval, next_probe: Duration::ZERO }
+        Self {
+            state: HealthState::Suspect,
+            is_latched: false,
+            last_outcome: None,
+            driver_reports_recovery: false,
+            probe_interval,
+            next_probe: Duration::ZERO,
+        }
+    }
+
+    pub fn state(&self) -> HealthState {
+        self.state
+    }
+
+    pub fn is_latched(&self) -> bool {
+        self.is_latched
     }
 
     pub fn wants_probe(&self, now: Duration) -> bool {
-        self.state != HealthState::Faulty && now >= self.next_probe
+        !self.is_latched && now >= self.next_probe
     }
 
     pub fn handle_xid(&mut self, xid: u64, class: XidClass, now: Duration) -> Option<String> {
-        let state = match class {
+        let is_hardware = match class {
             XidClass::Ignore => return None,
-            XidClass::Transient => HealthState::Suspect,
-            XidClass::Hardware => HealthState::Faulty,
+            XidClass::Transient => false,
+            XidClass::Hardware => true,
+            XidClass::DriverDecides => !self.driver_reports_recovery,
         };
+        if self.is_latched {
+            return None;
+        }
         // A GPU that keeps raising Xids must not flap, so it needs a quiet interval first.
         self.next_probe = now + self.probe_interval;
-        self.enter(state).then(|| format!("Xid {xid}"))
+        if is_hardware {
+            self.is_latched = true;
+            self.state = HealthState::Faulty;
+        } else if self.state == HealthState::Healthy {
+            self.state = HealthState::Suspect;
+        } else {
+            return None;
+        }
+        Some(format!("Xid {xid}"))
     }
 
-    pub fn handle_probe(&mut self, outcome: Result<(), String>, now: Duration) -> Option<String> {
+    pub fn handle_probe(&mut self, outcome: ProbeOutcome, now: Duration) -> Option<String> {
+        if self.is_latched {
+            return None;
+        }
         self.next_probe = now + self.probe_interval;
-        match outcome {
-            Ok(()) => self.enter(HealthState::Healthy).then(|| "it answered a probe".into()),
-            Err(cause) => self.enter(HealthState::Suspect).then_some(cause),
-        }
-    }
-
-    fn enter(&mut self, state: HealthState) -> bool {
-        let changes = self.state != HealthState::Faulty && self.state != state;
-        if changes {
-            self.state = state;
-        }
-        changes
+        let (state, reason) = match &outcome {
+            ProbeOutcome::Well => (HealthState::Healthy, "it answered a probe".into()),
+            ProbeOutcome::NoAnswer(cause) => (HealthState::Suspect, cause.clone()),
+            ProbeOutcome::Fault(fault) => (HealthState::Faulty, fault.to_string()),
+        };
+        let is_first = self.last_outcome.is_none();
+        let is_other_fault =
+            state == HealthState::Faulty && self.last_outcome.as_ref() != Some(&outcome);
+        let is_news = is_first || is_other_fault || state != self.state;
+        self.state = state;
+        self.last_outcome = Some(outcome);
+        is_news.then_some(reason)
     }
 }
 
@@ -85,37 +135,77 @@ mod tests {
 
     use super::*;
 
+    const INTERVAL: Duration = Duration::from_secs(10);
+
+    #[derive(Debug, Clone)]
+    enum Input {
+        Xid(XidClass),
+        Probe(ProbeOutcome),
+    }
+
+    fn input() -> impl Strategy<Value = Input> {
+        prop_oneof![
+            1 => Just(Input::Xid(XidClass::Hardware)),
+            4 => Just(Input::Xid(XidClass::Transient)),
+            4 => Just(Input::Xid(XidClass::DriverDecides)),
+            5 => Just(Input::Xid(XidClass::Ignore)),
+            5 => Just(Input::Probe(ProbeOutcome::NoAnswer("lost".into()))),
+            5 => Just(Input::Probe(ProbeOutcome::Fault(DriverFault::RowRemapPending))),
+            25 => Just(Input::Probe(ProbeOutcome::Well)),
+        ]
+    }
+
     proptest! {
-        #![proptest_config(Config { rng_seed: RngSeed::Fixed(7450), failure_persistence: None, ..Config::default() })]
+        #![proptest_config(Config {
+            rng_seed: RngSeed::Fixed(7450),
+            failure_persistence: None,
+            ..Config::default()
+        })]
 
         #[test]
         fn a_gpu_is_healthy_only_after_a_quiet_interval_and_never_after_a_hardware_fault(
-            steps in prop::collection::vec((0u8..40, 0u64..8), 0..80),
+            driver_reports_recovery: bool,
+            steps in prop::collection::vec((input(), 0u64..8), 0..80),
         ) {
-            let interval = Duration::from_secs(10);
-            let mut monitor = Monitor::new(interval);
-            let (mut now, mut broken, mut quiet_from) = (Duration::ZERO, false, Duration::ZERO);
-            for (dice, seconds) in steps {
+            let mut monitor = Monitor::new(INTERVAL);
+            monitor.driver_reports_recovery = driver_reports_recovery;
+            let mut now = Duration::ZERO;
+            monitor.handle_probe(ProbeOutcome::Well, now);
+            let mut quiet_from = INTERVAL;
+            let mut is_broken = false;
+            for (input, seconds) in steps {
                 now += Duration::from_secs(seconds);
-                let before = monitor.state;
-                let (change, expected) = match dice {
-                    0 => (monitor.handle_xid(79, XidClass::Hardware, now), HealthState::Faulty),
-                    1..=4 => (monitor.handle_xid(94, XidClass::Transient, now), HealthState::Suspect),
-                    5..=9 => (monitor.handle_xid(13, XidClass::Ignore, now), before),
-                    _ if !monitor.wants_probe(now) => {
-                        prop_assert!(broken || now < quiet_from);
-                        continue;
+                let before = monitor.state();
+                let was_broken = is_broken;
+                let (news, expected) = match input {
+                    Input::Xid(XidClass::Ignore) => {
+                        (monitor.handle_xid(13, XidClass::Ignore, now), before)
                     }
-                    10..=14 => (monitor.handle_probe(Err("lost".into()), now), HealthState::Suspect),
-                    _ => (monitor.handle_probe(Ok(()), now), HealthState::Healthy),
+                    Input::Xid(class) => {
+                        is_broken |= class == XidClass::Hardware;
+                        is_broken |= class == XidClass::DriverDecides && !driver_reports_recovery;
+                        quiet_from = now + INTERVAL;
+                        let is_out = before != HealthState::Healthy;
+                        let expected = if is_out { before } else { HealthState::Suspect };
+                        (monitor.handle_xid(79, class, now), expected)
+                    }
+                    Input::Probe(outcome) => {
+                        prop_assert_eq!(monitor.wants_probe(now), !is_broken && now >= quiet_from);
+                        if !monitor.wants_probe(now) {
+                            continue;
+                        }
+                        quiet_from = now + INTERVAL;
+                        let expected = match outcome {
+                            ProbeOutcome::Well => HealthState::Healthy,
+                            ProbeOutcome::NoAnswer(_) => HealthState::Suspect,
+                            ProbeOutcome::Fault(_) => HealthState::Faulty,
+                        };
+                        (monitor.handle_probe(outcome, now), expected)
+                    }
                 };
-                prop_assert!(dice < 10 || now >= quiet_from);
-                if !(5..=9).contains(&dice) {
-                    quiet_from = now + interval;
-                }
-                broken |= dice == 0;
-                prop_assert_eq!(monitor.state, if broken { HealthState::Faulty } else { expected });
-                prop_assert_eq!(change.is_some(), monitor.state != before);
+                let expected = if is_broken { HealthState::Faulty } else { expected };
+                prop_assert_eq!(monitor.state(), expected);
+                prop_assert_eq!(news.is_some(), expected != before || is_broken != was_broken);
             }
         }
     }

@@ -8,8 +8,9 @@ use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
+use tightknit_topology::probe;
 
-use super::monitor::Monitor;
+use super::monitor::{Monitor, ProbeOutcome};
 use super::{GpuHealth, HealthState, XidClasses};
 
 const ROUND: Duration = Duration::from_millis(100);
@@ -68,93 +69,127 @@ fn watch(
 ) -> Result<(), WatchError> {
     let failure = |error: NvmlError| WatchError(error.to_string());
     let nvml = Nvml::init().map_err(failure)?;
-    let watched = |index| Watched {
-        nvml: &nvml,
-        index,
-        uuid: None,
-        events: None,
-        monitor: Monitor::new(probe_interval),
-        reported: false,
-    };
-    let mut gpus: Vec<Watched> = (0..nvml.device_count().map_err(failure)?).map(watched).collect();
-    if gpus.is_empty() {
+    let count = nvml.device_count().map_err(failure)?;
+    if count == 0 {
         return Err(WatchError("the driver counts 0 GPUs".into()));
     }
+    let mut gpus: Vec<WatchedGpu> =
+        (0..count).map(|index| WatchedGpu::new(&nvml, index, probe_interval)).collect();
     let epoch = Instant::now();
-    while sender
-        .send(Ok(gpus.iter_mut().flat_map(|gpu| gpu.round(classes, epoch.elapsed())).collect()))
-        .is_ok()
-    {
+    loop {
+        let changes = run_round(&mut gpus, classes, epoch.elapsed());
+        if sender.send(Ok(changes)).is_err() {
+            // The watcher has been dropped.
+            return Ok(());
+        }
         thread::sleep(ROUND);
     }
-    Ok(())
 }
 
-struct Watched<'a> {
+/// Takes in the events that have come, then makes the probes that are due.
+fn run_round(gpus: &mut [WatchedGpu], classes: &XidClasses, now: Duration) -> Vec<GpuHealth> {
+    let mut changes = Vec::new();
+    for listener in 0..gpus.len() {
+        for _ in 0..MAX_EVENTS_A_ROUND {
+            match gpus[listener].next_xid() {
+                Ok(None) => break,
+                Ok(Some(XidEvent { gpu, xid })) => {
+                    if let Some(gpu) = gpus.get_mut(gpu) {
+                        let news = gpu.monitor.handle_xid(xid, classes.of(xid), now);
+                        changes.extend(gpu.report(news));
+                    }
+                }
+                Err(error) => {
+                    let gpu = &mut gpus[listener];
+                    // The next probe that is answered subscribes again.
+                    gpu.events = None;
+                    let outcome = ProbeOutcome::NoAnswer(error.to_string());
+                    let news = gpu.monitor.handle_probe(outcome, now);
+                    changes.extend(gpu.report(news));
+                }
+            }
+        }
+    }
+    for gpu in gpus.iter_mut().filter(|gpu| gpu.monitor.wants_probe(now)) {
+        let outcome = gpu.probe().unwrap_or_else(|error| ProbeOutcome::NoAnswer(error.to_string()));
+        let news = gpu.monitor.handle_probe(outcome, now);
+        changes.extend(gpu.report(news));
+    }
+    changes
+}
+
+struct XidEvent {
+    gpu: usize,
+    xid: u64,
+}
+
+struct WatchedGpu<'a> {
     nvml: &'a Nvml,
     index: u32,
     uuid: Option<String>,
-    /// A set of its own, since a failure spoils a whole set and must cost only one GPU.
+    /// Each GPU has a set of its own, since a failure spoils a whole set and must cost only one GPU.
     events: Option<EventSet<'a>>,
     monitor: Monitor,
-    reported: bool,
 }
 
-impl Watched<'_> {
-    fn round(&mut self, classes: &XidClasses, now: Duration) -> Vec<GpuHealth> {
-        let mut changes = Vec::new();
-        for _ in 0..MAX_EVENTS_A_ROUND {
-            let reason = match self.events.as_ref().map(|events| events.wait(0)) {
-                None | Some(Err(NvmlError::Timeout)) => break,
-                Some(Ok(event)) => event.event_data.and_then(|xid| {
-                    let xid = if let XidError::Value(xid) = xid { xid } else { UNKNOWN_XID };
-                    self.monitor.handle_xid(xid, classes.of(xid), now)
-                }),
-                Some(Err(error)) => {
-                    self.events = None;
-                    self.monitor.handle_probe(Err(error.to_string()), now)
-                }
-            };
-            changes.extend(reason.map(|reason| self.report(reason)));
-        }
-        if self.monitor.wants_probe(now) {
-            let outcome = self.probe().map_err(|error| error.to_string());
-            let first = (!std::mem::replace(&mut self.reported, true))
-                .then(|| outcome.clone().err())
-                .flatten();
-            changes.extend(
-                self.monitor.handle_probe(outcome, now).or(first).map(|reason| self.report(reason)),
-            );
-        }
-        changes
+impl<'a> WatchedGpu<'a> {
+    fn new(nvml: &'a Nvml, index: u32, probe_interval: Duration) -> Self {
+        Self { nvml, index, uuid: None, events: None, monitor: Monitor::new(probe_interval) }
     }
 
-    /// Asks for what only a working GPU can answer, and subscribes to its Xids if need be.
-    fn probe(&mut self) -> Result<(), NvmlError> {
+    fn next_xid(&self) -> Result<Option<XidEvent>, NvmlError> {
+        let Some(events) = &self.events else { return Ok(None) };
+        let event = match events.wait(0) {
+            Err(NvmlError::Timeout) => return Ok(None),
+            event => event?,
+        };
+        let xid = match event.event_data {
+            Some(XidError::Value(xid)) => xid,
+            Some(XidError::Unknown) => UNKNOWN_XID,
+            None => return Ok(None),
+        };
+        // The event names its GPU. One that has fallen off the bus cannot give its index, and is
+        // then taken to be the GPU that this set listens to.
+        let gpu = event.device.index().unwrap_or(self.index) as usize;
+        Ok(Some(XidEvent { gpu, xid }))
+    }
+
+    /// Asks for what only a working GPU can answer and for the driver's faults, and subscribes to
+    /// the GPU's Xids if need be.
+    fn probe(&mut self) -> Result<ProbeOutcome, NvmlError> {
         let device = self.nvml.device_by_index(self.index)?;
         self.uuid = Some(device.uuid()?);
         match device.memory_info() {
-            Ok(_)
-            | Err(
-                NvmlError::NotSupported
-                | NvmlError::NoPermission
-                | NvmlError::FailedToLoadSymbol(_),
-            ) => {}
+            Ok(_) => {}
+            Err(NvmlError::NotSupported | NvmlError::NoPermission) => {}
+            Err(NvmlError::FailedToLoadSymbol(_)) => {}
             Err(error) => return Err(error),
         }
-        if self.events.is_none() {
-            let set = self.nvml.create_event_set().ok();
-            self.events = set
-                .and_then(|set| device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok());
+        if self.events.is_none()
+            && let Ok(set) = self.nvml.create_event_set()
+        {
+            self.events = device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok();
         }
-        Ok(())
+        self.monitor.driver_reports_recovery = probe::reports_recovery_action(&device);
+        Ok(match probe::driver_faults(&device).first() {
+            Some(&gravest) => ProbeOutcome::Fault(gravest),
+            None => ProbeOutcome::Well,
+        })
     }
 
-    fn report(&self, mut reason: String) -> GpuHealth {
-        let state = self.monitor.state;
+    /// The GPU's state, if the monitor had `news`.
+    fn report(&self, news: Option<String>) -> Option<GpuHealth> {
+        let mut reason = news?;
+        let state = self.monitor.state();
         if state == HealthState::Healthy && self.events.is_none() {
             reason += "; its Xids cannot be watched, so only probes are used";
         }
-        GpuHealth { gpu: self.index as usize, uuid: self.uuid.clone(), state, reason }
+        Some(GpuHealth {
+            gpu: self.index as usize,
+            uuid: self.uuid.clone(),
+            state,
+            reason,
+            is_latched: self.monitor.is_latched(),
+        })
     }
 }

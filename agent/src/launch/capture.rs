@@ -1,7 +1,7 @@
 //! Ranks whose output is their result.
 
+use std::fmt;
 use std::io::{self, Read};
-
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::thread;
@@ -18,6 +18,28 @@ const KEPT_OUTPUT_BYTES: usize = 64 << 10;
 /// A child that left its rank's group can hold the output open.
 const OUTPUT_GRACE: Duration = Duration::from_secs(1);
 
+/// How many lines of a failed rank's output are shown. NCCL logs some dozens after its warning.
+const SHOWN_LINES: usize = 60;
+
+/// The end of what a rank wrote to standard output, which is where NCCL logs. It prints as the end
+/// of an error message, or as nothing if the rank wrote nothing.
+#[derive(Debug)]
+pub struct LastOutput(pub String);
+
+impl fmt::Display for LastOutput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let lines: Vec<&str> = self.0.lines().filter(|line| !line.trim().is_empty()).collect();
+        if lines.is_empty() {
+            return Ok(());
+        }
+        f.write_str("; its last output:")?;
+        for line in &lines[lines.len().saturating_sub(SHOWN_LINES)..] {
+            write!(f, "\n  {line}")?;
+        }
+        Ok(())
+    }
+}
+
 /// Why the ranks did not all succeed. By then none of them is running.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -26,12 +48,12 @@ pub enum LaunchError {
     #[error("cannot run the rank of GPU {gpu}: {cause}")]
     #[non_exhaustive]
     Process { gpu: usize, cause: io::Error },
-    #[error("the rank of GPU {gpu} ended with {status}")]
+    #[error("the rank of GPU {gpu} ended with {status}{output}")]
     #[non_exhaustive]
-    Failed { gpu: usize, status: ExitStatus },
-    #[error("the rank of GPU {gpu} did not finish within {timeout:?}")]
+    Failed { gpu: usize, status: ExitStatus, output: LastOutput },
+    #[error("the rank of GPU {gpu} did not finish within {timeout:?}{output}")]
     #[non_exhaustive]
-    TimedOut { gpu: usize, timeout: Duration },
+    TimedOut { gpu: usize, timeout: Duration, output: LastOutput },
 }
 
 /// Runs `command` once for each GPU, with the container's environment and `LOCAL_RANK`, and
@@ -44,37 +66,39 @@ pub fn run_ranks(
     timeout: Duration,
 ) -> Result<Vec<String>, LaunchError> {
     let started = Instant::now();
-    let start = |(local_index, &gpu): (usize, &usize)| {
+    let mut ranks = Vec::new();
+    for (local_index, &gpu) in container.gpus.iter().enumerate() {
         let mut command = command();
         with_grant(&mut command, &container.env).env(env::LOCAL_RANK, local_index.to_string());
-        Rank::start(gpu, command).map_err(|cause| LaunchError::Process { gpu, cause })
-    };
-    let ranks = container.gpus.iter().enumerate().map(start).collect::<Result<Vec<_>, _>>()?;
-    loop {
-        let mut running = None;
-        for Rank { gpu, process, .. } in &ranks {
-            let gpu = *gpu;
-            match process.status().map_err(|cause| LaunchError::Process { gpu, cause })? {
-                Some(status) if !status.success() => {
-                    return Err(LaunchError::Failed { gpu, status });
-                }
-                Some(_) => {}
-                None => running = running.or(Some(gpu)),
-            }
+        let rank =
+            Rank::start(gpu, command).map_err(|cause| LaunchError::Process { gpu, cause })?;
+        ranks.push(rank);
+    }
+    while let Some(running) = first_running(&ranks)? {
+        if started.elapsed() >= timeout {
+            let output = LastOutput(running.kill_and_take_output());
+            return Err(LaunchError::TimedOut { gpu: running.gpu, timeout, output });
         }
-        match running {
-            None => break,
-            Some(gpu) if started.elapsed() >= timeout => {
-                return Err(LaunchError::TimedOut { gpu, timeout });
+        thread::sleep(POLL_INTERVAL);
+    }
+    Ok(ranks.iter().map(Rank::kill_and_take_output).collect())
+}
+
+/// The first rank that still runs, or the error of one that has failed.
+fn first_running(ranks: &[Rank]) -> Result<Option<&Rank>, LaunchError> {
+    let mut running = None;
+    for rank in ranks {
+        let gpu = rank.gpu;
+        match rank.process.status().map_err(|cause| LaunchError::Process { gpu, cause })? {
+            None => running = running.or(Some(rank)),
+            Some(status) if status.success() => {}
+            Some(status) => {
+                let output = LastOutput(rank.kill_and_take_output());
+                return Err(LaunchError::Failed { gpu, status, output });
             }
-            Some(_) => thread::sleep(POLL_INTERVAL),
         }
     }
-    ranks.iter().for_each(|rank| rank.process.signal(Signal::SIGKILL));
-    Ok(ranks
-        .iter()
-        .map(|rank| rank.output.recv_timeout(OUTPUT_GRACE).unwrap_or_default())
-        .collect())
+    Ok(running)
 }
 
 struct Rank {
@@ -91,6 +115,12 @@ impl Rank {
         let (sender, output) = mpsc::channel();
         thread::Builder::new().spawn(move || sender.send(tail(stdout)))?;
         Ok(Self { gpu, process, output })
+    }
+
+    /// The output ends only once all that the rank started is gone too.
+    fn kill_and_take_output(&self) -> String {
+        self.process.signal(Signal::SIGKILL);
+        self.output.recv_timeout(OUTPUT_GRACE).unwrap_or_default()
     }
 }
 

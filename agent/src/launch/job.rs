@@ -15,6 +15,7 @@ use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
 use super::JobError;
+use super::eligible::{Eligibility, Exclusion};
 use super::local;
 use super::locks::Lock;
 use super::notice::NoticeWatch;
@@ -23,6 +24,7 @@ use super::relay::{Sink, relay};
 use super::remains::{Guard, Remains, persist};
 use super::seats::{Master, Seat, seats};
 use super::supervise::{Ending, Inbox, ROUND, supervise};
+use super::visible::VisibleGpus;
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
 
@@ -52,6 +54,8 @@ pub struct Job {
     pub policy: Policy,
     /// A condition on the links among all its GPUs.
     pub require: Option<Require>,
+    /// Which of this machine's GPUs it may take.
+    pub eligibility: Eligibility,
     /// At a service: its queue.
     pub queue: Option<String>,
     /// At a service: whose it is.
@@ -71,6 +75,7 @@ impl Job {
             containers: 1,
             policy: Policy::Pack,
             require: None,
+            eligibility: Eligibility::default(),
             queue: None,
             user: None,
             priority: None,
@@ -164,7 +169,7 @@ impl Job {
             Venue::Machine(topology) => {
                 let mut request = Request::new(count, GpuSet::EMPTY);
                 (request.policy, request.require) = (self.policy, self.require);
-                return local::claim(topology, request)
+                return local::claim(topology, request, self.eligibility)
                     .map(|(container, locks)| (vec![container], locks));
             }
             Venue::Granted(task, _) => return self.locked(task.containers.clone()),
@@ -180,7 +185,33 @@ impl Job {
         let container = container.ok_or_else(|| {
             JobError::host("use the grant")("it lacks the GPUs that were asked for")
         })?;
+        self.check_eligible(&container, url, node)?;
         self.locked(vec![container])
+    }
+
+    /// Refuses a grant with GPUs that this process must not use. A request cannot name GPUs, so the
+    /// service does not know of them.
+    fn check_eligible(&self, container: &Container, url: &str, node: &str) -> Result<(), JobError> {
+        let topology = match self.topology() {
+            Some(topology) => topology.clone(),
+            None if VisibleGpus::are_restricted() => Client::new(url)
+                .and_then(|client| client.topology(node))
+                .map_err(JobError::host("read the node's topology"))?,
+            None => return Ok(()),
+        };
+        let granted = GpuSet::from_indices(container.gpus.iter().copied()).unwrap_or_default();
+        let mut exclusions = self.eligibility.exclusions(&topology);
+        for exclusion in &mut exclusions {
+            exclusion.gpus = exclusion.gpus & granted;
+        }
+        let causes = Exclusion::explain(&exclusions);
+        if causes.is_empty() {
+            return Ok(());
+        }
+        Err(JobError::NoFit(format!(
+            "the service granted GPU {granted}{causes}; a service chooses among all of a node's \
+             GPUs, so unset CUDA_VISIBLE_DEVICES, and run an agent to report faults"
+        )))
     }
 
     fn locked(&self, containers: Vec<Container>) -> Result<(Vec<Container>, Vec<Lock>), JobError> {

@@ -6,66 +6,93 @@ use nvml_wrapper::Nvml;
 use tightknit_client::shared::random_token;
 use tightknit_client::{Container, env};
 use tightknit_scheduler::{GpuSet, PlaceError, Request, Solver};
-use tightknit_topology::Topology;
+use tightknit_topology::{Reading, Topology};
 
 use super::JobError;
+use super::eligible::{Eligibility, Exclusion};
 use super::locks::{Lock, await_turn, lock_name};
-
-/// The GPUs on which NVML sees a compute process. One that cannot be asked counts as having one.
-pub(crate) fn gpus_with_processes(nvml: &Nvml, topology: &Topology) -> Vec<usize> {
-    let is_busy = |&index: &usize| {
-        use nvml_wrapper::error::NvmlError::{FailedToLoadSymbol, NotSupported};
-        let count = nvml
-            .device_by_index(index as u32)
-            .and_then(|gpu| gpu.running_compute_processes_count());
-        !matches!(count, Ok(0) | Err(NotSupported | FailedToLoadSymbol(_)))
-    };
-    (0..topology.gpu_count())
-        .filter(|&index| topology.gpu(index).is_some_and(|gpu| gpu.withheld.is_none()))
-        .filter(is_busy)
-        .collect()
-}
+use crate::health::ProcessScan;
 
 /// Locks the best free set for `request`, whose own `free` is ignored.
 pub(super) fn claim(
     topology: &Topology,
-    mut request: Request,
+    request: Request,
+    eligibility: Eligibility,
 ) -> Result<(Container, Vec<Lock>), JobError> {
     let cannot_lock = JobError::host("lock the GPUs");
-    let nvml = (!topology.is_simulated()).then(Nvml::init).transpose();
-    let nvml = nvml.map_err(JobError::host("ask NVML for the GPUs' processes"))?;
-    let busy = nvml.map(|nvml| gpus_with_processes(&nvml, topology)).unwrap_or_default();
-    let (solver, _turn) = (Solver::new(topology), await_turn().map_err(&cannot_lock)?);
-    let locks = (0..topology.gpu_count()).map(|gpu| Lock::take(&lock_name(topology, gpu)));
-    let mut locks: Vec<Option<Lock>> = locks.collect::<Result<_, _>>().map_err(&cannot_lock)?;
-    let held = GpuSet::from_indices((0..locks.len()).filter(|&gpu| locks[gpu].is_none()))
-        .unwrap_or_default();
-    let busy = GpuSet::from_indices(busy).unwrap_or_default() - held;
-    request.free = solver.gpus() - held - busy;
-    let gpus = match solver.place(&request) {
-        Ok(placement) => placement.gpus,
-        Err(PlaceError::NoFit(reason)) => {
-            let causes = [(held, "other runs hold"), (busy, "other processes use")];
-            let causes = causes
-                .iter()
-                .filter(|(gpus, _)| !gpus.is_empty())
-                .map(|(gpus, who)| format!("; {who} GPU {gpus}"));
-            return Err(JobError::NoFit(format!("{reason}{}", String::from_iter(causes))));
-        }
-        Err(other) => return Err(JobError::BadRequest(other.to_string())),
-    };
-    let kept = gpus.iter().filter_map(|gpu| locks[gpu].take()).map(Lock::bequeath);
-    let kept = kept.collect::<Result<_, _>>().map_err(&cannot_lock)?;
+    let processes = scan_processes(topology)?;
+    let solver = Solver::new(topology);
+
+    // Every lock that is free is taken, and those of the GPUs that are not chosen are dropped.
+    let _turn = await_turn().map_err(&cannot_lock)?;
+    let mut locks = Vec::new();
+    for gpu in 0..topology.gpu_count() {
+        locks.push(Lock::take(&lock_name(topology, gpu)).map_err(&cannot_lock)?);
+    }
+    let held_by_others = (0..locks.len()).filter(|&gpu| locks[gpu].is_none());
+    let held_by_others = GpuSet::from_indices(held_by_others).unwrap_or_default();
+    let gpus = choose(topology, &solver, request, eligibility, held_by_others, &processes)?;
+    let mut kept_locks = Vec::new();
+    for lock in gpus.iter().filter_map(|gpu| locks[gpu].take()) {
+        kept_locks.push(lock.bequeath().map_err(&cannot_lock)?);
+    }
 
     let mut devices = env::Devices::default();
-    (devices.gpus, devices.ring, devices.simulated) =
-        (gpus.iter().collect(), solver.ring(gpus), topology.is_simulated());
+    devices.gpus = gpus.iter().collect();
+    devices.ring = solver.ring(gpus);
+    devices.simulated = topology.is_simulated();
     devices.uuids = gpus.iter().map(|gpu| topology.gpu(gpu)?.uuid.clone()).collect();
     let mut container = self_hosted(&devices).map_err(JobError::host("get random bytes"))?;
-    container
-        .env
-        .insert(env::LINK_WEIGHTS.into(), devices.link_weights(|a, b| solver.weight(a, b)));
-    Ok((container, kept))
+    let link_weights = devices.link_weights(|a, b| solver.weight(a, b));
+    container.env.insert(env::LINK_WEIGHTS.into(), link_weights);
+    Ok((container, kept_locks))
+}
+
+fn scan_processes(topology: &Topology) -> Result<ProcessScan, JobError> {
+    if topology.is_simulated() {
+        return Ok(ProcessScan::default());
+    }
+    let nvml = Nvml::init().map_err(JobError::host("ask NVML for the GPUs' processes"))?;
+    Ok(ProcessScan::of(&nvml, topology))
+}
+
+/// The best set of idle GPUs, or where that is allowed and needed, of busy ones too.
+fn choose(
+    topology: &Topology,
+    solver: &Solver,
+    mut request: Request,
+    eligibility: Eligibility,
+    held_by_others: GpuSet,
+    processes: &ProcessScan,
+) -> Result<GpuSet, JobError> {
+    let eligible = eligibility.eligible(topology);
+    let unheld = eligible - held_by_others;
+    let mut exclusions = eligibility.exclusions(topology);
+    exclusions.push(Exclusion { gpus: eligible & held_by_others, cause: "other runs hold" });
+
+    request.free = unheld - processes.busy - processes.unanswered;
+    let mut placement = solver.place(&request);
+    if !eligibility.allow_busy {
+        let unanswered = unheld & processes.unanswered;
+        let cause = "the driver does not list the processes of";
+        exclusions.push(Exclusion { gpus: unanswered, cause });
+        exclusions.push(Exclusion { gpus: unheld & processes.busy, cause: "other processes use" });
+    } else if placement.is_err() {
+        request.free = unheld;
+        placement = solver.place(&request);
+    }
+    match placement {
+        Ok(placement) => Ok(placement.gpus),
+        Err(PlaceError::NoFit(reason)) => {
+            let mut message = format!("{reason}{}", Exclusion::explain(&exclusions));
+            if !eligibility.allow_busy && !(unheld & processes.busy).is_empty() {
+                message += "; if that is only a desktop or an MPS server, `run --allow-busy` \
+                            shares the GPU with it";
+            }
+            Err(JobError::NoFit(message))
+        }
+        Err(other) => Err(JobError::BadRequest(other.to_string())),
+    }
 }
 
 /// Locks real GPUs that a service granted, since a run with no service does not ask it.
@@ -91,9 +118,10 @@ pub struct LocalGrant {
 
 impl LocalGrant {
     /// The cheapest `gpus` free GPUs of this machine.
-    pub fn claim(topology: &Topology, gpus: usize) -> Result<Self, JobError> {
-        claim(topology, Request::new(gpus, GpuSet::EMPTY))
-            .map(|(container, _locks)| Self { container, _locks })
+    pub fn claim(machine: &Reading, gpus: usize) -> Result<Self, JobError> {
+        let request = Request::new(gpus, GpuSet::EMPTY);
+        let (container, locks) = claim(&machine.topology, request, Eligibility::of(machine))?;
+        Ok(Self { container, _locks: locks })
     }
 
     /// As many simulated GPUs as `ranks`, which nobody else needs.

@@ -88,8 +88,13 @@ pub(super) fn seats(
             ("ROLE_NAME", "default"),
             ("TORCHELASTIC_RUN_ID", container.env.get(env::CLIQUE).map_or(run_id, String::as_str)),
         ];
-        // As under torchrun: output comes as it is printed, and ranks do not each start a thread a core.
-        let defaults = [("PYTHONUNBUFFERED", true), ("OMP_NUM_THREADS", size > 1)];
+        // As under torchrun: output comes as it is printed, ranks do not each start a thread a core,
+        // and PyTorch ends a rank whose NCCL has failed.
+        let defaults = [
+            ("PYTHONUNBUFFERED", true),
+            ("OMP_NUM_THREADS", size > 1),
+            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", true),
+        ];
         let defaults = defaults
             .into_iter()
             .filter(|&(name, applies)| applies && std::env::var_os(name).is_none());

@@ -6,8 +6,8 @@ mod report;
 
 use std::time::Duration;
 
-use tightknit_agent::LocalGrant;
 use tightknit_agent::bench::pin;
+use tightknit_agent::{LastOutput, LocalGrant};
 use tightknit_client::env;
 use tightknit_collectives::{Clique, JoinOptions, Transport};
 
@@ -15,7 +15,7 @@ pub use args::Args;
 pub use report::Report;
 
 use crate::failure::Failure;
-use crate::output;
+use crate::{input, output};
 
 /// The ranks have deadlines of their own for every wait.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -36,10 +36,12 @@ pub fn run(args: Args) -> Result<(), Failure> {
 
 fn launch(args: &Args) -> Result<Report, Failure> {
     let grant = match args.transport() {
-        Some(Transport::Nccl) => LocalGrant::claim(
-            &tightknit_topology::discover().map_err(Failure::bad_input)?.topology,
-            args.ranks,
-        )?,
+        Some(Transport::Nccl) => {
+            let machine = tightknit_topology::discover().map_err(Failure::bad_input)?;
+            input::warn(&machine.warnings);
+            input::warn_of_visible_gpus(&machine.topology);
+            LocalGrant::claim(&machine, args.ranks)?
+        }
         _ => LocalGrant::simulated(args.ranks)?,
     };
     on_ranks(&grant.container, std::env::args_os().skip(2))
@@ -59,7 +61,10 @@ pub fn on_ranks(
     let outputs =
         tightknit_agent::run_ranks(container, command, LAUNCH_TIMEOUT).map_err(Failure::failed)?;
     let report = outputs.iter().find_map(|output| super::report_in(output));
-    report.ok_or_else(|| Failure::failed("rank 0 gave no report"))
+    report.ok_or_else(|| {
+        let output = LastOutput(outputs.into_iter().next().unwrap_or_default());
+        Failure::failed(format!("rank 0 gave no report{output}"))
+    })
 }
 
 /// Rank 0 gets the report.
