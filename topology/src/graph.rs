@@ -155,15 +155,6 @@ impl Topology {
         }
     }
 
-    // TEMPORARY-ALIAS
-    #[allow(dead_code)]
-    pub(crate) fn learn(&mut self, found: impl Fn(usize, usize) -> (Option<bool>, Option<u32>)) {
-        self.apply_link_tests(|a, b| {
-            let (p2p, megabytes_per_second) = found(a, b);
-            LinkTest { p2p, megabytes_per_second }
-        });
-    }
-
     fn tested_link(&self, a: usize, b: usize, old: Link, test: LinkTest) -> Link {
         let mut link = old;
         // P2P that any source found off stays off.

@@ -3,6 +3,7 @@
 use crate::document::Document;
 use crate::error::{Error, Warning};
 use crate::graph::Topology;
+use crate::observation::Observation;
 use crate::syntax::{self, Scalar};
 use crate::text::Text;
 use crate::{domains, nccl_xml, smi, tolerant};
@@ -15,6 +16,8 @@ pub struct Reading {
     pub topology: Topology,
     /// What the user should be told.
     pub warnings: Vec<Warning>,
+    /// What the live machine showed besides its topology; nothing for a file.
+    pub(crate) observations: Vec<Observation>,
 }
 
 /// Reads one node from the text of `nvidia-smi topo -m`, a P2P test's output, both together,
@@ -27,7 +30,7 @@ pub fn parse(input: &[u8]) -> Result<Reading, Error> {
     } else {
         read_likely_tool_output(&text, &mut warnings)?
     };
-    Ok(Reading { topology, warnings })
+    Ok(Reading { topology, warnings, observations: Vec::new() })
 }
 
 /// Like [`parse`], but our own JSON may have unknown fields. For input from our own programs.
@@ -39,7 +42,7 @@ pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
     text.check_outside_comments()?;
     let mut warnings = Vec::new();
     let topology = document.into_topology(&mut warnings)?;
-    Ok(Reading { topology, warnings })
+    Ok(Reading { topology, warnings, observations: Vec::new() })
 }
 
 /// Reads text that has a field of our own JSON or YAML.
@@ -106,7 +109,7 @@ fn read_tool_output(
 
 impl From<Topology> for Reading {
     fn from(topology: Topology) -> Self {
-        Self { topology, warnings: Vec::new() }
+        Self { topology, warnings: Vec::new(), observations: Vec::new() }
     }
 }
 
