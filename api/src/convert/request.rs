@@ -126,7 +126,11 @@ pub(crate) fn report(given: wire::Report) -> Result<Report, Problem> {
         tenants.insert(name, reported_gpus(gpus)?);
     }
     Ok(Report {
-        agent: Agent { instance: given.instance, launch_address: given.launch_address },
+        agent: Agent {
+            instance: given.instance,
+            launch_address: given.launch_address,
+            capabilities: None,
+        },
         faults: given.faults.into_iter().map(|fault| (fault.gpu, fault.reason)).collect(),
         busy,
         release_epoch: given.endings,

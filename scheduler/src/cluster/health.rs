@@ -4,7 +4,7 @@
 //! until a report shows them idle. Each ending has a number, and a report names the last one that
 //! its agent knew of when it looked, so an older look frees nothing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -53,6 +53,9 @@ pub struct Agent {
     pub instance: String,
     /// If it starts ranks: the address at which other nodes reach them.
     pub launch_address: Option<String>,
+    /// What the agent says it can do. Agents of release 0.1.0 say nothing, which is `None`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capabilities: Option<BTreeSet<String>>,
 }
 
 /// What an agent has seen.
