@@ -14,8 +14,18 @@ fn read(text: &str) -> Domains {
 #[test]
 fn a_slurm_tree_gives_racks_under_a_spine() {
     let expected = json!({"domains": [
-        {"name": "s0", "level": "rack", "nodes": ["n08", "n09", "n10", "n11", "login"], "domains": []},
-        {"name": "s1", "level": "rack", "nodes": ["r1-n1", "r1-n3", "r2-n1", "r2-n3", "n12"], "domains": []},
+        {
+            "name": "s0",
+            "level": "rack",
+            "nodes": ["n08", "n09", "n10", "n11", "login"],
+            "domains": [],
+        },
+        {
+            "name": "s1",
+            "level": "rack",
+            "nodes": ["r1-n1", "r1-n3", "r2-n1", "r2-n3", "n12"],
+            "domains": [],
+        },
         {"name": "top", "level": "spine", "nodes": [], "domains": ["s0", "s1"]},
     ]});
     let tree =
@@ -113,7 +123,9 @@ proptest! {
     #![proptest_config(seeded(128))]
 
     #[test]
-    fn any_names_survive_being_written_as_ranges(names in prop::collection::btree_set("(n|r1-n|)0?(8|9|10|11|99|100)|login", 1..20)) {
+    fn any_names_survive_being_written_as_ranges(
+        names in prop::collection::btree_set("(n|r1-n|)0?(8|9|10|11|99|100)|login", 1..20),
+    ) {
         let names = Vec::from_iter(names);
         let domains = read(&format!("SwitchName=a Nodes={}", names.join(",")));
         prop_assert_eq!(&read(&domains.to_yaml()).iter().next().unwrap().nodes.clone(), &names);
@@ -126,7 +138,10 @@ proptest! {
             damage(&sample(name), &edits, |input| {
                 let Ok((domains, _)) = Domains::parse(input) else { return false };
                 let is_small = domains.iter().all(|domain| domain.nodes.len() < 1000);
-                assert!(!is_small || (read(&domains.to_yaml()) == domains && read(&domains.to_json()) == domains));
+                if is_small {
+                    assert!(read(&domains.to_yaml()) == domains);
+                    assert!(read(&domains.to_json()) == domains);
+                }
                 is_small
             });
         }

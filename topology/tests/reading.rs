@@ -143,7 +143,8 @@ fn a_matrix_that_a_terminal_wrapped_gives_the_clean_result() {
 
 #[test]
 fn a_matrix_cut_anywhere_is_refused_or_loses_only_what_it_says() {
-    let (clean, matrix_end) = (read(CLEAN), CLEAN.find("\nNIC0").unwrap());
+    let clean = read(CLEAN);
+    let matrix_end = CLEAN.find("\nNIC0").unwrap();
     for end in 0..matrix_end {
         let Ok(reading) = parse(&CLEAN.as_bytes()[..end]) else { continue };
         assert!(reading.topology.links().eq(clean.links()), "{}", &CLEAN[..end]);
@@ -182,7 +183,8 @@ fn stale_weights_in_an_edited_dump_are_pointed_out() {
     let (_, said) = warnings(&read(CLEAN).to_yaml().replace("NV12", "SYS"));
     assert!(said[0].contains("delete `weights`"), "{said:?}");
     let (_, said) = warnings(
-        "links: [[X, NV1, SYS], [NV1, X, NV1], [SYS, NV1, X]]\nweights: [[0, 9, 5], [9, 0, 9], [5, 9, 0]]",
+        "links: [[X, NV1, SYS], [NV1, X, NV1], [SYS, NV1, X]]\n\
+         weights: [[0, 9, 5], [9, 0, 9], [5, 9, 0]]",
     );
     assert!(said[0].starts_with("a PCIe path weighs less than an NVLink"), "{said:?}");
 }
@@ -190,11 +192,13 @@ fn stale_weights_in_an_edited_dump_are_pointed_out() {
 #[test]
 fn a_short_document_may_be_written_loosely() {
     let expected = read(
-        r#"{"gpus": [{"index": 0, "numa": "0"}, {"index": 1, "numa": "1"}], "links": [["X", "NV2"], ["NV2", "X"]]}"#,
+        r#"{"gpus": [{"index": 0, "numa": "0"}, {"index": 1, "numa": "1"}],
+            "links": [["X", "NV2"], ["NV2", "X"]]}"#,
     );
     for text in [
         "# two GPUs\ngpus: [{numa: 0}, {numa: 1}]\nlinks:\n  - [x, P2PLinkNVLink2]\n  - [nv2, X]\n",
-        "```json\n{'gpus': [{'numa': 0}, {'numa': 1},], 'links': [['X', 'NV2'], ['NV2', 'X']],}\n```",
+        "```json\n{'gpus': [{'numa': 0}, {'numa': 1},], \
+         'links': [['X', 'NV2'], ['NV2', 'X']],}\n```",
     ] {
         assert_eq!(read(text), expected);
     }

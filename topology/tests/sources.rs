@@ -9,6 +9,16 @@ use tightknit_topology::{Reading, Weights, parse};
 
 const THREE: &str = "GPU0 GPU1 GPU2\nGPU0 X NV2 NV2\nGPU1 NV2 X PIX\nGPU2 NV2 PIX X\n";
 
+const NODE_SAMPLES: [&str; 7] = [
+    "matrix/tabs.txt",
+    "matrix/markdown.txt",
+    "document/node.yaml",
+    "document/node.json",
+    "nccl-xml/dump.xml",
+    "p2p/status.txt",
+    "p2p/bandwidth.txt",
+];
+
 fn dump(reading: Reading) -> Value {
     serde_json::to_value(reading.topology).unwrap()
 }
@@ -20,7 +30,14 @@ fn over_three(test: &str) -> Reading {
 #[test]
 fn nccl_xml_gives_gpus_in_pci_order_with_their_paths() {
     let node = dump(parse(sample("nccl-xml/dump.xml").as_bytes()).unwrap());
-    let first = json!({"index": 0, "cpu_affinity": "0-3,32", "numa": "0", "pci_address": "0000:11:00.0", "pcie_generation": 4, "pcie_width": 8});
+    let first = json!({
+        "index": 0,
+        "cpu_affinity": "0-3,32",
+        "numa": "0",
+        "pci_address": "0000:11:00.0",
+        "pcie_generation": 4,
+        "pcie_width": 8,
+    });
     assert_eq!(node["gpus"][0], first);
     assert_eq!(
         [&node["links"][0], &node["links"][3]],
@@ -90,8 +107,9 @@ fn measured_bandwidth_sets_the_weights_in_pci_order_and_without_its_noise() {
 
 #[test]
 fn broken_sources_are_refused_with_their_place_and_cause() {
-    let (xml, status, test) =
-        (sample("nccl-xml/dump.xml"), sample("p2p/status.txt"), sample("p2p/bandwidth.txt"));
+    let xml = sample("nccl-xml/dump.xml");
+    let status = sample("p2p/status.txt");
+    let test = sample("p2p/bandwidth.txt");
     let gpus: String =
         (0..129).map(|bus| format!(r#"<pci busid="0:{bus:x}:0.0" class="0x030200"/>"#)).collect();
     for (input, message) in [
@@ -122,7 +140,7 @@ proptest! {
 
     #[test]
     fn a_damaged_source_is_refused_or_gives_a_node_that_dumps_and_reads_back(edits in edits()) {
-        for name in ["matrix/tabs.txt", "matrix/markdown.txt", "document/node.yaml", "document/node.json", "nccl-xml/dump.xml", "p2p/status.txt", "p2p/bandwidth.txt"] {
+        for name in NODE_SAMPLES {
             prop_assert!(parse(sample(name).as_bytes()).is_ok(), "{name}");
             damage(&sample(name), &edits, |input| {
                 let Ok(Reading { topology, .. }) = parse(input) else { return false };
@@ -135,11 +153,16 @@ proptest! {
     #[test]
     fn a_faster_measured_pair_never_weighs_more(speeds in prop::array::uniform3(1u32..90_000)) {
         let [a, b, c] = speeds.map(|speed| f64::from(speed) / 100.0);
-        let test = format!("Unidirectional P2P=Enabled Bandwidth\nD\\D 0 1 2\n0 1 {a} {b}\n1 {a} 1 {c}\n2 {b} {c} 1\n");
-        let weights: Vec<u32> = over_three(&test).topology.links().map(|(_, _, link)| link.weight()).collect();
+        let test = format!(
+            "Unidirectional P2P=Enabled Bandwidth\nD\\D 0 1 2\n\
+             0 1 {a} {b}\n1 {a} 1 {c}\n2 {b} {c} 1\n"
+        );
+        let topology = over_three(&test).topology;
+        let weights: Vec<u32> = topology.links().map(|(_, _, link)| link.weight()).collect();
         for (first, second) in [(0, 1), (1, 2), (2, 0)] {
             prop_assert!(speeds[first] < speeds[second] || weights[first] <= weights[second]);
-            prop_assert!((f64::from(weights[first]) * f64::from(speeds[first]) / 1e8 - 1.0).abs() < 0.031);
+            let share_of_exact = f64::from(weights[first]) * f64::from(speeds[first]) / 1e8;
+            prop_assert!((share_of_exact - 1.0).abs() < 0.031);
         }
     }
 }

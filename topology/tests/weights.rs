@@ -84,9 +84,14 @@ proptest! {
 
     #[test]
     fn listed_weights_are_the_ones_in_force(
-        listed in prop::collection::btree_map(prop::sample::select(Vec::from_iter(LinkType::all())), 0u32..=1_000_000_000, 1..23),
+        listed in prop::collection::btree_map(
+            prop::sample::select(Vec::from_iter(LinkType::all())),
+            0u32..=1_000_000_000,
+            1..23,
+        ),
     ) {
-        let file: String = listed.iter().map(|(kind, weight)| format!("{kind}: {weight}\n")).collect();
+        let file: String =
+            listed.iter().map(|(kind, weight)| format!("{kind}: {weight}\n")).collect();
         let (weights, _) = Weights::parse(file.as_bytes()).unwrap();
         prop_assert!(listed.iter().all(|(&kind, &weight)| weights.weight(kind) == weight));
     }

@@ -13,8 +13,6 @@ pub struct Forecast {
     pub cost: u64,
     /// Among nodes of equal cost, the lowest leaves the best sets for later jobs.
     pub fragmentation: Fragmentation,
-    #[doc(hidden)]
-    pub room_rank: Fragmentation, // TEMPORARY-ALIAS
 }
 
 impl Solver {
@@ -48,7 +46,7 @@ impl Solver {
             ideal_gpus_lost = ideal_gpus_lost.saturating_add(cheapest.ideal_gpus_lost);
         }
         let fragmentation = Fragmentation::new(self, free, gpus, ideal_gpus_lost);
-        Ok(Forecast { gpus, cost, fragmentation, room_rank: fragmentation })
+        Ok(Forecast { gpus, cost, fragmentation })
     }
 
     /// Checks that the `cheapest` set meets the request's requirement. If it does not, the refusal

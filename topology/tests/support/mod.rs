@@ -1,3 +1,5 @@
+//! Samples and random edits for the tests of the readers.
+
 #![allow(dead_code, reason = "each test file uses a part")]
 
 use proptest::prelude::*;
