@@ -14,7 +14,7 @@ use crate::error::{Error, Warning, excerpt};
 use crate::graph::{MAX_GPUS, Topology};
 use crate::link::{LinkType, MAX_NVLINKS};
 use crate::pci::{Address, NvLinks, Place};
-use crate::text::{NOT_UTF8, REPLACED_BYTE};
+use crate::text::REPLACED_BYTE;
 use crate::{id_list, syntax};
 
 const MAX_DEPTH: usize = 32;
@@ -41,6 +41,9 @@ pub(crate) fn stands_alone(text: &str) -> bool {
 }
 
 pub(crate) fn parse(text: &str, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
+    // All that is read here is ASCII, so a byte that was not UTF-8 is in a comment or between
+    // attributes, as a code page's no-break space is.
+    let text = &text.replace(REPLACED_BYTE, " ");
     let mut reader = Reader::from_str(text);
     reader.config_mut().expand_empty_elements = true;
     let mut builder = NodeBuilder::default();
@@ -319,10 +322,6 @@ impl Attributes {
         for attribute in element.attributes() {
             let attribute = attribute.map_err(|error| error.to_string())?;
             let name: &str = attribute.key.as_ref();
-            // A misread name would hide the attribute, and with `class` a whole GPU.
-            if name.contains(REPLACED_BYTE) {
-                return Err(format!("the name of an attribute {NOT_UTF8}"));
-            }
             if attributes.len() == MAX_ATTRIBUTES {
                 return Err(format!("an element has over {MAX_ATTRIBUTES} attributes"));
             }

@@ -19,12 +19,18 @@ fn utf16_keeps_its_letters_and_its_line_count() {
 
 #[test]
 fn stray_bytes_around_and_between_cells_do_not_change_a_paste() {
-    for name in ["matrix/tabs.txt", "p2p/bandwidth.txt"] {
+    for name in ["matrix/tabs.txt", "p2p/bandwidth.txt", "nccl-xml/dump.xml"] {
         let clean = support::sample(name);
         let pasted = format!("Grüße vom Gerät:\n{}", clean.replace(' ', "\u{A0}"));
         let expected = parse(format!("\n{clean}").as_bytes()).unwrap();
         assert_eq!(parse(&latin1(&pasted)).unwrap(), expected, "{name}");
     }
+}
+
+#[test]
+fn a_no_break_space_may_separate_slurms_keys() {
+    let expected = Domains::parse(b"SwitchName=s0 Nodes=a").unwrap();
+    assert_eq!(Domains::parse(&latin1("SwitchName=s0\u{A0}Nodes=a")).unwrap(), expected);
 }
 
 #[test]
@@ -38,12 +44,10 @@ fn stray_bytes_in_comments_are_harmless() {
 
 #[test]
 fn a_stray_byte_in_a_value_is_refused_with_its_line() {
-    let xml = "<system>\n<cpu>\n<pci busid=\"0000:01:00.0\"\u{A0}class=\"0x03\"/></cpu></system>";
-    let slurm = latin1("SwitchName=s0\u{A0}Nodes=a\n");
+    let slurm = latin1("SwitchName=café Nodes=a\n");
     for (refusal, line) in [
         (parse(&latin1("links: [[X]]\ngpus: [{model: Tesla®}]\n")).unwrap_err(), "line 2"),
         (parse(&latin1("gpus: [{model: \"No #1 ®\"}]\nlinks: [[X]]\n")).unwrap_err(), "line 1"),
-        (parse(&latin1(xml)).unwrap_err(), "line 3"),
         (Domains::parse(&slurm).unwrap_err(), "line 1"),
     ] {
         let refusal = refusal.to_string();

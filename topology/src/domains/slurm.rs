@@ -131,11 +131,11 @@ struct Statement<'a> {
 
 impl<'a> Statement<'a> {
     fn parse(text: &'a str) -> Result<Self, String> {
-        if text.contains(REPLACED_BYTE) {
-            return Err(format!("it {NOT_UTF8}"));
-        }
         let mut statement = Self::default();
         for (key, value) in key_value_pairs(text)? {
+            if key.contains(REPLACED_BYTE) || value.contains(REPLACED_BYTE) {
+                return Err(format!("it {NOT_UTF8}"));
+            }
             let field = match key.to_ascii_lowercase().as_str() {
                 "switchname" => &mut statement.name,
                 "blockname" => {
@@ -193,10 +193,12 @@ fn key_value_pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
             excerpt(key)
         ));
     }
+    // Right before a key, a byte that was not UTF-8 can only be a code page's no-break space.
+    let is_space = |c: char| c.is_whitespace() || c == REPLACED_BYTE;
     let mut pairs = Vec::new();
     while let Some(piece) = pieces.next() {
         let (value, next_key) = match pieces.peek() {
-            Some(_) => piece.rsplit_once(char::is_whitespace).unwrap_or(("", piece)),
+            Some(_) => piece.rsplit_once(is_space).unwrap_or(("", piece)),
             None => (piece, ""),
         };
         let value = value.trim().trim_matches('"');
