@@ -1,4 +1,5 @@
-//! Times the scheduler's core on one thread, with no store or network. `docs/benchmarks.md` has the method.
+//! Times the scheduler's core on one thread, with no store or network. `docs/benchmarks.md` has the
+//! method.
 
 use std::fmt::Write;
 use std::process;
@@ -11,135 +12,175 @@ use tightknit_scheduler::cluster::{
 };
 use tightknit_topology::{Domains, Topology};
 
-const WAITING: usize = 10_000;
-const TEAMS: usize = 8;
-const ROUNDS: usize = 9;
-const CYCLES_PER_ROUND: usize = 30_000;
+const SMALL_NODES: usize = 125;
+const LARGE_NODES: usize = 12_500;
+const GPUS_PER_NODE: usize = 8;
 const NODES_PER_RACK: usize = 25;
 const RACKS_PER_SPINE: usize = 20;
+const PENDING: usize = 10_000;
+const TEAMS: usize = 8;
+const GANG_GPUS: usize = 1024;
+const ROUNDS: usize = 9;
+const CYCLES_PER_ROUND: usize = 30_000;
 /// One size for each 5 % of the jobs.
 const SIZES: [usize; 20] = [1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 4, 4, 4, 4, 8, 8];
+/// With this flag and a number of nodes, the program prints one row of its last table.
 const FOOTPRINT_FLAG: &str = "--footprint-of";
 
+/// A cluster, and the load on it.
 struct Site {
     cluster: Cluster,
     rng: Rng,
     submitted: usize,
     running: Vec<AllocationId>,
     grants: usize,
-    /// Larger requests would be refused, and so not be placements.
+    /// The most free GPUs of one node. Larger requests would be refused, and not be placements.
     largest_free: usize,
     now: Duration,
 }
 
+/// The same load at two sizes of cluster.
+struct Sites {
+    small: Site,
+    large: Site,
+}
+
+impl Sites {
+    fn new(site: fn(usize) -> Site) -> Self {
+        Self { small: site(SMALL_NODES), large: site(LARGE_NODES) }
+    }
+}
+
 fn main() {
     if let Some(nodes) = std::env::args().skip_while(|argument| argument != FOOTPRINT_FLAG).nth(1) {
-        return print_footprint(nodes.parse().unwrap());
+        print_footprint(nodes.parse().unwrap());
+        return;
     }
-    let (mut sites, mut scattered) =
-        ([125, 12_500].map(Site::busy), [125, 12_500].map(Site::scattered));
-    println!(
-        "| Cycle | 125 nodes | 12,500 nodes | Ratio | Placements a second, 12,500 nodes |\n|---|---|---|---|---|"
-    );
-    time_cycle(
-        "Allocate and release; the line waits for its share",
-        &mut sites,
-        Site::allocate_and_release,
-    );
-    time_cycle(
-        "Allocate and release; the line waits for whole nodes",
-        &mut scattered,
-        Site::allocate_and_release,
-    );
-    time_cycle("Release, serve the line, rejoin it", &mut sites, Site::turn_over);
+    let mut busy = Sites::new(Site::busy);
+    let mut scattered = Sites::new(Site::scattered);
 
-    println!(
-        "\n| 1,024 GPUs as | Free GPUs | Level | Cost / lower bound | First of its kind | Later |\n|---|---|---|---|---|---|"
-    );
-    let ([_, mut large], [_, mut scattered]) = (sites, scattered);
-    [8, 4, 1].into_iter().for_each(|gpus| time_gang(&mut large, gpus, "as left by the jobs"));
+    println!("| Cycle | 125 nodes | 12,500 nodes | Ratio | Placements a second, 12,500 nodes |");
+    println!("|---|---|---|---|---|");
+    let name = "Allocate and release; the line waits for its share";
+    time_cycle(name, &mut busy, Site::allocate_and_release);
+    let name = "Allocate and release; the line waits for whole nodes";
+    time_cycle(name, &mut scattered, Site::allocate_and_release);
+    time_cycle("Release, serve the line, rejoin it", &mut busy, Site::turn_over);
 
-    [2, 1].into_iter().for_each(|gpus| time_gang(&mut scattered, gpus, "scattered"));
-
+    println!();
     println!(
-        "\n| Nodes | Start-up | Memory after it | Memory with 100,000 ended allocations too |\n|---|---|---|---|"
+        "| 1,024 GPUs as | Free GPUs | Level | Cost / lower bound | First of its kind | Later |"
     );
+    println!("|---|---|---|---|---|---|");
+    for gpus in [8, 4, 1] {
+        time_gang(&mut busy.large, gpus, "as left by the jobs");
+    }
+    for gpus in [2, 1] {
+        time_gang(&mut scattered.large, gpus, "scattered");
+    }
+
+    println!();
+    println!("| Nodes | Start-up | Memory after it | Memory with 100,000 ended allocations too |");
+    println!("|---|---|---|---|");
+    // Each row has a process of its own, so that its memory is its own.
     for nodes in ["125", "1250", "12500"] {
         let mut child = process::Command::new(std::env::current_exe().unwrap());
         assert!(child.args([FOOTPRINT_FLAG, nodes]).status().unwrap().success());
     }
 }
 
-/// The sites take turns, so that a change in the machine's load strikes both.
-fn time_cycle(name: &str, sites: &mut [Site; 2], cycle: fn(&mut Site)) {
-    let time = |site: &mut Site| {
-        let most_free =
-            site.cluster.nodes_from(None).map(|node| (node.free - node.reserved).len()).max();
-        site.largest_free = most_free.unwrap();
-        let (start, grants) = (Instant::now(), site.grants);
-        (0..CYCLES_PER_ROUND).for_each(|_| cycle(site));
-        start.elapsed().as_secs_f64() / (site.grants - grants) as f64
-    };
-    let rounds = Vec::from_iter((0..ROUNDS).map(|_| sites.each_mut().map(time)));
-    let [small, large] = [0, 1].map(|site| median(rounds.iter().map(|round| round[site])));
-    let ratio = median(rounds.iter().map(|[small, large]| large / small));
-    println!(
-        "| {name} | {:.1} µs | {:.1} µs | {ratio:.2} | {:.0} |",
-        1e6 * small,
-        1e6 * large,
-        1.0 / large
-    );
-    sites.iter().for_each(Site::assert_is_busy);
+/// The two sites take turns, so that a change in the machine's load strikes both.
+fn time_cycle(name: &str, sites: &mut Sites, cycle: fn(&mut Site)) {
+    let mut small_times = Vec::new();
+    let mut large_times = Vec::new();
+    let mut ratios = Vec::new();
+    for _ in 0..ROUNDS {
+        let small = seconds_per_grant(&mut sites.small, cycle);
+        let large = seconds_per_grant(&mut sites.large, cycle);
+        small_times.push(small);
+        large_times.push(large);
+        ratios.push(large / small);
+    }
+    let small_us = 1e6 * median(small_times);
+    let large_us = 1e6 * median(large_times);
+    let ratio = median(ratios);
+    let per_second = 1e6 / large_us;
+    println!("| {name} | {small_us:.1} µs | {large_us:.1} µs | {ratio:.2} | {per_second:.0} |");
+    sites.small.assert_is_busy();
+    sites.large.assert_is_busy();
 }
 
+fn seconds_per_grant(site: &mut Site, cycle: fn(&mut Site)) -> f64 {
+    let unreserved = site.cluster.nodes_from(None).map(|node| (node.free - node.reserved).len());
+    site.largest_free = unreserved.max().unwrap();
+    let grants_before = site.grants;
+    let start = Instant::now();
+    for _ in 0..CYCLES_PER_ROUND {
+        cycle(site);
+    }
+    start.elapsed().as_secs_f64() / (site.grants - grants_before) as f64
+}
+
+/// Times a gang of containers with this many `gpus`. `free` says how the site's free GPUs lie.
 fn time_gang(site: &mut Site, gpus: usize, free: &str) {
-    let mut grounds = None;
-    let mut place = |is_first: bool| {
-        if is_first {
-            // This drops all that is known about each kind of request.
-            site.cluster.apply(Event::Domains(site.cluster.domains().cloned()));
-            site.allocate_and_release();
-        }
+    let containers = GANG_GPUS / gpus;
+    let mut placement = None;
+    let mut time_once = |site: &mut Site| {
         let start = Instant::now();
-        let id = site.submit("spare", gpus, 1024 / gpus, false).unwrap();
+        let id = site.submit(spec("spare", gpus, containers)).unwrap();
         let seconds = start.elapsed().as_secs_f64();
-        grounds = site.cluster.allocation(&id).unwrap().grounds.clone();
-        site.running.pop();
-        site.send(Command::Release(id));
+        placement = site.cluster.allocation(&id).unwrap().placement.clone();
+        site.release_latest(id);
         seconds
     };
-    let [first, later] = [true, false].map(|is_first| median((0..ROUNDS).map(|_| place(is_first))));
-    let grounds = grounds.unwrap();
-    let (level, gap) = (grounds.level, grounds.cost as f64 / grounds.lower_bound as f64);
+
+    let mut first_times = Vec::new();
+    for _ in 0..ROUNDS {
+        // Setting the domains drops all that is cached about each kind of request.
+        site.cluster.apply(Event::Domains(site.cluster.domains().cloned()));
+        site.allocate_and_release();
+        first_times.push(time_once(site));
+    }
+    let mut later_times = Vec::new();
+    for _ in 0..ROUNDS {
+        later_times.push(time_once(site));
+    }
+
+    let placement = placement.unwrap();
+    let level = placement.level;
+    let gap = placement.cost.value as f64 / placement.cost.lower_bound as f64;
+    let first_ms = 1e3 * median(first_times);
+    let later_ms = 1e3 * median(later_times);
     println!(
-        "| {} × {gpus} | {free} | {level} | {gap:.4} | {:.1} ms | {:.1} ms |",
-        1024 / gpus,
-        1e3 * first,
-        1e3 * later
+        "| {containers} × {gpus} | {free} | {level} | {gap:.4} \
+         | {first_ms:.1} ms | {later_ms:.1} ms |"
     );
 }
 
-/// Start-up is from the stored events to the first placement. Memory is all of this process's.
+/// Memory is all of this process's.
 fn print_footprint(nodes: usize) {
     let mut site = Site::busy(nodes);
     let after_start = resident_megabytes();
-    (0..110_000).for_each(|_| site.turn_over());
+    for _ in 0..110_000 {
+        site.turn_over();
+    }
     let with_ended = resident_megabytes();
-    let start_up = |_| {
-        let allocations = site.cluster.live_from(0).cloned().map(Event::Allocation);
-        let events = Vec::from_iter(settings(nodes).chain(allocations));
-        let (start, mut restarted) = (Instant::now(), Site::empty());
-        events.into_iter().for_each(|event| restarted.cluster.apply(event));
-        restarted.cluster.check().unwrap();
-        (restarted.submitted, restarted.now) = (site.submitted, site.now);
-        restarted.send(Command::Resume);
-        restarted.allocate_and_release();
-        start.elapsed().as_secs_f64()
-    };
-    println!(
-        "| {nodes} | {:.0} ms | {after_start:.0} MB | {with_ended:.0} MB |",
-        1e3 * median((0..5).map(start_up))
-    );
+    let start_up_ms = 1e3 * median((0..5).map(|_| start_up_seconds(&site, nodes)).collect());
+    println!("| {nodes} | {start_up_ms:.0} ms | {after_start:.0} MB | {with_ended:.0} MB |");
+}
+
+/// The time from a site's stored events to the first placement after a restart.
+fn start_up_seconds(site: &Site, nodes: usize) -> f64 {
+    let allocations = site.cluster.live_from(0).cloned().map(Event::Allocation);
+    let stored: Vec<Event> = settings(nodes).chain(allocations).collect();
+    let start = Instant::now();
+    let mut restarted = Site::from_events(stored);
+    restarted.cluster.check().unwrap();
+    restarted.submitted = site.submitted;
+    restarted.now = site.now;
+    restarted.send(Command::Resume);
+    restarted.allocate_and_release();
+    start.elapsed().as_secs_f64()
 }
 
 fn resident_megabytes() -> f64 {
@@ -148,55 +189,71 @@ fn resident_megabytes() -> f64 {
     line.trim_end_matches("kB").trim().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
+fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
-/// The teams may hold 90 % between them, so their jobs wait while a tenth is free for `spare`.
+/// The events that set up an empty cluster.
 fn settings(nodes: usize) -> impl Iterator<Item = Event> {
-    let teams =
-        Vec::from_iter((0..TEAMS).map(|team| format!("{{name: team{team}, guaranteed: 12.5%}}")))
-            .join(", ");
-    let queues = format!(
-        "preemption: false\nqueues: [{{name: spare, guaranteed: 10%}}, {{name: teams, guaranteed: 90%, maximum: 90%, queues: [{teams}]}}]"
-    );
-    let (racks, mut switches) = (nodes / NODES_PER_RACK, String::new());
-    for rack in 0..racks {
-        let first = rack * NODES_PER_RACK;
-        writeln!(
-            switches,
-            "SwitchName=r{rack} Nodes=n[{first:05}-{:05}]",
-            first + NODES_PER_RACK - 1
-        )
-        .unwrap();
-    }
-    for first in (0..racks).step_by(RACKS_PER_SPINE) {
-        writeln!(
-            switches,
-            "SwitchName=s{first} Switches=r[{first}-{}]",
-            racks.min(first + RACKS_PER_SPINE) - 1
-        )
-        .unwrap();
-    }
-    let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
-    let node = move |node: usize| {
-        for gpu in 0..8 {
-            mesh["gpus"][gpu]["uuid"] = format!("GPU-{node:08x}-0000-0000-0000-{gpu:012x}").into();
-        }
-        let topology = serde_json::from_value(mesh.clone()).unwrap();
-        Event::Node(NodeName::new(&format!("n{node:05}")).unwrap(), Arc::new(topology))
-    };
-    let queues = Event::Queues(Arc::new(Queues::parse(queues.as_bytes()).unwrap()));
-    let domains = Event::Domains(Some(Arc::new(Domains::parse(switches.as_bytes()).unwrap().0)));
+    let queues = Event::Queues(Arc::new(queues()));
+    let domains = Event::Domains(Some(Arc::new(domains(nodes))));
     [queues, domains].into_iter().chain((0..nodes).map(node))
 }
 
+/// The teams may hold 90 % between them, so their jobs wait while a tenth is free for `spare`.
+fn queues() -> Queues {
+    let teams = (0..TEAMS).map(|team| format!("{{name: team{team}, guaranteed: 12.5%}}"));
+    let teams = teams.collect::<Vec<_>>().join(", ");
+    let yaml = format!(
+        "preemption: false\n\
+         queues: [{{name: spare, guaranteed: 10%}}, \
+         {{name: teams, guaranteed: 90%, maximum: 90%, queues: [{teams}]}}]"
+    );
+    Queues::parse(yaml.as_bytes()).unwrap()
+}
+
+fn domains(nodes: usize) -> Domains {
+    let racks = nodes / NODES_PER_RACK;
+    let mut text = String::new();
+    for rack in 0..racks {
+        let first = rack * NODES_PER_RACK;
+        let last = first + NODES_PER_RACK - 1;
+        writeln!(text, "SwitchName=r{rack} Nodes=n[{first:05}-{last:05}]").unwrap();
+    }
+    for first in (0..racks).step_by(RACKS_PER_SPINE) {
+        let last = racks.min(first + RACKS_PER_SPINE) - 1;
+        writeln!(text, "SwitchName=s{first} Switches=r[{first}-{last}]").unwrap();
+    }
+    Domains::parse(text.as_bytes()).unwrap().0
+}
+
+/// Registers a mesh whose GPUs have UUIDs of their own.
+fn node(number: usize) -> Event {
+    let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
+    for gpu in 0..GPUS_PER_NODE {
+        mesh["gpus"][gpu]["uuid"] = format!("GPU-{number:08x}-0000-0000-0000-{gpu:012x}").into();
+    }
+    let name = NodeName::new(&format!("n{number:05}")).unwrap();
+    Event::Node(name, Arc::new(serde_json::from_value(mesh).unwrap()))
+}
+
+fn spec(queue: &str, gpus: usize, containers: usize) -> AllocationSpec {
+    AllocationSpec { queue: Some(queue.into()), containers, ..AllocationSpec::new(gpus) }
+}
+
+fn waiting_spec(team: usize, gpus: usize) -> AllocationSpec {
+    AllocationSpec { wait: true, ..spec(&format!("team{team}"), gpus, 1) }
+}
+
 impl Site {
-    fn empty() -> Self {
+    fn from_events(events: impl IntoIterator<Item = Event>) -> Self {
+        let mut cluster = Cluster::default();
+        for event in events {
+            cluster.apply(event);
+        }
         Self {
-            cluster: Cluster::default(),
+            cluster,
             rng: Rng::with_seed(1),
             submitted: 0,
             running: Vec::new(),
@@ -206,46 +263,60 @@ impl Site {
         }
     }
 
-    /// 90 % full with 10,000 waiting, after as many jobs have come and gone as it holds.
+    /// A site that is 90 % full with 10,000 pending, after as many jobs have ended as it holds.
     fn busy(nodes: usize) -> Self {
-        let mut site = Self::empty();
-        settings(nodes).for_each(|event| site.cluster.apply(event));
-        site.fill_the_line();
-        (0..site.running.len()).for_each(|_| site.turn_over());
+        let mut site = Self::from_events(settings(nodes));
+        site.fill_pending_queue();
+        for _ in 0..site.running.len() {
+            site.turn_over();
+        }
         site.assert_is_busy();
         site
     }
 
-    /// Full of one-GPU jobs, a random tenth of which have ended. Those waiting want 8 GPUs.
+    /// A site full of one-GPU jobs, a random tenth of which have ended. The pending want 8 GPUs.
     fn scattered(nodes: usize) -> Self {
-        let mut site = Self::empty();
-        settings(nodes).for_each(|event| site.cluster.apply(event));
-        (0..8 * nodes).for_each(|_| drop(site.submit("spare", 1, 1, false)));
-        (0..8 * nodes / 10).for_each(|_| site.release_any());
-        (0..WAITING).for_each(|job| drop(site.submit(&format!("team{}", job % TEAMS), 8, 1, true)));
+        let mut site = Self::from_events(settings(nodes));
+        let gpus = GPUS_PER_NODE * nodes;
+        for _ in 0..gpus {
+            site.submit(spec("spare", 1, 1));
+        }
+        for _ in 0..gpus / 10 {
+            site.release_any();
+        }
+        for job in 0..PENDING {
+            site.submit(waiting_spec(job % TEAMS, GPUS_PER_NODE));
+        }
         site
     }
 
     fn assert_is_busy(&self) {
+        let spare = self.cluster.queues().next().unwrap();
         let teams = self.cluster.queues().find(|queue| &*queue.name == "teams").unwrap();
-        let held = teams.held + self.cluster.queues().next().unwrap().held;
-        assert!(
-            teams.waiting == WAITING && 100 * held >= 89 * self.cluster.usable_gpus(),
-            "{teams:?}"
-        );
+        assert_eq!(teams.waiting, PENDING, "{teams:?}");
+        assert!(100 * (teams.held + spare.held) >= 89 * self.cluster.usable_gpus(), "{teams:?}");
         self.cluster.check().unwrap();
     }
 
+    fn any_size(&mut self) -> usize {
+        SIZES[self.rng.usize(..SIZES.len())]
+    }
+
     fn allocate_and_release(&mut self) {
-        let gpus = SIZES[self.rng.usize(..SIZES.len())].min(self.largest_free);
-        let id = self.submit("spare", gpus, 1, false).unwrap();
-        self.running.pop();
-        self.send(Command::Release(id));
+        let gpus = self.any_size().min(self.largest_free);
+        let id = self.submit(spec("spare", gpus, 1)).unwrap();
+        self.release_latest(id);
     }
 
     fn turn_over(&mut self) {
         self.release_any();
-        self.fill_the_line();
+        self.fill_pending_queue();
+    }
+
+    /// Releases the allocation that has just been granted.
+    fn release_latest(&mut self, id: AllocationId) {
+        self.running.pop();
+        self.send(Command::Release(id));
     }
 
     fn release_any(&mut self) {
@@ -253,30 +324,27 @@ impl Site {
         self.send(Command::Release(id));
     }
 
-    fn fill_the_line(&mut self) {
-        while self.cluster.queues().nth(1).unwrap().waiting < WAITING {
-            let (team, gpus) = (self.rng.usize(..TEAMS), SIZES[self.rng.usize(..SIZES.len())]);
-            self.submit(&format!("team{team}"), gpus, 1, true).unwrap();
+    fn fill_pending_queue(&mut self) {
+        // The second queue is `teams`.
+        while self.cluster.queues().nth(1).unwrap().waiting < PENDING {
+            let team = self.rng.usize(..TEAMS);
+            let gpus = self.any_size();
+            self.submit(waiting_spec(team, gpus)).unwrap();
         }
     }
 
-    fn submit(
-        &mut self,
-        queue: &str,
-        gpus: usize,
-        containers: usize,
-        wait: bool,
-    ) -> Option<AllocationId> {
+    /// `None` if the request is refused.
+    fn submit(&mut self, spec: AllocationSpec) -> Option<AllocationId> {
         self.submitted += 1;
-        let (id, mut demand) =
-            (AllocationId::from(format!("{:016x}", self.submitted)), AllocationSpec::new(gpus));
-        (demand.queue, demand.containers, demand.wait) = (Some(queue.into()), containers, wait);
-        self.send(Command::Allocate(id.clone(), demand)).then_some(id)
+        let id = AllocationId::from(format!("{:016x}", self.submitted));
+        let is_taken = self.send(Command::Allocate(id.clone(), spec));
+        is_taken.then_some(id)
     }
 
+    /// Returns false if the command is refused.
     fn send(&mut self, command: Command) -> bool {
         self.now += Duration::from_millis(1);
-        let observe = |_: &Cluster, event: &Event| {
+        let count_grant = |_: &Cluster, event: &Event| {
             if let Event::Allocation(allocation) = event
                 && allocation.state == State::Granted
             {
@@ -284,6 +352,6 @@ impl Site {
                 self.running.push(allocation.id.clone());
             }
         };
-        self.cluster.handle(command, self.now, observe).is_ok()
+        self.cluster.handle(command, self.now, count_grant).is_ok()
     }
 }

@@ -33,6 +33,6 @@ pub use solver::{
 /// What the project's other crates share with this one. It is no part of the public interface.
 #[doc(hidden)]
 pub mod shared {
-    pub use crate::cluster::names::{counted, listed};
+    pub use crate::cluster::{counted, listed};
     pub use crate::solver::{Forecast, PlaceReport, Solvers, links_inside};
 }

@@ -24,7 +24,7 @@ pub(crate) fn to_wire(
     endpoint: Option<&CliqueEndpoint>,
     now: Duration,
 ) -> wire::Allocation {
-    let spec = allocation.spec();
+    let spec = &allocation.spec;
     let mut view = wire::Allocation::default();
     view.id = allocation.id.to_string();
     view.state = state(allocation.state);
@@ -57,7 +57,7 @@ pub(crate) fn to_wire(
             view.lower_bound = Some(cost.lower_bound);
         }
     }
-    if let Some(placement) = allocation.placement() {
+    if let Some(placement) = &allocation.placement {
         view.level = Some(placement.level.to_string());
         view.place = placement.place.as_deref().map(String::from);
         view.ideal_cost = Some(placement.ideal_cost);
@@ -112,7 +112,7 @@ pub(crate) fn containers(
         view.gpus = container.gpus.iter().collect();
         view.simulated = container.simulated;
         if let Some(clique_variables) = &clique_variables {
-            let first_rank = index * allocation.spec().gpus;
+            let first_rank = index * allocation.spec.gpus;
             view.env = device_variables(cluster, container, first_rank);
             for (name, value) in clique_variables {
                 view.env.insert(name.to_string(), value.clone());

@@ -136,7 +136,6 @@ pub(crate) fn report(given: wire::Report) -> Result<Report, Problem> {
         release_epoch: given.endings,
         owner: owner(given.owner)?,
         tenants,
-        ..Report::default()
     })
 }
 

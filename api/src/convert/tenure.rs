@@ -10,8 +10,8 @@ pub(crate) fn of_allocation(allocation: &Allocation, until_ms: Option<u64>) -> O
     }
     let mut tenure = Tenure::default();
     tenure.allocation = allocation.id.to_string();
-    tenure.queue = allocation.spec().queue_name().into();
-    tenure.user = allocation.spec().user.as_deref().map(String::from);
+    tenure.queue = allocation.spec.queue_name().into();
+    tenure.user = allocation.spec.user.as_deref().map(String::from);
     tenure.from_ms = allocation.granted_ms.unwrap_or(0);
     tenure.until_ms = until_ms;
     for container in &allocation.containers {

@@ -117,7 +117,7 @@ impl Fleet {
     fn report_of(&mut self, node: &NodeStatus, quirk: Quirk) -> Option<Report> {
         let mut report = Report {
             agent: Agent { instance: "simulated".into(), ..Agent::default() },
-            release_epoch: node.health.release_epoch(),
+            release_epoch: node.health.release_epoch,
             ..Report::default()
         };
         match quirk {

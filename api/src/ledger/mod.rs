@@ -207,7 +207,7 @@ impl Ledger {
             && let Some(earlier_id) = self.keys.find(key)
         {
             return match self.cluster.allocation(earlier_id) {
-                Some(earlier) if earlier.spec().repeats(&spec) => Ok(earlier_id.clone()),
+                Some(earlier) if earlier.spec.repeats(&spec) => Ok(earlier_id.clone()),
                 _ => Err(Problem::key_reused()),
             };
         }

@@ -94,10 +94,10 @@ impl Recorder<'_> {
 
     fn count_grant(&self, allocation: &Allocation) {
         let Some(granted_ms) = allocation.granted_ms else { return };
-        let Some(placement) = allocation.placement() else { return };
+        let Some(placement) = &allocation.placement else { return };
         let waited_ms = granted_ms.saturating_sub(allocation.submitted_ms.unwrap_or(granted_ms));
         self.metrics.wait_seconds.observe(waited_ms as f64 / 1000.0);
-        if placement.cost().value > placement.ideal_cost {
+        if placement.cost.value > placement.ideal_cost {
             self.metrics.worse_than_ideal.inc();
         }
     }

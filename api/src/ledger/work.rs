@@ -34,7 +34,7 @@ pub(super) fn work_for(
     launched.sort_by_key(|&(id, _)| id);
 
     let mut work = Work::default();
-    work.endings = node.health.release_epoch();
+    work.endings = node.health.release_epoch;
     let stop_flags: Vec<_> = launched.iter().map(|(id, record)| (id, record.stop)).collect();
     work.revision = revision((work.endings, stop_flags));
     // The environment of a large gang takes time to make, so it is not made again.

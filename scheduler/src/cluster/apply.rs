@@ -1,179 +1,180 @@
 //! How an event changes the state.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::node::{Holder, Node};
-use super::placing::Inventory;
-use super::queues::Shares;
-use super::serving::{Job, Line};
-use super::{
-    Allocation, AllocationId, Cluster, Container, Event, Health, NodeName, Plan, Queues, State,
+use super::admission::{PendingQueue, PlanChange, Quotas};
+use super::event::{Event, OpaquePlanChange};
+use super::model::{
+    Allocation, AllocationId, Health, Holder, Node, NodeName, NodeSettings, Queues, State,
 };
-use crate::GpuSet;
+use super::placement::NodeChange;
+use super::state::Cluster;
 
 impl Cluster {
     /// Changes the state by one event.
     pub fn apply(&mut self, event: Event) {
-        self.claims.pass.is_needed |=
-            !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heartbeat(..));
+        if !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heartbeat(..)) {
+            self.plan.note_change();
+        }
         match event {
             Event::Node(name, topology) => {
-                self.drop_claims_on_node(&name);
+                self.drop_plans_on(&name);
                 self.inventory.register(name, topology);
-                self.shares.resize(self.inventory.usable_gpus());
+                self.quotas.resize(self.inventory.quota_gpus());
             }
-            Event::NodeSettings(name, settings) => {
-                self.drop_claims_on_node(&name);
-                self.inventory
-                    .id(&name)
-                    .inspect(|&id| self.inventory.configure(id, |node| node.settings = settings));
-            }
+            Event::NodeSettings(name, settings) => self.set_node_settings(&name, settings),
             Event::Health(name, health) => self.set_health(&name, health),
-            Event::Heartbeat(name, deadline) => self.timers.set_agent(&name, Some(deadline)),
             Event::NodeRemoved(name) => {
-                self.timers.set_agent(&name, None);
-                self.drop_claims_on_node(&name);
+                self.timers.set_agent_deadline(&name, None);
+                self.drop_plans_on(&name);
                 self.inventory.remove(&name);
-                self.shares.resize(self.inventory.usable_gpus());
+                self.quotas.resize(self.inventory.quota_gpus());
             }
             Event::Domains(domains) => {
-                self.drop_claims_on(None);
+                self.plan_editor().drop_all_plans();
                 self.inventory.set_domains(domains);
             }
             Event::Queues(queues) => self.set_queues(queues),
-            Event::Allocation(allocation) => {
-                let concerns_notices = allocation.notice.is_some() || self.claims.has_victims();
-                let (sequence, mut slot) = (allocation.sequence, self.take_out(&allocation.id));
-                match &mut slot {
-                    Some(old) => **old = allocation,
-                    None => slot = Some(Box::new(allocation)),
-                }
-                slot.into_iter().for_each(|allocation| self.put_in(allocation));
-                if concerns_notices {
-                    self.review_notice(sequence);
-                }
+            Event::Allocation(allocation) => self.replace_allocation(allocation),
+            Event::Forgotten(id) => {
+                self.remove_allocation(&id);
+            }
+            Event::Heartbeat(name, deadline) => {
+                self.timers.set_agent_deadline(&name, Some(deadline));
             }
             Event::Lease(id, end) => {
-                self.allocations
-                    .get(&id)
-                    .inspect(|allocation| self.timers.set_lease(allocation.sequence, Some(end)));
+                if let Some(allocation) = self.allocations.get(&id) {
+                    self.timers.set_lease_end(allocation.sequence, Some(end));
+                }
             }
-            Event::Forgotten(id) => drop(self.take_out(&id)),
-            Event::Plan(Plan(step)) => self.take_step(step),
+            Event::Plan(OpaquePlanChange(change)) => {
+                if let PlanChange::StopHoldingOut(sequence) = change {
+                    self.timers.stop(self.allocations.live(sequence));
+                }
+                self.plan_editor().apply(change);
+            }
         }
     }
 
-    fn drop_claims_on_node(&mut self, name: &NodeName) {
-        self.inventory.id(name).inspect(|&id| self.drop_claims_on(Some(id)));
+    fn drop_plans_on(&mut self, name: &NodeName) {
+        if let Some(id) = self.inventory.id(name) {
+            self.plan_editor().drop_plans_on(id);
+        }
+    }
+
+    fn set_node_settings(&mut self, name: &NodeName, settings: NodeSettings) {
+        let Some(id) = self.inventory.id(name) else { return };
+        self.plan_editor().drop_plans_on(id);
+        self.inventory.update(id, NodeChange::Eligibility, |node| node.settings = settings);
     }
 
     fn set_health(&mut self, name: &NodeName, health: Health) {
         let Some(id) = self.inventory.id(name) else { return };
-        if health.silent || health.agent.is_none() {
-            self.timers.set_agent(name, None);
+        if !health.is_reporting() {
+            self.timers.set_agent_deadline(name, None);
         }
-        let offers = |health: &Health| {
-            (
-                health.owner,
-                health.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some()),
-            )
-        };
-        let pool = |health: &Health| (health.out_of_pool(), health.silent, health.unconfirmed);
-        let old = &self.inventory[id].health;
-        // Holding back comes with every release, so it must leave the plans and the indexes alone.
-        let change = match (offers(old) == offers(&health), pool(old) == pool(&health)) {
-            (true, true) => {
-                self.inventory.change(id, |node| node.set_health(health));
-                return self.refresh_reservation(id);
-            }
-            (true, false) => Inventory::review,
-            (false, _) => Inventory::configure,
-        };
-        self.drop_claims_on(Some(id));
-        let shared = self.inventory.usable_gpus();
-        change(&mut self.inventory, id, |node: &mut Node| node.set_health(health));
-        if self.inventory.usable_gpus() != shared {
-            self.shares.resize(self.inventory.usable_gpus());
+
+        // GPUs are held back at every release, so such a change must keep the plan and the caches.
+        let kind = kind_of_change(&self.inventory[id], &health);
+        if kind == NodeChange::Occupancy {
+            self.inventory.update(id, kind, |node| node.set_health(health));
+            self.plan_editor().refresh_reservation_on(id);
+            return;
+        }
+
+        self.plan_editor().drop_plans_on(id);
+        let quota_gpus_before = self.inventory.quota_gpus();
+        self.inventory.update(id, kind, |node| node.set_health(health));
+        if self.inventory.quota_gpus() != quota_gpus_before {
+            self.quotas.resize(self.inventory.quota_gpus());
         }
     }
 
+    /// Builds the quotas and the pending queue anew, since the queues' ids change.
     fn set_queues(&mut self, queues: Arc<Queues>) {
-        self.drop_claims_on(None);
-        let (mut shares, mut line) =
-            (Shares::new(queues, self.inventory.usable_gpus()), Line::default());
-        for allocation in self.live_from(0) {
-            shares.count(allocation, 1);
+        self.plan_editor().drop_all_plans();
+        let mut quotas = Quotas::new(queues, self.inventory.quota_gpus());
+        let mut pending = PendingQueue::default();
+        for allocation in self.allocations.live_from(0) {
+            quotas.add_allocation(allocation);
             if allocation.state == State::Queued {
-                let holds_out = self.line.holds_out(allocation, &Job::of(allocation, &self.shares));
-                line.join(allocation, &Job::of(allocation, &shares), holds_out);
+                let holds_out = self.pending.holds_out(allocation, &self.quotas);
+                pending.insert(allocation, &quotas, holds_out);
             }
         }
-        (self.shares, self.line) = (shares, line);
+        self.quotas = quotas;
+        self.pending = pending;
     }
 
-    fn put_in(&mut self, allocation: Box<Allocation>) {
-        let id = allocation.id.clone();
-        let due = allocation.notice.as_ref().map(|notice| Duration::from_millis(notice.due_ms));
-        let end = allocation.run_end().into_iter().chain(due).min();
-        let is_silent = allocation.state == State::Expired && end.is_none();
-        for (name, gpus) in by_node(allocation.held()) {
-            let Some(node) = self.inventory.id(name) else { continue };
-            self.inventory.change(node, |node| {
-                node.held |= gpus;
-                node.holders.push(Holder { id: id.clone(), gpus, end, is_silent });
-            });
-            self.refresh_reservation(node);
-        }
-        match allocation.release_sequence {
-            Some(order) => self.released.insert(order, id.clone()),
-            None => self.live.insert(allocation.sequence, id.clone()),
+    /// Takes an allocation's old record out of every index, and puts the new one in.
+    fn replace_allocation(&mut self, allocation: Allocation) {
+        let sequence = allocation.sequence;
+        let may_concern_nominations = allocation.notice.is_some() || self.plan.has_victims();
+        // The new record reuses the old one's box.
+        let record = match self.remove_allocation(&allocation.id) {
+            Some(mut record) => {
+                *record = allocation;
+                record
+            }
+            None => Box::new(allocation),
         };
-        if allocation.state == State::Queued {
-            self.line.join(
-                &allocation,
-                &Job::of(&allocation, &self.shares),
-                allocation.hold_out_end().is_some(),
-            );
+        self.insert_allocation(record);
+        if may_concern_nominations {
+            self.plan_editor().review_victim(sequence);
         }
-        self.shares.count(&allocation, 1);
-        self.timers.start(&allocation);
-        self.last_sequence = self.last_sequence.max(allocation.sequence);
-        self.allocations.insert(id, allocation);
     }
 
-    fn take_out(&mut self, id: &AllocationId) -> Option<Box<Allocation>> {
-        if let Allocation { state: State::Queued, sequence, .. } = **self.allocations.get(id)? {
-            self.drop_claims_of(sequence);
+    fn insert_allocation(&mut self, allocation: Box<Allocation>) {
+        let end = allocation.run_end().into_iter().chain(allocation.notice_end()).min();
+        let is_abandoned = allocation.state == State::Expired && end.is_none();
+        for (name, gpus) in allocation.held_gpus() {
+            let holder = Holder { id: allocation.id.clone(), gpus, end, is_abandoned };
+            self.update_holders(name, |node| node.add_holder(holder));
+        }
+        if allocation.state == State::Queued {
+            let holds_out = allocation.hold_out_end().is_some();
+            self.pending.insert(&allocation, &self.quotas, holds_out);
+        }
+        self.quotas.add_allocation(&allocation);
+        self.timers.start(&allocation);
+        self.allocations.insert(allocation);
+    }
+
+    fn remove_allocation(&mut self, id: &AllocationId) -> Option<Box<Allocation>> {
+        let Allocation { state, sequence, .. } = *self.allocations.get(id)?;
+        if state == State::Queued {
+            self.plan_editor().drop_plans_for(sequence);
         }
         let allocation = self.allocations.remove(id)?;
-        for (name, _) in by_node(allocation.held()) {
-            let Some(node) = self.inventory.id(name) else { continue };
-            self.inventory.change(node, |node| {
-                node.holders.retain(|holder| holder.id != *id);
-                // Two allocations that swap seats overlap between their two events.
-                node.held =
-                    node.holders.iter().fold(GpuSet::EMPTY, |all, holder| all | holder.gpus);
-            });
-            self.refresh_reservation(node);
+        for (name, _) in allocation.held_gpus() {
+            self.update_holders(name, |node| node.remove_holder(id));
         }
-        match allocation.release_sequence {
-            Some(order) => self.released.remove(&order),
-            None => self.live.remove(&allocation.sequence),
-        };
-        if allocation.state == State::Queued {
-            self.line.leave(&allocation, &Job::of(&allocation, &self.shares));
+        if state == State::Queued {
+            self.pending.remove(&allocation, &self.quotas);
         }
-        self.shares.count(&allocation, -1);
+        self.quotas.remove_allocation(&allocation);
         self.timers.stop(&allocation);
         Some(allocation)
     }
+
+    fn update_holders(&mut self, name: &NodeName, change: impl FnOnce(&mut Node)) {
+        let Some(id) = self.inventory.id(name) else { return };
+        self.inventory.update(id, NodeChange::Occupancy, change);
+        self.plan_editor().refresh_reservation_on(id);
+    }
 }
 
-/// The containers of one node come together.
-pub(crate) fn by_node(containers: &[Container]) -> impl Iterator<Item = (&NodeName, GpuSet)> {
-    let nodes = containers.chunk_by(|a, b| a.node == b.node);
-    nodes.map(|same| {
-        (&same[0].node, same.iter().fold(GpuSet::EMPTY, |all, container| all | container.gpus))
-    })
+/// What a node's new health changes for the inventory.
+fn kind_of_change(node: &Node, new: &Health) -> NodeChange {
+    let old = &node.health;
+    if old.owner != new.owner || old.has_launcher() != new.has_launcher() {
+        return NodeChange::Eligibility;
+    }
+    if node.gpus.out_of_service() != new.applied_to(node.gpus).out_of_service()
+        || old.silent != new.silent
+        || old.unconfirmed != new.unconfirmed
+    {
+        return NodeChange::Service;
+    }
+    NodeChange::Occupancy
 }

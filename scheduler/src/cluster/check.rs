@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::serving::Job;
-use super::{Allocation, Cluster, NodeName, State};
+use super::model::{Allocation, NodeName, State};
+use super::state::Cluster;
 use crate::GpuSet;
 
 /// The state is one that no sequence of decisions leads to, so its source is damaged.
@@ -11,59 +11,70 @@ use crate::GpuSet;
 #[error("{0}")]
 pub struct BrokenInvariant(String);
 
+impl BrokenInvariant {
+    /// `problem` completes "the allocation …".
+    fn of_allocation(allocation: &Allocation, problem: &str) -> Self {
+        Self(format!("allocation {} {problem}", allocation.id))
+    }
+}
+
 impl Cluster {
-    /// Checks that every held GPU exists and has one owner, that no gang is half placed, and that
-    /// the nodes and the queues agree with the allocations.
+    /// Checks that every held GPU exists and is in one allocation, that no gang is half placed, and
+    /// that the nodes and the queues agree with the allocations.
     pub fn check(&self) -> Result<(), BrokenInvariant> {
-        let mut on_nodes: HashMap<&NodeName, GpuSet> = HashMap::new();
-        let mut in_queues = vec![0; self.shares.iter().count()];
+        let mut held_by_node: HashMap<&NodeName, GpuSet> = HashMap::new();
+        let mut held_by_queue = vec![0; self.quotas.iter().len()];
         for allocation in self.live_from(0) {
-            let broken = |problem: String| {
-                BrokenInvariant(format!("allocation {} {problem}", allocation.id))
-            };
-            self.check_alone(allocation).map_err(|problem| broken(problem.into()))?;
-            for container in allocation.held() {
-                let existing = self.solver(&container.node).map(|solver| solver.gpus());
-                let so_far = on_nodes.entry(&container.node).or_default();
-                if let Some(gpu) =
-                    (container.gpus - (existing.unwrap_or_default() - *so_far)).lowest()
-                {
-                    let node = &container.node;
-                    return Err(broken(format!(
-                        "holds GPU {gpu} of node {node}, which is missing or has another owner"
-                    )));
+            if let Err(problem) = self.check_record(allocation) {
+                return Err(BrokenInvariant::of_allocation(allocation, problem));
+            }
+            for container in allocation.held_containers() {
+                let name = &container.node;
+                let existing = self.inventory.get(name).map(|node| node.gpus.all);
+                let held = held_by_node.entry(name).or_default();
+                let unclaimed = existing.unwrap_or_default() - *held;
+                if let Some(gpu) = (container.gpus - unclaimed).lowest() {
+                    let problem = format!(
+                        "holds GPU {gpu} of node {name}, which is missing or has another owner"
+                    );
+                    return Err(BrokenInvariant::of_allocation(allocation, &problem));
                 }
-                *so_far |= container.gpus;
-                let path = &self.shares[Job::of(allocation, &self.shares).queue].path;
-                path.iter().for_each(|&queue| in_queues[queue] += container.gpus.len());
+                *held |= container.gpus;
+                for &queue in &self.quotas[self.quotas.queue_of(&allocation.spec)].path {
+                    held_by_queue[queue] += container.gpus.len();
+                }
             }
         }
-        let mut nodes = self.inventory.by_name().iter();
-        let node = nodes.find(|&(name, &id)| {
-            self.inventory[id].held != on_nodes.get(name).copied().unwrap_or_default()
-        });
-        let queue = self.queues().zip(in_queues).find(|(queue, held)| queue.held != *held);
-        let which = node
-            .map(|(name, _)| format!("node {name}"))
-            .or(queue.map(|(queue, _)| format!("queue {}", queue.name)));
-        which.map_or(Ok(()), |which| {
-            Err(BrokenInvariant(format!("{which} and its allocations disagree")))
-        })
+
+        for node in self.inventory.nodes() {
+            let name = &node.name;
+            if node.gpus.allocated != held_by_node.get(name).copied().unwrap_or_default() {
+                return Err(BrokenInvariant(format!("node {name} and its allocations disagree")));
+            }
+        }
+        for (queue, held) in self.queues().zip(held_by_queue) {
+            let name = &queue.name;
+            if queue.held != held {
+                return Err(BrokenInvariant(format!("queue {name} and its allocations disagree")));
+            }
+        }
+        Ok(())
     }
 
-    fn check_alone(&self, allocation: &Allocation) -> Result<(), &'static str> {
-        let Allocation { demand, containers, state, .. } = allocation;
-        let wanted = if *state == State::Queued { 0 } else { demand.containers };
-        if demand.check().is_err() || *state == State::Released {
-            Err("asks for what none can, or is both live and released")
-        } else if containers.len() != wanted
-            || containers.iter().any(|container| container.gpus.len() != demand.gpus)
-        {
-            Err("holds a part of what it asked for")
-        } else if self.shares.find(demand).is_none() {
-            Err("is in a queue that does not exist")
-        } else {
-            Ok(())
+    /// Checks a live allocation by itself. A problem completes "the allocation …".
+    fn check_record(&self, allocation: &Allocation) -> Result<(), &'static str> {
+        let Allocation { spec, containers, state, .. } = allocation;
+        if spec.check().is_err() || *state == State::Released {
+            return Err("asks for what none can, or is both live and released");
         }
+        let expected_containers = if *state == State::Queued { 0 } else { spec.containers };
+        let are_whole = containers.iter().all(|container| container.gpus.len() == spec.gpus);
+        if containers.len() != expected_containers || !are_whole {
+            return Err("holds a part of what it asked for");
+        }
+        if self.quotas.find(spec).is_none() {
+            return Err("is in a queue that does not exist");
+        }
+        Ok(())
     }
 }

@@ -1,55 +1,72 @@
 //! The pure core: nodes, domains, queues, allocations and leases.
 //!
-//! [`Cluster::decide`] turns a command into events without changing anything, and
-//! [`Cluster::apply`] changes the state by one event. After any command, [`Command::Serve`] is
-//! decided and applied until it gives no more events. [`Cluster::handle`] does all of that. The
-//! caller makes the events durable before it tells anyone.
-//!
-//! To recover, apply the last stored event of the queues, the domains, each node, its settings and health,
-//! then of each allocation, and handle [`Command::Resume`]. Nothing is placed again, so a new
-//! version cannot move a running job.
+//! [`Cluster::decide`] turns a [`Command`] into [`Event`]s without changing anything, and
+//! [`Cluster::apply`] changes the state by one event. [`Cluster::handle`] is the one loop around
+//! both, which the service, the simulator and the tests all run. Its caller makes the events
+//! durable before it tells anyone.
 //!
 //! Time is a [`Duration`](std::time::Duration) since an instant that stays fixed across restarts.
 //!
-//! `placing` finds where a demand fits, `queues` what each queue may have, and `serving` who is next.
+//! # Layers
+//!
+//! Each layer uses only those below it.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `handle`, `decide`, `apply`, `check` | Commands and events on the [`Cluster`] of `state` |
+//! | `explain` | Typed reasons, and their wording |
+//! | `admission` | Who is next: the pending queue, quotas, the reservation and preemption |
+//! | `placement` | Where a request fits best |
+//! | `model` | The data: specs, allocations, nodes and queues |
+//! | [`resources`](crate::resources) | Which GPUs of a node are free |
+//!
+//! # The way of one allocation
+//!
+//! 1. [`Command::Allocate`] reaches `decide::allocations`, which checks the spec.
+//! 2. `admission::grant` checks the limits, and whether the newcomer may use reserved GPUs.
+//! 3. `placement` finds the best nodes, and each node's solver the best GPUs.
+//! 4. The result is one [`Event::Allocation`]: granted, or else queued. A request that cannot wait
+//!    gets a [`Refusal`] from `explain` instead.
+//! 5. After each later command, the scheduling cycle in `admission::cycle` sees whether a queued
+//!    allocation can be granted. If none can, `admission::preemption` searches for victims.
+//!
+//! # Recovery
+//!
+//! Apply the last stored event of the queues, the domains, each node, its settings and its health,
+//! and then of each allocation. Then call [`Cluster::check`], and handle [`Command::Resume`].
+//! Nothing is placed again, so a new version cannot move a running job.
 
-mod account;
-mod aliases; // TEMPORARY-ALIAS
-mod allocation;
+mod admission;
 mod apply;
 mod check;
 mod command;
 mod decide;
-mod demand;
-mod ending;
-mod grant;
-mod health;
-pub(crate) mod names;
-pub(crate) mod node;
-mod owners;
-pub(crate) mod placing;
-mod queues;
-mod reasons;
-mod refusal;
-mod serving;
+mod event;
+mod explain;
+mod handle;
+mod model;
+mod multiset;
+mod placement;
 mod state;
 mod timers;
+mod words;
 
-pub use account::{ExplainedRunnerUp, PlacementExplanation};
-pub use aliases::*; // TEMPORARY-ALIAS
-pub use allocation::{
-    Allocation, Cause, Container, LostOn, Notice, PlacementInfo, RunnerUp, State,
-};
-pub(crate) use apply::by_node;
+pub use admission::QueueStatus;
 pub use check::BrokenInvariant;
-pub use command::{Command, Event, Plan};
-pub(crate) use decide::{MAX_MODELS, MAX_NODES};
-pub use demand::{AllocationSpec, Conditions, Level};
-pub use health::{Agent, Health, Report};
-pub use names::{AllocationId, NodeName};
-pub use node::{NodeAdmission, NodeSettings, NodeStatus};
-pub use owners::{ExternalGang, Member, NodeCapacity, NodeFilter, Owner, Tenant};
-pub use queues::{QueueStatus, Queues};
-pub use reasons::WaitExplanation;
-pub use refusal::Refusal;
+pub use command::Command;
+pub use event::{Event, OpaquePlanChange};
+pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
+pub use model::{
+    Agent, Allocation, AllocationId, AllocationSpec, Cause, Conditions, Container, Cost,
+    ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission, NodeCapacity,
+    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Queues, Refusal,
+    Report, RunnerUp, State, Tenant,
+};
 pub use state::Cluster;
+pub use words::{counted, listed};
+
+// For the simulator, which puts other rules of placement in the place of ours.
+pub(crate) use model::{MAX_MODELS, MAX_NODES, Node, NodeId, gpus_by_node};
+pub(crate) use placement::{Chooser, Inventory, NodeQuery};
+
+pub(crate) use crate::resources::Availability;

@@ -1,44 +1,71 @@
 //! The cluster's state, and how to read it.
 
-use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
 use tightknit_topology::{Domains, Topology, Weights};
 
-use super::placing::{Chooser, Inventory, NodeId};
-use super::queues::Shares;
-use super::serving::{Claims, Job, Line};
+use super::admission::{AdmissionView, PendingQueue, Plan, PlanEditor, QueueStatus, Quotas};
+use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
+use super::model::{
+    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, State,
+};
+use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
-use super::{Allocation, AllocationId, NodeName, NodeStatus, QueueStatus, Queues};
 use crate::Solver;
 
 /// Every node, queue and allocation that the scheduler knows.
 #[derive(Debug, Default)]
 pub struct Cluster {
     pub(crate) inventory: Inventory,
-    pub(super) shares: Shares,
-    pub(super) allocations: FxHashMap<AllocationId, Box<Allocation>>,
-    pub(super) last_sequence: u64,
-    /// By sequence.
-    pub(super) live: BTreeMap<u64, AllocationId>,
-    /// By release sequence.
-    pub(super) released: BTreeMap<u64, AllocationId>,
-    pub(super) line: Line,
-    pub(super) claims: Claims,
+    pub(super) allocations: AllocationTable,
+    pub(super) quotas: Quotas,
+    pub(super) pending: PendingQueue,
+    pub(super) plan: Plan,
     pub(super) timers: Timers,
-    /// In a simulation: the rule that stands in for ours.
+    /// In a simulation: the rule of placement that stands in for ours.
     pub(crate) chooser: Option<Box<dyn Chooser>>,
 }
 
 impl Cluster {
-    /// An empty cluster. With `weights`, they replace those that each node's topology carries.
+    /// An empty cluster. Any `weights` replace those that each node's topology carries.
     pub fn new(weights: Option<Weights>) -> Self {
         Self { inventory: Inventory::new(weights), ..Self::default() }
     }
 
+    pub(super) fn admission_view(&self, now: Duration) -> AdmissionView<'_> {
+        AdmissionView {
+            inventory: &self.inventory,
+            allocations: &self.allocations,
+            quotas: &self.quotas,
+            pending: &self.pending,
+            plan: &self.plan,
+            chooser: self.chooser.as_deref(),
+            now,
+        }
+    }
+
+    pub(super) fn plan_editor(&mut self) -> PlanEditor<'_> {
+        PlanEditor {
+            plan: &mut self.plan,
+            inventory: &mut self.inventory,
+            quotas: &mut self.quotas,
+            pending: &mut self.pending,
+            allocations: &self.allocations,
+        }
+    }
+
+    /// When [`Command::Tick`](super::Command::Tick) is next needed.
+    pub fn poll_deadline(&self) -> Option<Duration> {
+        // The deadline does not depend on the view's time.
+        let victim_search = self.admission_view(Duration::ZERO).next_victim_search();
+        self.timers.next_deadline().into_iter().chain(victim_search).min()
+    }
+}
+
+/// Nodes and domains.
+impl Cluster {
     /// Whether a node of this name is registered.
     pub fn has_node(&self, name: &NodeName) -> bool {
         self.inventory.id(name).is_some()
@@ -51,81 +78,87 @@ impl Cluster {
 
     /// The nodes in order of name, from this name on.
     pub fn nodes_from(&self, first: Option<&NodeName>) -> impl Iterator<Item = NodeStatus<'_>> {
-        let range = (first.map_or(Bound::Unbounded, Bound::Included), Bound::Unbounded);
-        self.inventory.by_name().range::<NodeName, _>(range).map(|(_, &id)| self.node_status(id))
+        let start = first.map_or(Bound::Unbounded, Bound::Included);
+        let nodes = self.inventory.by_name().range::<NodeName, _>((start, Bound::Unbounded));
+        nodes.map(|(_, &id)| self.node_status(id))
     }
 
-    /// The solver of a node, which knows its links' weights.
+    fn node_status(&self, id: NodeId) -> NodeStatus<'_> {
+        let domains = self.inventory.domain_tree().domains_of(id);
+        self.inventory[id].status(domains.filter_map(|domain| domain.name.clone()).collect())
+    }
+
+    /// The solver of a node, which knows the weights of the node's links.
     pub fn solver(&self, name: &NodeName) -> Option<&Solver> {
         Some(&self.inventory.get(name)?.solver)
     }
 
-    /// A node's topology under the weights that count here.
+    /// A node's topology under the weights that count in this cluster.
     pub fn weighted_topology(&self, name: &NodeName) -> Option<Topology> {
-        Some(self.inventory.weighted(&self.inventory.get(name)?.topology).into_owned())
+        let node = self.inventory.get(name)?;
+        Some(self.inventory.weighted(&node.topology).into_owned())
     }
 
     /// The domains, if any are set.
     pub fn domains(&self) -> Option<&Arc<Domains>> {
         self.inventory.domains()
     }
+}
 
+/// Queues and allocations.
+impl Cluster {
     /// The settings of the queues.
     pub fn queue_settings(&self) -> &Arc<Queues> {
-        &self.shares.settings
+        &self.quotas.settings
     }
 
-    /// The queues as they stand, each before those in it.
+    /// The queues as they stand, each before its children.
     pub fn queues(&self) -> impl Iterator<Item = &QueueStatus> {
-        self.shares.iter().map(|queue| &queue.status)
+        self.quotas.iter().map(|queue| &queue.status)
     }
 
-    /// The GPUs that the queues share: all but the withheld ones and those of NodeManagers.
+    /// How many GPUs the queues share: those that are not withheld, on nodes that take allocations.
     pub fn usable_gpus(&self) -> usize {
-        self.inventory.usable_gpus()
+        self.inventory.quota_gpus()
     }
 
     /// An allocation, live or lately released.
     pub fn allocation(&self, id: &AllocationId) -> Option<&Allocation> {
-        self.allocations.get(id).map(|allocation| &**allocation)
+        self.allocations.get(id)
     }
 
     /// The allocations that are not released, oldest first, from this sequence number on.
     pub fn live_from(&self, sequence: u64) -> impl Iterator<Item = &Allocation> {
-        self.live.range(sequence..).map(|(_, id)| &*self.allocations[id])
+        self.allocations.live_from(sequence)
     }
+}
 
-    /// When [`Command::Tick`](super::Command::Tick) is next needed.
-    pub fn poll_deadline(&self) -> Option<Duration> {
-        self.timers.next().into_iter().chain(self.preemption_deadline()).min()
-    }
-
-    /// An allocation that one of the indexes names.
-    pub(super) fn live(&self, sequence: u64) -> &Allocation {
-        &self.allocations[&self.live[&sequence]]
-    }
-
-    pub(super) fn in_line(&self, job: &Job) -> &Allocation {
-        self.live(job.sequence())
-    }
-
-    fn node_status(&self, id: NodeId) -> NodeStatus<'_> {
-        let node = &self.inventory[id];
-        NodeStatus {
-            name: &node.name,
-            topology: &node.topology,
-            solver: &node.solver,
-            settings: &node.settings,
-            health: &node.health,
-            free: node.free(),
-            reserved: node.free() & (node.reserved | node.promised),
-            holders: node.holders.iter().map(|holder| (&holder.id, holder.gpus)).collect(),
-            domains: self
-                .inventory
-                .layout()
-                .areas_of(id)
-                .filter_map(|(_, area)| area.name.clone())
-                .collect(),
+/// Explanations, in words.
+impl Cluster {
+    /// Why an allocation waits, or would if it joined now; `None` if it is not queued.
+    pub fn explain_wait(&self, allocation: &Allocation, now: Duration) -> Option<WaitExplanation> {
+        if allocation.state != State::Queued {
+            return None;
         }
+        let view = self.admission_view(now);
+        Some(WaitExplanation {
+            position: view.position_of(&view.entry_of(allocation)),
+            reason: WaitReason::of(&view, allocation).to_string(),
+        })
+    }
+
+    /// Why a grant is where it is. For a grant of one container, this searches its node again.
+    pub fn explain_placement(&self, allocation: &Allocation) -> Option<PlacementExplanation> {
+        explain::explain_placement(&self.inventory, allocation)
+    }
+
+    /// Why an allocation has notice, or has ended by anything but its release.
+    pub fn explain_ending(&self, allocation: &Allocation, now: Duration) -> Option<String> {
+        Ending::of(&self.inventory, allocation, now).map(|ending| ending.to_string())
+    }
+
+    /// What is wrong with the GPUs and nodes that an allocation holds.
+    pub fn explain_faults(&self, allocation: &Allocation) -> Vec<String> {
+        explain::describe_faults(&self.inventory, allocation)
     }
 }

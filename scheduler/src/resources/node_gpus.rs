@@ -22,6 +22,17 @@ impl Availability {
     }
 }
 
+/// What can keep a search from a GPU that no allocation or tenant has. The order is that in
+/// which messages list them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Hindrance {
+    /// The GPU is reserved or nominated.
+    Claimed,
+    Faulty,
+    Busy,
+    HeldBack,
+}
+
 /// The GPUs of one node, by who has them or has a claim on them.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct NodeGpus {
@@ -81,5 +92,43 @@ impl NodeGpus {
             Availability::Eventually => in_service,
             Availability::EmptyCluster => self.all,
         }
+    }
+
+    /// The GPUs that a search could count on if no [`Hindrance`] applied.
+    pub fn unhindered(&self, availability: Availability) -> GpuSet {
+        if availability.is_immediate() {
+            self.all - self.allocated - self.with_tenant
+        } else {
+            self.all
+        }
+    }
+
+    /// What is left of some `unhindered` GPUs as one hindrance after another is lifted, mildest
+    /// first. Each set also goes without the hindrances before it.
+    pub fn as_hindrances_lift(&self, unhindered: GpuSet) -> [(Hindrance, GpuSet); 4] {
+        let in_service = unhindered - self.out_of_service();
+        [
+            (Hindrance::Claimed, in_service - self.held_back),
+            (Hindrance::HeldBack, in_service),
+            (Hindrance::Busy, in_service | (unhindered & self.busy)),
+            (Hindrance::Faulty, unhindered),
+        ]
+    }
+
+    /// The GPUs of tenants that no allocation stands for. No queue counts them, and preemption
+    /// cannot free them.
+    pub fn with_foreign_tenant(&self) -> GpuSet {
+        self.with_tenant - self.allocated
+    }
+
+    /// The GPUs that a search could count on if every allocation on the node were preempted.
+    pub fn available_by_preemption(&self, availability: Availability) -> GpuSet {
+        let gpus = self.all - self.out_of_service() - self.with_foreign_tenant() - self.nominated;
+        if availability == Availability::Unreserved { gpus - self.reserved } else { gpus }
+    }
+
+    /// The GPUs that an external owner of the node can still give to a tenant.
+    pub fn available_to_tenants(&self) -> GpuSet {
+        self.all - self.with_tenant - self.out_of_service()
     }
 }

@@ -6,8 +6,6 @@ use tightknit_topology::{LinkType, Topology};
 
 use crate::cluster::Conditions;
 
-pub(super) const BUILT_IN: [&str; 4] = ["mesh", "pairs", "switch", "pcie"];
-
 /// Which topology each model has: one that was given, or else the built-in one most like it.
 #[derive(Debug, Clone, Default)]
 pub struct Machines {
@@ -17,16 +15,41 @@ pub struct Machines {
 
 #[derive(Debug, Clone)]
 enum Given {
-    BuiltIn(&'static str),
+    BuiltIn(BuiltIn),
     Own(Box<Topology>),
 }
 
+/// A kind of machine, with any number of GPUs.
+#[derive(Debug, Clone, Copy)]
+enum BuiltIn {
+    /// Boards of eight GPUs in the simulated NVLink mesh.
+    Mesh,
+    /// Pairs with an NVLink bridge, and four GPUs to a socket.
+    Pairs,
+    /// All GPUs on one NVSwitch.
+    Switch,
+    /// Pairs under a PCIe switch, and four GPUs to a socket.
+    Pcie,
+}
+
+/// The built-in machine for the models that have some words in their name. The first match counts.
+const MACHINES_OF_MODELS: [(BuiltIn, &[&str]); 4] = [
+    (BuiltIn::Pairs, &["A40", "A6000", "NVL", "A100 PCIE", "H100 PCIE"]),
+    (BuiltIn::Pcie, &["PCIE"]),
+    (
+        BuiltIn::Switch,
+        &["A100", "A800", "H100", "H200", "H800", "H20", "B200", "B300", "GB200", "GB300"],
+    ),
+    (BuiltIn::Mesh, &["V100", "V100M16", "V100M32", "P100 SXM2"]),
+];
+
 impl Machines {
-    /// Gives a model one of `mesh`, `pairs`, `switch` and `pcie`. False if it is none of them.
-    pub fn set_built_in(&mut self, model: &str, shape: &str) -> bool {
-        built_in_named(shape)
-            .map(|shape| self.given.insert(model.to_lowercase(), Given::BuiltIn(shape)))
-            .is_some()
+    /// Gives a model the topology named `mesh`, `pairs`, `switch` or `pcie`. Returns false if the
+    /// name is none of those.
+    pub fn set_built_in(&mut self, model: &str, name: &str) -> bool {
+        let Some(built_in) = BuiltIn::named(name) else { return false };
+        self.given.insert(model.to_lowercase(), Given::BuiltIn(built_in));
+        true
     }
 
     /// Gives a model a topology of its own. A node with fewer GPUs has the first of them.
@@ -38,73 +61,87 @@ impl Machines {
         self.given.keys()
     }
 
-    /// A node's topology and what to call it. `shape` is what its row asks for.
+    /// A node's topology, and what to call it. `requested` is the built-in topology that the
+    /// node's row names; what was given for the node's model overrides it.
     pub(super) fn topology(
         &self,
         model: &str,
-        shape: Option<&str>,
+        requested: Option<&str>,
         gpus: usize,
     ) -> Result<(Topology, &'static str), String> {
-        let shape = match (self.given.get(&model.to_lowercase()), shape) {
-            (Some(Given::Own(own)), _) if own.gpu_count() < gpus => {
-                return Err(format!(
-                    "the node has {gpus} GPUs, and the topology given for it only {}",
-                    own.gpu_count()
-                ));
-            }
-            (Some(Given::Own(own)), _) if own.gpu_count() == gpus => {
-                return Ok((Topology::clone(own), "own"));
-            }
-            (Some(Given::Own(own)), _) => {
-                let link = |a, b| own.link(a, b).map_or(LinkType::CrossSocket, |link| link.path());
-                return Ok((
-                    Topology::from_links(gpus, link).map_err(|error| error.to_string())?,
-                    "own",
-                ));
-            }
-            (Some(&Given::BuiltIn(shape)), _) => shape,
-            (None, Some(shape)) => built_in_named(shape)
-                .ok_or(format!("the topology must be one of {}", BUILT_IN.join(", ")))?,
-            (None, None) => most_like(model),
+        let built_in = match (self.given.get(&model.to_lowercase()), requested) {
+            (Some(Given::Own(own)), _) => return Ok((first_gpus_of(own, gpus)?, "own")),
+            (Some(Given::BuiltIn(built_in)), _) => *built_in,
+            (None, Some(name)) => BuiltIn::named(name).ok_or_else(|| {
+                let names = BuiltIn::ALL.map(BuiltIn::name).join(", ");
+                format!("the topology must be one of {names}")
+            })?,
+            (None, None) => BuiltIn::most_like(model),
         };
-        let mesh = Topology::simulated_mesh();
-        let nvlink = |count| LinkType::nvlink(count).unwrap_or(LinkType::CrossSocket);
-        let link = |a: usize, b: usize| match shape {
-            "switch" => nvlink(12),
-            "mesh" if a / 8 == b / 8 => {
-                mesh.link(a % 8, b % 8).map_or(LinkType::CrossSocket, |link| link.kind())
-            }
-            "pairs" if a / 2 == b / 2 => nvlink(4),
-            "pcie" if a / 2 == b / 2 => LinkType::SingleSwitch,
-            "pairs" | "pcie" if a / 4 == b / 4 => LinkType::SameSocket,
-            _ => LinkType::CrossSocket,
-        };
-        Ok((Topology::from_links(gpus, link).map_err(|error| error.to_string())?, shape))
+        Ok((built_in.topology(gpus)?, built_in.name()))
     }
 }
 
-fn built_in_named(shape: &str) -> Option<&'static str> {
-    BUILT_IN.into_iter().find(|name| name.eq_ignore_ascii_case(shape))
+/// The part of a topology that has its first GPUs.
+fn first_gpus_of(topology: &Topology, gpus: usize) -> Result<Topology, String> {
+    let given = topology.gpu_count();
+    if given < gpus {
+        return Err(format!(
+            "the node has {gpus} GPUs, and the topology given for it only {given}"
+        ));
+    }
+    if given == gpus {
+        return Ok(topology.clone());
+    }
+    let link = |a, b| topology.link(a, b).map_or(LinkType::CrossSocket, |link| link.path());
+    Topology::from_links(gpus, link).map_err(|error| error.to_string())
 }
 
-fn most_like(model: &str) -> &'static str {
-    let is_any = |names: &[&str]| {
-        names.iter().any(|&name| {
-            Conditions { model: Some(name.into()), ..Conditions::default() }
-                .admits_model(Some(model))
-        })
-    };
-    if is_any(&["A40", "A6000", "NVL", "A100 PCIE", "H100 PCIE"]) {
-        "pairs"
-    } else if is_any(&["PCIE"]) {
-        "pcie"
-    } else if is_any(&[
-        "A100", "A800", "H100", "H200", "H800", "H20", "B200", "B300", "GB200", "GB300",
-    ]) {
-        "switch"
-    } else if is_any(&["V100", "V100M16", "V100M32", "P100 SXM2"]) {
-        "mesh"
-    } else {
-        built_in_named(model).unwrap_or("pcie")
+impl BuiltIn {
+    const ALL: [Self; 4] = [Self::Mesh, Self::Pairs, Self::Switch, Self::Pcie];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Mesh => "mesh",
+            Self::Pairs => "pairs",
+            Self::Switch => "switch",
+            Self::Pcie => "pcie",
+        }
+    }
+
+    fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|built_in| built_in.name().eq_ignore_ascii_case(name))
+    }
+
+    fn most_like(model: &str) -> Self {
+        let has_words = |words: &&str| {
+            let wanted = Conditions { model: Some((*words).into()), ..Conditions::default() };
+            wanted.admits_model(Some(model))
+        };
+        for (built_in, names) in MACHINES_OF_MODELS {
+            if names.iter().any(has_words) {
+                return built_in;
+            }
+        }
+        Self::named(model).unwrap_or(Self::Pcie)
+    }
+
+    fn topology(self, gpus: usize) -> Result<Topology, String> {
+        let mesh = Topology::simulated_mesh();
+        let nvlink = |count| LinkType::nvlink(count).unwrap_or(LinkType::CrossSocket);
+        let link = |a: usize, b: usize| {
+            let in_one_group_of = |size: usize| a / size == b / size;
+            match self {
+                Self::Switch => nvlink(12),
+                Self::Mesh if in_one_group_of(8) => {
+                    mesh.link(a % 8, b % 8).map_or(LinkType::CrossSocket, |link| link.kind())
+                }
+                Self::Pairs if in_one_group_of(2) => nvlink(4),
+                Self::Pcie if in_one_group_of(2) => LinkType::SingleSwitch,
+                Self::Pairs | Self::Pcie if in_one_group_of(4) => LinkType::SameSocket,
+                _ => LinkType::CrossSocket,
+            }
+        };
+        Topology::from_links(gpus, link).map_err(|error| error.to_string())
     }
 }

@@ -1,21 +1,20 @@
 //! The event loop: submissions, ends and the core's own deadlines, in order of time.
 
+mod tally;
+
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BinaryHeap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use tightknit_topology::{Domains, Weights};
 
-use super::baselines::Baseline;
-use super::outcome::{History, Sample, Waits, ratio};
-use super::{Fleet, Jobs, Outcome, Rule};
-use crate::Request;
-use crate::cluster::{
-    Allocation, AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, Queues, State,
-    by_node,
-};
+use super::baselines::{Baseline, Rule};
+use super::outcome::Outcome;
+use super::trace::{Fleet, Jobs};
+use crate::cluster::{AllocationId, Cluster, Command, Event, Queues, State, gpus_by_node};
+use tally::Tally;
 
 /// A cluster and its jobs.
 #[derive(Debug, Clone)]
@@ -33,248 +32,182 @@ pub struct Simulation<'a> {
     pub hold_out_seconds: Option<u32>,
 }
 
-struct Run<'a> {
-    simulation: &'a Simulation<'a>,
-    rule: Rule,
-    cluster: Cluster,
-    /// The position in the trace of each live allocation.
-    jobs: FxHashMap<AllocationId, usize>,
-    submissions: usize,
-    ends: BinaryHeap<Reverse<(Duration, u64, AllocationId)>>,
-    now: Duration,
-    state: Sample,
-    history: History,
-    /// For each job, once it has been granted.
-    waits: Vec<Option<f64>>,
-    first_refusal: Option<String>,
-    preemptions: usize,
-    multi_gpu_jobs: usize,
-    worse_jobs: usize,
-    cost_ratios: f64,
-    /// The GPUs in use on each node, as last counted.
-    held: FxHashMap<NodeName, usize>,
-    /// The live allocations that have been granted.
-    started: FxHashSet<AllocationId>,
-}
-
 impl<'a> Simulation<'a> {
-    /// With one queue and the default weights.
+    /// A simulation with one queue and the default weights.
     pub fn new(fleet: &'a Fleet, jobs: &'a Jobs) -> Self {
         Self { fleet, jobs, domains: None, queues: None, weights: None, hold_out_seconds: None }
     }
 
     /// Runs all jobs under one rule. `progress` hears how many have been submitted.
     pub fn run(&self, rule: Rule, mut progress: impl FnMut(usize)) -> Outcome {
-        let mut run = Run::new(self, rule);
-        let mut arrivals = self.jobs.jobs.iter().enumerate().peekable();
+        let mut replay = Replay::new(self, rule);
+        let mut submitted = 0;
         loop {
-            let end = run.ends.peek().map(|Reverse((end, ..))| *end);
-            let arrival = arrivals.peek().map(|(_, job)| job.submit);
-            let Some(next) =
-                [end, run.cluster.poll_deadline(), arrival].into_iter().flatten().min()
-            else {
-                break;
-            };
-            run.now = run.now.max(next);
-            if end == Some(next)
-                && let Some(Reverse((.., id))) = run.ends.pop()
-            {
-                run.release(id);
-            } else if run.cluster.poll_deadline() == Some(next) {
-                run.send(Command::Tick);
-            } else if let Some((job, _)) = arrivals.next() {
-                run.submit(job);
-                progress(job + 1);
+            let end = replay.ends.peek().map(|Reverse(end)| end.time);
+            let deadline = replay.cluster.poll_deadline();
+            let arrival = self.jobs.jobs.get(submitted).map(|job| job.submit);
+            let Some(next) = [end, deadline, arrival].into_iter().flatten().min() else { break };
+            replay.now = replay.now.max(next);
+
+            // At one instant, jobs end first, then timers fire, and then jobs arrive.
+            if end == Some(next) {
+                replay.end_next_job();
+            } else if deadline == Some(next) {
+                replay.send(Command::Tick);
+            } else {
+                replay.submit(submitted);
+                submitted += 1;
+                progress(submitted);
             }
         }
-        run.outcome()
+        replay.tally.into_outcome(rule, self.jobs, replay.cluster.usable_gpus())
     }
 }
 
-impl<'a> Run<'a> {
+/// One run of a simulation, under one rule.
+struct Replay<'a> {
+    simulation: &'a Simulation<'a>,
+    rule: Rule,
+    cluster: Cluster,
+    now: Duration,
+    live: FxHashMap<AllocationId, LiveJob>,
+    /// How many allocations have been asked for. A preempted job asks again.
+    submissions: usize,
+    ends: BinaryHeap<Reverse<JobEnd>>,
+    tally: Tally,
+}
+
+/// The job of an allocation that is not released.
+struct LiveJob {
+    /// The job's position in the trace.
+    position: usize,
+    has_started: bool,
+}
+
+/// When a running job is done. Of two ends at one time, the older allocation's comes first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct JobEnd {
+    time: Duration,
+    sequence: u64,
+    id: AllocationId,
+}
+
+impl<'a> Replay<'a> {
     fn new(simulation: &'a Simulation<'a>, rule: Rule) -> Self {
-        let Simulation { fleet, jobs, .. } = simulation;
         let mut cluster = Cluster::new(simulation.weights.clone());
-        cluster.chooser = (rule != Rule::Tightknit).then(|| Box::new(Baseline::new(rule)) as _);
-        // Nodes of one model share a topology, UUIDs and all, which registering would refuse.
-        fleet.nodes.iter().for_each(|(name, topology)| {
-            cluster.apply(Event::Node(name.clone(), Arc::clone(topology)))
-        });
-        let mut run = Self {
+        if rule != Rule::Tightknit {
+            cluster.chooser = Some(Box::new(Baseline::new(rule)));
+        }
+        // Nodes of one model share a topology, UUIDs and all, which a command would refuse.
+        for (name, topology) in &simulation.fleet.nodes {
+            cluster.apply(Event::Node(name.clone(), Arc::clone(topology)));
+        }
+        let mut replay = Self {
             simulation,
             rule,
             cluster,
-            jobs: FxHashMap::default(),
+            now: Duration::ZERO,
+            live: FxHashMap::default(),
             submissions: 0,
             ends: BinaryHeap::new(),
-            now: Duration::ZERO,
-            state: Sample::default(),
-            history: History(vec![Sample::default()]),
-            waits: vec![None; jobs.jobs.len()],
-            first_refusal: None,
-            preemptions: 0,
-            multi_gpu_jobs: 0,
-            worse_jobs: 0,
-            cost_ratios: 0.0,
-            held: FxHashMap::default(),
-            started: FxHashSet::default(),
+            tally: Tally::new(simulation.jobs),
         };
-        run.send(Command::SetDomains(simulation.domains.clone().or(fleet.domains.clone())));
-        run.send(Command::SetQueues(simulation.queues.clone().unwrap_or_default()));
-
-        run
+        let domains = simulation.domains.as_ref().or(simulation.fleet.domains.as_ref());
+        replay.send(Command::SetDomains(domains.cloned()));
+        replay.send(Command::SetQueues(simulation.queues.clone().unwrap_or_default()));
+        replay
     }
 
+    /// Submits the job at some position in the trace.
     fn submit(&mut self, position: usize) {
         let job = &self.simulation.jobs.jobs[position];
-        let wait = job.run.is_some();
-        let demand = AllocationSpec {
-            wait,
-            queue: job.demand.queue.clone().filter(|_| self.simulation.queues.is_some()),
-            hold_out_seconds: self
-                .simulation
-                .hold_out_seconds
-                .filter(|_| wait && self.rule == Rule::Tightknit),
-            ..job.demand.clone()
-        };
+        let mut spec = job.spec.clone();
+        spec.wait = job.run.is_some();
+        let may_hold_out = spec.wait && self.rule == Rule::Tightknit;
+        spec.hold_out_seconds = if may_hold_out { self.simulation.hold_out_seconds } else { None };
+        if self.simulation.queues.is_none() {
+            spec.queue = None;
+        }
+
         let id = AllocationId::from(self.submissions.to_string());
         self.submissions += 1;
-        self.jobs.insert(id.clone(), position);
-        self.send(Command::Allocate(id, demand));
+        self.live.insert(id.clone(), LiveJob { position, has_started: false });
+        self.send(Command::Allocate(id, spec));
     }
 
-    /// Gives the job's position, unless it has been released before.
-    fn release(&mut self, id: AllocationId) -> Option<usize> {
-        let position = self.jobs.remove(&id)?;
-        self.started.remove(&id);
+    fn end_next_job(&mut self) {
+        if let Some(Reverse(end)) = self.ends.pop() {
+            self.release(end.id);
+        }
+    }
+
+    /// Releases an allocation and returns its job; `None` if it has been released before.
+    fn release(&mut self, id: AllocationId) -> Option<LiveJob> {
+        let job = self.live.remove(&id)?;
         self.send(Command::Release(id));
-        Some(position)
+        Some(job)
     }
 
+    /// Has the core handle a command, and plays the users' part in what follows.
     fn send(&mut self, command: Command) {
-        let (mut changed, mut nodes) = (Vec::new(), Vec::new());
-        let mut note_nodes = |allocation: &Allocation| {
-            nodes.extend(by_node(&allocation.containers).map(|(name, _)| name.clone()))
-        };
-        if let Command::Release(id) = &command {
-            self.cluster.allocation(id).into_iter().for_each(&mut note_nodes);
-        }
-        let outcome = self.cluster.handle(command, self.now, |_, event| {
-            if let Event::Allocation(allocation) = event {
-                changed.push((allocation.id.clone(), allocation.state));
-                note_nodes(allocation);
-            }
-        });
-        if let Err(refusal) = outcome {
-            self.first_refusal.get_or_insert_with(|| refusal.to_string());
-        }
-        nodes.into_iter().for_each(|name| self.count_node(name));
-        self.state.waiting_jobs = self
-            .cluster
-            .queues()
-            .filter(|queue| queue.is_leaf)
-            .map(|queue| queue.waiting as f64)
-            .sum();
-        if !changed.is_empty() || !self.simulation.jobs.are_timed() {
-            self.history.0.push(Sample { seconds: self.now.as_secs_f64(), ..self.state });
-        }
-        for (id, state) in changed {
-            match state {
-                State::Granted => self.count_grant(&id),
-                State::Preempted => {
-                    self.preemptions += 1;
-                    self.release(id).into_iter().for_each(|position| self.submit(position));
-                }
-                State::Expired => _ = self.release(id),
-                _ => {}
-            }
-        }
-    }
-
-    fn count_node(&mut self, name: NodeName) {
-        let Some(node) = self.cluster.inventory.get(&name) else { return };
-        let (usable, held) = (node.solver.usable_gpus().len(), node.held.len());
-        let stranded = |held: usize| if held == 0 { 0.0 } else { (usable - held) as f64 };
-        let before = self.held.insert(name, held).unwrap_or(0);
-        self.state.busy_gpus += held as f64 - before as f64;
-        self.state.stranded_gpus += stranded(held) - stranded(before);
-    }
-
-    fn count_grant(&mut self, id: &AllocationId) {
-        let (Some(allocation), Some(&position)) = (self.cluster.allocation(id), self.jobs.get(id))
-        else {
-            return;
-        };
-        // A notice, given or withdrawn, also leaves it granted.
-        if !self.started.insert(id.clone()) {
-            return;
-        }
-        let job = &self.simulation.jobs.jobs[position];
-        self.waits[position]
-            .get_or_insert(job.run.map_or(0.0, |_| (self.now - job.submit).as_secs_f64()));
-        self.ends.extend(
-            job.run.map(|run| {
-                Reverse((self.now.saturating_add(run), allocation.sequence, id.clone()))
-            }),
-        );
-        if let Some(grounds) = allocation.grounds.as_ref().filter(|_| job.demand.total_gpus() > 1) {
-            self.multi_gpu_jobs += 1;
-            self.worse_jobs += usize::from(self.is_worse_than_ideal(allocation));
-            self.cost_ratios += if grounds.ideal_cost == 0 {
-                1.0
-            } else {
-                grounds.cost as f64 / grounds.ideal_cost as f64
+        let mut new_states = Vec::new();
+        let mut changed_nodes = Vec::new();
+        let result = self.cluster.handle(command, self.now, |before, event| {
+            let Event::Allocation(allocation) = event else { return };
+            new_states.push((allocation.id.clone(), allocation.state));
+            // A released allocation has no containers, so its old record tells where it was.
+            let containers = match before.allocation(&allocation.id) {
+                Some(old) if allocation.state == State::Released => &old.containers,
+                _ => &allocation.containers,
             };
+            changed_nodes.extend(gpus_by_node(containers).map(|(name, _)| name.clone()));
+        });
+
+        if let Err(refusal) = result {
+            self.tally.count_refusal(&refusal);
+        }
+        for name in changed_nodes {
+            self.tally.recount_node(&self.cluster, name);
+        }
+        if !new_states.is_empty() || !self.simulation.jobs.are_timed() {
+            self.tally.take_sample(&self.cluster, self.now);
+        }
+
+        for (id, state) in new_states {
+            match state {
+                State::Granted => self.start(id),
+                State::Preempted => {
+                    self.tally.count_preemption();
+                    if let Some(job) = self.release(id) {
+                        self.submit(job.position);
+                    }
+                }
+                State::Expired => {
+                    self.release(id);
+                }
+                State::Queued | State::Released => {}
+            }
         }
     }
 
-    fn is_worse_than_ideal(&self, allocation: &Allocation) -> bool {
-        by_node(&allocation.containers).any(|(name, gpus)| {
-            self.cluster.solver(name).is_some_and(|solver| {
-                solver
-                    .place(&Request::new(gpus.len(), solver.gpus()))
-                    .is_ok_and(|ideal| ideal.cost < solver.cost(gpus))
-            })
-        })
-    }
+    /// Starts the job of a granted allocation.
+    fn start(&mut self, id: AllocationId) {
+        let Some(allocation) = self.cluster.allocation(&id) else { return };
+        let Some(live) = self.live.get_mut(&id) else { return };
+        // A notice, given or withdrawn, also comes as a granted allocation.
+        if live.has_started {
+            return;
+        }
+        live.has_started = true;
 
-    fn outcome(self) -> Outcome {
-        let (jobs, history) = (&self.simulation.jobs.jobs, &self.history);
-        let (gpus, is_timed) =
-            (self.cluster.usable_gpus() as f64, self.simulation.jobs.are_timed());
-        let makespan_seconds = if is_timed { history.end() } else { 0.0 };
-        let last_submit = jobs.last().map_or(0.0, |job| job.submit.as_secs_f64());
-        let whole = history.mean(0.0, makespan_seconds);
-        let loaded =
-            if is_timed && last_submit > 0.0 { history.mean(0.0, last_submit) } else { whole };
-        let mut by_gpus = BTreeMap::<usize, Vec<f64>>::new();
-        for (job, wait) in jobs.iter().zip(&self.waits) {
-            wait.inspect(|&wait| by_gpus.entry(job.demand.total_gpus()).or_default().push(wait));
+        let job = &self.simulation.jobs.jobs[live.position];
+        let mut waited = Duration::ZERO;
+        if let Some(run) = job.run {
+            waited = self.now - job.submit;
+            let time = self.now.saturating_add(run);
+            self.ends.push(Reverse(JobEnd { time, sequence: allocation.sequence, id }));
         }
-        let waits = Vec::from_iter(self.waits.iter().flatten().copied());
-        Outcome {
-            policy: self.rule,
-            placed: waits.len(),
-            not_placed: jobs.len() - waits.len(),
-            first_refusal: self.first_refusal,
-            preemptions: self.preemptions,
-            utilisation: ratio(whole.busy_gpus, gpus),
-            utilisation_under_load: ratio(loaded.busy_gpus, gpus),
-            fragmentation: ratio(whole.stranded_gpus, gpus - whole.busy_gpus).min(1.0),
-            multi_gpu_jobs: self.multi_gpu_jobs,
-            worse_than_ideal: ratio(self.worse_jobs as f64, self.multi_gpu_jobs as f64),
-            cost_over_ideal: if self.multi_gpu_jobs == 0 {
-                1.0
-            } else {
-                self.cost_ratios / self.multi_gpu_jobs as f64
-            },
-            wait_seconds: Waits::of(waits),
-            wait_seconds_by_gpus: by_gpus
-                .into_iter()
-                .map(|(gpus, waits)| (gpus, Waits::of(waits)))
-                .collect(),
-            makespan_seconds,
-            timeline: history.timeline(),
-        }
+        self.tally.count_wait(live.position, waited);
+        self.tally.count_placement(&self.cluster, allocation);
     }
 }

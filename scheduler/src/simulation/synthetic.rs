@@ -65,7 +65,7 @@ impl Synthetic {
             jobs.push(Job {
                 submit: whole_milliseconds(submit_seconds),
                 run: Some(whole_milliseconds(run_seconds)),
-                demand: AllocationSpec {
+                spec: AllocationSpec {
                     containers: size.containers,
                     ..AllocationSpec::new(size.gpus_per_container)
                 },

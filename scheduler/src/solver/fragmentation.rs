@@ -28,7 +28,6 @@ impl Fragmentation {
     }
 
     /// A number that sorts as the fields do, for an index whose keys are plain numbers.
-    #[allow(dead_code)] // TEMPORARY-ALIAS
     pub(crate) fn to_bits(self) -> u32 {
         let [lost_high, lost_low] = self.ideal_gpus_lost.to_be_bytes();
         u32::from_be_bytes([u8::from(self.splits_idle_node), lost_high, lost_low, self.free_gpus])

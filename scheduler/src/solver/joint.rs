@@ -36,29 +36,12 @@ pub(crate) struct JointPlacement {
     pub linked: bool,
     /// See [`Solver::ideal_gpus_lost`].
     pub(super) ideal_gpus_lost: u16,
-    pub damage: u16, // TEMPORARY-ALIAS
 }
 
 /// A joint placement with the set of each container.
 struct Partition {
     whole: Placement,
     container_sets: Vec<GpuSet>,
-}
-
-#[allow(dead_code)] // TEMPORARY-ALIAS
-impl Solver {
-    pub(crate) fn pack(&self, request: &JointRequest) -> Result<JointPlacement, NoFit> {
-        self.place_joint(request)
-    }
-
-    pub(crate) fn containers(&self, request: &JointRequest) -> Vec<GpuSet> {
-        self.container_sets(request)
-    }
-
-    pub(crate) fn room_rank(&self, taken: GpuSet, damage: u16, free: GpuSet) -> u32 {
-        let breaks_whole = free == self.usable_gpus() && taken != free;
-        u32::from(breaks_whole) << 24 | u32::from(damage) << 8 | free.len() as u32
-    }
 }
 
 impl Solver {
@@ -80,7 +63,6 @@ impl Solver {
     }
 
     /// How much a placement fragments a node that has these `free` GPUs.
-    #[allow(dead_code)] // TEMPORARY-ALIAS
     pub(crate) fn fragmentation(&self, placement: &JointPlacement, free: GpuSet) -> Fragmentation {
         Fragmentation::new(self, free, placement.gpus, placement.ideal_gpus_lost)
     }
@@ -96,7 +78,6 @@ impl Solver {
             optimal: whole.optimal,
             linked: nvlink::is_connected(&self.node, whole.gpus),
             ideal_gpus_lost,
-            damage: ideal_gpus_lost,
         })
     }
 

@@ -55,10 +55,7 @@ use tree::Tree;
 
 pub use explain::{Alternative, Explanation};
 pub use forecast::Forecast;
-#[allow(unused_imports)] // TEMPORARY-ALIAS
 pub(crate) use fragmentation::Fragmentation;
-#[allow(unused_imports)] // TEMPORARY-ALIAS
-pub(crate) use joint::{JointPlacement as Packing, JointRequest as Load};
 pub(crate) use joint::{JointPlacement, JointRequest};
 pub use ranking::Criterion;
 pub use report::{PlaceReport, links_inside};

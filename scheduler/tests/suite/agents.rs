@@ -23,8 +23,8 @@ fn released_gpus_come_back_only_after_a_later_look_finds_them_idle() {
     assert!(
         driver.reason("new").contains("1 has GPUs of an ended job that are not yet reported idle")
     );
-    driver.report("a", |report| report.endings = 0).unwrap();
-    driver.report("a", |report| report.endings = 9).unwrap();
+    driver.report("a", |report| report.release_epoch = 0).unwrap();
+    driver.report("a", |report| report.release_epoch = 9).unwrap();
     driver.restart(1000);
     busy(&mut driver, "a", "3");
     assert_eq!(driver.state("new"), State::Queued);

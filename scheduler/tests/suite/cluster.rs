@@ -30,7 +30,7 @@ fn a_job_goes_to_the_cheapest_node_and_among_equals_the_fullest() {
 #[test]
 fn a_refusal_counts_nodes_by_reason() {
     let mut driver = Driver::default();
-    let nvlink = || demand(4, |demand| demand.require = Some(Require::Nvlink));
+    let nvlink = || spec(4, |spec| spec.require = Some(Require::Nvlink));
     assert_eq!(
         driver.allocate("x", nvlink()).unwrap_err().to_string(),
         "0 of 0 nodes fit: no node is registered"
@@ -43,7 +43,7 @@ fn a_refusal_counts_nodes_by_reason() {
         "0 of 3 nodes fit: 2 have under 4 free GPUs, 1 has no NVLink set of 4"
     );
     assert!(matches!(
-        driver.allocate("x", demand(9, |demand| demand.wait = true)),
+        driver.allocate("x", spec(9, |spec| spec.wait = true)),
         Err(Refusal::NeverFits(_))
     ));
 }
@@ -54,8 +54,8 @@ fn waiting_jobs_are_served_by_priority_then_age() {
     driver.register("a", tree(2, &[])).unwrap();
     driver.allocate("running", AllocationSpec::new(2)).unwrap();
     for (job, priority) in [("old", 0), ("young", 0), ("urgent", 1), ("withdrawn", 2)] {
-        let queued = driver
-            .allocate(job, demand(2, |demand| (demand.wait, demand.priority) = (true, priority)));
+        let queued =
+            driver.allocate(job, spec(2, |spec| (spec.wait, spec.priority) = (true, priority)));
         assert_eq!(queued.unwrap().state, State::Queued);
     }
     driver.send(Command::Release(id("withdrawn"))).unwrap();
@@ -69,7 +69,7 @@ fn waiting_jobs_are_served_by_priority_then_age() {
 fn an_expired_job_keeps_its_gpus_and_downtime_does_not_count() {
     let mut driver = Driver::default();
     driver.register("a", tree(1, &[])).unwrap();
-    driver.allocate("job", demand(1, |demand| demand.ttl_seconds = Some(10))).unwrap();
+    driver.allocate("job", spec(1, |spec| spec.ttl_seconds = Some(10))).unwrap();
     driver.pass(9);
     driver.send(Command::Renew(id("job"))).unwrap();
     driver.pass(9);

@@ -35,9 +35,12 @@ fn a_gang_lands_at_the_tightest_level_that_holds_it() {
         (6, 4, Level::Anywhere, None, 52 * 2778 + 48 * 200_000 + 96 * 250_000 + 80 * 333_334),
     ] {
         let granted = two_spines().allocate("gang", gang(containers, gpus)).unwrap();
-        let grounds = granted.grounds.unwrap();
-        assert_eq!((grounds.level, grounds.place.as_deref(), grounds.cost), (level, place, cost));
-        assert!(grounds.optimal && grounds.ideal_cost == cost);
+        let placement = granted.placement.unwrap();
+        assert_eq!(
+            (placement.level, placement.place.as_deref(), placement.cost.value),
+            (level, place, cost)
+        );
+        assert!(placement.cost.optimal && placement.ideal_cost == cost);
     }
 }
 
@@ -76,8 +79,8 @@ fn among_equal_costs_whole_nodes_and_domains_stay_free() {
     driver.ask("whole", r#""gpus": 4"#);
     assert_eq!([driver.place("small"), driver.place("whole")], ["n6:1,2,3", "n5:0,1,2,3"]);
     assert_eq!(
-        driver.get("whole").grounds.as_ref().unwrap().runner_up.as_ref().unwrap().lost_on,
-        LostOn::Room
+        driver.get("whole").placement.as_ref().unwrap().runner_up.as_ref().unwrap().lost_on,
+        LostOn::Fragmentation
     );
 }
 
@@ -147,7 +150,7 @@ fn what_is_needed_must_be_had_and_what_is_preferred_is_had_if_it_can_be() {
             driver.ask("other", &prefers);
             assert_eq!(driver.place("other"), "fast:0,1");
             assert_eq!(
-                driver.get("other").grounds.as_ref().unwrap().unmet,
+                driver.get("other").placement.as_ref().unwrap().unmet,
                 [condition.split('"').nth(1).unwrap()]
             );
         }
@@ -215,8 +218,8 @@ fn nodes_on_one_fabric_are_an_nvlink_domain() {
     };
     let mut driver = Driver::with("a c", &on(1));
     driver.register("b", on(2)).unwrap();
-    let grounds = driver.allocate("gang", gang(2, 4)).unwrap().grounds.unwrap();
-    assert_eq!((grounds.level, grounds.place.as_deref()), (Level::Nvlink, Some("ab.1")));
+    let placement = driver.allocate("gang", gang(2, 4)).unwrap().placement.unwrap();
+    assert_eq!((placement.level, placement.place.as_deref()), (Level::Nvlink, Some("ab.1")));
     assert_eq!(driver.place("gang"), "a:0,1,2,3 c:0,1,2,3");
 }
 
@@ -251,13 +254,17 @@ fn a_gang_too_large_to_search_says_how_good_it_is() {
     });
     driver.domains(&domains.collect::<String>()).unwrap();
     names.iter().for_each(|name| driver.register(name, pairs_on_two_sockets()).unwrap());
-    let whole = driver.allocate("whole", gang(1280, 1)).unwrap().grounds.unwrap();
-    assert!(whole.optimal, "eight whole racks meet the bound");
+    let whole = driver.allocate("whole", gang(1280, 1)).unwrap().placement.unwrap();
+    assert!(whole.cost.optimal, "eight whole racks meet the bound");
     driver.release("whole");
     for name in &names {
         driver.ask(name, &format!(r#""gpus": {}, "node": "{name}""#, rng.usize(1..6)));
     }
-    let rough = driver.allocate("rough", gang(1280, 1)).unwrap().grounds.unwrap();
-    assert!(!rough.optimal && whole.cost <= rough.lower_bound && rough.lower_bound < rough.cost);
-    assert!(rough.cost - rough.lower_bound < rough.cost / 100);
+    let rough = driver.allocate("rough", gang(1280, 1)).unwrap().placement.unwrap();
+    assert!(
+        !rough.cost.optimal
+            && whole.cost.value <= rough.cost.lower_bound
+            && rough.cost.lower_bound < rough.cost.value
+    );
+    assert!(rough.cost.value - rough.cost.lower_bound < rough.cost.value / 100);
 }

@@ -136,9 +136,9 @@ proptest! {
             }
         });
 
-        let granted = driver.allocate("gang", demand(gpus, |demand| {
-            (demand.containers, demand.require, demand.mix_models) = (containers, require, mix_models);
-            demand.needs = conditions(|needs| needs.level = widest);
+        let granted = driver.allocate("gang", spec(gpus, |spec| {
+            (spec.containers, spec.require, spec.mix_models) = (containers, require, mix_models);
+            spec.needs = conditions(|needs| needs.level = widest);
         }));
         prop_assert_eq!(granted.is_ok(), best.is_some(), "{:?}", granted);
         if let Ok(granted) = granted {
@@ -149,10 +149,10 @@ proptest! {
                 chosen.extend(container.gpus.iter().map(|gpu| (at, gpu)));
             }
             let (level, cost) = level_and_cost(&nodes, &chosen);
-            let grounds = granted.grounds.unwrap();
+            let placement = granted.placement.unwrap();
             prop_assert_eq!(Some(((containers > 1).then_some(level), cost)), best);
-            prop_assert_eq!((grounds.cost, grounds.optimal), (cost, true));
-            prop_assert!(containers == 1 || grounds.level == level, "{:?} {}", grounds, level);
+            prop_assert_eq!((placement.cost.value, placement.cost.optimal), (cost, true));
+            prop_assert!(containers == 1 || placement.level == level, "{:?} {}", placement, level);
         }
     }
 }

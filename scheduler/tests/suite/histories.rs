@@ -27,39 +27,38 @@ const DOMAINS: [&str; 2] = [
     "domains: [{name: v, level: nvlink, nodes: 'a,e'}, {name: r, level: rack, nodes: 'b,c', domains: v}]",
 ];
 
-fn any_demand(rng: &mut Rng) -> AllocationSpec {
-    let mut demand = AllocationSpec::new(rng.choice([1, 1, 2, 2, 3, 4, 8]).unwrap());
-    demand.containers = rng.choice([1, 1, 1, 2, 3]).unwrap();
-    demand.queue = rng.choice(["x", "y", "z"]).map(Into::into);
-    demand.user = rng.choice([None, Some("u".into()), Some("v".into())]).unwrap();
-    (demand.priority, demand.wait, demand.mix_models) =
-        (rng.i32(-1..3), rng.u8(..5) > 0, rng.bool());
+fn any_spec(rng: &mut Rng) -> AllocationSpec {
+    let mut spec = AllocationSpec::new(rng.choice([1, 1, 2, 2, 3, 4, 8]).unwrap());
+    spec.containers = rng.choice([1, 1, 1, 2, 3]).unwrap();
+    spec.queue = rng.choice(["x", "y", "z"]).map(Into::into);
+    spec.user = rng.choice([None, Some("u".into()), Some("v".into())]).unwrap();
+    (spec.priority, spec.wait, spec.mix_models) = (rng.i32(-1..3), rng.u8(..5) > 0, rng.bool());
     for _ in 0..2 {
         match rng.u8(..16) {
-            0 => demand.require = rng.choice([Require::Nvlink, Require::Socket]),
-            1 => demand.policy = Policy::Spread,
-            2 => demand.node = NodeName::new(rng.choice(NODES).unwrap()).ok(),
-            3 => demand.ttl_seconds = Some(20),
-            4..8 => demand.max_run_seconds = Some(rng.u32(1..60)),
-            8 => demand.hold_out_seconds = Some(rng.u32(..30)),
+            0 => spec.require = rng.choice([Require::Nvlink, Require::Socket]),
+            1 => spec.policy = Policy::Spread,
+            2 => spec.node = NodeName::new(rng.choice(NODES).unwrap()).ok(),
+            3 => spec.ttl_seconds = Some(20),
+            4..8 => spec.max_run_seconds = Some(rng.u32(1..60)),
+            8 => spec.hold_out_seconds = Some(rng.u32(..30)),
             9 => {
-                demand.needs = conditions(|needs| {
+                spec.needs = conditions(|needs| {
                     needs.level = rng.choice([Level::Nvlink, Level::Node, Level::Rack])
                 })
             }
             10 => {
-                demand.needs =
+                spec.needs =
                     conditions(|needs| drop(needs.labels.insert("pool".into(), "1".into())))
             }
             11 => {
-                demand.prefers = conditions(|prefers| {
+                spec.prefers = conditions(|prefers| {
                     (prefers.model, prefers.level) = (Some("new".into()), Some(Level::Rack))
                 })
             }
             _ => {}
         }
     }
-    demand
+    spec
 }
 
 fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refusal> {
@@ -106,16 +105,16 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
         24..29 => driver.report(&node.to_string(), |report| {
             report.busy = GpuSet::from_indices((0..3).filter(|_| rng.u8(..6) == 0)).unwrap();
             report.faults.extend((rng.u8(..6) == 0).then(|| (rng.usize(..3), "Xid 79".into())));
-            report.endings -= report.endings.min(rng.u64(..2));
+            report.release_epoch -= report.release_epoch.min(rng.u64(..2));
         }),
         29 if rng.bool() => driver.send(Command::Confirm(node)),
         29 => driver.send(Command::ForgetAgent(node)),
-        _ => driver.send(Command::Allocate(id(&step.to_string()), any_demand(rng))),
+        _ => driver.send(Command::Allocate(id(&step.to_string()), any_spec(rng))),
     }
 }
 
 fn queue_of(allocation: &Allocation) -> &str {
-    allocation.demand.queue.as_deref().unwrap()
+    allocation.spec.queue.as_deref().unwrap()
 }
 
 /// Follows the stored events on a cluster of its own, and checks each grant and notice as it is made.
@@ -141,12 +140,12 @@ fn audit(auditor: &mut Cluster, event: &Event) {
             assert!(queue.held <= queue.maximum, "{queue:?}");
         }
         let is_same_user = |other: &&Allocation| {
-            queue_of(other) == queue_of(job) && other.demand.user == job.demand.user
+            queue_of(other) == queue_of(job) && other.spec.user == job.spec.user
         };
         let held: usize = auditor
             .live_from(0)
             .filter(is_same_user)
-            .map(|other| other.containers.len() * other.demand.gpus)
+            .map(|other| other.containers.len() * other.spec.gpus)
             .sum();
         assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= limit));
         for container in &job.containers {
@@ -163,14 +162,14 @@ fn audit(auditor: &mut Cluster, event: &Event) {
             );
         }
     }
-    if let Some(Cause::Priority(by) | Cause::Share(by)) =
+    if let Some(Cause::Priority(by) | Cause::Reclaim(by)) =
         job.notice.as_ref().map(|notice| &notice.cause)
         && before.is_some_and(|before| before.notice.is_none())
     {
         let by = auditor.allocation(by).unwrap();
         let queue = auditor.queues().find(|queue| *queue.name == *queue_of(job)).unwrap();
         let has_a_right = if queue_of(by) == queue_of(job) {
-            by.demand.priority > job.demand.priority
+            by.spec.priority > job.spec.priority
         } else {
             queue.held > queue.guaranteed
         };

@@ -8,7 +8,8 @@ use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
 use tightknit_scheduler::cluster::{
-    AllocationSpec, Command, Event, NodeCapacity, NodeFilter, NodeName, Owner, Pods, Refusal, State,
+    AllocationSpec, Command, Event, ExternalGang, Member, NodeCapacity, NodeFilter, NodeName,
+    Owner, Refusal, State,
 };
 use tightknit_scheduler::{GpuSet, NoFit, Require, Solver};
 
@@ -41,11 +42,11 @@ fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<NodeFilter> {
 
 /// Its pods are `name0`, `name1` and so on.
 fn pods(name: &str, count: usize, gpus: usize, rooms: Arc<NodeFilter>) -> AllocationSpec {
-    let (mut demand, mut pods) = (gang(count, gpus), Pods::default());
-    pods.members = (0..count).map(|index| (format!("{name}{index}"), String::new())).collect();
-    pods.rooms = rooms;
-    (demand.pods, demand.wait) = (Some(Box::new(pods)), true);
-    demand
+    let member = |index| Member { name: format!("{name}{index}"), uid: String::new() };
+    let mut spec = gang(count, gpus);
+    spec.set_external_gang(ExternalGang::new((0..count).map(member).collect(), rooms));
+    spec.wait = true;
+    spec
 }
 
 #[test]
@@ -104,8 +105,11 @@ fn seats_follow_the_kubelet_and_ended_pods_keep_their_gpus_until_it_says_otherwi
     assert_eq!([driver.place("x"), driver.place("y")], ["a:0,1", "a:2,3"]);
     follow(&mut driver, "a", Owner::Kubelet, &[("y0", "0,7"), ("stranger", "2")]).unwrap();
     assert_eq!([driver.place("x"), driver.place("y")], ["a:4,5", "a:0,7"]);
-    let grounds = driver.get("y").grounds.clone().unwrap();
-    assert_eq!((grounds.cost, grounds.optimal), (cost(&pairs_on_two_sockets(), &[0, 7]), false));
+    let placement = driver.get("y").placement.clone().unwrap();
+    assert_eq!(
+        (placement.cost.value, placement.cost.optimal),
+        (cost(&pairs_on_two_sockets(), &[0, 7]), false)
+    );
 
     driver.allocate("z", pods("z", 1, 7, all())).unwrap();
     driver.release("x");
@@ -120,9 +124,9 @@ fn a_gang_preempts_only_gangs_and_only_its_controller_ends_the_victim() {
     let mut driver = kubelets("a");
     driver.queues("grace_seconds: 0\nqueues: [{name: default}]").unwrap();
     let urgent = |name, gpus| {
-        let mut demand = pods(name, 1, gpus, rooms(&[("a", 8, 8)]));
-        demand.priority = 5;
-        demand
+        let mut spec = pods(name, 1, gpus, rooms(&[("a", 8, 8)]));
+        spec.priority = 5;
+        spec
     };
     driver.allocate("low", pods("low", 1, 4, rooms(&[("a", 8, 8)]))).unwrap();
     follow(&mut driver, "a", Owner::Kubelet, &[("low0", "0-3"), ("stranger", "4-7")]).unwrap();
@@ -169,10 +173,10 @@ proptest! {
             let some = &some[rng.usize(..2)..];
             match (rng.u8(..12), target) {
                 (0..3, _) => {
-                    let (name, mut demand) = (format!("g{step}-"), pods(&format!("g{step}-"), rng.usize(1..5), rng.usize(1..5), rooms(some)));
-                    demand.priority = rng.i32(..2).max(0);
+                    let (name, mut spec) = (format!("g{step}-"), pods(&format!("g{step}-"), rng.usize(1..5), rng.usize(1..5), rooms(some)));
+                    spec.priority = rng.i32(..2).max(0);
                     given.insert(id(&name), some.to_vec());
-                    let _ = driver.allocate(&name, demand);
+                    let _ = driver.allocate(&name, spec);
                 }
                 (3, Some(target)) => {
                     given.insert(target.id.clone(), some.to_vec());

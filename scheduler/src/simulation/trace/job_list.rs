@@ -62,15 +62,15 @@ impl JobList {
     }
 
     pub fn add(&mut self, job: Job) -> Result<(), String> {
-        if job.demand.gpus == 0 {
+        if job.spec.gpus == 0 {
             self.remark(Remark::NoGpu);
             return Ok(());
         }
         if self.jobs.len() == MAX_JOBS {
             return Err(format!("there are over {MAX_JOBS} jobs, which is the limit"));
         }
-        job.demand.check().map_err(|refusal| refusal.to_string())?;
-        if let Some(limit) = job.demand.max_run_seconds
+        job.spec.check().map_err(|refusal| refusal.to_string())?;
+        if let Some(limit) = job.spec.max_run_seconds
             && let Some(run) = job.run
             && run > Duration::from_secs(limit.into())
         {

@@ -96,7 +96,7 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
         needs: row.checked_text(columns.model)?.map(requiring_model),
         ..AllocationSpec::new(gpus.ceil() as usize)
     };
-    list.add(Job { submit, run, demand: spec })
+    list.add(Job { submit, run, spec })
 }
 
 fn is_fractional(gpus: f64, row: &Row, columns: &Columns) -> Result<bool, String> {

@@ -89,7 +89,7 @@ pub(super) struct Job {
     pub submit: Duration,
     /// How long the job runs. With `None` it never ends, and does not wait for GPUs either.
     pub run: Option<Duration>,
-    pub demand: AllocationSpec,
+    pub spec: AllocationSpec,
 }
 
 impl Jobs {
@@ -144,7 +144,7 @@ impl Jobs {
         for (position, job) in self.jobs.iter_mut().enumerate() {
             job.submit = Duration::from_secs(position as u64);
             job.run = None;
-            job.demand.max_run_seconds = None;
+            job.spec.max_run_seconds = None;
         }
         self
     }

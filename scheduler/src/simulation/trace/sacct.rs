@@ -83,7 +83,7 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
         ..AllocationSpec::new(tres.gpus.div_ceil(containers))
     };
     let submit = row.required(columns.submit, values::time)?;
-    list.add(Job { submit, run: Some(run), demand: spec })
+    list.add(Job { submit, run: Some(run), spec })
 }
 
 /// How long the job ran; zero if the row does not say.

@@ -20,17 +20,17 @@ pub fn id(name: &str) -> AllocationId {
     name.to_owned().into()
 }
 
-pub fn demand(gpus: usize, change: impl FnOnce(&mut AllocationSpec)) -> AllocationSpec {
-    let mut demand = AllocationSpec::new(gpus);
-    change(&mut demand);
-    demand
+pub fn spec(gpus: usize, change: impl FnOnce(&mut AllocationSpec)) -> AllocationSpec {
+    let mut spec = AllocationSpec::new(gpus);
+    change(&mut spec);
+    spec
 }
 
 pub fn gang(containers: usize, gpus: usize) -> AllocationSpec {
-    demand(gpus, |demand| demand.containers = containers)
+    spec(gpus, |spec| spec.containers = containers)
 }
 
-/// A demand from its stored fields, as in `"gpus": 2, "wait": true`.
+/// A spec from its stored fields, as in `"gpus": 2, "wait": true`.
 pub fn asks(fields: &str) -> AllocationSpec {
     let mut all = serde_json::to_value(AllocationSpec::new(1)).unwrap();
     let given: serde_json::Map<_, _> = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
@@ -81,7 +81,7 @@ impl Driver {
     /// An agent's report, made after it has heard of every ending.
     pub fn report(&mut self, name: &str, change: impl FnOnce(&mut Report)) -> Result<(), Refusal> {
         let (name, mut report) = (NodeName::new(name)?, Report::default());
-        report.endings = self.cluster.node(&name).map_or(0, |node| node.health.endings);
+        report.release_epoch = self.cluster.node(&name).map_or(0, |node| node.health.release_epoch);
         change(&mut report);
         self.send(Command::Report(name, report))
     }
@@ -94,8 +94,8 @@ impl Driver {
         self.send(Command::SetDomains(Some(Arc::new(Domains::parse(text.as_bytes()).unwrap().0))))
     }
 
-    pub fn allocate(&mut self, name: &str, demand: AllocationSpec) -> Result<Allocation, Refusal> {
-        self.send(Command::Allocate(id(name), demand))?;
+    pub fn allocate(&mut self, name: &str, spec: AllocationSpec) -> Result<Allocation, Refusal> {
+        self.send(Command::Allocate(id(name), spec))?;
         Ok(self.get(name).clone())
     }
 
@@ -138,9 +138,9 @@ impl Driver {
             format!("{} {:?} {:?}\n", node.name, node.settings.admission, node.holders)
         });
         let jobs = self.cluster.live_from(0).map(|job| {
-            let demand = serde_json::to_string(&job.demand).unwrap();
+            let spec = serde_json::to_string(&job.spec).unwrap();
             format!(
-                "{} {} {demand} {:?}\n",
+                "{} {} {spec} {:?}\n",
                 job.id,
                 job.state,
                 self.cluster.explain_wait(job, self.now)

@@ -1,0 +1,66 @@
+//! A pending allocation, reduced to what the order of service and the limits need.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use super::quotas::{QueueId, Quotas, User};
+use crate::cluster::model::Allocation;
+
+/// The order within one queue: the higher priority first, then the older.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct QueueKey {
+    priority: Reverse<i32>,
+    sequence: u64,
+}
+
+impl QueueKey {
+    pub fn priority(self) -> i32 {
+        self.priority.0
+    }
+}
+
+/// All that the order of service and the limits need to know of a pending allocation.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct PendingEntry<'a> {
+    pub queue: QueueId,
+    /// Also `None` where the queue has no limit on users.
+    pub user: &'a User,
+    /// The GPUs of all containers.
+    pub gpus: usize,
+    pub key: QueueKey,
+    pub max_run_seconds: Option<u32>,
+}
+
+impl<'a> PendingEntry<'a> {
+    pub fn of(allocation: &'a Allocation, quotas: &Quotas) -> Self {
+        let spec = &allocation.spec;
+        let queue = quotas.queue_of(spec);
+        let limits_users = quotas[queue].status.user_limit.is_some();
+        Self {
+            queue,
+            user: if limits_users { &spec.user } else { &None },
+            gpus: spec.total_gpus(),
+            key: QueueKey { priority: Reverse(spec.priority), sequence: allocation.sequence },
+            max_run_seconds: spec.max_run_seconds,
+        }
+    }
+
+    /// A copy that borrows nothing, for a cache.
+    pub fn without_user(self) -> PendingEntry<'static> {
+        let Self { queue, gpus, key, max_run_seconds, .. } = self;
+        PendingEntry { queue, user: &None, gpus, key, max_run_seconds }
+    }
+
+    pub fn sequence(&self) -> u64 {
+        self.key.sequence
+    }
+
+    pub fn priority(&self) -> i32 {
+        self.key.priority()
+    }
+
+    /// Whether the allocation's run limit ends it within some time of its grant.
+    pub fn ends_within(&self, window: Duration) -> bool {
+        self.max_run_seconds.is_some_and(|seconds| u64::from(seconds) <= window.as_secs())
+    }
+}

@@ -1,0 +1,76 @@
+//! Finds the place of one allocation, and makes the record of its grant.
+
+use super::limits::Limits;
+use super::view::AdmissionView;
+use crate::cluster::model::{Allocation, Container, Cost, PlacementInfo};
+use crate::cluster::placement::{ClusterPlacement, PlacementQuery};
+use crate::resources::Availability;
+
+impl AdmissionView<'_> {
+    /// A new allocation once it is granted, if it may be granted now.
+    ///
+    /// The scheduling cycle has served the pending allocations as far as they can be, so the
+    /// newcomer passes none that could go.
+    pub fn grant_newcomer(&self, newcomer: &Allocation) -> Option<Allocation> {
+        let entry = self.entry_of(newcomer);
+        let backfills = self.backfills(&entry);
+        Limits::new(self).check(&entry, backfills).ok()?;
+        let availability = self.availability_for(&entry, self.reserved_for().as_ref(), backfills);
+        self.grant(newcomer, availability)
+    }
+
+    /// A queued allocation once it is granted; `None` if it does not fit.
+    pub(super) fn grant(
+        &self,
+        queued: &Allocation,
+        availability: Availability,
+    ) -> Option<Allocation> {
+        let inventory = self.inventory;
+        let prefers = queued.spec.prefers.as_deref();
+
+        // 1. Find the best placement, with as many of the preferences as fit.
+        let mut query = self.query_of(queued);
+        let unmet = inventory.add_preferences(&mut query, prefers, availability);
+        let placement = match self.chooser {
+            Some(chooser) => inventory.find_with_chooser(chooser, &query, availability)?,
+            None => inventory.find(&query, availability)?,
+        };
+
+        // 2. Find what an empty cluster would offer, to compare it with.
+        let mut ideal_query = PlacementQuery::of(&queued.spec);
+        inventory.add_preferences(&mut ideal_query, prefers, Availability::EmptyCluster);
+        let ideal = inventory.ideal(&ideal_query)?;
+
+        // 3. Make the record.
+        let containers = self.containers_of(&placement, query.containers);
+        let info = PlacementInfo {
+            cost: placement.cost,
+            level: placement.level,
+            place: placement.place,
+            ideal_cost: ideal.cost,
+            ideal_level: ideal.level,
+            runner_up: placement.runner_up,
+            chosen_from: (query.containers == 1).then(|| placement.parts[0].request.each.free),
+            unmet: unmet.into_iter().map(String::from).collect(),
+        };
+        Some(queued.granted(containers, info, self.now))
+    }
+
+    /// Cuts each node's part of a placement into its containers, of which there are `count` in all.
+    fn containers_of(&self, placement: &ClusterPlacement, count: usize) -> Vec<Container> {
+        let mut containers = Vec::with_capacity(count);
+        for part in &placement.parts {
+            let node = &self.inventory[part.node];
+            if part.request.containers == 1 {
+                containers.push(node.container(part.answer.gpus, Cost::of(&part.answer)));
+                continue;
+            }
+            for gpus in node.solver.container_sets(&part.request) {
+                let value = node.solver.cost(gpus);
+                let cost = Cost { value, optimal: part.answer.optimal, lower_bound: value };
+                containers.push(node.container(gpus, cost));
+            }
+        }
+        containers
+    }
+}

@@ -1,0 +1,146 @@
+//! The commands that add, change and remove nodes.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tightknit_topology::Topology;
+
+use crate::cluster::event::Event;
+use crate::cluster::model::{
+    Allocation, Cause, Health, MAX_MODELS, MAX_NODES, NodeAdmission, NodeName, NodeSettings,
+    Notice, Refusal, State,
+};
+use crate::cluster::state::Cluster;
+
+impl Cluster {
+    pub(super) fn register(
+        &self,
+        name: NodeName,
+        topology: Arc<Topology>,
+    ) -> Result<Vec<Event>, Refusal> {
+        let old = self.inventory.get(&name);
+        if old.is_some_and(|old| old.topology == topology) {
+            return Ok(Vec::new());
+        }
+        if old.is_none() && self.inventory.node_count() >= MAX_NODES {
+            return Err(Refusal::TooManyNodes);
+        }
+        if self.inventory.model_count_with(&topology) > MAX_MODELS {
+            return Err(Refusal::TooManyModels);
+        }
+        for uuid in topology.gpus().filter_map(|gpu| gpu.uuid.as_ref()) {
+            if let Some(other) = self.inventory.node_with_uuid(uuid)
+                && other.name != name
+            {
+                return Err(Refusal::UuidTaken { uuid: uuid.clone(), node: other.name.clone() });
+            }
+        }
+        if let Some(old) = old {
+            for gpu in old.gpus.allocated.iter() {
+                if !is_same_gpu(&old.topology, &topology, gpu) {
+                    return Err(Refusal::GpuInUse { node: name, gpu });
+                }
+            }
+        }
+        Ok(vec![Event::Node(name, topology)])
+    }
+
+    pub(super) fn register_by_agent(
+        &self,
+        name: NodeName,
+        topology: Arc<Topology>,
+    ) -> Result<Vec<Event>, Refusal> {
+        let mut events = self.register(name.clone(), topology)?;
+        if !self.has_node(&name) {
+            events.push(Event::Health(name, Health::awaiting_report()));
+        }
+        Ok(events)
+    }
+
+    pub(super) fn remove_node(&self, name: NodeName) -> Result<Vec<Event>, Refusal> {
+        let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
+        if let Some(holder) = node.holders.first() {
+            return Err(Refusal::NodeInUse { node: name, allocation: holder.id.clone() });
+        }
+        Ok(vec![Event::NodeRemoved(name)])
+    }
+
+    /// A drain gives notice to the node's allocations, and its end withdraws those notices.
+    pub(super) fn configure(
+        &self,
+        name: NodeName,
+        settings: NodeSettings,
+        now: Duration,
+    ) -> Result<Vec<Event>, Refusal> {
+        settings.check()?;
+        let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
+        if node.settings == settings {
+            return Ok(Vec::new());
+        }
+
+        let admission = settings.admission;
+        let mut events = vec![Event::NodeSettings(name.clone(), settings)];
+        for holder in &node.holders {
+            let allocation = &self.allocations[&holder.id];
+            if allocation.state != State::Granted {
+                continue;
+            }
+            let old = allocation.notice.as_deref();
+            let drain = self.earliest_drain_notice(allocation, &name, admission, now);
+            let notice = combine_notices(drain, old);
+            if notice.as_ref() != old {
+                events.push(Event::Allocation(allocation.with_notice(notice)));
+            }
+        }
+        Ok(events)
+    }
+
+    /// The earliest notice that a drain of any of its nodes gives an allocation, once the node
+    /// `changed` has its `new_admission`.
+    fn earliest_drain_notice(
+        &self,
+        allocation: &Allocation,
+        changed: &NodeName,
+        new_admission: NodeAdmission,
+        now: Duration,
+    ) -> Option<Notice> {
+        let notices = allocation.held_gpus().filter_map(|(name, _)| {
+            let admission = if name == changed {
+                new_admission
+            } else {
+                self.inventory.get(name)?.settings.admission
+            };
+            let NodeAdmission::Draining(grace_seconds) = admission else { return None };
+            // A running notice does not say which node it is for, but it has that node's grace.
+            Some(match allocation.notice.as_deref() {
+                Some(old) if old.cause == Cause::Drain && old.grace_seconds == grace_seconds => {
+                    old.clone()
+                }
+                _ => Notice::new(Cause::Drain, grace_seconds, now),
+            })
+        });
+        notices.min_by_key(|notice| notice.due_ms)
+    }
+}
+
+/// An allocation's new notice, from what drains give it and from its `old` notice. A drain takes
+/// the place of a preemption, but never puts off its deadline.
+fn combine_notices(drain: Option<Notice>, old: Option<&Notice>) -> Option<Notice> {
+    let preemption = old.filter(|old| old.cause != Cause::Drain);
+    match (drain, preemption) {
+        (Some(drain), Some(preemption)) if preemption.due_ms < drain.due_ms => {
+            Some(Notice { cause: Cause::Drain, ..preemption.clone() })
+        }
+        (Some(drain), _) => Some(drain),
+        (None, preemption) => preemption.cloned(),
+    }
+}
+
+/// Whether an index stands for the same GPU in two topologies of a node, as far as can be told.
+fn is_same_gpu(old: &Topology, new: &Topology, index: usize) -> bool {
+    let Some(before) = old.gpu(index) else { return false };
+    let Some(after) = new.gpu(index) else { return false };
+    // A GPU that the driver has lost cannot tell its UUID.
+    let is_lost = after.uuid.is_none() && after.withheld.is_some();
+    is_lost || before.uuid.is_none() || before.uuid == after.uuid
+}

@@ -1,0 +1,74 @@
+//! Releases allocations, holds their GPUs back, and in time forgets them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use crate::cluster::event::Event;
+use crate::cluster::model::{Allocation, AllocationId, Health, NodeName, Refusal, State, millis};
+use crate::cluster::state::Cluster;
+
+/// How many released allocations are remembered, for repeated requests.
+const MAX_REMEMBERED: usize = 100_000;
+/// For how long a released allocation is remembered.
+const REMEMBERED_FOR: Duration = Duration::from_secs(7 * 24 * 3600);
+/// More than one, so that the stale allocations dwindle without a timer of their own.
+const MAX_FORGOTTEN_PER_RELEASE: usize = 2;
+
+impl Cluster {
+    pub(super) fn release(&self, id: &AllocationId, now: Duration) -> Result<Vec<Event>, Refusal> {
+        let allocation = self.allocation(id).ok_or(Refusal::UnknownAllocation)?;
+        let mut events = Vec::new();
+        if allocation.state == State::Released {
+            return Ok(events);
+        }
+        for (name, health) in self.health_with_gpus_held_back([allocation]) {
+            events.push(Event::Health(name, health));
+        }
+        self.push_releases(&[allocation], now, &mut events);
+        Ok(events)
+    }
+
+    /// The new health of the nodes on which some allocations end, with the allocations' GPUs held
+    /// back. Only nodes whose agent will report those GPUs idle are in it.
+    pub(super) fn health_with_gpus_held_back<'a>(
+        &self,
+        ending: impl IntoIterator<Item = &'a Allocation>,
+    ) -> BTreeMap<NodeName, Health> {
+        let mut changed = BTreeMap::new();
+        for (name, gpus) in ending.into_iter().flat_map(Allocation::held_gpus) {
+            let Some(node) = self.inventory.get(name) else { continue };
+            if node.health.reports_idle_gpus() {
+                let health = changed.entry(name.clone());
+                health.or_insert_with(|| Health::clone(&node.health)).hold_back(gpus);
+            }
+        }
+        changed
+    }
+
+    /// Adds to `events` the release of some live allocations, and the forgetting of old ones.
+    pub(super) fn push_releases(
+        &self,
+        allocations: &[&Allocation],
+        now: Duration,
+        events: &mut Vec<Event>,
+    ) {
+        let release_sequences = self.allocations.last_release_sequence() + 1..;
+        for (allocation, release_sequence) in allocations.iter().zip(release_sequences) {
+            events.push(Event::Allocation(allocation.released(release_sequence, now)));
+        }
+
+        let remembered = self.allocations.released();
+        let mut excess = (remembered.len() + allocations.len()).saturating_sub(MAX_REMEMBERED);
+        let stale_before_ms = millis(now.saturating_sub(REMEMBERED_FOR));
+        // The newest allocation stays, so that recovery finds the last sequence number.
+        let oldest = remembered.filter(|old| old.sequence != self.allocations.last_sequence());
+        for old in oldest.take(MAX_FORGOTTEN_PER_RELEASE * allocations.len()) {
+            let is_stale = old.released_ms.is_none_or(|released_ms| released_ms < stale_before_ms);
+            if excess == 0 && !is_stale {
+                break;
+            }
+            events.push(Event::Forgotten(old.id.clone()));
+            excess = excess.saturating_sub(1);
+        }
+    }
+}

@@ -1,0 +1,180 @@
+//! A diagnosis in words, as in "0 of 40 nodes fit: 31 have under 4 free GPUs, 9 are cordoned".
+
+use super::diagnosis::{Diagnosis, DomainShortage, NodeShortage, NodeTally, Shortage};
+use super::terms::noun;
+use crate::cluster::model::{Closure, Owner};
+use crate::cluster::placement::UnfitReason;
+use crate::cluster::words::counted;
+use crate::resources::Hindrance;
+
+/// What a diagnosis is a diagnosis of.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Occupancy {
+    AsItIs,
+    /// The cluster with every GPU free, of which "too few free GPUs" would be misleading.
+    AllFree,
+}
+
+/// What is said of some nodes.
+enum Predicate {
+    /// Completes "the node has …".
+    Has(String),
+    /// Completes "the node is …".
+    Is(&'static str),
+}
+
+impl Diagnosis {
+    pub(super) fn describe(&self, occupancy: Occupancy) -> String {
+        let containers = counted(self.query.containers, "container");
+        let gang = format!("{containers} of {}", counted(self.query.gpus, "GPU"));
+        match &self.shortage {
+            Shortage::NoNodes => "0 of 0 nodes fit: no node is registered".into(),
+            Shortage::NodeRemoved(node) => {
+                format!("0 of 0 nodes fit: node {node} has been removed")
+            }
+            Shortage::NoNodeFits(nodes) => self.describe_tally(nodes, occupancy),
+            Shortage::TooLittleRoom { room, nodes } => {
+                let nodes = self.describe_tally(nodes, occupancy);
+                format!("there is room for {room} of {gang}; {nodes}")
+            }
+            Shortage::NoSingleModel { most, mixing_would_help } => {
+                let advice = if *mixing_would_help {
+                    "`mix_models` would let it use several"
+                } else {
+                    "a gang does not mix models unless told to, and never real GPUs with simulated"
+                };
+                format!("no one GPU model has room for {gang}, the most is for {most}; {advice}")
+            }
+            Shortage::NotIdeal(ideal) => {
+                format!("no {} holds {gang} at the ideal cost of {}", noun(ideal.level), ideal.cost)
+            }
+            Shortage::NotWithinLevel { nodes, domains } => {
+                let mut parts = Vec::new();
+                if let Some(nodes) = nodes {
+                    parts.push(self.describe_node_shortage(nodes, &gang));
+                }
+                if let Some(domains) = domains {
+                    parts.push(describe_domain_shortage(domains, &gang));
+                }
+                parts.join("; ")
+            }
+        }
+    }
+
+    fn describe_tally(&self, tally: &NodeTally, occupancy: Occupancy) -> String {
+        let mut fitting = tally.total;
+        let mut clauses = Vec::new();
+        for &(reason, nodes) in &tally.unfit {
+            fitting -= nodes;
+            clauses.push(match (self.predicate(reason, occupancy), nodes) {
+                (Predicate::Has(what), 1) => format!("1 has {what}"),
+                (Predicate::Has(what), _) => format!("{nodes} have {what}"),
+                (Predicate::Is(what), 1) => format!("1 is {what}"),
+                (Predicate::Is(what), _) => format!("{nodes} are {what}"),
+            });
+        }
+
+        let object = if self.query.containers > 1 { " a container" } else { "" };
+        let summary = format!("{fitting} of {} nodes fit{object}", tally.total);
+        if clauses.is_empty() {
+            return format!("{summary}, and there are no more");
+        }
+        format!("{summary}: {}", clauses.join(", "))
+    }
+
+    fn predicate(&self, reason: UnfitReason, occupancy: Occupancy) -> Predicate {
+        use Predicate::{Has, Is};
+        let gpus = self.query.gpus;
+        let conditions = self.query.conditions.iter();
+        match reason {
+            UnfitReason::TooFewFreeGpus => Has(match occupancy {
+                _ if gpus == 1 => "no free GPU".into(),
+                Occupancy::AsItIs => format!("under {gpus} free GPUs"),
+                Occupancy::AllFree => format!("under {gpus} GPUs"),
+            }),
+            UnfitReason::TooManyWithheldGpus => {
+                Has("too many GPUs withheld (in MIG mode or lost)".into())
+            }
+            UnfitReason::NoNvlinkSet => Has(format!("no NVLink set of {gpus}")),
+            UnfitReason::NoSocketSet => Has(format!("no set of {gpus} within one socket")),
+            UnfitReason::OutOfSteps => Has("no set that the step budget could find".into()),
+            UnfitReason::NoIdealSet => {
+                let cost = self.query.insists_on.map_or(0, |ideal| ideal.cost);
+                Has(format!("no set of the ideal cost {cost}"))
+            }
+            UnfitReason::Hindered(hindrance) => Has(describe_hindrance(hindrance).into()),
+            UnfitReason::Closed(Closure::Cordoned) => Is("cordoned"),
+            UnfitReason::Closed(Closure::SilentAgent) => Has("a silent agent".into()),
+            UnfitReason::Closed(Closure::Unconfirmed) => Is("unconfirmed since a restore"),
+            UnfitReason::NoLauncher => Has("no agent that starts ranks".into()),
+            UnfitReason::MissingLabel => {
+                let labels = conditions.flat_map(|each| &each.labels);
+                let labels: Vec<_> =
+                    labels.map(|(name, value)| format!("{name}={value}")).collect();
+                Has(format!("no label {}", labels.join(" or no ")))
+            }
+            UnfitReason::WrongModel | UnfitReason::WrongFamily => {
+                let models: Vec<_> = conditions.filter_map(|each| each.model.as_deref()).collect();
+                Has(too_few(gpus, &format!("of model {}", models.join(" and "))))
+            }
+            UnfitReason::TooLittleMemory => {
+                let memory_mib = conditions.filter_map(|each| each.memory_mib).max().unwrap_or(0);
+                Has(too_few(gpus, &format!("with {memory_mib} MiB")))
+            }
+            UnfitReason::FarFromNic => Has(too_few(gpus, "near a NIC")),
+            // Node filters come from the Kubernetes controller, so these speak its users' language.
+            UnfitReason::OverCapacity => {
+                Has("too little left of what else the pods request".into())
+            }
+            UnfitReason::FilteredOut => {
+                Is("ruled out by the pods' selectors or tolerations, or not ready")
+            }
+            UnfitReason::WrongOwner(Owner::Kubelet) => Is("owned by a kubelet"),
+            UnfitReason::WrongOwner(Owner::NodeManager) => Is("owned by a NodeManager"),
+            UnfitReason::WrongOwner(Owner::Service) => Is("not owned by a kubelet"),
+        }
+    }
+
+    fn describe_node_shortage(&self, shortage: &NodeShortage, gang: &str) -> String {
+        match shortage {
+            NodeShortage::TooSmall { total, most } => {
+                format!("0 of {total} nodes hold {gang}: the most is {most}")
+            }
+            NodeShortage::NotLinked { total } => format!(
+                "0 of {total} nodes hold {gang}: those with room have no NVLink set of {}",
+                self.query.total_gpus()
+            ),
+        }
+    }
+}
+
+fn describe_domain_shortage(shortage: &DomainShortage, gang: &str) -> String {
+    match shortage {
+        DomainShortage::NoDomains(level) => {
+            let domain = noun(*level);
+            format!("no registered node is in any {domain}, and nothing tighter holds {gang}")
+        }
+        DomainShortage::TooSmall { level, total, roomiest, room } => {
+            let domain = noun(*level);
+            let roomiest = roomiest.as_deref().unwrap_or_default();
+            format!("0 of {total} {domain}s hold {gang}: the roomiest, {roomiest}, holds {room}")
+        }
+    }
+}
+
+fn describe_hindrance(hindrance: Hindrance) -> &'static str {
+    match hindrance {
+        Hindrance::Claimed => "room that is kept for a waiting allocation",
+        Hindrance::Faulty => "a faulty GPU",
+        Hindrance::Busy => "a GPU that is busy with a process of no allocation",
+        Hindrance::HeldBack => "GPUs of an ended job that are not yet reported idle",
+    }
+}
+
+/// Says that a node has fewer GPUs of some `kind` than a container needs.
+fn too_few(gpus: usize, kind: &str) -> String {
+    match gpus {
+        1 => format!("no GPU {kind}"),
+        _ => format!("under {gpus} GPUs {kind}"),
+    }
+}

@@ -1,0 +1,82 @@
+//! All allocations that the core remembers, by id and by sequence number.
+
+use std::collections::BTreeMap;
+use std::ops::Index;
+
+use rustc_hash::FxHashMap;
+
+use super::allocation::Allocation;
+use super::names::AllocationId;
+
+/// The allocations that are *live*, which is to say not released, and those lately released.
+#[derive(Debug, Default)]
+pub(crate) struct AllocationTable {
+    by_id: FxHashMap<AllocationId, Box<Allocation>>,
+    /// By sequence number.
+    live: BTreeMap<u64, AllocationId>,
+    /// By release sequence number.
+    released: BTreeMap<u64, AllocationId>,
+    last_sequence: u64,
+}
+
+/// For an id that the core's own indexes give.
+impl Index<&AllocationId> for AllocationTable {
+    type Output = Allocation;
+
+    fn index(&self, id: &AllocationId) -> &Allocation {
+        &self.by_id[id]
+    }
+}
+
+impl AllocationTable {
+    pub fn get(&self, id: &AllocationId) -> Option<&Allocation> {
+        self.by_id.get(id).map(|allocation| &**allocation)
+    }
+
+    /// The live allocation with a sequence number that the core's own indexes give.
+    pub fn live(&self, sequence: u64) -> &Allocation {
+        &self[&self.live[&sequence]]
+    }
+
+    pub fn get_live(&self, sequence: u64) -> Option<&Allocation> {
+        self.live.get(&sequence).map(|id| &self[id])
+    }
+
+    /// The live allocations, oldest first, from this sequence number on.
+    pub fn live_from(&self, sequence: u64) -> impl Iterator<Item = &Allocation> {
+        self.live.range(sequence..).map(|(_, id)| &self[id])
+    }
+
+    /// The released allocations, in the order of their release.
+    pub fn released(&self) -> impl ExactSizeIterator<Item = &Allocation> {
+        self.released.values().map(|id| &self[id])
+    }
+
+    /// The highest sequence number so far.
+    pub fn last_sequence(&self) -> u64 {
+        self.last_sequence
+    }
+
+    pub fn last_release_sequence(&self) -> u64 {
+        self.released.last_key_value().map_or(0, |(&last, _)| last)
+    }
+
+    pub fn insert(&mut self, allocation: Box<Allocation>) {
+        let id = allocation.id.clone();
+        match allocation.release_sequence {
+            Some(release_sequence) => self.released.insert(release_sequence, id.clone()),
+            None => self.live.insert(allocation.sequence, id.clone()),
+        };
+        self.last_sequence = self.last_sequence.max(allocation.sequence);
+        self.by_id.insert(id, allocation);
+    }
+
+    pub fn remove(&mut self, id: &AllocationId) -> Option<Box<Allocation>> {
+        let allocation = self.by_id.remove(id)?;
+        match allocation.release_sequence {
+            Some(release_sequence) => self.released.remove(&release_sequence),
+            None => self.live.remove(&allocation.sequence),
+        };
+        Some(allocation)
+    }
+}

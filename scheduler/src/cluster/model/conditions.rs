@@ -1,0 +1,106 @@
+//! What a request can need or prefer of its GPUs.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::refusal::Refusal;
+use super::text::{check_labels, check_text};
+
+/// What a request can need or prefer of its GPUs.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Conditions {
+    /// All GPUs lie within this level, or a tighter one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub level: Option<Level>,
+    /// The model's name has these words, in any case: `h100` is in `NVIDIA H100 80GB HBM3`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
+    /// Each GPU has at least this much memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub memory_mib: Option<u32>,
+    /// Each GPU reaches a NIC through PCIe switches alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub near_nic: bool,
+    /// The nodes have an agent that starts ranks.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub launcher: bool,
+    /// The nodes have all of these labels.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+}
+
+impl Conditions {
+    pub(super) fn check(&self) -> Result<(), Refusal> {
+        if let Some(model) = &self.model {
+            check_text("`model`", model)?;
+            if words(model).next().is_none() {
+                return Err(Refusal::Invalid("`model` is empty; give a name such as H100".into()));
+            }
+        }
+        check_labels(&self.labels)
+    }
+
+    /// Whether a GPU of this model meets the condition on models.
+    pub(crate) fn admits_model(&self, model: Option<&str>) -> bool {
+        let Some(wanted) = &self.model else { return true };
+        let model = model.unwrap_or_default();
+        (0..words(model).count()).any(|skipped| starts_with(words(model).skip(skipped), wanted))
+    }
+
+    /// Each condition that is set, by itself and with the name of its field. Preferences are
+    /// granted in this order.
+    pub(in crate::cluster) fn one_by_one(self) -> impl Iterator<Item = (&'static str, Self)> {
+        let Self { level, model, memory_mib, near_nic, launcher, labels } = self;
+        let singles = [
+            (Self::LEVEL_FIELD, Self { level, ..Self::default() }),
+            ("model", Self { model, ..Self::default() }),
+            ("memory_mib", Self { memory_mib, ..Self::default() }),
+            ("near_nic", Self { near_nic, ..Self::default() }),
+            ("launcher", Self { launcher, ..Self::default() }),
+            ("labels", Self { labels, ..Self::default() }),
+        ];
+        singles.into_iter().filter(|(_, single)| *single != Self::default())
+    }
+
+    pub(in crate::cluster) const LEVEL_FIELD: &str = "level";
+}
+
+fn words(name: &str) -> impl Iterator<Item = &str> {
+    name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
+}
+
+/// Whether some words begin with those of `wanted`, in any case.
+fn starts_with<'a>(mut given: impl Iterator<Item = &'a str>, wanted: &str) -> bool {
+    words(wanted).all(|word| given.next().is_some_and(|next| next.eq_ignore_ascii_case(word)))
+}
+
+/// What holds all the GPUs of an allocation, tightest first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// NVLinks connect the GPUs, within a node or in an NVLink domain.
+    Nvlink,
+    /// One node.
+    Node,
+    /// One rack.
+    Rack,
+    /// One spine.
+    Spine,
+    /// Nothing smaller than the cluster.
+    Anywhere,
+}
+
+impl fmt::Display for Level {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Nvlink => "nvlink",
+            Self::Node => "node",
+            Self::Rack => "rack",
+            Self::Spine => "spine",
+            Self::Anywhere => "anywhere",
+        })
+    }
+}

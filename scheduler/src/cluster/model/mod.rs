@@ -1,0 +1,52 @@
+//! The data of the core: requests, allocations, nodes, their owners, and the settings of queues.
+//!
+//! Nothing here decides anything. Most of these types are stored as JSON just as they are, so
+//! a field's or variant's serde name must never change, and a new field needs a default.
+//!
+//! - An [`AllocationSpec`] is what a user asks for. An [`Allocation`] is a spec and what came of
+//!   it: its [`State`], its [`Container`]s, and its [`PlacementInfo`].
+//! - A node is its topology, its [`NodeSettings`] from an operator, and its [`Health`] from an
+//!   agent. Its [`Owner`] is who hands out its GPUs.
+//! - [`Queues`] is the operator's tree of queues.
+//! - A [`Refusal`] is why a command changed nothing.
+
+mod allocation;
+mod allocation_table;
+mod conditions;
+mod external_gang;
+mod health;
+mod limits;
+mod names;
+mod node;
+mod node_settings;
+mod owner;
+mod placement_info;
+mod queue_file;
+mod queues;
+mod refusal;
+mod spec;
+mod state;
+mod text;
+
+pub(super) use allocation::millis;
+pub use allocation::{Allocation, Cause, Notice};
+pub(super) use allocation_table::AllocationTable;
+pub use conditions::{Conditions, Level};
+pub use external_gang::{ExternalGang, Member, NodeCapacity, NodeFilter};
+pub(super) use health::AGENT_TIMEOUT;
+pub use health::{Agent, Health, Report};
+pub(super) use limits::{MAX_DOMAIN_DEPTH, MAX_PENDING, MAX_QUEUE_DEPTH};
+pub(crate) use limits::{MAX_MODELS, MAX_NODES};
+pub use names::{AllocationId, NodeName};
+pub use node::NodeStatus;
+pub(super) use node::{Closure, Holder, Model};
+pub(crate) use node::{Node, NodeId};
+pub use node_settings::{NodeAdmission, NodeSettings};
+pub use owner::{Owner, Tenant};
+pub(crate) use placement_info::gpus_by_node;
+pub use placement_info::{Container, Cost, LostOn, PlacementInfo, RunnerUp};
+pub use queues::Queues;
+pub(super) use queues::{Amount, DEFAULT_QUEUE, QueueSettings};
+pub use refusal::{HandoverObstacle, Refusal};
+pub use spec::AllocationSpec;
+pub use state::State;

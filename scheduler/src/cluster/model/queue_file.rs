@@ -1,0 +1,236 @@
+//! Reads the file of queues, and checks that its quotas add up.
+
+use std::collections::HashSet;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+use tightknit_topology::Error;
+use tightknit_topology::shared::{self, Located, excerpt, invalid};
+
+use super::limits::{MAX_QUEUE_DEPTH, MAX_QUEUES};
+use super::queues::{Amount, DEFAULT_GRACE_SECONDS, QueueSettings, Queues, WHOLE};
+
+const MAX_QUEUE_NAME_BYTES: usize = 64;
+const MAX_AMOUNT_GPUS: usize = 100_000_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    preemption: Option<bool>,
+    grace_seconds: Option<u32>,
+    queues: Vec<Entry>,
+}
+
+/// One queue as it is written. A [`Located`] value knows its line, for messages.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    name: Located,
+    guaranteed: Option<Located>,
+    maximum: Option<Located>,
+    user_limit: Option<Located>,
+    preemptible: Option<bool>,
+    queues: Option<Vec<Entry>>,
+}
+
+impl Queues {
+    /// Reads YAML or JSON.
+    pub fn parse(input: &[u8]) -> Result<Self, Error> {
+        let document: Option<Document> = shared::document(input)?;
+        read_document(document.ok_or_else(no_queues)?)
+    }
+}
+
+impl<'de> Deserialize<'de> for Queues {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        read_document(Document::deserialize(input)?).map_err(D::Error::custom)
+    }
+}
+
+fn no_queues() -> Error {
+    invalid("queues", "there are none; write `queues:` and below it `- name: default`")
+}
+
+fn read_document(document: Document) -> Result<Queues, Error> {
+    if document.queues.is_empty() {
+        return Err(no_queues());
+    }
+    let cluster = Bounds {
+        depth: 0,
+        guaranteed: Some(Amount::BasisPoints(WHOLE)),
+        maximum: Some(Amount::BasisPoints(WHOLE)),
+    };
+    Ok(Queues {
+        preemption: document.preemption.unwrap_or(true),
+        grace_seconds: document.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
+        queues: read_siblings(&document.queues, cluster, &mut HashSet::new())?,
+    })
+}
+
+/// A queue's quota in absolute terms: in GPUs, or as a part of the whole cluster.
+#[derive(Clone, Copy)]
+struct Bounds {
+    depth: usize,
+    guaranteed: Option<Amount>,
+    maximum: Option<Amount>,
+}
+
+impl Bounds {
+    fn of_child(self, guaranteed: Option<Amount>, maximum: Option<Amount>) -> Self {
+        Self {
+            depth: self.depth + 1,
+            guaranteed: absolute(guaranteed, self.guaranteed).filter(|amount| amount.of(1.0) > 0.0),
+            maximum: absolute(maximum, self.maximum).or(self.maximum),
+        }
+    }
+}
+
+/// The sum of the guarantees of some siblings.
+#[derive(Default)]
+struct Guarantees {
+    basis_points: usize,
+    gpus: usize,
+}
+
+impl Guarantees {
+    fn add(&mut self, guaranteed: Option<Amount>) {
+        match guaranteed {
+            Some(Amount::BasisPoints(points)) => self.basis_points += points,
+            Some(Amount::Gpus(gpus)) => self.gpus += gpus,
+            None => {}
+        }
+    }
+}
+
+/// Reads the children of one queue. `names` has the names of all queues read so far.
+fn read_siblings(
+    entries: &[Entry],
+    parent: Bounds,
+    names: &mut HashSet<String>,
+) -> Result<Vec<QueueSettings>, Error> {
+    let mut siblings = Vec::with_capacity(entries.len());
+    let mut guarantees = Guarantees::default();
+    for entry in entries {
+        let name = entry.name.text();
+        add_name(name, parent.depth, names).map_err(|problem| entry.error(&entry.name, problem))?;
+
+        let guaranteed = entry.amount("guaranteed", &entry.guaranteed)?;
+        let maximum = entry.amount("maximum", &entry.maximum)?;
+        let bounds = parent.of_child(guaranteed, maximum);
+        guarantees.add(guaranteed);
+        if let Err(problem) = check_guarantee(bounds, &guarantees, parent) {
+            let value = entry.guaranteed.as_ref().unwrap_or(&entry.name);
+            return Err(entry.error(value, format!("`{name}` {problem}")));
+        }
+
+        let children = entry.queues.as_deref().unwrap_or_default();
+        siblings.push(QueueSettings {
+            name: name.into(),
+            guaranteed,
+            maximum,
+            user_limit: entry.amount("user_limit", &entry.user_limit)?,
+            preemptible: entry.preemptible,
+            queues: read_siblings(children, bounds, names)?,
+        });
+    }
+    Ok(siblings)
+}
+
+impl Entry {
+    /// An error about one of the entry's values.
+    fn error(&self, value: &Located, problem: String) -> Error {
+        invalid(value.place(|| format!("queue `{}`", excerpt(self.name.text()))), problem)
+    }
+
+    fn amount(&self, field: &str, value: &Option<Located>) -> Result<Option<Amount>, Error> {
+        let Some(value) = value else { return Ok(None) };
+        if let Some(amount) = parse_amount(value.text()) {
+            return Ok(Some(amount));
+        }
+        let problem = format!(
+            "`{field}` is `{}`; give a share from 0% to 100%, such as `25%`, \
+             or a whole number of GPUs",
+            excerpt(value.text())
+        );
+        Err(self.error(value, problem))
+    }
+}
+
+/// Checks the name of a queue at some depth, and adds it to the `names` in use.
+fn add_name(name: &str, depth: usize, names: &mut HashSet<String>) -> Result<(), String> {
+    let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+    if !is_plain || !(1..=MAX_QUEUE_NAME_BYTES).contains(&name.len()) {
+        return Err(format!(
+            "`{}` is not a name; use 1 to {MAX_QUEUE_NAME_BYTES} letters, digits, `-` or `_`",
+            excerpt(name)
+        ));
+    }
+    if !names.insert(name.into()) {
+        return Err(format!("`{name}` is defined twice; give each queue in the tree its own name"));
+    }
+    if names.len() > MAX_QUEUES {
+        return Err(format!("there are over {MAX_QUEUES} queues, which is the limit"));
+    }
+    if depth >= MAX_QUEUE_DEPTH {
+        return Err(format!("`{name}` is over {MAX_QUEUE_DEPTH} queues deep, which is the limit"));
+    }
+    Ok(())
+}
+
+/// Checks a queue's guarantee, which `siblings` includes. A problem completes "the queue …".
+fn check_guarantee(own: Bounds, siblings: &Guarantees, parent: Bounds) -> Result<(), &'static str> {
+    let has_guarantees = siblings.basis_points > 0 || siblings.gpus > 0;
+    if has_guarantees && parent.guaranteed.is_none() {
+        return Err(
+            "is guaranteed a part of a queue that has no guarantee; give that one `guaranteed` too",
+        );
+    }
+    let gpus = Some(Amount::Gpus(siblings.gpus));
+    if siblings.basis_points > WHOLE || exceeds(gpus, parent.guaranteed) {
+        return Err(
+            "and the queues beside it are guaranteed more than there is to share; lower some",
+        );
+    }
+    if exceeds(own.guaranteed, own.maximum) {
+        return Err("is guaranteed more than its maximum; lower the one or raise the other");
+    }
+    Ok(())
+}
+
+/// Reads `8`, `12.5%` or `12,5 %`.
+fn parse_amount(text: &str) -> Option<Amount> {
+    let text = text.trim();
+    let Some(percent) = text.strip_suffix('%') else {
+        let gpus = text.parse().ok()?;
+        return (gpus <= MAX_AMOUNT_GPUS).then_some(Amount::Gpus(gpus));
+    };
+    let percent: f64 = percent.trim().replace(',', ".").parse().ok()?;
+    if !(0.0..=100.0).contains(&percent) {
+        return None;
+    }
+    // The small term keeps a product such as 28.999… from being rounded down.
+    Some(Amount::BasisPoints((percent * 100.0 + 1e-6) as usize))
+}
+
+/// Turns a part of the parent's absolute amount into an absolute amount, rounded up.
+fn absolute(amount: Option<Amount>, parent: Option<Amount>) -> Option<Amount> {
+    Some(match (amount?, parent) {
+        (Amount::BasisPoints(points), Some(Amount::BasisPoints(whole))) => {
+            Amount::BasisPoints((points * whole).div_ceil(WHOLE))
+        }
+        (Amount::BasisPoints(points), Some(Amount::Gpus(whole))) => {
+            Amount::Gpus((points * whole).div_ceil(WHOLE))
+        }
+        (amount, _) => amount,
+    })
+}
+
+/// Whether an amount is known to be over a limit. GPUs and parts of the cluster compare only once
+/// the cluster's size is known.
+fn exceeds(amount: Option<Amount>, limit: Option<Amount>) -> bool {
+    match (amount, limit) {
+        (Some(Amount::Gpus(amount)), Some(Amount::Gpus(limit))) => amount > limit,
+        (Some(Amount::BasisPoints(amount)), Some(Amount::BasisPoints(limit))) => amount > limit,
+        _ => false,
+    }
+}

@@ -1,0 +1,195 @@
+//! What an allocation asks for.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use tightknit_topology::MAX_GPUS;
+
+use super::conditions::Conditions;
+use super::external_gang::{ExternalGang, Member};
+use super::limits::{MAX_ALLOCATION_GPUS, MAX_CONTAINERS};
+use super::names::NodeName;
+use super::queues::DEFAULT_QUEUE;
+use super::refusal::Refusal;
+use super::text::{check_tenant_name, check_tenant_uid, check_text};
+use crate::{Policy, Require};
+
+/// What an allocation asks for.
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AllocationSpec {
+    /// GPUs in each container.
+    pub gpus: usize,
+    /// How many containers, all or nothing.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub containers: usize,
+    /// Pack or spread, within each node.
+    pub policy: Policy,
+    /// A condition on the links of each container.
+    pub require: Option<Require>,
+    /// Further conditions without which the allocation does not fit.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs: Option<Arc<Conditions>>,
+    /// Conditions that the allocation gets if they can be had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prefers: Option<Arc<Conditions>>,
+    /// Whether a gang may have GPUs of several models.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub mix_models: bool,
+    /// The one node that will do; `None` is any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<NodeName>,
+    /// The queue's name or path; `None` is `default`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Arc<str>>,
+    /// Whose the allocation is. Allocations without a user count as those of one user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub user: Option<Arc<str>>,
+    /// Within a queue, a higher priority is served first.
+    pub priority: i32,
+    /// How long the lease lasts without renewal; `None` is until released.
+    pub ttl_seconds: Option<u32>,
+    /// How long after its grant the allocation expires, however it is renewed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_run_seconds: Option<u32>,
+    /// Whether to join the pending queue when nothing fits now.
+    pub wait: bool,
+    /// How long the allocation waits for an ideal set before it takes the best there is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hold_out_seconds: Option<u32>,
+    /// Set if an external owner starts the containers.
+    #[serde(rename = "pods", default, skip_serializing_if = "Option::is_none")]
+    pub external_gang: Option<Box<ExternalGang>>,
+}
+
+fn one() -> usize {
+    1
+}
+
+fn is_one(count: &usize) -> bool {
+    *count == 1
+}
+
+impl AllocationSpec {
+    /// Asks for one container of the cheapest `gpus` GPUs, now, until released.
+    pub fn new(gpus: usize) -> Self {
+        Self {
+            gpus,
+            containers: 1,
+            policy: Policy::Pack,
+            require: None,
+            needs: None,
+            prefers: None,
+            mix_models: false,
+            node: None,
+            queue: None,
+            user: None,
+            priority: 0,
+            ttl_seconds: None,
+            max_run_seconds: None,
+            wait: false,
+            hold_out_seconds: None,
+            external_gang: None,
+        }
+    }
+
+    /// The GPUs of all containers together.
+    pub fn total_gpus(&self) -> usize {
+        self.gpus.saturating_mul(self.containers)
+    }
+
+    /// The name of the queue, without the path to it.
+    pub fn queue_name(&self) -> &str {
+        self.queue.as_deref().and_then(|path| path.rsplit('.').next()).unwrap_or(DEFAULT_QUEUE)
+    }
+
+    /// Makes this the request of an external gang.
+    pub fn set_external_gang(&mut self, gang: ExternalGang) {
+        self.external_gang = Some(Box::new(gang));
+    }
+
+    /// The members of the external gang; none if there is no such gang.
+    pub fn members(&self) -> &[Member] {
+        match &self.external_gang {
+            Some(gang) => &gang.members,
+            None => &[],
+        }
+    }
+
+    /// Whether both specs ask for the same. Their node filters may differ, since a filter changes
+    /// while its gang waits.
+    pub fn repeats(&self, other: &Self) -> bool {
+        self.without_node_filter() == other.without_node_filter()
+    }
+
+    /// A copy with an empty node filter. A filter can name every node, and matters only while its
+    /// gang waits.
+    pub(in crate::cluster) fn without_node_filter(&self) -> Self {
+        let mut spec = self.clone();
+        if let Some(gang) = &mut spec.external_gang {
+            gang.node_filter = Arc::default();
+        }
+        spec
+    }
+
+    /// Checks a new request.
+    pub(crate) fn check(&self) -> Result<(), Refusal> {
+        self.check_size().map_err(Refusal::Invalid)?;
+        self.check_times().map_err(|problem| Refusal::Invalid(problem.into()))?;
+        self.check_members()?;
+        if let Some(user) = &self.user {
+            check_text("`user`", user)?;
+        }
+        for conditions in self.needs.iter().chain(&self.prefers) {
+            conditions.check()?;
+        }
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<(), String> {
+        let Self { gpus, containers, .. } = *self;
+        if !(1..=MAX_GPUS).contains(&gpus) {
+            return Err(format!("`gpus` is {gpus}; a container takes 1 to {MAX_GPUS} GPUs"));
+        }
+        if !(1..=MAX_CONTAINERS).contains(&containers) {
+            return Err(format!(
+                "`containers` is {containers}; an allocation takes 1 to {MAX_CONTAINERS}"
+            ));
+        }
+        let total = self.total_gpus();
+        if total > MAX_ALLOCATION_GPUS {
+            return Err(format!(
+                "{total} GPUs are over an allocation's limit of {MAX_ALLOCATION_GPUS}"
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_times(&self) -> Result<(), &'static str> {
+        if self.ttl_seconds == Some(0) {
+            return Err(
+                "`ttl_seconds` is 0; give at least 1, or leave it out for a lease without end",
+            );
+        }
+        if self.max_run_seconds == Some(0) {
+            return Err("`max_run_seconds` is 0; give at least 1, or leave it out for no limit");
+        }
+        if self.hold_out_seconds.is_some_and(|seconds| seconds > 0) && !self.wait {
+            return Err(
+                "only a request that waits can hold out; add `wait`, or drop `hold_out_seconds`",
+            );
+        }
+        Ok(())
+    }
+
+    fn check_members(&self) -> Result<(), Refusal> {
+        let Some(gang) = &self.external_gang else { return Ok(()) };
+        if gang.members.len() != self.containers {
+            return Err(Refusal::wrong_member_count());
+        }
+        for member in &gang.members {
+            check_tenant_name(&member.name)?;
+            check_tenant_uid(&member.uid)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,117 @@
+//! The ways in which the cluster could hold a query, in the order in which they are tried.
+
+use std::cmp::Reverse;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::domain_tree::ROOT;
+use super::inventory::Inventory;
+use super::node_query::{GpuFamily, NodeQuery};
+use super::query::PlacementQuery;
+use super::score_tree::ScoreTree;
+use crate::cluster::model::Level;
+
+/// One way to hold a query.
+pub(crate) struct Candidate {
+    /// What each node is asked.
+    pub node_query: NodeQuery,
+    /// The tier of which one domain must hold all containers; `None` if one node must.
+    pub tier: Option<usize>,
+}
+
+impl Candidate {
+    /// The vertices below which a reservation or a preemption is worth trying: the few domains of
+    /// the tier that have the most free GPUs, among those with room for the `containers`.
+    pub fn vertices_to_try(&self, scores: &ScoreTree, containers: usize) -> Vec<usize> {
+        const MAX_TRIED_DOMAINS: usize = 8;
+        let Some(tier) = self.tier else { return vec![ROOT] };
+        let mut domains: Vec<_> = scores.domains_with_room(tier, containers).collect();
+        domains.sort_by_key(|domain| {
+            (Reverse(domain.free_gpus()), scores.best_rank_below(domain.vertex))
+        });
+        domains.iter().take(MAX_TRIED_DOMAINS).map(|domain| domain.vertex).collect()
+    }
+}
+
+/// Candidates that are equally tight, so that only their cost decides among them.
+pub(crate) type CandidateGroup = SmallVec<[Candidate; 1]>;
+
+impl Inventory {
+    /// The ways to hold a query, best first: real GPUs before simulated, then tighter before wider.
+    pub fn candidates(&self, query: &PlacementQuery) -> SmallVec<[CandidateGroup; 1]> {
+        if query.containers == 1 {
+            let only = Candidate { node_query: query.least_on_one_node(), tier: None };
+            return smallvec![smallvec![only]];
+        }
+
+        let widest = query.widest_level();
+        let may_span_nodes = query.node.is_none() && widest != Level::Node;
+        let mut nvlink_tiers = Vec::new();
+        let mut wider_tiers = Vec::new();
+        for (tier, level) in self.domain_tree().tiers() {
+            if !may_span_nodes || level > widest {
+                continue;
+            }
+            if level == Level::Nvlink {
+                nvlink_tiers.push(tier);
+            } else {
+                wider_tiers.push(tier);
+            }
+        }
+
+        let mut groups = SmallVec::new();
+        for families in self.families_for(query).chunk_by(|a, b| a.simulated == b.simulated) {
+            // NVLinks are as tight between the nodes of an NVLink domain as within one node.
+            let mut over_nvlink = self.on_one_node(query, families, true);
+            for &tier in &nvlink_tiers {
+                over_nvlink.extend(in_one_domain(query, families, tier));
+            }
+            groups.push(over_nvlink);
+            if widest >= Level::Node {
+                groups.push(self.on_one_node(query, families, false));
+            }
+            for &tier in &wider_tiers {
+                groups.push(in_one_domain(query, families, tier));
+            }
+        }
+        groups
+    }
+
+    /// The families of GPUs that a gang may use, one at a time. Real ones come first.
+    pub fn families_for(&self, query: &PlacementQuery) -> Vec<GpuFamily> {
+        let is_wanted = |family: &&GpuFamily| {
+            let model = family.model.as_ref().and_then(Option::as_deref);
+            query.conditions.iter().all(|conditions| conditions.admits_model(model))
+        };
+        let mut families: Vec<GpuFamily> = self.families().filter(is_wanted).cloned().collect();
+        if query.mix_models {
+            for family in &mut families {
+                family.model = None;
+            }
+            families.dedup();
+        }
+        families
+    }
+
+    fn on_one_node(
+        &self,
+        query: &PlacementQuery,
+        families: &[GpuFamily],
+        linked: bool,
+    ) -> CandidateGroup {
+        if query.total_gpus() > self.largest_node_gpus() {
+            return CandidateGroup::new();
+        }
+        let candidate = |family| Candidate {
+            node_query: query.all_on_one_node(Some(family), linked),
+            tier: None,
+        };
+        families.iter().cloned().map(candidate).collect()
+    }
+}
+
+fn in_one_domain(query: &PlacementQuery, families: &[GpuFamily], tier: usize) -> CandidateGroup {
+    let candidate =
+        |family| Candidate { node_query: query.count_on_one_node(Some(family)), tier: Some(tier) };
+    families.iter().cloned().map(candidate).collect()
+}

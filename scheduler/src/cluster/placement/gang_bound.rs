@@ -1,0 +1,109 @@
+//! A cost below which no split of a gang in one domain can lie.
+//!
+//! The bound starts with every pair of GPUs at the domain's weight. It takes off the most that the
+//! inner domains of each depth could save on that, and the most that the nodes could. All sums are
+//! over ordered pairs, so they are twice the cost.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::BTreeMap;
+
+use super::domain_tree::Domain;
+use super::node_costs::NodeCosts;
+use crate::cluster::model::NodeId;
+
+pub(super) fn lower_bound(costs: &mut NodeCosts, domain: &Domain) -> u64 {
+    let mut savings = Savings::default();
+    savings.add_members(costs, domain.vertex, 0);
+    let containers = costs.containers as i128;
+    let gpus_each = costs.query.gpus as i128;
+    let mut doubled = i128::from(domain.weight) * (containers * gpus_each).pow(2);
+
+    // Domains save most if those with the most room are filled first.
+    for mut layer in savings.by_depth.into_values() {
+        layer.rooms.sort_unstable_by_key(|&room| Reverse(room));
+        let mut left = containers;
+        for room in layer.rooms {
+            let taken = left.min(room as i128);
+            left -= taken;
+            doubled -= layer.per_pair * (taken * gpus_each).pow(2);
+        }
+    }
+
+    // Nodes save most if those with the best rate are filled first.
+    savings.nodes.sort_unstable_by(|a, b| b.rate.compare(&a.rate));
+    let mut left = containers;
+    for node in savings.nodes {
+        let taken = left.min(node.room as i128);
+        left -= taken;
+        doubled -= node.rate.most_for(taken);
+    }
+    (doubled / 2).try_into().unwrap_or(0)
+}
+
+#[derive(Default)]
+struct Savings {
+    nodes: Vec<NodeSaving>,
+    by_depth: BTreeMap<usize, LayerSaving>,
+}
+
+struct NodeSaving {
+    rate: Rate,
+    room: usize,
+}
+
+/// The inner domains of one depth.
+#[derive(Default)]
+struct LayerSaving {
+    /// The most that a pair weighs less in one of the domains than in the domain around it.
+    per_pair: i128,
+    rooms: Vec<usize>,
+}
+
+impl Savings {
+    /// Adds the nodes and domains in the domain at a vertex, which lies at some depth.
+    fn add_members(&mut self, costs: &mut NodeCosts, vertex: usize, depth: usize) {
+        let scores = costs.scores;
+        let weight_at = |vertex| i128::from(scores.shape.domain_around(vertex).weight);
+        for member in scores.members_with_room(vertex) {
+            let room = scores.room_below(member);
+            if let Some(node) = scores.shape.node_at(member) {
+                if let Some(rate) = best_rate(costs, node, weight_at(vertex)) {
+                    self.nodes.push(NodeSaving { rate, room });
+                }
+                continue;
+            }
+            let layer = self.by_depth.entry(depth).or_default();
+            layer.per_pair = layer.per_pair.max(weight_at(vertex) - weight_at(member));
+            layer.rooms.push(room);
+            self.add_members(costs, member, depth + 1);
+        }
+    }
+}
+
+/// The most that a node saves for each container, against pairs of this weight.
+fn best_rate(costs: &mut NodeCosts, node: NodeId, pair_weight: i128) -> Option<Rate> {
+    let by_count = costs.on(node);
+    let rates = by_count.iter().enumerate().skip(1).map(|(containers, cost)| {
+        let pairs = (containers * costs.query.gpus).pow(2) as i128;
+        let saving = pair_weight * pairs - 2 * i128::from(cost.lower_bound);
+        Rate { saving, containers: containers as i128 }
+    });
+    rates.max_by(Rate::compare)
+}
+
+/// A saving for each container, as a fraction.
+struct Rate {
+    saving: i128,
+    containers: i128,
+}
+
+impl Rate {
+    fn compare(&self, other: &Self) -> Ordering {
+        (self.saving * other.containers).cmp(&(other.saving * self.containers))
+    }
+
+    /// The saving of some containers at this rate, rounded up.
+    fn most_for(&self, containers: i128) -> i128 {
+        -(-self.saving * containers).div_euclid(self.containers)
+    }
+}

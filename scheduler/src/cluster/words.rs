@@ -1,0 +1,19 @@
+//! Small helpers for the wording of messages.
+
+/// Counts things in words: "1 GPU", "2 GPUs".
+pub fn counted(count: usize, noun: &str) -> String {
+    let plural = if count == 1 { "" } else { "s" };
+    format!("{count} {noun}{plural}")
+}
+
+/// Lists the first few of some names: "a, b, c and 4 more".
+pub fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
+    const MAX_SHOWN: usize = 5;
+    let mut names = names.into_iter();
+    let shown: Vec<String> = names.by_ref().take(MAX_SHOWN).map(|name| name.to_string()).collect();
+    let shown = shown.join(", ");
+    match names.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
