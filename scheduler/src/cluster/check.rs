@@ -21,6 +21,9 @@ impl BrokenInvariant {
 impl Cluster {
     /// Checks that every held GPU exists and is in one allocation, that no gang is half placed, and
     /// that the nodes and the queues agree with the allocations.
+    ///
+    /// The limits on new requests play no part: a stored allocation may come from a version with
+    /// other limits, and must not keep this one from starting.
     pub fn check(&self) -> Result<(), BrokenInvariant> {
         let mut held_by_node: HashMap<&NodeName, GpuSet> = HashMap::new();
         let mut held_by_queue = vec![0; self.quotas.iter().len()];
@@ -64,7 +67,7 @@ impl Cluster {
     /// Checks a live allocation by itself. A problem completes "the allocation …".
     fn check_record(&self, allocation: &Allocation) -> Result<(), &'static str> {
         let Allocation { spec, containers, state, .. } = allocation;
-        if spec.check().is_err() || *state == State::Released {
+        if !spec.is_well_formed() || *state == State::Released {
             return Err("asks for what none can, or is both live and released");
         }
         let expected_containers = if *state == State::Queued { 0 } else { spec.containers };

@@ -115,6 +115,43 @@ fn the_checker_sees_a_gpu_with_two_owners() {
 }
 
 #[test]
+fn recovery_takes_what_the_limits_on_requests_would_refuse() {
+    let mut driver = Driver::with("a", &tree(2, &[]));
+    let mut running = driver.allocate("running", AllocationSpec::new(2)).unwrap();
+    let mut waiting = driver.allocate("waiting", asks(r#""wait": true"#)).unwrap();
+    running.spec.user = Some("u".repeat(300).into());
+    waiting.spec.containers = 20_000;
+    for stored in [running, waiting] {
+        let as_new = driver.allocate("new", stored.spec.clone());
+        assert!(matches!(as_new, Err(Refusal::Invalid(_))), "{as_new:?}");
+        driver.stored.push(Event::Allocation(stored));
+    }
+
+    driver.restart(0);
+    assert_eq!(driver.cluster.check(), Ok(()));
+    assert_eq!(driver.place("running"), "a:0,1");
+    assert!(driver.reason("waiting").contains("room for 2 of 20000 containers"));
+}
+
+#[test]
+fn the_checker_sees_a_spec_that_the_core_cannot_work_with() {
+    for malformed in [
+        r#""gpus": 0"#,
+        r#""containers": 0"#,
+        r#""gpus": 8, "containers": 1000000000"#,
+        r#""pods": {"members": [], "rooms": {}}"#,
+    ] {
+        let mut driver = Driver::with("a", &tree(1, &[]));
+        driver.ask("running", "");
+        let mut waiting = driver.allocate("waiting", asks(r#""wait": true"#)).unwrap();
+        waiting.spec = asks(malformed);
+        driver.cluster.apply(Event::Allocation(waiting));
+        let error = driver.cluster.check().unwrap_err().to_string();
+        assert!(error.contains("asks for what none can"), "{malformed}: {error}");
+    }
+}
+
+#[test]
 fn only_the_latest_releases_are_remembered() {
     let mut driver = Driver::default();
     driver.register("a", tree(1, &[])).unwrap();

@@ -131,7 +131,16 @@ impl AllocationSpec {
         spec
     }
 
-    /// Checks a new request.
+    /// Whether the core can work with the spec at all. Every stored spec must pass this, under
+    /// whatever limits it was accepted.
+    pub(in crate::cluster) fn is_well_formed(&self) -> bool {
+        let gang = self.external_gang.as_ref();
+        // The indexes count GPUs and containers in 32 bits.
+        u32::try_from(self.total_gpus()).is_ok_and(|total| total > 0)
+            && gang.is_none_or(|gang| gang.members.len() == self.containers)
+    }
+
+    /// Checks a new request against this version's limits.
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         self.check_size().map_err(Refusal::Invalid)?;
         self.check_times().map_err(|problem| Refusal::Invalid(problem.into()))?;
