@@ -6,7 +6,9 @@ use tightknit_scheduler::cluster::{Command, NodeName, State};
 
 fn watched(names: &str) -> Driver {
     let mut driver = Driver::with(names, &pairs_on_two_sockets());
-    names.split(' ').for_each(|name| driver.report(name, |_| {}).unwrap());
+    for name in names.split(' ') {
+        driver.report(name, |_| {}).unwrap();
+    }
     driver
 }
 

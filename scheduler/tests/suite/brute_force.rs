@@ -41,7 +41,8 @@ fn nested_links(count: usize, rng: &mut Rng) -> Vec<Vec<&'static str>> {
 
 fn any_machine(count: usize, rng: &mut Rng) -> Topology {
     let mut topology = if rng.bool() {
-        let (links, order) = (nested_links(count, rng), shuffled(count, rng));
+        let links = nested_links(count, rng);
+        let order = shuffled(count, rng);
         machine(count, |a, b| links[order[a]][order[b]])
     } else {
         let labels = rng.clone().choose_multiple(LABELS, rng.usize(2..=4));
@@ -50,7 +51,7 @@ fn any_machine(count: usize, rng: &mut Rng) -> Topology {
     if rng.bool() {
         let numa: Vec<_> = (0..count).map(|_| rng.usize(..2)).collect();
         let to_nic: Vec<_> = (0..count).map(|_| rng.choice(["PIX", "SYS"]).unwrap()).collect();
-        topology = with_seats(&topology, &numa, &to_nic);
+        topology = with_numa_and_nic(&topology, &numa, &to_nic);
     }
     match rng.u8(..8) {
         0 => with_random_weights(&topology, 2, rng),
@@ -151,33 +152,45 @@ fn assert_best_cost(topology: &Topology, request: &Request) {
     }
 }
 
+/// Compares the best two sets for some requests on a random machine with brute force.
+fn check_podium(count: usize, seed: u64) -> Result<(), TestCaseError> {
+    let rng = &mut Rng::with_seed(seed);
+    let topology = any_machine(count, rng);
+    let solver = Solver::new(&topology);
+    for _ in 0..3 {
+        let request = any_request(count, rng);
+        let ours = match solver.explain(&request) {
+            Ok(why) => {
+                let gpus: Vec<usize> = why.placement.gpus.iter().collect();
+                prop_assert!(why.placement.optimal);
+                prop_assert_eq!(why.placement.cost, cost(&topology, &gpus));
+                prop_assert_eq!(why.narrowest_nvlink_cut, narrowest_cut(&topology, &gpus));
+                prop_assert_eq!(why.decided_by.is_some(), why.runner_up.is_some());
+                prop_assert_eq!(solver.place(&request), Ok(why.placement));
+                [why.placement.gpus]
+                    .into_iter()
+                    .chain(why.runner_up.map(|other| other.gpus))
+                    .collect()
+            }
+            Err(error) => {
+                prop_assert!(matches!(error, PlaceError::NoFit(_)));
+                Vec::new()
+            }
+        };
+        prop_assert_eq!(ours, podium(&topology, &request), "{:?}\n{}", request, topology.to_yaml());
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(3000))]
 
     #[test]
-    fn the_set_and_the_runner_up_follow_every_rule(count in prop_oneof![1 => 1usize..=6, 5 => 7usize..=11], seed: u64) {
-        let rng = &mut Rng::with_seed(seed);
-        let topology = any_machine(count, rng);
-        let solver = Solver::new(&topology);
-        for _ in 0..3 {
-            let request = any_request(count, rng);
-            let ours = match solver.explain(&request) {
-                Ok(why) => {
-                    let gpus: Vec<usize> = why.placement.gpus.iter().collect();
-                    prop_assert!(why.placement.optimal);
-                    prop_assert_eq!(why.placement.cost, cost(&topology, &gpus));
-                    prop_assert_eq!(why.narrowest_nvlink_cut, narrowest_cut(&topology, &gpus));
-                    prop_assert_eq!(why.decided_by.is_some(), why.runner_up.is_some());
-                    prop_assert_eq!(solver.place(&request), Ok(why.placement));
-                    [why.placement.gpus].into_iter().chain(why.runner_up.map(|other| other.gpus)).collect()
-                }
-                Err(error) => {
-                    prop_assert!(matches!(error, PlaceError::NoFit(_)));
-                    Vec::new()
-                }
-            };
-            prop_assert_eq!(ours, podium(&topology, &request), "{:?}\n{}", request, topology.to_yaml());
-        }
+    fn the_set_and_the_runner_up_follow_every_rule(
+        count in prop_oneof![1 => 1usize..=6, 5 => 7usize..=11],
+        seed: u64,
+    ) {
+        check_podium(count, seed)?;
     }
 }
 
@@ -200,7 +213,8 @@ fn half_of_20_gpus_is_proven_where_bounds_are_weakest() {
     for topology in [with_random_weights(&two_kinds, 1000, rng), two_kinds, all_tied] {
         for (policy, require) in [(Policy::Pack, None), (Policy::Spread, Some(Require::Nvlink))] {
             let mut request = Request::new(10, GpuSet::first(20));
-            (request.policy, request.require) = (policy, require);
+            request.policy = policy;
+            request.require = require;
             assert_best_cost(&topology, &request);
         }
     }

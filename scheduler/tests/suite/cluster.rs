@@ -54,8 +54,13 @@ fn waiting_jobs_are_served_by_priority_then_age() {
     driver.register("a", tree(2, &[])).unwrap();
     driver.allocate("running", AllocationSpec::new(2)).unwrap();
     for (job, priority) in [("old", 0), ("young", 0), ("urgent", 1), ("withdrawn", 2)] {
-        let queued =
-            driver.allocate(job, spec(2, |spec| (spec.wait, spec.priority) = (true, priority)));
+        let queued = driver.allocate(
+            job,
+            spec(2, |spec| {
+                spec.wait = true;
+                spec.priority = priority;
+            }),
+        );
         assert_eq!(queued.unwrap().state, State::Queued);
     }
     driver.send(Command::Release(id("withdrawn"))).unwrap();
@@ -109,7 +114,8 @@ fn the_checker_sees_a_gpu_with_two_owners() {
     let mut driver = Driver::default();
     driver.register("a", tree(2, &[])).unwrap();
     let mut twin = driver.allocate("job", AllocationSpec::new(1)).unwrap();
-    (twin.id, twin.sequence) = (id("twin"), 99);
+    twin.id = id("twin");
+    twin.sequence = 99;
     driver.cluster.apply(Event::Allocation(twin));
     assert!(driver.cluster.check().unwrap_err().to_string().contains("another owner"));
 }

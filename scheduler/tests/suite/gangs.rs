@@ -51,7 +51,8 @@ fn a_gang_that_does_not_fit_takes_nothing_and_says_why() {
     for (fields, reason) in [
         (
             r#""containers": 7"#,
-            "there is room for 6 of 7 containers of 4 GPUs; 6 of 7 nodes fit a container: 1 has under 4 free GPUs",
+            "there is room for 6 of 7 containers of 4 GPUs; \
+             6 of 7 nodes fit a container: 1 has under 4 free GPUs",
         ),
         (
             r#""containers": 3, "needs": {"level": "rack"}"#,
@@ -63,7 +64,8 @@ fn a_gang_that_does_not_fit_takes_nothing_and_says_why() {
         ),
         (
             r#""containers": 4, "needs": {"level": "rack"}, "wait": true"#,
-            "waiting would not help: even with every GPU free, 0 of 3 racks hold 4 containers of 4 GPUs: the roomiest, r0, holds 3",
+            "waiting would not help: even with every GPU free, \
+             0 of 3 racks hold 4 containers of 4 GPUs: the roomiest, r0, holds 3",
         ),
     ] {
         assert_eq!(driver.refusal(&format!(r#""gpus": 4, {fields}"#)), reason);
@@ -100,7 +102,8 @@ fn a_gang_mixes_models_only_if_it_may() {
     driver.register("c", of_model(&board(), "NVIDIA H100 80GB HBM3").into_simulated()).unwrap();
     assert_eq!(
         driver.refusal(r#""gpus": 4, "containers": 2"#),
-        "no one GPU model has room for 2 containers of 4 GPUs, the most is for 1; `mix_models` would let it use several"
+        "no one GPU model has room for 2 containers of 4 GPUs, the most is for 1; \
+         `mix_models` would let it use several"
     );
     assert!(
         driver
@@ -118,7 +121,9 @@ fn varied() -> Driver {
     driver
         .register("large", with_gpu_field(&slow, "memory_mib", |gpu| json!(40_000 * (gpu / 2 + 1))))
         .unwrap();
-    driver.register("nic", with_seats(&slow, &[0; 4], &["SYS", "PIX", "PHB", "PXB"])).unwrap();
+    driver
+        .register("nic", with_numa_and_nic(&slow, &[0; 4], &["SYS", "PIX", "PHB", "PXB"]))
+        .unwrap();
     driver.register("pool", slow).unwrap();
     driver
         .configure("pool", |settings| drop(settings.labels.insert("team".into(), "vision".into())));
@@ -171,7 +176,9 @@ fn containers_on_one_node_each_meet_the_requirement() {
 #[test]
 fn a_request_holds_out_for_an_ideal_set_and_then_takes_what_there_is() {
     let mut driver = Driver::with("a", &tree(4, &[(2, "NV4")]));
-    (0..4).for_each(|job| _ = driver.ask(&job.to_string(), ""));
+    for job in 0..4 {
+        driver.ask(&job.to_string(), "");
+    }
     let holder = |driver: &Driver, gpu| {
         (0..4)
             .map(|job| job.to_string())
@@ -205,7 +212,11 @@ fn a_preferred_level_is_all_that_a_gang_holds_out_for() {
     for node in ["n0", "n2", "n3", "n5"] {
         driver.ask(node, &format!(r#""node": "{node}""#));
     }
-    driver.ask("gang", r#""gpus": 4, "containers": 2, "wait": true, "hold_out_seconds": 60, "prefers": {"level": "rack"}"#);
+    driver.ask(
+        "gang",
+        r#""gpus": 4, "containers": 2, "wait": true, "hold_out_seconds": 60,
+           "prefers": {"level": "rack"}"#,
+    );
     assert_eq!(driver.state("gang"), State::Queued);
     driver.release("n3");
     assert_eq!(driver.place("gang"), "n3:0,1,2,3 n4:0,1,2,3");
@@ -253,7 +264,9 @@ fn a_gang_too_large_to_search_says_how_good_it_is() {
         format!("SwitchName=r{rack} Nodes=n[{:03}-{:03}]\n", 20 * rack, 20 * rack + 19)
     });
     driver.domains(&domains.collect::<String>()).unwrap();
-    names.iter().for_each(|name| driver.register(name, pairs_on_two_sockets()).unwrap());
+    for name in &names {
+        driver.register(name, pairs_on_two_sockets()).unwrap();
+    }
     let whole = driver.allocate("whole", gang(1280, 1)).unwrap().placement.unwrap();
     assert!(whole.cost.optimal, "eight whole racks meet the bound");
     driver.release("whole");

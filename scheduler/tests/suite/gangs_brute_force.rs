@@ -53,15 +53,16 @@ fn shared_domain(nodes: &[Node], gpus: &[Gpu]) -> Option<usize> {
 }
 
 fn level_and_cost(nodes: &[Node], gpus: &[Gpu]) -> (Level, u64) {
-    let weight = |(a, b): (Gpu, Gpu)| match a.0 == b.0 {
-        true => cost(&nodes[a.0].topology, &[a.1, b.1]),
-        false => {
-            shared_domain(nodes, &[a, b]).map_or(333_334, |level| [2778, 200_000, 250_000][level])
+    let weight = |(a, b): (Gpu, Gpu)| {
+        if a.0 == b.0 {
+            return cost(&nodes[a.0].topology, &[a.1, b.1]);
         }
+        shared_domain(nodes, &[a, b]).map_or(333_334, |level| [2778, 200_000, 250_000][level])
     };
     let cost =
         (0..gpus.len()).flat_map(|a| (0..a).map(move |b| (gpus[a], gpus[b]))).map(weight).sum();
-    let (node, domain) = (&nodes[gpus[0].0], shared_domain(nodes, gpus));
+    let node = &nodes[gpus[0].0];
+    let domain = shared_domain(nodes, gpus);
     let is_one_node = gpus.iter().all(|gpu| gpu.0 == gpus[0].0);
     let is_linked = is_one_node
         && nvlink_connects(&node.topology, &Vec::from_iter(gpus.iter().map(|gpu| gpu.1)));
@@ -102,57 +103,97 @@ fn each_choice(
     }
 }
 
+/// Places one gang on a random cluster, and compares that with every placement there is.
+fn check_gang(
+    seed: u64,
+    gpus: usize,
+    containers: usize,
+    mix_models: bool,
+) -> Result<(), TestCaseError> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut nodes = random_nodes(&mut rng);
+    let mut driver = Driver::default();
+    driver.domains(&domains_file(&nodes)).unwrap();
+    for (at, node) in nodes.iter_mut().enumerate() {
+        let name = format!("n{at}");
+        driver.register(&name, node.topology.clone()).unwrap();
+        let jobs =
+            Vec::from_iter((0..node.topology.gpu_count()).map(|gpu| format!("{name}-{gpu}")));
+        for job in &jobs {
+            driver.ask(job, &format!(r#""node": "{name}""#));
+        }
+        for job in jobs.iter().filter(|_| rng.u8(..4) > 0) {
+            driver.release(job);
+        }
+        node.free =
+            driver.cluster.node(&NodeName::new(&name).unwrap()).unwrap().free.iter().collect();
+    }
+    let require = rng.choice([None, None, Some(Require::Nvlink), Some(Require::Socket)]).unwrap();
+    let widest = rng.choice([None, None, None, Some(Level::Rack), Some(Level::Spine)]).unwrap();
+
+    let sets_on = |(at, node): (usize, &Node)| {
+        let allowed =
+            subsets(&node.free, gpus).into_iter().filter(|set| meets(&node.topology, set, require));
+        Vec::from_iter(allowed.map(|set| Vec::from_iter(set.into_iter().map(|gpu| (at, gpu)))))
+    };
+    let mut best = None;
+    each_choice(
+        &Vec::from_iter(nodes.iter().enumerate().flat_map(sets_on)),
+        containers,
+        &[],
+        &mut |chosen| {
+            let (level, cost) = level_and_cost(&nodes, chosen);
+            // One container goes by cost alone.
+            let rank = ((containers > 1).then_some(level), cost);
+            if (mix_models
+                || chosen.iter().all(|gpu| nodes[gpu.0].model == nodes[chosen[0].0].model))
+                && widest.is_none_or(|widest| level <= widest)
+            {
+                best = best.into_iter().chain([rank]).min();
+            }
+        },
+    );
+
+    let granted = driver.allocate(
+        "gang",
+        spec(gpus, |spec| {
+            spec.containers = containers;
+            spec.require = require;
+            spec.mix_models = mix_models;
+            spec.needs = conditions(|needs| needs.level = widest);
+        }),
+    );
+    prop_assert_eq!(granted.is_ok(), best.is_some(), "{:?}", granted);
+    if let Ok(granted) = granted {
+        let mut chosen = Vec::new();
+        for container in &granted.containers {
+            let at: usize = container.node.to_string()[1..].parse().unwrap();
+            prop_assert!(meets(
+                &nodes[at].topology,
+                &Vec::from_iter(container.gpus.iter()),
+                require
+            ));
+            chosen.extend(container.gpus.iter().map(|gpu| (at, gpu)));
+        }
+        let (level, cost) = level_and_cost(&nodes, &chosen);
+        let placement = granted.placement.unwrap();
+        prop_assert_eq!(Some(((containers > 1).then_some(level), cost)), best);
+        prop_assert_eq!((placement.cost.value, placement.cost.optimal), (cost, true));
+        prop_assert!(containers == 1 || placement.level == level, "{:?} {}", placement, level);
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(1500))]
 
     #[test]
-    fn level_and_cost_equal_brute_force(seed: u64, gpus in 1usize..=3, containers in 1usize..=5, mix_models: bool) {
-        let mut rng = fastrand::Rng::with_seed(seed);
-        let mut nodes = random_nodes(&mut rng);
-        let mut driver = Driver::default();
-        driver.domains(&domains_file(&nodes)).unwrap();
-        for (at, node) in nodes.iter_mut().enumerate() {
-            let name = format!("n{at}");
-            driver.register(&name, node.topology.clone()).unwrap();
-            let jobs = Vec::from_iter((0..node.topology.gpu_count()).map(|gpu| format!("{name}-{gpu}")));
-            jobs.iter().for_each(|job| _ = driver.ask(job, &format!(r#""node": "{name}""#)));
-            jobs.iter().filter(|_| rng.u8(..4) > 0).for_each(|job| driver.release(job));
-            node.free = driver.cluster.node(&NodeName::new(&name).unwrap()).unwrap().free.iter().collect();
-        }
-        let require = rng.choice([None, None, Some(Require::Nvlink), Some(Require::Socket)]).unwrap();
-        let widest = rng.choice([None, None, None, Some(Level::Rack), Some(Level::Spine)]).unwrap();
-
-        let sets_on = |(at, node): (usize, &Node)| {
-            let allowed = subsets(&node.free, gpus).into_iter().filter(|set| meets(&node.topology, set, require));
-            Vec::from_iter(allowed.map(|set| Vec::from_iter(set.into_iter().map(|gpu| (at, gpu)))))
-        };
-        let mut best = None;
-        each_choice(&Vec::from_iter(nodes.iter().enumerate().flat_map(sets_on)), containers, &[], &mut |chosen| {
-            let (level, cost) = level_and_cost(&nodes, chosen);
-            // One container goes by cost alone.
-            let rank = ((containers > 1).then_some(level), cost);
-            if (mix_models || chosen.iter().all(|gpu| nodes[gpu.0].model == nodes[chosen[0].0].model)) && widest.is_none_or(|widest| level <= widest) {
-                best = best.into_iter().chain([rank]).min();
-            }
-        });
-
-        let granted = driver.allocate("gang", spec(gpus, |spec| {
-            (spec.containers, spec.require, spec.mix_models) = (containers, require, mix_models);
-            spec.needs = conditions(|needs| needs.level = widest);
-        }));
-        prop_assert_eq!(granted.is_ok(), best.is_some(), "{:?}", granted);
-        if let Ok(granted) = granted {
-            let mut chosen = Vec::new();
-            for container in &granted.containers {
-                let at: usize = container.node.to_string()[1..].parse().unwrap();
-                prop_assert!(meets(&nodes[at].topology, &Vec::from_iter(container.gpus.iter()), require));
-                chosen.extend(container.gpus.iter().map(|gpu| (at, gpu)));
-            }
-            let (level, cost) = level_and_cost(&nodes, &chosen);
-            let placement = granted.placement.unwrap();
-            prop_assert_eq!(Some(((containers > 1).then_some(level), cost)), best);
-            prop_assert_eq!((placement.cost.value, placement.cost.optimal), (cost, true));
-            prop_assert!(containers == 1 || placement.level == level, "{:?} {}", placement, level);
-        }
+    fn level_and_cost_equal_brute_force(
+        seed: u64,
+        gpus in 1usize..=3,
+        containers in 1usize..=5,
+        mix_models: bool,
+    ) {
+        check_gang(seed, gpus, containers, mix_models)?;
     }
 }

@@ -16,15 +16,20 @@ use tightknit_topology::Topology;
 const NODES: [&str; 5] = ["a", "b", "c", "d", "e"];
 const QUEUES: [&str; 5] = [
     "preemption: false\nqueues: [{name: x}, {name: y}, {name: z}]",
-    "grace_seconds: 5\nqueues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 30%, maximum: 60%}, {name: z, user_limit: 6}]",
-    "grace_seconds: 0\nqueues: [{name: p, guaranteed: 60%, maximum: 70%, user_limit: 9, queues: [{name: x, guaranteed: 70%}, {name: y, guaranteed: 30%}]},
+    "grace_seconds: 5\nqueues: [{name: x, guaranteed: 50%}, \
+     {name: y, guaranteed: 30%, maximum: 60%}, {name: z, user_limit: 6}]",
+    "grace_seconds: 0\nqueues: [{name: p, guaranteed: 60%, maximum: 70%, user_limit: 9, \
+     queues: [{name: x, guaranteed: 70%}, {name: y, guaranteed: 30%}]},
       {name: z, guaranteed: 8, preemptible: false}]",
     "queues: [{name: x, guaranteed: 100%}, {name: y}]",
-    "queues: [{name: p, maximum: 80%, queues: [{name: x}, {name: y, user_limit: 9}]}, {name: z, maximum: 7}]",
+    "queues: [{name: p, maximum: 80%, queues: [{name: x}, {name: y, user_limit: 9}]}, \
+     {name: z, maximum: 7}]",
 ];
 const DOMAINS: [&str; 2] = [
-    "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, {name: s, level: spine, domains: 'r[0-1]'}]",
-    "domains: [{name: v, level: nvlink, nodes: 'a,e'}, {name: r, level: rack, nodes: 'b,c', domains: v}]",
+    "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, \
+     {name: s, level: spine, domains: 'r[0-1]'}]",
+    "domains: [{name: v, level: nvlink, nodes: 'a,e'}, \
+     {name: r, level: rack, nodes: 'b,c', domains: v}]",
 ];
 
 fn any_spec(rng: &mut Rng) -> AllocationSpec {
@@ -32,7 +37,9 @@ fn any_spec(rng: &mut Rng) -> AllocationSpec {
     spec.containers = rng.choice([1, 1, 1, 2, 3]).unwrap();
     spec.queue = rng.choice(["x", "y", "z"]).map(Into::into);
     spec.user = rng.choice([None, Some("u".into()), Some("v".into())]).unwrap();
-    (spec.priority, spec.wait, spec.mix_models) = (rng.i32(-1..3), rng.u8(..5) > 0, rng.bool());
+    spec.priority = rng.i32(-1..3);
+    spec.wait = rng.u8(..5) > 0;
+    spec.mix_models = rng.bool();
     for _ in 0..2 {
         match rng.u8(..16) {
             0 => spec.require = rng.choice([Require::Nvlink, Require::Socket]),
@@ -52,7 +59,8 @@ fn any_spec(rng: &mut Rng) -> AllocationSpec {
             }
             11 => {
                 spec.prefers = conditions(|prefers| {
-                    (prefers.model, prefers.level) = (Some("new".into()), Some(Level::Rack))
+                    prefers.model = Some("new".into());
+                    prefers.level = Some(Level::Rack);
                 })
             }
             _ => {}
@@ -117,7 +125,8 @@ fn queue_of(allocation: &Allocation) -> &str {
     allocation.spec.queue.as_deref().unwrap()
 }
 
-/// Follows the stored events on a cluster of its own, and checks each grant and notice as it is made.
+/// Follows the stored events on a cluster of its own, and checks each grant and notice as it is
+/// made.
 fn audit(auditor: &mut Cluster, event: &Event) {
     let before = if let Event::Allocation(job) = event {
         auditor.allocation(&job.id).cloned()
@@ -180,52 +189,91 @@ fn audit(auditor: &mut Cluster, event: &Event) {
     }
 }
 
+/// Runs one history, lets all its jobs end, and audits every event.
+fn check_history(seed: u64) -> Result<(), TestCaseError> {
+    let mut rng = Rng::with_seed(seed);
+    let mut driver = Driver::default();
+    let mut auditor = Cluster::default();
+    driver.queues(QUEUES[rng.usize(..3)]).unwrap();
+    for step in 0..200 {
+        let stored = driver.stored.len();
+        if any_step(&mut driver, &mut rng, step).is_err() {
+            prop_assert_eq!(stored, driver.stored.len());
+        }
+        let waiting = Vec::from_iter(
+            driver
+                .cluster
+                .live_from(0)
+                .filter_map(|job| driver.cluster.explain_wait(job, driver.now)),
+        );
+        let mut positions = Vec::from_iter(waiting.iter().map(|wait| wait.position));
+        positions.sort_unstable();
+        prop_assert_eq!(positions, Vec::from_iter(1..=waiting.len()));
+        for wait in waiting {
+            // A reason that finds a node for one container would be a job left waiting for nothing.
+            let fits = wait.reason.contains("nodes fit:") || wait.reason.contains("nodes fit,");
+            prop_assert!(!fits || wait.reason.contains("0 of"), "{}", wait.reason);
+        }
+    }
+
+    // Jobs end one by one. Small ones keep arriving in half of the histories, where no guarantee
+    // gives them the right to go first.
+    let has_stream = rng.bool();
+    if has_stream {
+        driver.queues(QUEUES[4]).unwrap();
+    }
+    let waiting = Vec::from_iter(
+        driver
+            .cluster
+            .live_from(0)
+            .filter(|job| job.state == State::Queued)
+            .map(|job| job.id.clone()),
+    );
+    for round in 0..1500 {
+        for node in NODES {
+            _ = driver.report(node, |_| {});
+        }
+        let running = driver
+            .cluster
+            .live_from(0)
+            .filter(|job| job.state != State::Queued)
+            .min_by_key(|job| job.granted_ms);
+        if let Some(job) = running.map(|job| job.id.to_string()) {
+            driver.release(&job);
+        }
+        if waiting.iter().all(|job| driver.cluster.allocation(job).unwrap().state != State::Queued)
+        {
+            break;
+        } else if has_stream && driver.cluster.live_from(0).count() < waiting.len() + 20 {
+            let _ = driver.allocate(
+                &format!("small{round}"),
+                asks(r#""queue": "x", "wait": true, "priority": -1"#),
+            );
+        }
+        driver.pass(1);
+    }
+    for job in waiting.iter().map(|job| driver.cluster.allocation(job).unwrap()) {
+        if let Some(wait) = driver.cluster.explain_wait(job, driver.now) {
+            prop_assert!(
+                wait.reason.starts_with("even with every GPU free")
+                    || wait.reason.contains(" may have "),
+                "{} waits in\n{}",
+                job.id,
+                driver.describe()
+            );
+        }
+    }
+    for event in driver.stored.iter().filter(|event| !matches!(event, Event::Plan(_))) {
+        audit(&mut auditor, event);
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
     fn any_history_keeps_the_invariants(seed: u64) {
-        let (mut rng, mut driver, mut auditor) = (Rng::with_seed(seed), Driver::default(), Cluster::default());
-        driver.queues(QUEUES[rng.usize(..3)]).unwrap();
-        for step in 0..200 {
-            let stored = driver.stored.len();
-            if any_step(&mut driver, &mut rng, step).is_err() {
-                prop_assert_eq!(stored, driver.stored.len());
-            }
-            let waiting = Vec::from_iter(driver.cluster.live_from(0).filter_map(|job| driver.cluster.explain_wait(job, driver.now)));
-            let mut positions = Vec::from_iter(waiting.iter().map(|wait| wait.position));
-            positions.sort_unstable();
-            prop_assert_eq!(positions, Vec::from_iter(1..=waiting.len()));
-            for wait in waiting {
-                // A reason that finds a node for one container would be a job left waiting for nothing.
-                let fits = wait.reason.contains("nodes fit:") || wait.reason.contains("nodes fit,");
-                prop_assert!(!fits || wait.reason.contains("0 of"), "{}", wait.reason);
-            }
-        }
-
-        // Jobs end one by one. Small ones keep arriving in half of the histories, where no guarantee
-        // gives them the right to go first.
-        let has_stream = rng.bool();
-        if has_stream {
-            driver.queues(QUEUES[4]).unwrap();
-        }
-        let waiting = Vec::from_iter(driver.cluster.live_from(0).filter(|job| job.state == State::Queued).map(|job| job.id.clone()));
-        for round in 0..1500 {
-            NODES.iter().for_each(|node| _ = driver.report(node, |_| {}));
-            let running = driver.cluster.live_from(0).filter(|job| job.state != State::Queued).min_by_key(|job| job.granted_ms);
-            running.map(|job| job.id.to_string()).inspect(|job| driver.release(job));
-            if waiting.iter().all(|job| driver.cluster.allocation(job).unwrap().state != State::Queued) {
-                break;
-            } else if has_stream && driver.cluster.live_from(0).count() < waiting.len() + 20 {
-                let _ = driver.allocate(&format!("small{round}"), asks(r#""queue": "x", "wait": true, "priority": -1"#));
-            }
-            driver.pass(1);
-        }
-        for job in waiting.iter().map(|job| driver.cluster.allocation(job).unwrap()) {
-            if let Some(wait) = driver.cluster.explain_wait(job, driver.now) {
-                prop_assert!(wait.reason.starts_with("even with every GPU free") || wait.reason.contains(" may have "), "{} waits in\n{}", job.id, driver.describe());
-            }
-        }
-        driver.stored.iter().filter(|event| !matches!(event, Event::Plan(_))).for_each(|event| audit(&mut auditor, event));
+        check_history(seed)?;
     }
 }

@@ -95,7 +95,7 @@ fn a_deep_tree_gives_a_whole_subtree() {
 #[test]
 fn an_nvlink_domain_keeps_a_job_on_few_numa_nodes() {
     let numa: Vec<usize> = shuffled(72, &mut Rng::with_seed(4)).iter().map(|gpu| gpu / 4).collect();
-    let solver = Solver::new(&with_seats(&tree(72, &[(72, "NV18")]), &numa, &["PIX"; 72]));
+    let solver = Solver::new(&with_numa_and_nic(&tree(72, &[(72, "NV18")]), &numa, &["PIX"; 72]));
     let gpus = solver.place(&Request::new(8, solver.gpus())).unwrap().gpus;
     let nodes: std::collections::HashSet<usize> = gpus.iter().map(|gpu| numa[gpu]).collect();
     assert_eq!(nodes.len(), 2, "{gpus}");
@@ -129,7 +129,8 @@ fn past_the_budget_the_answer_says_so_and_bounds_the_optimum() {
 
     for policy in [Policy::Pack, Policy::Spread] {
         let mut request = Request::new(40, GpuSet::first(100));
-        (request.policy, request.include) = (policy, set("98,99"));
+        request.policy = policy;
+        request.include = set("98,99");
         let why = Solver::new(&noise).explain(&request).unwrap();
         let placement = why.placement;
         assert!(!placement.optimal && placement.lower_bound < placement.upper_bound);
@@ -155,7 +156,8 @@ fn past_the_budget_a_set_still_meets_its_requirement() {
     let grid =
         machine(121, |a, b| if b - a == 11 || (b - a == 1 && b % 11 != 0) { "NV2" } else { "SYS" });
     let mut request = Request::new(40, GpuSet::first(121));
-    (request.require, request.include) = (Some(Require::Nvlink), set("0,120"));
+    request.require = Some(Require::Nvlink);
+    request.include = set("0,120");
     let placement = Solver::new(&grid).place(&request).unwrap();
     let gpus: Vec<usize> = placement.gpus.iter().collect();
     assert!(!placement.optimal && nvlink_connects(&grid, &gpus));

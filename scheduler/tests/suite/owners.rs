@@ -27,13 +27,15 @@ fn follow(
 
 fn kubelets(names: &str) -> Driver {
     let mut driver = Driver::with(names, &pairs_on_two_sockets());
-    names.split(' ').for_each(|name| follow(&mut driver, name, Owner::Kubelet, &[]).unwrap());
+    for name in names.split(' ') {
+        follow(&mut driver, name, Owner::Kubelet, &[]).unwrap();
+    }
     driver
 }
 
-fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<NodeFilter> {
+fn filter(capacities: &[(&str, u16, u16)]) -> Arc<NodeFilter> {
     Arc::new(
-        rooms
+        capacities
             .iter()
             .map(|&(node, now, ever)| (NodeName::new(node).unwrap(), NodeCapacity::new(now, ever)))
             .collect(),
@@ -41,10 +43,10 @@ fn rooms(rooms: &[(&str, u16, u16)]) -> Arc<NodeFilter> {
 }
 
 /// Its pods are `name0`, `name1` and so on.
-fn pods(name: &str, count: usize, gpus: usize, rooms: Arc<NodeFilter>) -> AllocationSpec {
+fn pods(name: &str, count: usize, gpus: usize, filter: Arc<NodeFilter>) -> AllocationSpec {
     let member = |index| Member { name: format!("{name}{index}"), uid: String::new() };
     let mut spec = gang(count, gpus);
-    spec.set_external_gang(ExternalGang::new((0..count).map(member).collect(), rooms));
+    spec.set_external_gang(ExternalGang::new((0..count).map(member).collect(), filter));
     spec.wait = true;
     spec
 }
@@ -82,24 +84,25 @@ fn a_node_changes_hands_only_once_its_owner_is_gone_and_has_left_nothing() {
 }
 
 #[test]
-fn a_gang_keeps_to_its_rooms_and_to_its_place_in_line_when_they_change() {
+fn a_gang_keeps_to_its_node_filter_when_the_filter_changes() {
     let mut driver = kubelets("a b c");
-    driver.allocate("first", pods("f", 3, 2, rooms(&[("a", 1, 2), ("b", 0, 1)]))).unwrap();
+    driver.allocate("first", pods("f", 3, 2, filter(&[("a", 1, 2), ("b", 0, 1)]))).unwrap();
     assert_eq!(
         driver.reason("first").split("; it holds").next().unwrap(),
-        "there is room for 1 of 3 containers of 2 GPUs; 1 of 3 nodes fit a container: 1 has too little left of \
-         what else the pods request, 1 is ruled out by the pods' selectors or tolerations, or not ready"
+        "there is room for 1 of 3 containers of 2 GPUs; 1 of 3 nodes fit a container: \
+         1 has too little left of what else the pods request, \
+         1 is ruled out by the pods' selectors or tolerations, or not ready"
     );
-    driver.send(Command::SetNodeFilter(id("first"), rooms(&[("a", 2, 2), ("c", 1, 1)]))).unwrap();
+    driver.send(Command::SetNodeFilter(id("first"), filter(&[("a", 2, 2), ("c", 1, 1)]))).unwrap();
     assert_eq!(driver.place("first"), "a:0,1 a:2,3 c:0,1");
-    let never = driver.allocate("never", pods("n", 2, 2, rooms(&[("a", 1, 1)])));
+    let never = driver.allocate("never", pods("n", 2, 2, filter(&[("a", 1, 1)])));
     assert!(matches!(never, Err(Refusal::NeverFits(_))));
 }
 
 #[test]
-fn seats_follow_the_kubelet_and_ended_pods_keep_their_gpus_until_it_says_otherwise() {
+fn bookings_follow_the_kubelet_and_ended_pods_keep_their_gpus_until_it_says_otherwise() {
     let mut driver = kubelets("a");
-    let all = || rooms(&[("a", 8, 8)]);
+    let all = || filter(&[("a", 8, 8)]);
     driver.allocate("x", pods("x", 1, 2, all())).unwrap();
     driver.allocate("y", pods("y", 1, 2, all())).unwrap();
     assert_eq!([driver.place("x"), driver.place("y")], ["a:0,1", "a:2,3"]);
@@ -124,18 +127,20 @@ fn a_gang_preempts_only_gangs_and_only_its_controller_ends_the_victim() {
     let mut driver = kubelets("a");
     driver.queues("grace_seconds: 0\nqueues: [{name: default}]").unwrap();
     let urgent = |name, gpus| {
-        let mut spec = pods(name, 1, gpus, rooms(&[("a", 8, 8)]));
+        let mut spec = pods(name, 1, gpus, filter(&[("a", 8, 8)]));
         spec.priority = 5;
         spec
     };
-    driver.allocate("low", pods("low", 1, 4, rooms(&[("a", 8, 8)]))).unwrap();
+    driver.allocate("low", pods("low", 1, 4, filter(&[("a", 8, 8)]))).unwrap();
     follow(&mut driver, "a", Owner::Kubelet, &[("low0", "0-3"), ("stranger", "4-7")]).unwrap();
     driver.allocate("huge", urgent("huge", 8)).unwrap();
     driver.pass(2);
     assert_eq!(driver.noticed(), "");
     driver.release("huge");
     driver.allocate("high", urgent("high", 4)).unwrap();
-    (0..2).for_each(|_| driver.pass(2));
+    for _ in 0..2 {
+        driver.pass(2);
+    }
     follow(&mut driver, "a", Owner::Kubelet, &[("stranger", "4-7")]).unwrap();
     assert_eq!([driver.state("low"), driver.state("high")], [State::Preempted, State::Queued]);
     driver.release("low");
@@ -157,56 +162,82 @@ fn a_forecast_is_what_the_plugin_would_choose_and_a_requirement_only_refuses_it(
     ));
 }
 
+/// Runs one history of external gangs and tenants, and checks each new grant.
+fn check_history(seed: u64) -> Result<(), TestCaseError> {
+    let mut rng = Rng::with_seed(seed);
+    let nodes = ["a", "b", "c"];
+    let mut driver = kubelets("a b c");
+    let mut given = BTreeMap::new();
+    driver.queues("grace_seconds: 1\nqueues: [{name: default}]").unwrap();
+    let mut tenants = BTreeMap::<&str, BTreeMap<String, GpuSet>>::new();
+    for step in 0..120 {
+        let live = Vec::from_iter(driver.cluster.live_from(0).cloned());
+        let target = rng.choice(&live);
+        let node = rng.choice(nodes).unwrap();
+        let seen = driver.stored.len();
+        let some = nodes.map(|node| (node, rng.u16(..4), 3));
+        let some = &some[rng.usize(..2)..];
+        match (rng.u8(..12), target) {
+            (0..3, _) => {
+                let name = format!("g{step}-");
+                let mut spec = pods(&name, rng.usize(1..5), rng.usize(1..5), filter(some));
+                spec.priority = rng.i32(..2).max(0);
+                given.insert(id(&name), some.to_vec());
+                let _ = driver.allocate(&name, spec);
+            }
+            (3, Some(target)) => {
+                given.insert(target.id.clone(), some.to_vec());
+                driver.send(Command::SetNodeFilter(target.id.clone(), filter(some))).unwrap();
+            }
+            (4 | 5, Some(target)) => driver.release(&target.id.to_string()),
+            (6, _) => driver.pass(1),
+            (7, _) => driver.restart(5),
+            _ => {
+                let own = tenants.entry(node).or_default();
+                own.retain(|_, _| rng.u8(..4) > 0);
+                let mut free = shuffled(8, &mut rng);
+                free.retain(|&gpu| own.values().all(|gpus| !gpus.contains(gpu)));
+                free.truncate(rng.usize(..5));
+                let name = target
+                    .map_or("stranger".into(), |target| format!("{}{}", target.id, rng.u8(..3)));
+                own.insert(name, GpuSet::from_indices(free).unwrap());
+                driver
+                    .report(node, |report| {
+                        report.owner = Owner::Kubelet;
+                        report.tenants = own.clone();
+                    })
+                    .unwrap();
+            }
+        }
+        let is_new = |job: &&tightknit_scheduler::cluster::Allocation| {
+            live.iter().all(|old| old.id != job.id || old.state == State::Queued)
+        };
+        let grants = driver.stored[seen..]
+            .iter()
+            .filter_map(|event| if let Event::Allocation(job) = event { Some(job) } else { None });
+        for job in grants.filter(is_new) {
+            for node in nodes {
+                let here = Vec::from_iter(
+                    job.containers.iter().filter(|each| each.node.to_string() == node),
+                );
+                let room =
+                    given[&job.id].iter().find(|room| room.0 == node).map_or(0, |room| room.1);
+                prop_assert!(here.len() <= room.into(), "{job:?}");
+                let mut occupied = tenants.get(node).into_iter().flat_map(|own| own.values());
+                prop_assert!(
+                    occupied.all(|&gpus| here.iter().all(|each| (each.gpus & gpus).is_empty()))
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
-    fn whatever_the_kubelets_do_no_gpu_has_two_seats_and_no_grant_passes_its_room(seed: u64) {
-        let (mut rng, nodes) = (Rng::with_seed(seed), ["a", "b", "c"]);
-        let (mut driver, mut given) = (kubelets("a b c"), BTreeMap::new());
-        driver.queues("grace_seconds: 1\nqueues: [{name: default}]").unwrap();
-        let mut tenants = BTreeMap::<&str, BTreeMap<String, GpuSet>>::new();
-        for step in 0..120 {
-            let live = Vec::from_iter(driver.cluster.live_from(0).cloned());
-            let (target, node, seen) = (rng.choice(&live), rng.choice(nodes).unwrap(), driver.stored.len());
-            let some = nodes.map(|node| (node, rng.u16(..4), 3));
-            let some = &some[rng.usize(..2)..];
-            match (rng.u8(..12), target) {
-                (0..3, _) => {
-                    let (name, mut spec) = (format!("g{step}-"), pods(&format!("g{step}-"), rng.usize(1..5), rng.usize(1..5), rooms(some)));
-                    spec.priority = rng.i32(..2).max(0);
-                    given.insert(id(&name), some.to_vec());
-                    let _ = driver.allocate(&name, spec);
-                }
-                (3, Some(target)) => {
-                    given.insert(target.id.clone(), some.to_vec());
-                    driver.send(Command::SetNodeFilter(target.id.clone(), rooms(some))).unwrap();
-                }
-                (4 | 5, Some(target)) => driver.release(&target.id.to_string()),
-                (6, _) => driver.pass(1),
-                (7, _) => driver.restart(5),
-                _ => {
-                    let own = tenants.entry(node).or_default();
-                    own.retain(|_, _| rng.u8(..4) > 0);
-                    let mut free = shuffled(8, &mut rng);
-                    free.retain(|&gpu| own.values().all(|gpus| !gpus.contains(gpu)));
-                    free.truncate(rng.usize(..5));
-                    let name = target.map_or("stranger".into(), |target| format!("{}{}", target.id, rng.u8(..3)));
-                    own.insert(name, GpuSet::from_indices(free).unwrap());
-                    driver.report(node, |report| (report.owner, report.tenants) = (Owner::Kubelet, own.clone())).unwrap();
-                }
-            }
-            let is_new = |job: &&tightknit_scheduler::cluster::Allocation| live.iter().all(|old| old.id != job.id || old.state == State::Queued);
-            let grants = driver.stored[seen..].iter().filter_map(|event| if let Event::Allocation(job) = event { Some(job) } else { None });
-            for job in grants.filter(is_new) {
-                for node in nodes {
-                    let here = Vec::from_iter(job.containers.iter().filter(|each| each.node.to_string() == node));
-                    let room = given[&job.id].iter().find(|room| room.0 == node).map_or(0, |room| room.1);
-                    prop_assert!(here.len() <= room.into(), "{job:?}");
-                    let mut occupied = tenants.get(node).into_iter().flat_map(|own| own.values());
-                    prop_assert!(occupied.all(|&gpus| here.iter().all(|each| (each.gpus & gpus).is_empty())));
-                }
-            }
-        }
+    fn whatever_the_kubelets_do_no_gpu_is_booked_twice_and_no_grant_passes_its_capacity(seed: u64) {
+        check_history(seed)?;
     }
 }

@@ -23,7 +23,8 @@ fn job(queue: &str, gpus: usize, more: &str) -> String {
 fn shares_nest_and_follow_the_size_of_the_cluster() {
     let mut driver = eight(
         "queues:
-- {name: lab, guaranteed: 75%, maximum: 87.5%, user_limit: 50%, queues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 9, maximum: 10}]}
+- {name: lab, guaranteed: 75%, maximum: 87.5%, user_limit: 50%, \
+   queues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 9, maximum: 10}]}
 - {name: rest}",
     );
     let shares = |driver: &Driver| {
@@ -119,7 +120,9 @@ fn limits_hold_for_queues_and_users_and_say_so() {
 #[test]
 fn the_order_is_fair_share_then_priority_then_age() {
     let mut driver = eight(&format!("preemption: false\n{HALVES}"));
-    (0..8).for_each(|at| assert_eq!(driver.ask(&format!("lent{at}"), &job("a", 1, "")), Granted));
+    for at in 0..8 {
+        assert_eq!(driver.ask(&format!("lent{at}"), &job("a", 1, "")), Granted);
+    }
     for (name, queue, priority) in
         [("a-urgent", "a", 9), ("b-old", "b", 0), ("b-young", "b", 0), ("b-urgent", "b", 1)]
     {
@@ -144,7 +147,9 @@ fn the_order_is_fair_share_then_priority_then_age() {
 #[test]
 fn a_stream_of_small_jobs_does_not_starve_a_large_one() {
     let mut driver = Driver::with("a b", &pairs_on_two_sockets());
-    (0..16).for_each(|at| _ = driver.ask(&at.to_string(), ""));
+    for at in 0..16 {
+        driver.ask(&at.to_string(), "");
+    }
     driver.ask("large", &job("default", 8, ""));
     let mut ended = 0;
     while driver.state("large") == Queued {
@@ -182,7 +187,8 @@ fn only_a_job_that_must_end_in_time_backfills() {
     driver.release("later");
     assert_eq!(
         driver.reason("endless"),
-        "0 of 1 nodes fit: 1 has room that is kept for a waiting allocation; allocation head holds the reservation, \
+        "0 of 1 nodes fit: 1 has room that is kept for a waiting allocation; \
+         allocation head holds the reservation, \
          and only a `max_run_seconds` of at most 90 may backfill"
     );
 }
@@ -239,9 +245,9 @@ fn victims_are_the_least_harmful_that_free_a_good_set() {
     }
     let mut driver = Driver::with("n", &tree(10, &[(10, "NV18")]));
     driver.queues("queues: [{name: default}]").unwrap();
-    [("3a", 3), ("4", 4), ("3b", 3)]
-        .into_iter()
-        .for_each(|(name, gpus)| _ = driver.ask(name, &job("default", gpus, "")));
+    for (name, gpus) in [("3a", 3), ("4", 4), ("3b", 3)] {
+        driver.ask(name, &job("default", gpus, ""));
+    }
     driver.ask("urgent", &job("default", 4, r#", "priority": 5"#));
     assert_eq!(driver.noticed(), "4");
 }
@@ -279,7 +285,9 @@ fn victims_are_spared_when_room_comes_free_elsewhere() {
 fn several_jobs_preempt_at_once_and_share_a_large_victim() {
     let mut driver = eight(HALVES);
     driver.ask("large", &job("a", 8, ""));
-    (0..4).for_each(|at| _ = driver.ask(&at.to_string(), &job("b", 1, "")));
+    for at in 0..4 {
+        driver.ask(&at.to_string(), &job("b", 1, ""));
+    }
     driver.pass(1);
     driver.release("0");
     driver.pass(29);
@@ -309,18 +317,24 @@ proptest! {
 
     #[test]
     fn any_file_is_refused_or_reads_back_from_its_stored_form(
-        queues in prop::collection::vec(("[a-e.]{1,2}", "[0-9]{1,2}(\\.[0-9]{1,3})?%?", "-?[0-9]{2}%?", any::<bool>()), 0..4),
+        queues in prop::collection::vec(
+            ("[a-e.]{1,2}", "[0-9]{1,2}(\\.[0-9]{1,3})?%?", "-?[0-9]{2}%?", any::<bool>()),
+            0..4,
+        ),
     ) {
-        let (mut yaml, mut indent) = (String::from("queues:\n"), String::new());
+        let mut yaml = String::from("queues:\n");
+        let mut indent = String::new();
         for (name, guaranteed, maximum, is_inside) in queues {
             if is_inside && yaml.lines().count() > 1 {
                 yaml += &format!("{indent}  queues:\n");
                 indent += "  ";
             }
-            yaml += &format!("{indent}- name: {name}\n{indent}  guaranteed: {guaranteed}\n{indent}  maximum: {maximum}\n");
+            yaml += &format!("{indent}- name: {name}\n");
+            yaml += &format!("{indent}  guaranteed: {guaranteed}\n{indent}  maximum: {maximum}\n");
         }
         if let Ok(queues) = Queues::parse(yaml.as_bytes()) {
-            prop_assert_eq!(serde_json::from_str::<Queues>(&serde_json::to_string(&queues).unwrap()).unwrap(), queues);
+            let stored = serde_json::to_string(&queues).unwrap();
+            prop_assert_eq!(serde_json::from_str::<Queues>(&stored).unwrap(), queues);
         }
     }
 }
@@ -329,7 +343,8 @@ proptest! {
 fn a_guarantee_passes_the_reservation_of_a_borrower_that_holds_nothing() {
     for tree in [
         "[{name: a, guaranteed: 8}, {name: b, guaranteed: 8}]",
-        "[{name: p, guaranteed: 14, maximum: 14, queues: [{name: a, guaranteed: 7}, {name: b, guaranteed: 7}]}]",
+        "[{name: p, guaranteed: 14, maximum: 14, \
+         queues: [{name: a, guaranteed: 7}, {name: b, guaranteed: 7}]}]",
     ] {
         let mut driver = Driver::with("m n", &pairs_on_two_sockets());
         driver.queues(&format!("queues: {tree}")).unwrap();

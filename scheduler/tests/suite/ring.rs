@@ -32,15 +32,29 @@ fn a_large_shuffled_machine_is_toured_group_by_group() {
     );
 }
 
+/// Compares the ring through some GPUs of a random machine with every other.
+fn check_ring(seed: u64, members: Vec<usize>) -> Result<(), TestCaseError> {
+    let machine =
+        random_links(12, &["NV1", "NV2", "PIX", "SYS"], &mut fastrand::Rng::with_seed(seed));
+    let solver = Solver::new(&machine);
+    let gpus = GpuSet::from_indices(members.clone()).unwrap();
+    let ring = solver.ring(gpus);
+    prop_assert_eq!(
+        (ring[0], ring.len(), GpuSet::from_indices(ring.clone())),
+        (members[0], members.len(), Some(gpus))
+    );
+    prop_assert_eq!(length(&solver, &ring), shortest(&solver, &mut members.clone(), 1));
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn no_ring_is_cheaper(seed: u64, members in prop::sample::subsequence(Vec::from_iter(0..12usize), 1..=8)) {
-        let machine = random_links(12, &["NV1", "NV2", "PIX", "SYS"], &mut fastrand::Rng::with_seed(seed));
-        let (solver, gpus) = (Solver::new(&machine), GpuSet::from_indices(members.clone()).unwrap());
-        let ring = solver.ring(gpus);
-        prop_assert_eq!((ring[0], ring.len(), GpuSet::from_indices(ring.clone())), (members[0], members.len(), Some(gpus)));
-        prop_assert_eq!(length(&solver, &ring), shortest(&solver, &mut members.clone(), 1));
+    fn no_ring_is_cheaper(
+        seed: u64,
+        members in prop::sample::subsequence(Vec::from_iter(0..12usize), 1..=8),
+    ) {
+        check_ring(seed, members)?;
     }
 }

@@ -43,7 +43,7 @@ fn each_tie_break_decides_in_its_turn() {
         ("breaks no pair", wide_pairs, 1, "2,3,8-14", "14", Criterion::LookAhead),
         (
             "one NUMA node",
-            with_seats(&flat, &[0, 1, 1, 2], &["PIX"; 4]),
+            with_numa_and_nic(&flat, &[0, 1, 1, 2], &["PIX"; 4]),
             2,
             "0-3",
             "1,2",
@@ -51,7 +51,7 @@ fn each_tie_break_decides_in_its_turn() {
         ),
         (
             "near a NIC",
-            with_seats(&flat, &[0; 4], &["SYS", "NODE", "PIX", "PXB"]),
+            with_numa_and_nic(&flat, &[0; 4], &["SYS", "NODE", "PIX", "PXB"]),
             1,
             "0-3",
             "2",
@@ -102,7 +102,8 @@ fn a_refusal_names_its_cause() {
         ),
     ] {
         let mut request = Request::new(gpus, set(free));
-        (request.include, request.require) = (set(include), require);
+        request.include = set(include);
+        request.require = require;
         let error = solver.place(&request).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
@@ -136,7 +137,9 @@ proptest! {
     #![proptest_config(seeded(256))]
 
     #[test]
-    fn a_set_reads_back_from_its_text_and_its_json(indices in prop::collection::vec(0usize..128, 0..20)) {
+    fn a_set_reads_back_from_its_text_and_its_json(
+        indices in prop::collection::vec(0usize..128, 0..20),
+    ) {
         let gpus = GpuSet::from_indices(indices).unwrap();
         let json = serde_json::to_string(&gpus).unwrap();
         prop_assert_eq!(set(&gpus.to_string()), gpus);
@@ -145,7 +148,9 @@ proptest! {
     }
 
     #[test]
-    fn a_list_with_an_impossible_item_is_refused(item in "-[0-9]|[2-9][0-9]{2,30}|[5-9]-[0-4]|[a-z]+|1\\.5") {
+    fn a_list_with_an_impossible_item_is_refused(
+        item in "-[0-9]|[2-9][0-9]{2,30}|[5-9]-[0-4]|[a-z]+|1\\.5",
+    ) {
         let error = format!("0,{item}").parse::<GpuSet>().unwrap_err();
         prop_assert!(error.to_string().contains("is not a GPU index"));
     }

@@ -7,10 +7,14 @@ use tightknit_scheduler::simulation::{Fleet, Jobs, Machines, Rule, Simulation};
 
 const NODES: &str = "name,gpus,model,count,rack\na,8,V100,2,r0\nb,4,T4,1,r1\n";
 const JOBS: [&str; 2] = [
-    "submit,duration,gpus,containers,priority,max_run_seconds,model\n0,60,2,1,0,50,\n5,1:00:00,4,3,-1,,V100\n9,7,8,1,2,10,\n",
-    "JobID|Submit|Elapsed|NNodes|AllocTRES|Timelimit\n1|2026-01-31T09:00:00|1-01:00:00|2|gres/gpu=6,node=2|UNLIMITED\n",
+    "submit,duration,gpus,containers,priority,max_run_seconds,model\n\
+     0,60,2,1,0,50,\n5,1:00:00,4,3,-1,,V100\n9,7,8,1,2,10,\n",
+    "JobID|Submit|Elapsed|NNodes|AllocTRES|Timelimit\n\
+     1|2026-01-31T09:00:00|1-01:00:00|2|gres/gpu=6,node=2|UNLIMITED\n",
 ];
-const QUEUES: &str = "queues:\n- {name: a, guaranteed: 40%, maximum: 12, queues: [{name: default, user_limit: 50%}]}\n- name: b\n";
+const QUEUES: &str = "queues:\n\
+    - {name: a, guaranteed: 40%, maximum: 12, queues: [{name: default, user_limit: 50%}]}\n\
+    - name: b\n";
 const SPLINTERS: [&str; 14] =
     ["", "0", "9", "-", ":", ",", "\"", "\n", "%", ".", "1e308", "999999999999", "é", "K"];
 

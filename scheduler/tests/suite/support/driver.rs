@@ -48,7 +48,9 @@ impl Driver {
     /// With nodes of these names, all alike.
     pub fn with(names: &str, topology: &Topology) -> Self {
         let mut driver = Self::default();
-        names.split(' ').for_each(|name| driver.register(name, topology.clone()).unwrap());
+        for name in names.split(' ') {
+            driver.register(name, topology.clone()).unwrap();
+        }
         driver
     }
 
@@ -78,9 +80,10 @@ impl Driver {
         self.configure(name, |settings| settings.admission = admission);
     }
 
-    /// An agent's report, made after it has heard of every ending.
+    /// An agent's report, made after it has heard of the latest release epoch.
     pub fn report(&mut self, name: &str, change: impl FnOnce(&mut Report)) -> Result<(), Refusal> {
-        let (name, mut report) = (NodeName::new(name)?, Report::default());
+        let name = NodeName::new(name)?;
+        let mut report = Report::default();
         report.release_epoch = self.cluster.node(&name).map_or(0, |node| node.health.release_epoch);
         change(&mut report);
         self.send(Command::Report(name, report))

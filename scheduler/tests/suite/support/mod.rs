@@ -38,9 +38,8 @@ pub fn pairs_on_two_sockets() -> Topology {
 
 pub fn meshes(count: usize) -> Topology {
     let mesh = Topology::simulated_mesh();
-    let link = |a: usize, b: usize| match a / 8 == b / 8 {
-        true => mesh.link(a % 8, b % 8).unwrap().kind(),
-        false => LinkType::CrossSocket,
+    let link = |a: usize, b: usize| {
+        if a / 8 == b / 8 { mesh.link(a % 8, b % 8).unwrap().kind() } else { LinkType::CrossSocket }
     };
     Topology::from_links(count * 8, link).unwrap()
 }
@@ -61,7 +60,7 @@ pub fn shuffled(count: usize, rng: &mut fastrand::Rng) -> Vec<usize> {
     order
 }
 
-pub fn with_seats(topology: &Topology, numa: &[usize], to_nic: &[&str]) -> Topology {
+pub fn with_numa_and_nic(topology: &Topology, numa: &[usize], to_nic: &[&str]) -> Topology {
     let mut document = serde_json::to_value(topology).unwrap();
     for (gpu, numa) in numa.iter().enumerate() {
         document["gpus"][gpu]["numa"] = json!(numa);
@@ -114,7 +113,9 @@ pub fn with_gpu_field(
     value: impl Fn(usize) -> serde_json::Value,
 ) -> Topology {
     let mut document = serde_json::to_value(topology).unwrap();
-    (0..topology.gpu_count()).for_each(|gpu| document["gpus"][gpu][field] = value(gpu));
+    for gpu in 0..topology.gpu_count() {
+        document["gpus"][gpu][field] = value(gpu);
+    }
     serde_json::from_value(document).unwrap()
 }
 
