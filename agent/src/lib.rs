@@ -1,23 +1,50 @@
-//! A node's side of Tightknit: its agent, its GPUs' health, and starting and checking a grant's ranks.
+//! A node's side of Tightknit: its agent, its GPUs' health, and starting and checking ranks.
 //!
-//! Which GPUs they get is the scheduler's decision, and what they do is `tightknit-collectives`.
+//! The scheduler decides which GPUs the ranks get, and `tightknit-collectives` carries their data.
 //!
-//! It serves the `tightknit` command; none of its items is part of the public interface.
+//! | Module | Its job | Uses |
+//! |---|---|---|
+//! | `agent` | The main loop of `tightknit agent` | `gpu_monitor`, `reporter`, `tasks` |
+//! | `reporter` | Registers the node and reports on it | |
+//! | `tasks` | Starts and stops what the service gives this node | `launch` |
+//! | `launch` | Runs a process for each GPU: `tightknit run` | `gpu_monitor`, `gpu_locks` |
+//! | `gpu_monitor` | Finds the GPUs that are faulty or busy | `gpu_locks` |
+//! | `gpu_locks` | Keeps two runs on one machine off each other's GPUs | |
+//! | `bench` | Times a clique's operations | `verify` |
+//! | `verify` | Checks a clique's operations on known values | |
+//!
+//! A *run* is one `tightknit run`: a command that is started once for each GPU, as a *rank*. A
+//! *task* is one node's part of a remote run. The *launcher* is the process that starts and
+//! supervises a machine's ranks, and its *guard* is the process that cleans up if it is killed.
+//!
+//! The crate serves the `tightknit` command; none of its items is part of the public interface.
 #![doc(hidden)]
 
-mod daemon;
-mod exercise;
-pub mod health;
+mod agent;
+mod backoff;
+pub mod bench;
+mod error;
+mod gpu_locks;
+mod gpu_monitor;
 mod launch;
+mod old_names; // TEMPORARY-ALIAS
+mod reporter;
+mod tasks;
+mod verify;
 
-pub use daemon::{Account, Agent, Gpus, Launching, run_task};
-pub use exercise::{RankReport, bench, sweep, verify_allreduce};
+pub use agent::Agent;
+pub use error::AgentError;
+pub use gpu_monitor::{Gpus, health};
 pub use launch::{
-    Eligibility, Ending, Exclusion, Job, JobError, LastOutput, LaunchError, LocalGrant,
-    RemoteFailure, Venue, VisibleGpus, guard, request_for, run_ranks, run_remotely,
+    Eligibility, Ending, Exclusion, GpuSource, LastOutput, LaunchError, LocalGrant, LocalRun,
+    RemoteFailure, VisibleGpus, request_for, run_guard, run_ranks, run_remotely,
 };
+pub use old_names::*; // TEMPORARY-ALIAS
+pub use tasks::{Account, TaskConfig, run_task};
+pub use verify::{RankReport, SweepReport, verify_all_operations, verify_allreduce};
 
-/// What the plugins and the demo need besides.
+/// The parts of the agent that the plugins use.
 pub mod shared {
-    pub use crate::daemon::{Reporter, Senses};
+    pub use crate::gpu_monitor::{GpuMonitor, GpuStatus};
+    pub use crate::reporter::Reporter;
 }

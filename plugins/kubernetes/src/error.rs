@@ -11,5 +11,5 @@ pub enum Error {
     Failed(String),
     /// The GPUs cannot be read.
     #[error(transparent)]
-    Gpus(#[from] tightknit_agent::JobError),
+    Gpus(#[from] tightknit_agent::AgentError),
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use tightknit_agent::Gpus;
-use tightknit_agent::shared::Senses;
+use tightknit_agent::shared::GpuMonitor;
 use tightknit_client::Fault;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Topology, Weights};
@@ -30,7 +30,7 @@ pub type DevicesWatch = watch::Receiver<Arc<Devices>>;
 
 /// Polls the GPUs on a thread of its own, so that a hung driver never delays an answer.
 pub fn watch_devices(gpus: Gpus, weights: Option<Weights>) -> Result<DevicesWatch, Error> {
-    let mut monitor = Senses::start(gpus)?;
+    let mut monitor = GpuMonitor::start(gpus)?;
     let (topology, faults) = poll(&mut monitor, weights.as_ref());
     let (sender, receiver) = watch::channel(Arc::new(Devices::new(topology, faults)));
     thread::spawn(move || {
@@ -46,8 +46,8 @@ pub fn watch_devices(gpus: Gpus, weights: Option<Weights>) -> Result<DevicesWatc
     Ok(receiver)
 }
 
-fn poll(monitor: &mut Senses, weights: Option<&Weights>) -> (Topology, Vec<Fault>) {
-    let faults = monitor.look(Vec::new()).0;
+fn poll(monitor: &mut GpuMonitor, weights: Option<&Weights>) -> (Topology, Vec<Fault>) {
+    let faults = monitor.poll().faults;
     let mut topology = monitor.topology().clone();
     if let Some(weights) = weights {
         topology = topology.with_weights(weights);

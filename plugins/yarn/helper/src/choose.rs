@@ -113,7 +113,7 @@ mod tests {
     }
 
     fn converse(devices: &[Device], requests: &str) -> Result<String, String> {
-        let gpus = Gpus::Simulated(Topology::simulated_mesh(), None);
+        let gpus = Gpus::simulated(Topology::simulated_mesh(), None);
         let watcher = GpuWatcher::start(gpus, Some(Weights::hadoop())).unwrap();
         let mut replies = Vec::new();
         choose(&watcher, devices, requests.as_bytes(), &mut replies)

@@ -11,7 +11,7 @@ pub enum Error {
     NoGpus(String),
     /// The agent's code has failed, as when the service refuses the node for good.
     #[error(transparent)]
-    Agent(#[from] tightknit_agent::JobError),
+    Agent(#[from] tightknit_agent::AgentError),
     /// A pipe or a thread failed.
     #[error(transparent)]
     Io(#[from] std::io::Error),

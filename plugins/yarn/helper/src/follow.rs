@@ -64,6 +64,6 @@ fn send_report(
     reporter.report.tenants = tenants;
     reporter.report.faults =
         state.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
-    reporter.tell(&state.topology)?;
+    reporter.send_if_due(&state.topology)?;
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use tightknit_agent::Gpus;
-use tightknit_agent::shared::Senses;
+use tightknit_agent::shared::GpuMonitor;
 use tightknit_topology::Weights;
 
 use crate::device::PciAddress;
@@ -64,7 +64,7 @@ fn keep_polling(
 
 enum Source {
     /// The agent's monitor, which reads NVML or simulates GPUs.
-    Monitor(Box<Senses>),
+    Monitor(Box<GpuMonitor>),
     Smi(Box<SmiSource>),
 }
 
@@ -75,7 +75,7 @@ impl Source {
             Gpus::Real(_, interval) => Some(interval),
             _ => None,
         };
-        let monitor_error = match Senses::start(gpus) {
+        let monitor_error = match GpuMonitor::start(gpus) {
             Ok(monitor) => return Ok(Self::Monitor(Box::new(monitor))),
             Err(error) => error,
         };
@@ -100,8 +100,8 @@ impl Source {
     }
 }
 
-fn poll_monitor(monitor: &mut Senses) -> GpuState {
-    let faults = monitor.look(Vec::new()).0;
+fn poll_monitor(monitor: &mut GpuMonitor) -> GpuState {
+    let faults = monitor.poll().faults;
     let faults = faults.into_iter().map(|fault| (fault.gpu, fault.reason)).collect();
     let topology = monitor.topology().clone();
     let addresses = if topology.is_simulated() {

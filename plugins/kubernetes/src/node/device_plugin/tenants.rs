@@ -109,7 +109,7 @@ async fn send_report(
     reporter.report.faults.clone_from(&devices.faults);
     let send = spawn_blocking(move || {
         // A refusal is only logged: pods get their GPUs whatever the service says.
-        if let Err(error) = reporter.tell(&devices.topology) {
+        if let Err(error) = reporter.send_if_due(&devices.topology) {
             tracing::error!("{error}");
         }
         reporter

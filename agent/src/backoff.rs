@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tightknit_client::Error as CallError;
 
-pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(100);
-pub(super) const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(100);
+pub(crate) const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Pauses that double, with jitter so that the agents of a cluster do not all return at once.
-pub(super) struct Backoff {
+pub(crate) struct Backoff {
     pause: Duration,
     last_problem: Option<String>,
 }

@@ -9,28 +9,29 @@ use tightknit_client::Task;
 use tightknit_topology::Topology;
 
 use super::account;
-use crate::{Ending, Job, JobError, Venue};
+use crate::error::AgentError;
+use crate::launch::{Ending, GpuSource, LocalRun};
 
 /// What a launcher reads from standard input.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Order {
+pub(super) struct LaunchSpec {
     pub task: Task,
     pub topology: Topology,
     pub account: String,
 }
 
-/// All that a launcher does. It reads its task from standard input. `guard` is as for [`Job::run`].
-pub fn run_task(guard: Command) -> Result<Ending, JobError> {
-    let Order { task, topology, account } =
-        serde_json::from_reader(io::stdin().lock()).map_err(JobError::host("read the task"))?;
-    account::assume(&account).map_err(JobError::host("change to the job's account"))?;
+/// All that a launcher does. It reads its task from standard input. `guard` is as for [`LocalRun::run`].
+pub fn run_task(guard: Command) -> Result<Ending, AgentError> {
+    let LaunchSpec { task, topology, account } =
+        serde_json::from_reader(io::stdin().lock()).map_err(AgentError::host("read the task"))?;
+    account::assume(&account).map_err(AgentError::host("change to the job's account"))?;
     let launch = task.launch.clone();
     let [program, arguments @ ..] = &launch.command[..] else {
-        return Err(JobError::BadRequest("the task has no command".into()));
+        return Err(AgentError::BadRequest("the task has no command".into()));
     };
     match &launch.directory {
         Some(directory) => std::env::set_current_dir(directory).map_err(|error| {
-            JobError::BadRequest(format!(
+            AgentError::BadRequest(format!(
                 "cannot enter {directory:?}: {error}; give --directory a folder that every node has, and that account {account} may enter"
             ))
         })?,
@@ -40,7 +41,7 @@ pub fn run_task(guard: Command) -> Result<Ending, JobError> {
         task.containers.first().map_or(0, |container| container.gpus.len()),
         task.containers.len(),
     );
-    let mut job = Job::new(Venue::Granted(Box::new(task), topology), gpus);
+    let mut job = LocalRun::new(GpuSource::Granted(Box::new(task), topology), gpus);
     (job.containers, job.grace) =
         (containers, launch.grace_seconds.map(|seconds| Duration::from_secs(seconds.into())));
     let command = || {

@@ -1,5 +1,8 @@
 //! What the agent knows of its GPUs: their links, their health, and which have processes.
 
+pub mod health;
+mod processes;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, Receiver};
@@ -12,9 +15,10 @@ use tightknit_client::Fault;
 use tightknit_client::shared::read_credentials;
 use tightknit_topology::{Topology, shared};
 
-use crate::JobError;
-use crate::health::{GpuHealth, HealthState, ProcessScan, Watcher, XidClasses};
-use crate::launch::locked_gpus;
+use crate::error::AgentError;
+use crate::gpu_locks::locked_gpus;
+use health::{GpuHealth, HealthState, HealthWatcher, XidClasses};
+pub(crate) use processes::ProcessScan;
 
 const PROCESS_TIME: Duration = Duration::from_millis(500);
 /// A driver that has not answered for this long vouches for no GPU.
@@ -33,6 +37,26 @@ pub enum Gpus {
     Simulated(Topology, Option<PathBuf>),
 }
 
+impl Gpus {
+    /// This machine's GPUs.
+    pub fn real(xid_classes: XidClasses, probe_interval: Duration) -> Self {
+        Self::Real(xid_classes, probe_interval)
+    }
+
+    /// Simulated GPUs.
+    pub fn simulated(topology: Topology, state_file: Option<PathBuf>) -> Self {
+        Self::Simulated(topology, state_file)
+    }
+}
+
+/// The GPUs that cannot be handed out.
+pub struct GpuStatus {
+    /// The faulty GPUs.
+    pub faults: Vec<Fault>,
+    /// The busy GPUs.
+    pub busy: Vec<usize>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct SimulatedState {
@@ -42,7 +66,7 @@ struct SimulatedState {
 
 /// What the driver said, asked on a thread of its own because a wedged one never returns.
 #[derive(Clone)]
-struct Sight {
+struct GpuSnapshot {
     asked: Instant,
     topology: Topology,
     faults: BTreeMap<usize, String>,
@@ -50,21 +74,21 @@ struct Sight {
 }
 
 /// Keeps watch on a node's GPUs.
-pub struct Senses {
-    sight: Sight,
+pub struct GpuMonitor {
+    sight: GpuSnapshot,
     last_faults: Vec<Fault>,
     source: Source,
 }
 
 enum Source {
-    Driver(Receiver<Sight>),
+    Driver(Receiver<GpuSnapshot>),
     File(Option<PathBuf>),
 }
 
-impl Senses {
+impl GpuMonitor {
     /// Starts to watch.
-    pub fn start(gpus: Gpus) -> Result<Self, JobError> {
-        let unseen = |topology| Sight {
+    pub fn start(gpus: Gpus) -> Result<Self, AgentError> {
+        let unseen = |topology| GpuSnapshot {
             asked: Instant::now(),
             topology,
             faults: BTreeMap::new(),
@@ -80,7 +104,7 @@ impl Senses {
                 let hint =
                     "to simulate GPUs, pass any `nvidia-smi topo -m` output as --topology FILE";
                 let reading = tightknit_topology::discover()
-                    .map_err(|error| JobError::BadRequest(format!("{error}; {hint}")))?;
+                    .map_err(|error| AgentError::BadRequest(format!("{error}; {hint}")))?;
                 reading.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
                 let (sight, (sender, sights)) = (unseen(reading.topology), mpsc::sync_channel(0));
                 let first = sight.clone();
@@ -88,7 +112,7 @@ impl Senses {
                 thread::Builder::new()
                     .name("driver".into())
                     .spawn(watch)
-                    .map_err(JobError::host("start a thread"))?;
+                    .map_err(AgentError::host("start a thread"))?;
                 Ok(Self { sight, source: Source::Driver(sights), last_faults: Vec::new() })
             }
         }
@@ -99,8 +123,13 @@ impl Senses {
         &self.sight.topology
     }
 
+    /// Asks for the GPUs' status.
+    pub fn poll(&mut self) -> GpuStatus {
+        self.look(Vec::new())
+    }
+
     /// The faulty GPUs and the busy ones, from a look that begins now. `own` have the agent's ranks.
-    pub fn look(&mut self, own: Vec<usize>) -> (Vec<Fault>, Vec<usize>) {
+    pub fn look(&mut self, own: Vec<usize>) -> GpuStatus {
         let (start, all) = (Instant::now(), 0..self.sight.topology.gpu_count());
         match &self.source {
             Source::Driver(sights) => {
@@ -132,7 +161,7 @@ impl Senses {
                 Err(problem) => self.sight.faults = all.map(|gpu| (gpu, problem.clone())).collect(),
             },
         }
-        let Sight { topology, faults, busy, .. } = &self.sight;
+        let GpuSnapshot { topology, faults, busy, .. } = &self.sight;
         let exists = |gpu: &usize| *gpu < topology.gpu_count();
         let short = |reason: &String| {
             String::from_iter(reason.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS))
@@ -147,7 +176,7 @@ impl Senses {
             tracing::warn!(?faults, "the faulty GPUs have changed");
             self.last_faults.clone_from(&faults);
         }
-        (faults, Vec::from_iter(BTreeSet::from_iter(busy)))
+        GpuStatus { faults, busy: Vec::from_iter(BTreeSet::from_iter(busy)) }
     }
 }
 
@@ -162,10 +191,10 @@ fn simulated_state(path: Option<&Path>) -> Result<SimulatedState, String> {
 }
 
 fn watch_driver(
-    mut sight: Sight,
+    mut sight: GpuSnapshot,
     classes: &XidClasses,
     probe_interval: Duration,
-    sights: &mpsc::SyncSender<Sight>,
+    sights: &mpsc::SyncSender<GpuSnapshot>,
 ) {
     let (mut watcher, mut nvml, mut discovered) = (None, None, Instant::now());
     let mut health = BTreeMap::<usize, GpuHealth>::new();
@@ -178,8 +207,9 @@ fn watch_driver(
             (sight.topology, discovered) =
                 (reading.map_or(sight.topology, |reading| reading.topology), Instant::now());
         }
-        let running =
-            watcher.take().map_or_else(|| Watcher::start(classes.clone(), probe_interval), Ok);
+        let running = watcher
+            .take()
+            .map_or_else(|| HealthWatcher::start(classes.clone(), probe_interval), Ok);
         let all = 0..sight.topology.gpu_count();
         match running.and_then(|running| Ok((running.poll()?, running))) {
             Ok((changes, running)) => {

@@ -14,7 +14,7 @@ use base64::prelude::BASE64_STANDARD;
 use nix::poll::{PollFd, PollFlags, poll};
 use tightknit_client::{Chunk, Client, Error, Exit, Output};
 
-use super::Backoff;
+use crate::backoff::Backoff;
 use crate::launch::LINE_PATIENCE_MS;
 
 const CHUNK_BYTES: usize = 16 << 10;
@@ -66,7 +66,7 @@ pub(super) fn upload(
                 output.chunks.drain(..count as usize);
                 (output.first, backoff) = (output.first + count, Backoff::new());
                 if count == 0 {
-                    thread::sleep(super::FIRST_PAUSE);
+                    thread::sleep(crate::backoff::FIRST_PAUSE);
                 }
             }
             Err(Error::Refused(problem)) if problem.status == 404 => {

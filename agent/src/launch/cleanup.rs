@@ -17,7 +17,7 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tightknit_client::env::RUN_ID;
 use tightknit_client::{Client, Error as CallError};
 
-use super::JobError;
+use crate::error::AgentError;
 
 /// Freeing a large GPU context takes a killed process many seconds.
 const DYING_TIME: Duration = Duration::from_secs(120);
@@ -34,14 +34,14 @@ pub(super) struct Remains {
 
 impl Remains {
     /// `give_up` is asked while the service does not answer.
-    pub fn clear(&self, give_up: impl FnMut() -> bool) -> Result<(), JobError> {
+    pub fn clear(&self, give_up: impl FnMut() -> bool) -> Result<(), AgentError> {
         let since = Instant::now();
         while let living @ [first, ..] = &self.processes()[..] {
             if since.elapsed() >= DYING_TIME {
                 let kept =
                     self.allocation.as_ref().map(|(_, id)| format!(", so allocation {id} is kept"));
                 let problem = format!("process {first} does not die{}", kept.unwrap_or_default());
-                return Err(JobError::host("stop the job")(problem));
+                return Err(AgentError::host("stop the job")(problem));
             }
             living.iter().for_each(|&process| _ = kill(process, Signal::SIGKILL));
             std::thread::sleep(Duration::from_millis(10));
@@ -53,7 +53,7 @@ impl Remains {
         {
             Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
             outcome => outcome.map_err(|error| {
-                JobError::host("release the GPUs")(format!(
+                AgentError::host("release the GPUs")(format!(
                     "{error}; later, run `tightknit release {id} --service {url}`"
                 ))
             }),
@@ -134,11 +134,11 @@ impl Drop for Guard {
     }
 }
 
-/// All that the guard of a [`Job`](super::Job) does. It reads standard input.
-pub fn guard() -> Result<(), JobError> {
+/// All that the guard of a [`LocalRun`](super::LocalRun) does. It reads standard input.
+pub fn run_guard() -> Result<(), AgentError> {
     for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::default())
-            .map_err(JobError::host("catch signals"))?;
+            .map_err(AgentError::host("catch signals"))?;
     }
     let lines = io::stdin().lock().lines().map_while(Result::ok);
     lines

@@ -1,6 +1,10 @@
 //! The jobs that the agent has started. Each is a process of our own, under the job's account, which
 //! starts and supervises the node's ranks as `tightknit run` does.
 
+mod account;
+mod launcher;
+mod output;
+
 use std::collections::{BTreeMap, HashMap};
 use std::io::Write;
 use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
@@ -16,9 +20,11 @@ use nix::unistd::Pid;
 use tightknit_client::{Client, Exit, Task, env};
 use tightknit_topology::Topology;
 
-use super::launcher::Order;
-use super::{Account, output};
-use crate::JobError;
+pub use account::Account;
+use launcher::LaunchSpec;
+pub use launcher::run_task;
+
+use crate::error::AgentError;
 use crate::launch::die_with_parent;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -28,7 +34,7 @@ const STOP_TIME: Duration = Duration::from_secs(35);
 
 /// How an agent starts ranks.
 #[non_exhaustive]
-pub struct Launching {
+pub struct TaskConfig {
     /// Whose they are.
     pub account: Account,
     /// Where other nodes reach them, if not at this machine's address on the route to the service.
@@ -41,7 +47,7 @@ pub struct Launching {
     launcher: fn() -> Command,
 }
 
-impl Launching {
+impl TaskConfig {
     /// `launcher` must make a command whose process calls `run_task`.
     pub fn new(account: Account, launcher: fn() -> Command) -> Self {
         Self { account, address: None, ca_file: None, max_grace: DEFAULT_MAX_GRACE, launcher }
@@ -59,11 +65,11 @@ struct Started {
     upload: Option<JoinHandle<()>>,
 }
 
-pub(super) struct Tasks {
+pub(crate) struct Tasks {
     client: Client,
     node: String,
     instance: String,
-    launching: Option<Launching>,
+    launching: Option<TaskConfig>,
     started: HashMap<String, Started>,
 }
 
@@ -72,12 +78,12 @@ impl Tasks {
         client: &Client,
         node: &str,
         instance: &str,
-        launching: Option<Launching>,
-    ) -> Result<Self, JobError> {
+        launching: Option<TaskConfig>,
+    ) -> Result<Self, AgentError> {
         launching
             .iter()
             .try_for_each(|launching| launching.account.check())
-            .map_err(JobError::BadRequest)?;
+            .map_err(AgentError::BadRequest)?;
         Ok(Self {
             client: client.clone(),
             node: node.into(),
@@ -239,9 +245,12 @@ impl Tasks {
             .spawn()
             .map_err(|error| format!("cannot start the ranks: {error}"))?;
         tracing::info!(allocation = task.allocation, account = user.name, "started");
-        let order =
-            serde_json::to_vec(&Order { task, topology: topology.clone(), account: user.name })
-                .unwrap_or_default();
+        let order = serde_json::to_vec(&LaunchSpec {
+            task,
+            topology: topology.clone(),
+            account: user.name,
+        })
+        .unwrap_or_default();
         // It may be more than a pipe holds.
         let _ = launcher
             .stdin

@@ -48,7 +48,7 @@ pub(super) enum ProbeOutcome {
 }
 
 /// Each `handle_*` returns the reason if there is news to report.
-pub(super) struct Monitor {
+pub(super) struct HealthTracker {
     state: HealthState,
     /// Whether a hardware Xid has made the state final.
     is_latched: bool,
@@ -60,7 +60,7 @@ pub(super) struct Monitor {
     next_probe: Duration,
 }
 
-impl Monitor {
+impl HealthTracker {
     /// A GPU is suspect until its first probe.
     pub fn new(probe_interval: Duration) -> Self {
         Self {
@@ -167,19 +167,19 @@ mod tests {
             driver_reports_recovery: bool,
             steps in prop::collection::vec((input(), 0u64..8), 0..80),
         ) {
-            let mut monitor = Monitor::new(INTERVAL);
-            monitor.driver_reports_recovery = driver_reports_recovery;
+            let mut tracker = HealthTracker::new(INTERVAL);
+            tracker.driver_reports_recovery = driver_reports_recovery;
             let mut now = Duration::ZERO;
-            monitor.handle_probe(ProbeOutcome::Well, now);
+            tracker.handle_probe(ProbeOutcome::Well, now);
             let mut quiet_from = INTERVAL;
             let mut is_broken = false;
             for (input, seconds) in steps {
                 now += Duration::from_secs(seconds);
-                let before = monitor.state();
+                let before = tracker.state();
                 let was_broken = is_broken;
                 let (news, expected) = match input {
                     Input::Xid(XidClass::Ignore) => {
-                        (monitor.handle_xid(13, XidClass::Ignore, now), before)
+                        (tracker.handle_xid(13, XidClass::Ignore, now), before)
                     }
                     Input::Xid(class) => {
                         is_broken |= class == XidClass::Hardware;
@@ -187,11 +187,11 @@ mod tests {
                         quiet_from = now + INTERVAL;
                         let is_out = before != HealthState::Healthy;
                         let expected = if is_out { before } else { HealthState::Suspect };
-                        (monitor.handle_xid(79, class, now), expected)
+                        (tracker.handle_xid(79, class, now), expected)
                     }
                     Input::Probe(outcome) => {
-                        prop_assert_eq!(monitor.wants_probe(now), !is_broken && now >= quiet_from);
-                        if !monitor.wants_probe(now) {
+                        prop_assert_eq!(tracker.wants_probe(now), !is_broken && now >= quiet_from);
+                        if !tracker.wants_probe(now) {
                             continue;
                         }
                         quiet_from = now + INTERVAL;
@@ -200,11 +200,11 @@ mod tests {
                             ProbeOutcome::NoAnswer(_) => HealthState::Suspect,
                             ProbeOutcome::Fault(_) => HealthState::Faulty,
                         };
-                        (monitor.handle_probe(outcome, now), expected)
+                        (tracker.handle_probe(outcome, now), expected)
                     }
                 };
                 let expected = if is_broken { HealthState::Faulty } else { expected };
-                prop_assert_eq!(monitor.state(), expected);
+                prop_assert_eq!(tracker.state(), expected);
                 prop_assert_eq!(news.is_some(), expected != before || is_broken != was_broken);
             }
         }

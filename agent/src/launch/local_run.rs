@@ -14,28 +14,35 @@ use tightknit_client::{self as wire, AllocationRequest, Client, Container, Task,
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
-use super::JobError;
+use super::cleanup::{Guard, Remains, persist};
 use super::eligible::{Eligibility, Exclusion};
-use super::local;
-use super::locks::Lock;
+use super::local_grant;
 use super::notice::NoticeWatch;
 use super::process::{Process, with_grant};
+use super::rank_env::{Master, Seat, seats};
 use super::relay::{Sink, relay};
-use super::remains::{Guard, Remains, persist};
-use super::seats::{Master, Seat, seats};
 use super::supervise::{Ending, Inbox, ROUND, supervise};
 use super::visible::VisibleGpus;
+use crate::error::AgentError;
+use crate::gpu_locks::Lock;
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
 
 /// Who gives a job its GPUs.
 #[derive(Debug)]
 #[non_exhaustive]
-pub enum Venue {
+pub enum GpuSource {
     /// Nobody: it locks GPUs of this machine.
     Machine(Topology),
     /// The service at a URL, on the node of a name. This machine's topology, if known, pins the ranks.
-    Service(String, String, Option<Topology>),
+    Service {
+        /// The service's URL.
+        url: String,
+        /// This machine's name at the service.
+        node: String,
+        /// This machine's topology.
+        topology: Option<Topology>,
+    },
     /// The service has granted them already, and this machine's agent passes its part on.
     Granted(Box<Task>, Topology),
 }
@@ -43,9 +50,9 @@ pub enum Venue {
 /// A command to run once for each GPU, on this machine.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Job {
+pub struct LocalRun {
     /// Who gives the GPUs.
-    pub venue: Venue,
+    pub source: GpuSource,
     /// GPUs in each container.
     pub gpus: usize,
     /// How many containers, each of which sees only its own GPUs.
@@ -66,11 +73,11 @@ pub struct Job {
     pub grace: Option<Duration>,
 }
 
-impl Job {
+impl LocalRun {
     /// One container of the cheapest `gpus` GPUs.
-    pub fn new(venue: Venue, gpus: usize) -> Self {
+    pub fn new(source: impl Into<GpuSource>, gpus: usize) -> Self {
         Self {
-            venue,
+            source: source.into(), // TEMPORARY-ALIAS
             gpus,
             containers: 1,
             policy: Policy::Pack,
@@ -86,16 +93,16 @@ impl Job {
     /// Allocates, tells `granted`, runs `command` for each GPU, and releases.
     ///
     /// It takes over this process's signals and output. `guard` must start a process that calls
-    /// [`guard`](super::guard), which clears the job away if this one is killed.
+    /// [`guard`](super::run_guard), which clears the job away if this one is killed.
     pub fn run(
         &self,
         command: impl Fn() -> Command,
         guard: Command,
         granted: impl Fn(&Container),
-    ) -> Result<Ending, JobError> {
-        let run_id = random_token().map_err(JobError::host("get random bytes"))?;
-        let mut inbox = Inbox::open(&run_id).map_err(JobError::host("catch signals"))?;
-        let mut guard = Guard::start(guard).map_err(JobError::host("start the job's guard"))?;
+    ) -> Result<Ending, AgentError> {
+        let run_id = random_token().map_err(AgentError::host("get random bytes"))?;
+        let mut inbox = Inbox::open(&run_id).map_err(AgentError::host("catch signals"))?;
+        let mut guard = Guard::start(guard).map_err(AgentError::host("start the job's guard"))?;
         let mut remains = Remains { run_id, ..Remains::default() };
         let mut relays =
             Relays { was_told_to_end: Arc::clone(&inbox.was_told_to_end), ..Relays::default() };
@@ -108,10 +115,10 @@ impl Job {
             }
             containers.iter().for_each(granted);
             let watch = remains.allocation.as_ref().map(|(url, id)| NoticeWatch::start(url, id));
-            let _watch = watch.transpose().map_err(JobError::host("watch the allocation"))?;
-            let master = match &self.venue {
-                Venue::Granted(task, _) => Master::of(task),
-                _ => Master::local().map_err(JobError::host("find a free port"))?,
+            let _watch = watch.transpose().map_err(AgentError::host("watch the allocation"))?;
+            let master = match &self.source {
+                GpuSource::Granted(task, _) => Master::of(task),
+                _ => Master::local().map_err(AgentError::host("find a free port"))?,
             };
             let seats_of =
                 |container| seats(container, self.gpus, &remains.run_id, self.topology(), &master);
@@ -138,7 +145,7 @@ impl Job {
                 &mut inbox,
                 self.grace.map(|grace| grace.min(MAX_GRACE)),
             )
-            .map_err(JobError::host("watch the ranks"))
+            .map_err(AgentError::host("watch the ranks"))
         })();
         let cleared = remains.clear(|| inbox.ending_signal().is_some());
         drop((guard, ranks, _locks));
@@ -147,9 +154,9 @@ impl Job {
     }
 
     fn topology(&self) -> Option<&Topology> {
-        match &self.venue {
-            Venue::Machine(topology) | Venue::Granted(_, topology) => Some(topology),
-            Venue::Service(_, _, topology) => topology.as_ref(),
+        match &self.source {
+            GpuSource::Machine(topology) | GpuSource::Granted(_, topology) => Some(topology),
+            GpuSource::Service { topology, .. } => topology.as_ref(),
         }
     }
 
@@ -157,22 +164,22 @@ impl Job {
         &self,
         remains: &mut Remains,
         guard: &mut Guard,
-    ) -> Result<(Vec<Container>, Vec<Lock>), JobError> {
+    ) -> Result<(Vec<Container>, Vec<Lock>), AgentError> {
         let count = self.gpus.saturating_mul(self.containers);
         if !(1..=MAX_GPUS).contains(&count) {
-            return Err(JobError::BadRequest(format!(
+            return Err(AgentError::BadRequest(format!(
                 "the job asks for {count} GPUs; one machine gives 1 to {MAX_GPUS}"
             )));
         }
-        let (url, node) = match &self.venue {
-            Venue::Service(url, node, _) => (url, node),
-            Venue::Machine(topology) => {
+        let (url, node) = match &self.source {
+            GpuSource::Service { url, node, .. } => (url, node),
+            GpuSource::Machine(topology) => {
                 let mut request = Request::new(count, GpuSet::EMPTY);
                 (request.policy, request.require) = (self.policy, self.require);
-                return local::claim(topology, request, self.eligibility)
+                return local_grant::claim(topology, request, self.eligibility)
                     .map(|(container, locks)| (vec![container], locks));
             }
-            Venue::Granted(task, _) => return self.locked(task.containers.clone()),
+            GpuSource::Granted(task, _) => return self.locked(task.containers.clone()),
         };
         let allocation = self.ask(url, node, count, &remains.run_id)?;
         remains.allocation = Some((url.trim().trim_end_matches('/').into(), allocation.id));
@@ -183,7 +190,7 @@ impl Job {
             .next()
             .filter(|container| container.gpus.len() == count);
         let container = container.ok_or_else(|| {
-            JobError::host("use the grant")("it lacks the GPUs that were asked for")
+            AgentError::host("use the grant")("it lacks the GPUs that were asked for")
         })?;
         self.check_eligible(&container, url, node)?;
         self.locked(vec![container])
@@ -191,12 +198,17 @@ impl Job {
 
     /// Refuses a grant with GPUs that this process must not use. A request cannot name GPUs, so the
     /// service does not know of them.
-    fn check_eligible(&self, container: &Container, url: &str, node: &str) -> Result<(), JobError> {
+    fn check_eligible(
+        &self,
+        container: &Container,
+        url: &str,
+        node: &str,
+    ) -> Result<(), AgentError> {
         let topology = match self.topology() {
             Some(topology) => topology.clone(),
             None if VisibleGpus::are_restricted() => Client::new(url)
                 .and_then(|client| client.topology(node))
-                .map_err(JobError::host("read the node's topology"))?,
+                .map_err(AgentError::host("read the node's topology"))?,
             None => return Ok(()),
         };
         let granted = GpuSet::from_indices(container.gpus.iter().copied()).unwrap_or_default();
@@ -208,18 +220,22 @@ impl Job {
         if causes.is_empty() {
             return Ok(());
         }
-        Err(JobError::NoFit(format!(
+        Err(AgentError::NoFit(format!(
             "the service granted GPU {granted}{causes}; a service chooses among all of a node's \
              GPUs, so unset CUDA_VISIBLE_DEVICES, and run an agent to report faults"
         )))
     }
 
-    fn locked(&self, containers: Vec<Container>) -> Result<(Vec<Container>, Vec<Lock>), JobError> {
+    fn locked(
+        &self,
+        containers: Vec<Container>,
+    ) -> Result<(Vec<Container>, Vec<Lock>), AgentError> {
         let real = containers.iter().filter(|container| !container.simulated);
         let gpus = Vec::from_iter(real.flat_map(|container| container.gpus.iter().copied()));
         let topology =
             self.topology().filter(|topology| !topology.is_simulated() && !gpus.is_empty());
-        let locks = topology.map(|topology| local::claim_granted(topology, &gpus)).transpose()?;
+        let locks =
+            topology.map(|topology| local_grant::claim_granted(topology, &gpus)).transpose()?;
         Ok((containers, locks.unwrap_or_default()))
     }
 
@@ -229,27 +245,27 @@ impl Job {
         node: &str,
         count: usize,
         key: &str,
-    ) -> Result<wire::Allocation, JobError> {
-        let client = Client::new(url).map_err(|error| JobError::BadRequest(error.to_string()))?;
+    ) -> Result<wire::Allocation, AgentError> {
+        let client = Client::new(url).map_err(|error| AgentError::BadRequest(error.to_string()))?;
         let mut request = request_for(count, self.policy, self.require);
         (request.node, request.priority) = (Some(node.into()), self.priority);
         (request.queue, request.user) = (self.queue.clone(), self.user.clone());
 
         // A service that is down is reported at once. Only a request that it may have granted is repeated.
         client.queues().map_err(|error| {
-if matches!(&error, wire::Error::Refused(problem) if problem.status == 401 || problem.status == 403) { return JobError::refusal("allocate")(error); }
-            JobError::host("allocate")(format!(
+if matches!(&error, wire::Error::Refused(problem) if problem.status == 401 || problem.status == 403) { return AgentError::refusal("allocate")(error); }
+            AgentError::host("allocate")(format!(
                 "{error}; check that {url} is the service's URL, with no path"
             ))
         })?;
         let outcome = persist(|| client.allocate(&request, Some(key)), || false);
         outcome.map_err(|error| match error {
-            wire::Error::Refused(problem) if problem.status == 409 => JobError::NoFit(format!("on node {node}, {}", problem.detail)),
-            wire::Error::Refused(problem) if problem.code == "not_found" => JobError::BadRequest(format!(
+            wire::Error::Refused(problem) if problem.status == 409 => AgentError::NoFit(format!("on node {node}, {}", problem.detail)),
+            wire::Error::Refused(problem) if problem.code == "not_found" => AgentError::BadRequest(format!(
                 "the service has no node {node}; name this machine's with --node, or register it: \
                  tightknit nodes add {node} [FILE] --service {url}"
             )),
-            other => JobError::refusal("allocate")(other),
+            other => AgentError::refusal("allocate")(other),
         })
     }
 }
@@ -266,7 +282,7 @@ pub fn request_for(gpus: usize, policy: Policy, require: Option<Require>) -> All
     request
 }
 
-fn start(seat: &Seat, mut command: Command, run_id: &str) -> Result<Process, JobError> {
+fn start(seat: &Seat, mut command: Command, run_id: &str) -> Result<Process, AgentError> {
     let stdin = if seat.rank == 0 { Stdio::inherit() } else { Stdio::null() };
     with_grant(&mut command, &seat.env)
         .env(env::RUN_ID, run_id)
@@ -283,7 +299,7 @@ fn start(seat: &Seat, mut command: Command, run_id: &str) -> Result<Process, Job
             true => "; the interpreter on its first line is missing",
             false => "",
         };
-        JobError::BadRequest(format!("cannot run {program:?}: {error}{hint}"))
+        AgentError::BadRequest(format!("cannot run {program:?}: {error}{hint}"))
     })
 }
 
@@ -298,15 +314,15 @@ impl Relays {
     fn start(
         &mut self,
         relay: impl FnOnce(&AtomicBool, &AtomicBool) -> io::Result<()> + Send + 'static,
-    ) -> Result<(), JobError> {
+    ) -> Result<(), AgentError> {
         let [has_ended, was_told] = [&self.job_has_ended, &self.was_told_to_end].map(Arc::clone);
         let thread = thread::Builder::new().spawn(move || relay(&has_ended, &was_told));
-        self.threads.push(thread.map_err(JobError::host("start a thread"))?);
+        self.threads.push(thread.map_err(AgentError::host("start a thread"))?);
         Ok(())
     }
 
     /// The GPUs are free by now, so a slow reader such as a pager may take its time.
-    fn finish(self, inbox: &mut Inbox) -> Result<(), JobError> {
+    fn finish(self, inbox: &mut Inbox) -> Result<(), AgentError> {
         self.job_has_ended.store(true, Relaxed);
         while !self.threads.iter().all(JoinHandle::is_finished) {
             if inbox.ending_signal().is_some() {
@@ -317,7 +333,7 @@ impl Relays {
         let mut errors = self.threads.into_iter().filter_map(|thread| thread.join().ok()?.err());
         errors
             .find(|error| error.kind() != io::ErrorKind::BrokenPipe)
-            .map(JobError::host("write the ranks' output"))
+            .map(AgentError::host("write the ranks' output"))
             .map_or(Ok(()), Err)
     }
 }

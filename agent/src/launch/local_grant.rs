@@ -8,18 +8,18 @@ use tightknit_client::{Container, env};
 use tightknit_scheduler::{GpuSet, PlaceError, Request, Solver};
 use tightknit_topology::{Reading, Topology};
 
-use super::JobError;
 use super::eligible::{Eligibility, Exclusion};
-use super::locks::{Lock, await_turn, lock_name};
-use crate::health::ProcessScan;
+use crate::error::AgentError;
+use crate::gpu_locks::{Lock, await_turn, lock_name};
+use crate::gpu_monitor::ProcessScan;
 
 /// Locks the best free set for `request`, whose own `free` is ignored.
 pub(super) fn claim(
     topology: &Topology,
     request: Request,
     eligibility: Eligibility,
-) -> Result<(Container, Vec<Lock>), JobError> {
-    let cannot_lock = JobError::host("lock the GPUs");
+) -> Result<(Container, Vec<Lock>), AgentError> {
+    let cannot_lock = AgentError::host("lock the GPUs");
     let processes = scan_processes(topology)?;
     let solver = Solver::new(topology);
 
@@ -34,7 +34,7 @@ pub(super) fn claim(
     let gpus = choose(topology, &solver, request, eligibility, held_by_others, &processes)?;
     let mut kept_locks = Vec::new();
     for lock in gpus.iter().filter_map(|gpu| locks[gpu].take()) {
-        kept_locks.push(lock.bequeath().map_err(&cannot_lock)?);
+        kept_locks.push(lock.make_inheritable().map_err(&cannot_lock)?);
     }
 
     let mut devices = env::Devices::default();
@@ -42,17 +42,17 @@ pub(super) fn claim(
     devices.ring = solver.ring(gpus);
     devices.simulated = topology.is_simulated();
     devices.uuids = gpus.iter().map(|gpu| topology.gpu(gpu)?.uuid.clone()).collect();
-    let mut container = self_hosted(&devices).map_err(JobError::host("get random bytes"))?;
+    let mut container = self_hosted(&devices).map_err(AgentError::host("get random bytes"))?;
     let link_weights = devices.link_weights(|a, b| solver.weight(a, b));
     container.env.insert(env::LINK_WEIGHTS.into(), link_weights);
     Ok((container, kept_locks))
 }
 
-fn scan_processes(topology: &Topology) -> Result<ProcessScan, JobError> {
+fn scan_processes(topology: &Topology) -> Result<ProcessScan, AgentError> {
     if topology.is_simulated() {
         return Ok(ProcessScan::default());
     }
-    let nvml = Nvml::init().map_err(JobError::host("ask NVML for the GPUs' processes"))?;
+    let nvml = Nvml::init().map_err(AgentError::host("ask NVML for the GPUs' processes"))?;
     Ok(ProcessScan::of(&nvml, topology))
 }
 
@@ -64,7 +64,7 @@ fn choose(
     eligibility: Eligibility,
     held_by_others: GpuSet,
     processes: &ProcessScan,
-) -> Result<GpuSet, JobError> {
+) -> Result<GpuSet, AgentError> {
     let eligible = eligibility.eligible(topology);
     let unheld = eligible - held_by_others;
     let mut exclusions = eligibility.exclusions(topology);
@@ -89,19 +89,19 @@ fn choose(
                 message += "; if that is only a desktop or an MPS server, `run --allow-busy` \
                             shares the GPU with it";
             }
-            Err(JobError::NoFit(message))
+            Err(AgentError::NoFit(message))
         }
-        Err(other) => Err(JobError::BadRequest(other.to_string())),
+        Err(other) => Err(AgentError::BadRequest(other.to_string())),
     }
 }
 
 /// Locks real GPUs that a service granted, since a run with no service does not ask it.
-pub(super) fn claim_granted(topology: &Topology, gpus: &[usize]) -> Result<Vec<Lock>, JobError> {
-    let cannot_lock = JobError::host("lock the GPUs");
+pub(super) fn claim_granted(topology: &Topology, gpus: &[usize]) -> Result<Vec<Lock>, AgentError> {
+    let cannot_lock = AgentError::host("lock the GPUs");
     let _turn = await_turn().map_err(&cannot_lock)?;
     let take = |&gpu: &usize| match Lock::take(&lock_name(topology, gpu)).map_err(&cannot_lock)? {
-        Some(lock) => lock.bequeath().map_err(&cannot_lock),
-        None => Err(JobError::NoFit(format!(
+        Some(lock) => lock.make_inheritable().map_err(&cannot_lock),
+        None => Err(AgentError::NoFit(format!(
             "the service granted GPU {gpu}, which a run that did not ask it holds"
         ))),
     };
@@ -118,19 +118,19 @@ pub struct LocalGrant {
 
 impl LocalGrant {
     /// The cheapest `gpus` free GPUs of this machine.
-    pub fn claim(machine: &Reading, gpus: usize) -> Result<Self, JobError> {
+    pub fn claim(machine: &Reading, gpus: usize) -> Result<Self, AgentError> {
         let request = Request::new(gpus, GpuSet::EMPTY);
         let (container, locks) = claim(&machine.topology, request, Eligibility::of(machine))?;
         Ok(Self { container, _locks: locks })
     }
 
     /// As many simulated GPUs as `ranks`, which nobody else needs.
-    pub fn simulated(ranks: usize) -> Result<Self, JobError> {
+    pub fn simulated(ranks: usize) -> Result<Self, AgentError> {
         let mut devices = env::Devices::default();
         (devices.gpus, devices.ring, devices.simulated) =
             ((0..ranks).collect(), (0..ranks).collect(), true);
         Ok(Self {
-            container: self_hosted(&devices).map_err(JobError::host("get random bytes"))?,
+            container: self_hosted(&devices).map_err(AgentError::host("get random bytes"))?,
             _locks: Vec::new(),
         })
     }

@@ -4,7 +4,7 @@ use tightknit_client as wire;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants and their fields")]
-pub enum JobError {
+pub enum AgentError {
     #[error("no fit: {0}")]
     NoFit(String),
     #[error("{0}")]
@@ -14,7 +14,7 @@ pub enum JobError {
     Host { action: &'static str, problem: String },
 }
 
-impl JobError {
+impl AgentError {
     /// Sorts the service's answer into no fit, bad input and all else.
     pub(crate) fn refusal(action: &'static str) -> impl Fn(wire::Error) -> Self {
         move |error| match error {

@@ -2,7 +2,7 @@
 
 use tightknit_collectives::{Clique, Collective, DataType, Error, ReduceOp, Route};
 
-use super::Exercise;
+use super::PreparedOperation;
 use super::objects::ObjectCase;
 use super::tensors::TensorCase;
 
@@ -12,9 +12,18 @@ const MAX_ROOTS: usize = 8;
 const MEDIUM_BYTES: usize = 70_001;
 const CHUNK_BYTES: usize = 128 << 10;
 
+/// What one rank saw in a sweep of all operations.
+#[derive(Debug, Default)]
+pub struct SweepReport {
+    /// How many cases ran.
+    pub cases: usize,
+    /// A description of each case that gave this rank a wrong result.
+    pub wrong_cases: Vec<String>,
+}
+
 /// Returns how many cases ran, and a description of each that gave this rank a wrong result.
 /// Every rank must call it.
-pub fn sweep(clique: &mut Clique) -> Result<(usize, Vec<String>), Error> {
+pub fn verify_all_operations(clique: &mut Clique) -> Result<SweepReport, Error> {
     let size = clique.size();
     let spread = size.min(MAX_ROOTS);
     let roots = Vec::from_iter((0..spread).map(|step| step * (size - 1) / (spread - 1).max(1)));
@@ -27,7 +36,7 @@ pub fn sweep(clique: &mut Clique) -> Result<(usize, Vec<String>), Error> {
         note(case.prepare(clique)?.verify(clique)?, &|| format!("{case:?}"));
     }
     for (case, bytes) in object_cases(size, &roots) {
-        let mut exercise: Box<dyn Exercise> = case.prepare(clique, bytes, true);
+        let mut exercise: Box<dyn PreparedOperation> = case.prepare(clique, bytes, true);
         note(exercise.verify(clique)?, &|| format!("{case:?} of {bytes} bytes"));
     }
     for (from, to) in roots
@@ -41,7 +50,7 @@ pub fn sweep(clique: &mut Clique) -> Result<(usize, Vec<String>), Error> {
             });
         }
     }
-    Ok((cases, wrong))
+    Ok(SweepReport { cases, wrong_cases: wrong })
 }
 
 fn tensor_cases(size: usize, roots: &[usize]) -> Vec<TensorCase> {

@@ -3,29 +3,17 @@
 //! One thread waits on the service for work, one watches the GPUs' health, and the main loop turns
 //! what they bring into processes and reports.
 
-mod account;
-mod backoff;
-mod launcher;
-mod output;
-mod reporter;
-mod senses;
-mod tasks;
-
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 use std::time::Duration;
 
 use tightknit_client::{Client, Error as CallError, Work};
 
-pub use account::Account;
-use backoff::{Backoff, FIRST_PAUSE};
-pub use launcher::run_task;
-pub use reporter::Reporter;
-pub use senses::{Gpus, Senses};
-pub use tasks::Launching;
-use tasks::Tasks;
-
-use crate::JobError;
+use crate::backoff::{Backoff, FIRST_PAUSE};
+use crate::error::AgentError;
+use crate::gpu_monitor::{GpuMonitor, Gpus};
+use crate::reporter::Reporter;
+use crate::tasks::{TaskConfig, Tasks};
 
 const LOOK_TIME: Duration = Duration::from_millis(250);
 const WORK_WAIT: Duration = Duration::from_secs(50);
@@ -38,7 +26,7 @@ pub struct Agent {
     /// Its GPUs.
     pub gpus: Gpus,
     /// With this, it starts ranks.
-    pub launching: Option<Launching>,
+    pub launching: Option<TaskConfig>,
     client: Client,
 }
 
@@ -48,18 +36,24 @@ impl Agent {
         Self { client, node: node.into(), gpus, launching: None }
     }
 
+    /// Makes the agent start ranks, if there is a `task_config`.
+    pub fn with_task_config(mut self, task_config: Option<TaskConfig>) -> Self {
+        self.launching = task_config;
+        self
+    }
+
     /// Runs until `should_stop` says so, and then stops the ranks that it started. It outlasts any
     /// outage of the service, but not a first registration that is refused for good.
-    pub fn run(self, should_stop: impl Fn() -> bool) -> Result<(), JobError> {
+    pub fn run(self, should_stop: impl Fn() -> bool) -> Result<(), AgentError> {
         let Self { client, node, gpus, launching } = self;
-        let (mut senses, mut reporter) = (Senses::start(gpus)?, Reporter::new(client, &node)?);
+        let (mut senses, mut reporter) = (GpuMonitor::start(gpus)?, Reporter::new(client, &node)?);
         let mut tasks = Tasks::new(&reporter.client, &node, &reporter.report.instance, launching)?;
         let (sender, works) = mpsc::channel();
         let (own_client, own_node) = (reporter.client.clone(), node.clone());
         thread::Builder::new()
             .name("work".into())
             .spawn(move || await_work(&own_client, &own_node, &sender))
-            .map_err(JobError::host("start a thread"))?;
+            .map_err(AgentError::host("start a thread"))?;
 
         while !should_stop() {
             if let Ok(work) = works.recv_timeout(LOOK_TIME) {
@@ -67,7 +61,9 @@ impl Agent {
                 reporter.report.endings = work.endings;
             }
             // The look comes after the work, so it is later than every ending that the report names.
-            (reporter.report.faults, reporter.report.busy) = senses.look(tasks.busy_gpus());
+            let status = senses.look(tasks.busy_gpus());
+            reporter.report.faults = status.faults;
+            reporter.report.busy = status.busy;
             reporter.tell_with_address(senses.topology(), || tasks.address())?;
         }
         tracing::info!("stopping, and so are the ranks that it started");

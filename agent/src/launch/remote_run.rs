@@ -15,8 +15,8 @@ use tightknit_client::{
     Allocation, AllocationRequest, Client, Error as CallError, Exit, Launch, Outputs, State, Taken,
 };
 
-use super::JobError;
-use super::remains::persist;
+use super::cleanup::persist;
+use crate::error::AgentError;
 
 /// If this process is killed, the job is stopped this long after.
 const LEASE_SECONDS: u32 = 60;
@@ -54,23 +54,25 @@ pub fn run_remotely(
     mut request: AllocationRequest,
     launch: &Launch,
     granted: impl FnOnce(&Allocation),
-) -> Result<Option<RemoteFailure>, JobError> {
+) -> Result<Option<RemoteFailure>, AgentError> {
     let signalled = Arc::new(AtomicUsize::new(0));
     for signal in [SIGINT, SIGQUIT, SIGTERM] {
         signal_hook::flag::register_usize(signal, Arc::clone(&signalled), signal as usize)
-            .map_err(JobError::host("catch signals"))?;
+            .map_err(AgentError::host("catch signals"))?;
     }
     // They cannot be passed on, and must not end the job.
     for signal in [SIGUSR1, SIGUSR2] {
         signal_hook::flag::register(signal, Arc::default())
-            .map_err(JobError::host("catch signals"))?;
+            .map_err(AgentError::host("catch signals"))?;
     }
     request.require.get_or_insert_default().launcher = true;
     request.ttl_seconds = Some(LEASE_SECONDS);
-    let allocation = client.allocate(&request, None).map_err(JobError::refusal("allocate"))?;
+    let allocation = client.allocate(&request, None).map_err(AgentError::refusal("allocate"))?;
     granted(&allocation);
-    let outcome =
-        client.launch(&allocation.id, launch).map_err(JobError::refusal("launch")).and_then(|()| {
+    let outcome = client
+        .launch(&allocation.id, launch)
+        .map_err(AgentError::refusal("launch"))
+        .and_then(|()| {
             let grace =
                 Duration::from_secs(launch.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS).into());
             Ok(follow(
@@ -90,17 +92,17 @@ pub fn run_remotely(
     outcome.and_then(|failure| {
         released
             .map(|()| failure)
-            .map_err(JobError::host("release the GPUs before their lease ends"))
+            .map_err(AgentError::host("release the GPUs before their lease ends"))
     })
 }
 
-fn start_watching(client: &Client, id: &str) -> Result<Receiver<News>, JobError> {
+fn start_watching(client: &Client, id: &str) -> Result<Receiver<News>, AgentError> {
     let (sender, news) = mpsc::sync_channel(64);
     for watch in [pass_output_on, keep_renewing] {
         let (client, id, sender) = (client.clone(), id.to_owned(), sender.clone());
         let run =
             move || watch(&client, &id, &sender).map_err(|cause| sender.send(News::Lost(cause)));
-        thread::Builder::new().spawn(run).map_err(JobError::host("start a thread"))?;
+        thread::Builder::new().spawn(run).map_err(AgentError::host("start a thread"))?;
     }
     Ok(news)
 }

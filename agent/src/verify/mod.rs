@@ -1,18 +1,17 @@
 //! Operations whose right result every rank can work out for itself, to check and to time a clique.
 
 mod allreduce;
-pub mod bench;
-mod objects;
+pub(crate) mod objects;
 mod sweep;
-mod tensors;
+pub(crate) mod tensors;
 
 pub use allreduce::{RankReport, verify_allreduce};
-pub use sweep::sweep;
+pub use sweep::{SweepReport, verify_all_operations};
 
 use tightknit_collectives::{Clique, Error};
 
 /// One rank's part in an operation, set up so that running it does nothing else.
-trait Exercise {
+pub(crate) trait PreparedOperation {
     fn run(&mut self, clique: &mut Clique) -> Result<(), Error>;
     /// Runs it once more from known values, and says whether this rank's result is right.
     fn verify(&mut self, clique: &mut Clique) -> Result<bool, Error>;

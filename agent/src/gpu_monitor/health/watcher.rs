@@ -1,4 +1,4 @@
-//! Feeds each GPU's monitor from NVML, on a thread of its own because a wedged driver never returns.
+//! Feeds each GPU's tracker from NVML, on a thread of its own because a wedged driver never returns.
 
 use std::sync::mpsc;
 use std::thread;
@@ -10,7 +10,7 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
 use tightknit_topology::probe;
 
-use super::monitor::{Monitor, ProbeOutcome};
+use super::tracker::{HealthTracker, ProbeOutcome};
 use super::{GpuHealth, HealthState, XidClasses};
 
 const ROUND: Duration = Duration::from_millis(100);
@@ -30,11 +30,11 @@ type Round = Result<Vec<GpuHealth>, WatchError>;
 
 /// Watches this machine's GPUs until it is dropped.
 #[derive(Debug)]
-pub struct Watcher {
+pub struct HealthWatcher {
     rounds: mpsc::Receiver<Round>,
 }
 
-impl Watcher {
+impl HealthWatcher {
     /// Starts watching. Each GPU is probed once every `probe_interval`, which is at most a day.
     pub fn start(classes: XidClasses, probe_interval: Duration) -> Result<Self, WatchError> {
         let (sender, rounds) = mpsc::sync_channel(1);
@@ -95,7 +95,7 @@ fn run_round(gpus: &mut [WatchedGpu], classes: &XidClasses, now: Duration) -> Ve
                 Ok(None) => break,
                 Ok(Some(XidEvent { gpu, xid })) => {
                     if let Some(gpu) = gpus.get_mut(gpu) {
-                        let news = gpu.monitor.handle_xid(xid, classes.of(xid), now);
+                        let news = gpu.tracker.handle_xid(xid, classes.of(xid), now);
                         changes.extend(gpu.report(news));
                     }
                 }
@@ -104,15 +104,15 @@ fn run_round(gpus: &mut [WatchedGpu], classes: &XidClasses, now: Duration) -> Ve
                     // The next probe that is answered subscribes again.
                     gpu.events = None;
                     let outcome = ProbeOutcome::NoAnswer(error.to_string());
-                    let news = gpu.monitor.handle_probe(outcome, now);
+                    let news = gpu.tracker.handle_probe(outcome, now);
                     changes.extend(gpu.report(news));
                 }
             }
         }
     }
-    for gpu in gpus.iter_mut().filter(|gpu| gpu.monitor.wants_probe(now)) {
+    for gpu in gpus.iter_mut().filter(|gpu| gpu.tracker.wants_probe(now)) {
         let outcome = gpu.probe().unwrap_or_else(|error| ProbeOutcome::NoAnswer(error.to_string()));
-        let news = gpu.monitor.handle_probe(outcome, now);
+        let news = gpu.tracker.handle_probe(outcome, now);
         changes.extend(gpu.report(news));
     }
     changes
@@ -129,12 +129,12 @@ struct WatchedGpu<'a> {
     uuid: Option<String>,
     /// Each GPU has a set of its own, since a failure spoils a whole set and must cost only one GPU.
     events: Option<EventSet<'a>>,
-    monitor: Monitor,
+    tracker: HealthTracker,
 }
 
 impl<'a> WatchedGpu<'a> {
     fn new(nvml: &'a Nvml, index: u32, probe_interval: Duration) -> Self {
-        Self { nvml, index, uuid: None, events: None, monitor: Monitor::new(probe_interval) }
+        Self { nvml, index, uuid: None, events: None, tracker: HealthTracker::new(probe_interval) }
     }
 
     fn next_xid(&self) -> Result<Option<XidEvent>, NvmlError> {
@@ -170,17 +170,17 @@ impl<'a> WatchedGpu<'a> {
         {
             self.events = device.register_events(EventTypes::CRITICAL_XID_ERROR, set).ok();
         }
-        self.monitor.driver_reports_recovery = probe::reports_recovery_action(&device);
+        self.tracker.driver_reports_recovery = probe::reports_recovery_action(&device);
         Ok(match probe::driver_faults(&device).first() {
             Some(&gravest) => ProbeOutcome::Fault(gravest),
             None => ProbeOutcome::Well,
         })
     }
 
-    /// The GPU's state, if the monitor had `news`.
+    /// The GPU's state, if the tracker had `news`.
     fn report(&self, news: Option<String>) -> Option<GpuHealth> {
         let mut reason = news?;
-        let state = self.monitor.state();
+        let state = self.tracker.state();
         if state == HealthState::Healthy && self.events.is_none() {
             reason += "; its Xids cannot be watched, so only probes are used";
         }
@@ -189,7 +189,7 @@ impl<'a> WatchedGpu<'a> {
             uuid: self.uuid.clone(),
             state,
             reason,
-            is_latched: self.monitor.is_latched(),
+            is_latched: self.tracker.is_latched(),
         })
     }
 }

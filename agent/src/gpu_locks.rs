@@ -12,7 +12,7 @@ use tightknit_topology::Topology;
 /// Choosing takes milliseconds, so a run that is at it for longer has been stopped.
 const TURN_TIME: Duration = Duration::from_secs(30);
 
-pub(super) struct Lock(UnixDatagram);
+pub(crate) struct Lock(UnixDatagram);
 
 impl Lock {
     fn address(name: &str) -> io::Result<SocketAddr> {
@@ -20,7 +20,7 @@ impl Lock {
     }
 
     /// `None` if another process has it.
-    pub(super) fn take(name: &str) -> io::Result<Option<Self>> {
+    pub(crate) fn take(name: &str) -> io::Result<Option<Self>> {
         match UnixDatagram::bind_addr(&Self::address(name)?) {
             Err(error) if error.kind() == ErrorKind::AddrInUse => Ok(None),
             bound => bound.map(|socket| Some(Self(socket))),
@@ -28,14 +28,14 @@ impl Lock {
     }
 
     /// Has the ranks hold it too, so that it outlasts their launcher.
-    pub(super) fn bequeath(self) -> io::Result<Self> {
+    pub(crate) fn make_inheritable(self) -> io::Result<Self> {
         fcntl(&self.0, FcntlArg::F_SETFD(FdFlag::empty()))?;
         Ok(self)
     }
 }
 
 /// Runs take turns, so that none takes another's look at a GPU for a claim.
-pub(super) fn await_turn() -> io::Result<Lock> {
+pub(crate) fn await_turn() -> io::Result<Lock> {
     let since = Instant::now();
     while since.elapsed() < TURN_TIME {
         match Lock::take("choosing")? {
@@ -49,7 +49,7 @@ pub(super) fn await_turn() -> io::Result<Lock> {
 }
 
 /// A simulated GPU is the same for all runs on a machine with the same links and processors.
-pub(super) fn lock_name(topology: &Topology, index: usize) -> String {
+pub(crate) fn lock_name(topology: &Topology, index: usize) -> String {
     let identity = match topology.gpu(index).and_then(|gpu| gpu.uuid.as_ref()) {
         Some(uuid) if !topology.is_simulated() => {
             return format!("gpu/{}", uuid.to_ascii_lowercase());

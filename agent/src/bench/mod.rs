@@ -8,9 +8,9 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tightknit_collectives::{Clique, Collective, DataType, Error, ReduceOp, Route};
 
-use super::Exercise;
-use super::objects::ObjectCase;
-use super::tensors::TensorCase;
+use crate::verify::PreparedOperation;
+use crate::verify::objects::ObjectCase;
+use crate::verify::tensors::TensorCase;
 
 /// On NCCL a call returns when it is queued, so this many are timed together.
 const CALLS_A_GPU_SAMPLE: usize = 20;
@@ -151,7 +151,7 @@ impl Plan {
         clique: &mut Clique,
         bytes: usize,
         messages: usize,
-    ) -> Result<(Box<dyn Exercise>, usize), Error> {
+    ) -> Result<(Box<dyn PreparedOperation>, usize), Error> {
         let size = clique.size();
         let mut tensors = |collective: Option<Collective>| {
             let unit = self.data_type.bytes()
@@ -201,7 +201,7 @@ impl Plan {
 }
 
 /// Keeps this thread, and those that it starts, on one processor, if each of `ranks` can have its own.
-pub fn pin(rank: usize, ranks: usize) {
+pub fn pin_to_cpu(rank: usize, ranks: usize) {
     let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
     let cpus = Vec::from_iter((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)));
     let mut own = CpuSet::new();
@@ -228,7 +228,7 @@ impl Memcpy {
     }
 }
 
-impl Exercise for Memcpy {
+impl PreparedOperation for Memcpy {
     fn run(&mut self, _: &mut Clique) -> Result<(), Error> {
         let (from, to) = black_box(self.ends());
         to.copy_from_slice(from);
@@ -298,3 +298,5 @@ fn peak_memory() -> Option<usize> {
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
     Some(kibibytes.trim().parse::<usize>().ok()? << 10)
 }
+
+pub use pin_to_cpu as pin; // TEMPORARY-ALIAS

@@ -6,8 +6,8 @@ use tightknit_client::shared::random_token;
 use tightknit_client::{Client, Error as CallError, Fault, Report};
 use tightknit_topology::Topology;
 
-use super::backoff::{Backoff, LONGEST_PAUSE};
-use crate::JobError;
+use crate::backoff::{Backoff, LONGEST_PAUSE};
+use crate::error::AgentError;
 
 /// The service waits three times as long before it calls an agent silent.
 const REPORT_TIME: Duration = Duration::from_secs(10);
@@ -17,7 +17,7 @@ const CALL_TIME: Duration = Duration::from_secs(8);
 pub struct Reporter {
     /// What is to be told next.
     pub report: Report,
-    pub(super) client: Client,
+    pub(crate) client: Client,
     node: String,
     registered: Option<Topology>,
     has_registered: bool,
@@ -28,9 +28,9 @@ pub struct Reporter {
 
 impl Reporter {
     /// One for the node of this name.
-    pub fn new(client: Client, node: &str) -> Result<Self, JobError> {
+    pub fn new(client: Client, node: &str) -> Result<Self, AgentError> {
         let mut report = Report::default();
-        report.instance = random_token().map_err(JobError::host("get random bytes"))?;
+        report.instance = random_token().map_err(AgentError::host("get random bytes"))?;
         Ok(Self {
             report,
             client: client.with_timeout(CALL_TIME).with_retry_time(Duration::ZERO),
@@ -45,15 +45,15 @@ impl Reporter {
 
     /// Sends the report if it is news or due. Call it at least every few seconds. It fails only
     /// while a first registration is refused for good.
-    pub fn tell(&mut self, topology: &Topology) -> Result<(), JobError> {
+    pub fn send_if_due(&mut self, topology: &Topology) -> Result<(), AgentError> {
         self.tell_with_address(topology, || None)
     }
 
-    pub(super) fn tell_with_address(
+    pub(crate) fn tell_with_address(
         &mut self,
         topology: &Topology,
         address: impl FnOnce() -> Option<String>,
-    ) -> Result<(), JobError> {
+    ) -> Result<(), AgentError> {
         let is_told =
             |(last, time): &(Report, Instant)| *last == self.report && time.elapsed() < REPORT_TIME;
         if self.reported.as_ref().is_some_and(is_told) || Instant::now() < self.next_call {
@@ -73,7 +73,7 @@ impl Reporter {
             !self.has_registered && matches!(problem.status, 400 | 401 | 403 | 422)
         }) {
             self.next_call = Instant::now() + LONGEST_PAUSE;
-            return Err(JobError::BadRequest(format!(
+            return Err(AgentError::BadRequest(format!(
                 "cannot register node {}: {}",
                 self.node, problem.detail
             )));

@@ -6,7 +6,7 @@ use tightknit_collectives::{
     Buffer, Clique, Collective, DataType, Element, Error, ReduceOp, bf16, f16,
 };
 
-use super::{Exercise, noise};
+use super::{PreparedOperation, noise};
 
 /// What an output holds before an operation, and no result is.
 const UNTOUCHED: f64 = 254.0;
@@ -14,7 +14,7 @@ const UNTOUCHED: f64 = 254.0;
 const PERIOD: usize = 1021;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct TensorCase {
+pub(crate) struct TensorCase {
     /// `None` is a send to the next rank with a receive from the one before.
     pub collective: Option<Collective>,
     pub data_type: DataType,
@@ -24,7 +24,7 @@ pub(super) struct TensorCase {
 }
 
 impl TensorCase {
-    pub fn prepare(self, clique: &mut Clique) -> Result<Box<dyn Exercise>, Error> {
+    pub fn prepare(self, clique: &mut Clique) -> Result<Box<dyn PreparedOperation>, Error> {
         match self.data_type {
             DataType::F16 => self.of(clique, f16::from_f64, f16::to_f64),
             DataType::Bf16 => self.of(clique, bf16::from_f64, bf16::to_f64),
@@ -42,7 +42,7 @@ impl TensorCase {
         clique: &mut Clique,
         narrow: fn(f64) -> T,
         widen: fn(T) -> f64,
-    ) -> Result<Box<dyn Exercise>, Error> {
+    ) -> Result<Box<dyn PreparedOperation>, Error> {
         let (input, output) = self.starting_values(clique, narrow);
         Ok(Box::new(Prepared {
             case: self,
@@ -165,7 +165,7 @@ struct Prepared<T> {
     widen: fn(T) -> f64,
 }
 
-impl<T: Element> Exercise for Prepared<T> {
+impl<T: Element> PreparedOperation for Prepared<T> {
     fn run(&mut self, clique: &mut Clique) -> Result<(), Error> {
         match self.case.collective {
             Some(collective) if self.case.in_place => clique.run(collective, &mut self.output),

@@ -3,12 +3,12 @@
 use serde_bytes::ByteBuf;
 use tightknit_collectives::{BatchPlan, Clique, Context, Error, ReduceOp, Route};
 
-use super::{Exercise, noise};
+use super::{PreparedOperation, noise};
 
 const NAME: &str = "exercise";
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum ObjectCase {
+pub(crate) enum ObjectCase {
     /// With the rank that objects, if any does.
     Barrier(Option<usize>),
     /// To a root, or to all.
@@ -27,7 +27,12 @@ pub(super) enum ObjectCase {
 
 impl ObjectCase {
     /// With `uneven`, rank `r` has a list of `r % 3` objects of `bytes`, and otherwise of one.
-    pub fn prepare(self, clique: &Clique, bytes: usize, uneven: bool) -> Box<dyn Exercise> {
+    pub fn prepare(
+        self,
+        clique: &Clique,
+        bytes: usize,
+        uneven: bool,
+    ) -> Box<dyn PreparedOperation> {
         let mut prepared = Prepared {
             case: self,
             context: clique.context(NAME),
@@ -85,7 +90,7 @@ impl Prepared {
     }
 }
 
-impl Exercise for Prepared {
+impl PreparedOperation for Prepared {
     fn run(&mut self, clique: &mut Clique) -> Result<(), Error> {
         let (context, rank) = (&self.context, clique.rank());
         match self.case {
