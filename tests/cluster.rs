@@ -11,7 +11,12 @@ use tightknit_client::{State, env};
 
 const RACKS: &str =
     "SwitchName=r0 Nodes=n[0-1]\nSwitchName=r1 Nodes=n[2-3]\nSwitchName=s Switches=r[0-1]\n";
-const TEAMS: &str = "grace_seconds: 1\nqueues:\n- {name: red, guaranteed: 50%}\n- {name: blue, guaranteed: 50%, user_limit: 6}\n";
+const TEAMS: &str = "\
+grace_seconds: 1
+queues:
+- {name: red, guaranteed: 50%}
+- {name: blue, guaranteed: 50%, user_limit: 6}
+";
 
 fn two_racks() -> Service {
     let mut service = Service::stopped();
@@ -50,9 +55,12 @@ fn a_gang_lands_in_one_rack_with_one_clique_and_says_why() {
     );
     let variable =
         |container: usize, name: &str| gang["containers"][container]["env"][name].as_str().unwrap();
-    let mut ranks = Vec::from_iter([0, 1].iter().flat_map(|&at| {
-        variable(at, env::RANKS).split(',').map(|rank| rank.parse::<u8>().unwrap())
-    }));
+    let mut ranks = Vec::new();
+    for container in [0, 1] {
+        for rank in variable(container, env::RANKS).split(',') {
+            ranks.push(rank.parse::<u8>().unwrap());
+        }
+    }
     ranks.sort_unstable();
     assert_eq!((ranks, variable(1, env::CLIQUE_SIZE)), (Vec::from_iter(0..16), "16"));
 
@@ -82,7 +90,9 @@ fn a_gang_lands_in_one_rack_with_one_clique_and_says_why() {
 #[test]
 fn a_grant_is_explained_beside_the_ideal_and_the_runner_up() {
     let service = Service::with_node();
-    [1, 2, 2].into_iter().for_each(|gpus| drop(service.allocate(gpus)));
+    for gpus in [1, 2, 2] {
+        service.allocate(gpus);
+    }
     let (id, _) = allocate(&service, "--gpus 2 --policy SPREAD");
     assert_has(
         &service.cli(&format!("explain {id}"), "").succeeded(),
@@ -172,8 +182,10 @@ fn a_request_that_is_given_up_leaves_the_line() {
 
 #[test]
 fn sighup_reloads_the_files_and_a_bad_one_changes_nothing() {
-    let (mut service, files) = (Service::stopped(), tempfile::tempdir().unwrap());
-    let (queues, domains) = (files.path().join("queues.yaml"), files.path().join("topology.conf"));
+    let mut service = Service::stopped();
+    let files = tempfile::tempdir().unwrap();
+    let queues = files.path().join("queues.yaml");
+    let domains = files.path().join("topology.conf");
     let arguments = format!("--queues {} --domains {}", queues.display(), domains.display());
     fs::write(&domains, RACKS).unwrap();
     fs::write(&queues, TEAMS.replace("50%, user", "60%, user")).unwrap();

@@ -1,4 +1,4 @@
-//! Tokens and roles, TLS, web pages, and the limits that keep one caller from costing all.
+//! Tokens and roles, TLS, web pages, and the limits that keep one caller from blocking the others.
 
 mod support;
 
@@ -34,17 +34,11 @@ impl Secured {
     fn new() -> Self {
         let mut service = Service::stopped();
         let file = service.data.path().join("tokens.yaml").display().to_string();
-        let issue = |(letter, who)| {
-            (
-                letter,
-                service
-                    .cli(&format!("token {who} --file {file}"), "")
-                    .succeeded()
-                    .trim()
-                    .to_owned(),
-            )
-        };
-        let tokens = BTreeMap::from(CALLERS.map(issue));
+        let mut tokens = BTreeMap::new();
+        for (letter, arguments) in CALLERS {
+            let output = service.cli(&format!("token {arguments} --file {file}"), "").succeeded();
+            tokens.insert(letter, output.trim().to_owned());
+        }
         service.start(&format!("--tokens {file}"));
         let secured = Self { service, tokens };
         assert_eq!(secured.call('n', "PUT", "/v1/nodes/a", PAIRS).0, 201);
@@ -55,13 +49,15 @@ impl Secured {
     /// A letter without a token calls with none.
     fn call(&self, caller: char, method: &str, path: &str, body: &str) -> (u16, serde_json::Value) {
         let bearer = self.tokens.get(&caller).map(|token| format!("Bearer {token}"));
-        let headers = Vec::from_iter(
-            bearer
-                .iter()
-                .map(|bearer| ("Authorization", bearer.as_str()))
-                .chain([("Idempotency-Key", body.get(..9).unwrap_or("none"))])
-                .filter(|(_, value)| !value.contains(['\t', '\n'])),
-        );
+        let mut headers = Vec::new();
+        if let Some(bearer) = &bearer {
+            headers.push(("Authorization", bearer.as_str()));
+        }
+        // Bodies that start alike share a key, so a test can send one key as two callers.
+        let key = body.get(..9).unwrap_or("none");
+        if !key.contains(['\t', '\n']) {
+            headers.push(("Idempotency-Key", key));
+        }
         let reply = self.service.call_with(&headers, method, path, body);
         (reply.status, if reply.body.is_null() { reply.text.into() } else { reply.body })
     }
@@ -72,8 +68,11 @@ fn every_route_lets_in_exactly_its_roles() {
     let secured = Secured::new();
     let allocate = r#"{"gpus": 1, "queue": "vision"}"#;
     let grant = secured.call('u', "POST", "/v1/allocations", allocate).1;
-    let join = json!({"secret": grant["containers"][0]["env"][env::CLIQUE_SECRET], "rank": 0, "size": 1, "attempt": "a"}).to_string();
-    let (everyone, readers) = ("-ruonmA", "ruoA");
+    let secret = &grant["containers"][0]["env"][env::CLIQUE_SECRET];
+    let join = json!({"secret": secret, "rank": 0, "size": 1, "attempt": "a"}).to_string();
+    // Each route lists the letters of the callers that it lets in. `-` has no token.
+    let everyone = "-ruonmA";
+    let readers = "ruoA";
     let routes = [
         ("GET /healthz", "", everyone),
         ("GET /readyz", "", everyone),
@@ -160,12 +159,11 @@ fn a_user_has_only_their_own_name_queues_keys_and_secrets() {
     );
     assert_eq!(post('o', r#"{"gpus": 3, "user": "audio"}"#).0, 403);
 
-    let (id, secret) = (
-        grant["id"].as_str().unwrap(),
-        grant["containers"][0]["env"][env::CLIQUE_SECRET].as_str().unwrap(),
-    );
+    let id = grant["id"].as_str().unwrap();
+    let secret = grant["containers"][0]["env"][env::CLIQUE_SECRET].as_str().unwrap();
     let join = |secret: &str| {
-        let body = json!({"secret": secret, "rank": 0, "size": 1, "attempt": "a", "offer": {"nccl_id": "the-nccl-id"}});
+        let offer = json!({"nccl_id": "the-nccl-id"});
+        let body = json!({"secret": secret, "rank": 0, "size": 1, "attempt": "a", "offer": offer});
         secured.call('-', "POST", &format!("/v1/cliques/{id}/join"), &body.to_string()).0
     };
     assert_eq!([join("a guess"), join(secret)], [403, 200]);
@@ -195,9 +193,8 @@ fn a_user_has_only_their_own_name_queues_keys_and_secrets() {
 fn sighup_revokes_a_token_and_a_bad_file_changes_nothing() {
     let secured = Secured::new();
     let file = secured.service.data.path().join("tokens.yaml");
-    let (lines, reads) = (fs::read_to_string(&file).unwrap(), |caller| {
-        secured.call(caller, "GET", "/v1/nodes", "").0
-    });
+    let lines = fs::read_to_string(&file).unwrap();
+    let reads = |caller| secured.call(caller, "GET", "/v1/nodes", "").0;
     fs::write(&file, format!("{lines}- {{name: x, role: reader, sha256: tk_pasted}}\n")).unwrap();
     secured.service.signal(Signal::SIGHUP);
     eventually(|| secured.service.log().contains("line 7: `sha256` must be"));
@@ -240,10 +237,8 @@ fn write_certificates(folder: &Path, name: &str, host: &str) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(rcgen::DnType::CommonName, name);
-    let (authority, key) = (
-        CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap(),
-        KeyPair::generate().unwrap(),
-    );
+    let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
+    let key = KeyPair::generate().unwrap();
     let certificate =
         CertificateParams::new([host.into()]).unwrap().signed_by(&key, &authority).unwrap();
     for (ending, pem) in
@@ -255,15 +250,17 @@ fn write_certificates(folder: &Path, name: &str, host: &str) {
 
 #[test]
 fn tls_checks_both_sides_and_takes_a_new_certificate_on_sighup() {
-    let (mut service, files) = (Service::stopped(), tempfile::tempdir().unwrap());
-    let (host, folder) =
-        (service.address.split(':').next().unwrap().to_owned(), files.path().display());
-    ["server", "client", "stranger"]
-        .into_iter()
-        .for_each(|name| write_certificates(files.path(), name, &host));
+    let mut service = Service::stopped();
+    let files = tempfile::tempdir().unwrap();
+    let host = service.address.split(':').next().unwrap().to_owned();
+    let folder = files.path().display();
+    for name in ["server", "client", "stranger"] {
+        write_certificates(files.path(), name, &host);
+    }
     let flags = |key: &str| {
         format!(
-            "--tls-cert {folder}/server.pem --tls-key {folder}/{key} --client-ca {folder}/client-ca.pem"
+            "--tls-cert {folder}/server.pem --tls-key {folder}/{key} \
+             --client-ca {folder}/client-ca.pem"
         )
     };
     run(&mut service.command(&flags("client.key")), "")
@@ -274,13 +271,11 @@ fn tls_checks_both_sides_and_takes_a_new_certificate_on_sighup() {
         command
             .env(env::URL, format!("https://{}", service.address))
             .env(env::CA_FILE, format!("{folder}/{ca}-ca.pem"));
-        let files = own.into_iter().flat_map(|own| {
-            [
-                (env::CERT_FILE, format!("{folder}/{own}.pem")),
-                (env::KEY_FILE, format!("{folder}/{own}.key")),
-            ]
-        });
-        run(command.envs(files), PAIRS)
+        if let Some(own) = own {
+            command.env(env::CERT_FILE, format!("{folder}/{own}.pem"));
+            command.env(env::KEY_FILE, format!("{folder}/{own}.key"));
+        }
+        run(&mut command, PAIRS)
     };
     call("nodes add a - --simulated", "server", Some("client")).succeeded();
     let ranks = call(
@@ -313,10 +308,8 @@ fn slow_clients_and_too_many_are_turned_away() {
     service.start("--max-connections 40");
     let open = |request: &str| {
         let mut stream = TcpStream::connect(&service.address).unwrap();
-        stream
-            .set_read_timeout(Some(DEADLINE))
-            .and_then(|()| stream.write_all(request.as_bytes()))
-            .unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
         stream
     };
     let reply = |mut stream: TcpStream| {
@@ -324,7 +317,8 @@ fn slow_clients_and_too_many_are_turned_away() {
         let _ = stream.read_to_string(&mut text);
         text
     };
-    let upload = "PUT /v1/nodes/a HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: 8388608\r\n\r\n";
+    let upload = "PUT /v1/nodes/a HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
+                  Content-Length: 8388608\r\n\r\n";
     let uploads = Vec::from_iter((0..33).map(|_| open(upload)));
     let stalled = Vec::from_iter((0..10).map(|_| open("GET /healthz HTTP/1.1\r\nHost: loc")));
     let refusal = reply(open("GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"));

@@ -29,18 +29,26 @@ fn a_grant_is_made_shown_listed_and_released() {
         r#"{"gpus": 2, "containers": 1, "queue": "default"}"#,
     );
     let mut grant = created.body;
-    let (id, secret) = (
-        grant["id"].as_str().unwrap().to_owned(),
-        &grant["containers"][0]["env"][env::CLIQUE_SECRET],
-    );
+    let id = grant["id"].as_str().unwrap().to_owned();
+    let secret = &grant["containers"][0]["env"][env::CLIQUE_SECRET];
     let environment = json!({
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "0,1", "TIGHTKNIT_GPUS": "0,1",
-        "TIGHTKNIT_URL": format!("http://{}", service.address), "TIGHTKNIT_CLIQUE": id,
-        "TIGHTKNIT_CLIQUE_SECRET": secret, "TIGHTKNIT_CLIQUE_SIZE": "2", "TIGHTKNIT_LINK_WEIGHTS": "0:12500", "TIGHTKNIT_RANKS": "0,1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "TIGHTKNIT_GPUS": "0,1",
+        "TIGHTKNIT_URL": format!("http://{}", service.address),
+        "TIGHTKNIT_CLIQUE": id,
+        "TIGHTKNIT_CLIQUE_SECRET": secret,
+        "TIGHTKNIT_CLIQUE_SIZE": "2",
+        "TIGHTKNIT_LINK_WEIGHTS": "0:12500",
+        "TIGHTKNIT_RANKS": "0,1",
     });
     let container = json!({"node": "a", "gpus": [0, 1], "simulated": false, "env": environment});
-    let expected = json!({"id": id, "state": "granted", "revision": grant["revision"], "queue": "default", "priority": 0, "total_gpus": 2, "cost": 12_500,
-        "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500, "containers": [container]});
+    let expected = json!({
+        "id": id, "state": "granted", "revision": grant["revision"],
+        "queue": "default", "priority": 0, "total_gpus": 2,
+        "cost": 12_500, "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500,
+        "containers": [container],
+    });
     assert_eq!((created.status, &grant), (201, &expected));
 
     let path = format!("/v1/allocations/{id}");
@@ -157,13 +165,8 @@ fn what_was_acknowledged_survives_a_kill() {
     let client = service.client();
     let mut repeated = client.allocate(&AllocationRequest::new(6), Some("first")).unwrap();
     let weights = first.containers[0].env[env::LINK_WEIGHTS].clone();
-    assert!(
-        repeated.containers[0]
-            .env
-            .insert(env::LINK_WEIGHTS.into(), weights)
-            .unwrap()
-            .starts_with("0:60,200")
-    );
+    let new_weights = repeated.containers[0].env.insert(env::LINK_WEIGHTS.into(), weights);
+    assert!(new_weights.unwrap().starts_with("0:60,200"));
     assert_eq!(repeated, first);
     assert_eq!(
         code(client.allocate(&AllocationRequest::new(1), Some("first")).unwrap_err()),
@@ -223,7 +226,8 @@ fn an_expired_lease_holds_its_gpus_until_released() {
         request.ttl_seconds = Some(seconds);
         client.allocate(&request, None).unwrap().id
     };
-    let (short, long) = (leased(7, 1), leased(1, 3600));
+    let short = leased(7, 1);
+    let long = leased(1, 3600);
     eventually(|| client.allocation(&short).unwrap().state == State::Expired);
     assert_eq!(client.renew(&long).unwrap().state, State::Granted);
     assert_eq!(code(client.renew(&short).unwrap_err()), "not_granted");
@@ -236,7 +240,8 @@ fn an_expired_lease_holds_its_gpus_until_released() {
 
 #[test]
 fn a_pause_of_the_service_does_not_count_against_a_lease() {
-    let (service, mut request) = (Service::with_node(), AllocationRequest::new(1));
+    let service = Service::with_node();
+    let mut request = AllocationRequest::new(1);
     request.ttl_seconds = Some(5);
     let id = service.client().allocate(&request, None).unwrap().id;
     service.signal(Signal::SIGSTOP);
@@ -265,8 +270,14 @@ fn a_service_that_cannot_start_says_why_and_changes_nothing() {
     let file = service.data.path().join("tightknit.redb");
     let whole = fs::read(&file).unwrap();
     let mut moved_grant = whole.clone();
-    let grants = whole.windows(12).enumerate().filter(|(_, bytes)| bytes == br#""gpus":[0,1]"#);
-    assert!(grants.map(|(at, _)| moved_grant[at + 10] = b'3').count() > 0);
+    // Change each stored grant of GPUs 0 and 1 into one of GPUs 0 and 3.
+    let grant = br#""gpus":[0,1]"#;
+    for (at, bytes) in whole.windows(grant.len()).enumerate() {
+        if bytes == grant {
+            moved_grant[at + 10] = b'3';
+        }
+    }
+    assert!(moved_grant != whole);
     for damaged in [&[], &whole[..whole.len() / 2], &[7; 10_000], &moved_grant] {
         fs::write(&file, damaged).unwrap();
         run(&mut service.command(""), "").failed(2, "the store is damaged");
