@@ -8,7 +8,7 @@ use std::net::TcpListener;
 use std::thread;
 
 use nix::sys::signal::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 use support::*;
 use tightknit_client::{AllocationRequest, Error, State, env};
 
@@ -319,4 +319,71 @@ fn unknown_fields_are_ignored_from_agents_and_refused_from_people() {
                   `directory`, `grace_seconds` at line 1 column 32";
     assert_eq!(refusal.body["detail"], detail);
     assert_eq!(service.call("PUT", &launch, r#"{"command": ["true"]}"#).status, 204);
+}
+
+/// Calls a route as an agent that states these capabilities, or with `None` states nothing.
+fn as_agent(
+    service: &Service,
+    capabilities: Option<&str>,
+    method: &str,
+    path: &str,
+    body: &str,
+) -> (u16, Value) {
+    let headers = Vec::from_iter(capabilities.map(|list| ("Tightknit-Capabilities", list)));
+    let reply = service.call_with(&headers, method, path, body);
+    (reply.status, reply.body)
+}
+
+/// Reports for a node as an agent that starts ranks. Returns the status.
+fn report_launcher(service: &Service, node: &str, capabilities: Option<&str>) -> u16 {
+    let path = format!("/v1/nodes/{node}/report");
+    let report = json!({"instance": "1", "launch_address": node}).to_string();
+    as_agent(service, capabilities, "PUT", &path, &report).0
+}
+
+const LAUNCH_WITH_ENV: &str = r#"{"command": ["true"], "env": {"A": "1"}}"#;
+
+#[test]
+fn a_launch_goes_only_to_agents_with_the_capabilities_that_it_needs() {
+    let mut service = Service::with_node();
+    service.call("PUT", "/v1/nodes/b", PAIRS);
+    assert_eq!(report_launcher(&service, "a", Some("launch.env,from.the_future")), 204);
+    assert_eq!(report_launcher(&service, "b", Some("not a list")), 400);
+    assert_eq!(report_launcher(&service, "b", Some("launch.directory")), 204);
+    let gang = service.call("POST", "/v1/allocations", r#"{"gpus": 8, "containers": 2}"#).body;
+    let launch = format!("/v1/allocations/{}/launch", gang["id"].as_str().unwrap());
+
+    // The capabilities are stored, so they hold before the agents have reported again.
+    service.stop(Signal::SIGKILL);
+    service.start("");
+    let refusal = service.call("PUT", &launch, LAUNCH_WITH_ENV);
+    assert_eq!(refusal.status, 409);
+    assert_eq!(refusal.body["code"], "agent_too_old");
+    let detail = "the agent of node b lacks launch.env, which this launch needs; upgrade \
+                  `tightknit agent` on that node";
+    assert_eq!(refusal.body["detail"], detail);
+    assert_eq!(service.call("GET", "/v1/nodes/a/work", "").body["tasks"], json!([]));
+
+    // An agent that states nothing can do what the first release could.
+    assert_eq!(report_launcher(&service, "b", None), 204);
+    assert_eq!(service.call("PUT", &launch, LAUNCH_WITH_ENV).status, 204);
+    let (_, work) = as_agent(&service, None, "GET", "/v1/nodes/b/work", "");
+    assert_eq!(work["tasks"][0]["launch"]["env"], json!({"A": "1"}));
+    assert_eq!(work["tasks"][0]["stop"], false);
+}
+
+#[test]
+fn an_agent_that_replaces_a_more_capable_one_gets_a_stop_order_and_no_command() {
+    let service = Service::with_node();
+    assert_eq!(report_launcher(&service, "a", Some("launch.env")), 204);
+    let id = service.allocate(2).id;
+    let launch = format!("/v1/allocations/{id}/launch");
+    assert_eq!(service.call("PUT", &launch, LAUNCH_WITH_ENV).status, 204);
+
+    let (_, work) = as_agent(&service, Some("launch.directory"), "GET", "/v1/nodes/a/work", "");
+    let task = &work["tasks"][0];
+    assert_eq!(task["allocation"], id);
+    assert_eq!(task["stop"], true);
+    assert_eq!(task["launch"]["command"], json!([]));
+    assert_eq!(task["launch"]["env"], json!({}));
 }

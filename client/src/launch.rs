@@ -1,6 +1,7 @@
 //! A command that agents start on an allocation's GPUs, and its output.
 //!
 //! The service stores no output. An agent offers each chunk again until the reader has taken it.
+//! Before you add a field to [`Launch`], read the steps in `capabilities.rs`.
 
 use std::collections::BTreeMap;
 use std::fmt;

@@ -19,6 +19,7 @@ mod access;
 mod agent;
 mod allocation;
 mod call;
+mod capabilities;
 mod clique;
 mod condition_words;
 mod conditions;
@@ -61,6 +62,7 @@ pub use rest::Client;
 #[doc(hidden)]
 pub mod shared {
     pub use crate::access::{key_pair, read_credentials};
+    pub use crate::capabilities::Capabilities;
     pub use crate::condition_words::conditions;
     pub use crate::event_kind::EventKind;
     pub use crate::launch::StrictLaunch;

@@ -12,6 +12,7 @@ use ureq::http::{Method, Uri};
 #[cfg(feature = "topology")]
 use crate::RegisteredNode;
 use crate::call::{Call, escaped};
+use crate::capabilities::Capabilities;
 use crate::token::random_token;
 use crate::transport::Transport;
 use crate::{
@@ -241,7 +242,8 @@ impl Client {
     /// For an agent: reports the state of its node.
     #[doc(hidden)]
     pub fn report(&self, node: &str, report: &Report) -> Result<(), Error> {
-        self.send(Call::new(Method::PUT, node_path(node, "/report")).json(report))
+        let call = Call::new(Method::PUT, node_path(node, "/report"));
+        self.send(with_capabilities(call).json(report))
     }
 
     /// For an agent: returns its node's work once the revision differs from `after`, or after
@@ -249,7 +251,7 @@ impl Client {
     #[doc(hidden)]
     pub fn work(&self, node: &str, after: Option<&str>, wait: Duration) -> Result<Work, Error> {
         let call = Call::new(Method::GET, node_path(node, "/work"));
-        self.fetch(call.long_poll(wait).query("after", after))
+        self.fetch(with_capabilities(call).long_poll(wait).query("after", after))
     }
 
     /// For an agent: offers output, and waits up to `wait` for the reader to take it.
@@ -294,6 +296,11 @@ impl Client {
     fn bad_reply(&self, cause: impl ToString) -> Error {
         Error::BadReply { url: self.transport.current_url().into(), cause: cause.to_string() }
     }
+}
+
+/// Adds the header in which an agent states what it can do.
+fn with_capabilities(call: Call) -> Call {
+    call.header(Capabilities::HEADER, Capabilities::current().to_string())
 }
 
 fn node_path(name: &str, suffix: &str) -> String {

@@ -107,3 +107,16 @@ fn a_plain_report_has_only_the_fields_of_the_first_release() {
     });
     assert_eq!(server.next_request().body, expected);
 }
+
+#[test]
+fn an_agent_states_its_capabilities_when_it_reports_and_asks_for_work() {
+    let work = json!({"revision": "r", "endings": 0, "tasks": []});
+    let server = ScriptedServer::start(vec![(200, json!({})), (200, work)]);
+    server.client.report("a", &Report::default()).unwrap();
+    server.client.work("a", None, Duration::ZERO).unwrap();
+    for _ in 0..2 {
+        let head = server.next_request().head;
+        let stated = head.lines().find_map(|line| line.strip_prefix("tightknit-capabilities: "));
+        assert!(stated.is_some_and(|list| list.contains("launch.env")), "{head}");
+    }
+}

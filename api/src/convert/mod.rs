@@ -4,6 +4,7 @@
 //! core's state into replies. In this crate `wire::` names a wire type.
 
 pub(crate) mod allocation;
+pub(crate) mod capabilities;
 pub(crate) mod node;
 pub(crate) mod queue;
 pub(crate) mod request;

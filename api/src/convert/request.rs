@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tightknit_client as wire;
+use tightknit_client::shared::Capabilities;
 use tightknit_scheduler::cluster::{
     Agent, AllocationSpec, Conditions, ExternalGang, Level, Member, NodeAdmission, NodeCapacity,
     NodeFilter, NodeName, NodeSettings, Owner, Report,
@@ -115,8 +116,8 @@ fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Proble
     Ok(Some(Arc::new(conditions)))
 }
 
-/// Converts an agent's report.
-pub(crate) fn report(given: wire::Report) -> Result<Report, Problem> {
+/// Converts an agent's report, and the capabilities that came with it.
+pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<Report, Problem> {
     let busy = reported_gpus(given.busy)?;
     if given.tenants.len() > MAX_GPUS {
         return Err(Problem::invalid(format!("there are over {MAX_GPUS} tenants, the limit")));
@@ -125,12 +126,13 @@ pub(crate) fn report(given: wire::Report) -> Result<Report, Problem> {
     for (name, gpus) in given.tenants {
         tenants.insert(name, reported_gpus(gpus)?);
     }
+    let agent = Agent {
+        instance: given.instance,
+        launch_address: given.launch_address,
+        capabilities: super::capabilities::to_core(capabilities),
+    };
     Ok(Report {
-        agent: Agent {
-            instance: given.instance,
-            launch_address: given.launch_address,
-            capabilities: None,
-        },
+        agent,
         faults: given.faults.into_iter().map(|fault| (fault.gpu, fault.reason)).collect(),
         busy,
         release_epoch: given.endings,

@@ -8,6 +8,7 @@ use tightknit_scheduler::cluster::{Allocation, AllocationId, Cluster, NodeName, 
 use super::outbox::Outbox;
 use super::output::OutputRelay;
 use super::watchers::Topic;
+use crate::convert::capabilities;
 use crate::problem::Problem;
 use crate::store::{Change, LaunchRecord};
 
@@ -58,7 +59,7 @@ impl Launches {
         let mut instances = BTreeMap::new();
         let mut first_address = None;
         for container in &allocation.containers {
-            let launcher = launcher_of(cluster, &container.node)?;
+            let launcher = launcher_for(&launch, &container.node, cluster)?;
             instances.insert(container.node.clone(), launcher.instance.to_owned());
             if first_address.is_none() {
                 first_address = Some(launcher.address.to_owned());
@@ -136,16 +137,31 @@ struct Launcher<'a> {
     address: &'a str,
 }
 
-fn launcher_of<'a>(cluster: &'a Cluster, name: &NodeName) -> Result<Launcher<'a>, Problem> {
-    if let Some(node) = cluster.node(name)
-        && let Some(agent) = &node.health.agent
-        && let Some(address) = &agent.launch_address
-    {
-        return Ok(Launcher { instance: &agent.instance, address });
+/// A node's agent, if it can start this launch.
+fn launcher_for<'a>(
+    launch: &Launch,
+    name: &NodeName,
+    cluster: &'a Cluster,
+) -> Result<Launcher<'a>, Problem> {
+    let node = cluster.node(name).ok_or_else(|| no_launcher(name))?;
+    let agent = node.health.agent.as_ref().ok_or_else(|| no_launcher(name))?;
+    let address = agent.launch_address.as_ref().ok_or_else(|| no_launcher(name))?;
+    let missing = capabilities::of_agent(agent).missing_for(launch);
+    if !missing.is_empty() {
+        let detail = format!(
+            "the agent of node {name} lacks {}, which this launch needs; upgrade `tightknit agent` \
+             on that node",
+            missing.join(", ")
+        );
+        return Err(Problem::conflict("agent_too_old", detail));
     }
+    Ok(Launcher { instance: &agent.instance, address })
+}
+
+fn no_launcher(name: &NodeName) -> Problem {
     let detail =
         format!("node {name} has no agent that starts ranks; require `launcher` when you allocate");
-    Err(Problem::conflict("no_launcher", detail))
+    Problem::conflict("no_launcher", detail)
 }
 
 /// Stores a launch, and wakes the agents of its nodes.

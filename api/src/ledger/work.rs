@@ -1,5 +1,6 @@
 //! Works out what a node's agent should run.
 
+use tightknit_client::shared::Capabilities;
 use tightknit_client::{Task, Work};
 use tightknit_scheduler::cluster::{AllocationId, Cluster, NodeName, Refusal};
 
@@ -13,6 +14,8 @@ pub(crate) struct WorkQuery<'a> {
     pub node: &'a NodeName,
     /// The revision that the agent already has.
     pub known_revision: Option<&'a str>,
+    /// What the agent that asks can do.
+    pub capabilities: &'a Capabilities,
     /// The URL at which ranks reach the service.
     pub service_url: &'a str,
 }
@@ -49,8 +52,14 @@ pub(super) fn work_for(
         task.allocation = id.to_string();
         task.owner = record.owner.clone();
         task.instance = record.instances.get(query.node).cloned().unwrap_or_default();
-        task.stop = record.stop;
-        task.launch = record.launch.clone();
+        if query.capabilities.missing_for(&record.launch).is_empty() {
+            task.launch = record.launch.clone();
+            task.stop = record.stop;
+        } else {
+            // An older agent has replaced the one that the launch was checked against, and might
+            // fail to parse the whole reply. It gets no command, and reports the task as failed.
+            task.stop = true;
+        }
         task.first_address = record.first_address.clone();
         task.containers = containers(cluster, allocation, Some(&endpoint), Some(query.node));
         work.tasks.push(task);

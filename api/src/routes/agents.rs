@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::{Path, Query, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
+use tightknit_client::shared::Capabilities;
 use tightknit_client::{self as wire, Output, Taken, Work};
 use tightknit_scheduler::cluster::{AllocationId, Command, NodeName};
 
@@ -20,13 +21,22 @@ use crate::problem::Problem;
 
 const MAX_OUTPUT_BYTES: usize = 512 << 10;
 
+#[derive(utoipa::IntoParams)]
+#[into_params(parameter_in = Header)]
+#[allow(dead_code, reason = "it only describes what `stated_capabilities` reads")]
+struct AgentHeaders {
+    /// What the agent can do, comma-separated. If left out, what agents of release 0.1.0 can do.
+    #[param(rename = "Tightknit-Capabilities", nullable = false)]
+    capabilities: Option<String>,
+}
+
 /// Reports a node's faulty and busy GPUs
 ///
 /// Once a node has reported, it takes new jobs only while its reports keep coming.
 #[utoipa::path(
     put,
     path = "/v1/nodes/{name}/report",
-    params(("name" = String, Path)),
+    params(("name" = String, Path), AgentHeaders),
     request_body = wire::Report,
     responses((status = 204, description = "Accepted")),
 )]
@@ -34,11 +44,13 @@ pub(super) async fn report(
     State(app): State<Arc<App>>,
     caller: Caller,
     name: PathParam,
+    headers: HeaderMap,
     body: Body,
 ) -> Result<StatusCode, Problem> {
     let name = node_name(name)?;
     caller.may_act_for_node(&name)?;
-    let report = convert::request::report(body::json(body).await?)?;
+    let capabilities = stated_capabilities(&headers)?;
+    let report = convert::request::report(body::json(body).await?, capabilities)?;
     app.writer.execute(Command::Report(name, report)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
@@ -47,7 +59,7 @@ pub(super) async fn report(
 #[utoipa::path(
     get,
     path = "/v1/nodes/{name}/work",
-    params(("name" = String, Path), WaitQuery),
+    params(("name" = String, Path), WaitQuery, AgentHeaders),
     responses((
         status = 200,
         description = "The work. It lists no tasks if its revision equals `after`",
@@ -59,13 +71,20 @@ pub(super) async fn work(
     caller: Caller,
     name: PathParam,
     query: QueryParams<WaitQuery>,
+    headers: HeaderMap,
 ) -> Result<Json<Work>, Problem> {
     let name = node_name(name)?;
     caller.may_act_for_node(&name)?;
     let Query(WaitQuery { wait_seconds, after }) = query?;
+    let capabilities = stated_capabilities(&headers)?;
     let url = Arc::clone(&app.url);
     let check = move |ledger: &mut Ledger| {
-        let query = WorkQuery { node: &name, known_revision: after.as_deref(), service_url: &url };
+        let query = WorkQuery {
+            node: &name,
+            known_revision: after.as_deref(),
+            capabilities: &capabilities,
+            service_url: &url,
+        };
         let work = ledger.work(&query)?;
         if after.as_ref() == Some(&work.revision) {
             return Ok(Check::Unchanged(work, Topic::Work(name.clone())));
@@ -105,4 +124,17 @@ pub(super) async fn offer_output(
         Ok(Check::Ready(reply))
     };
     long_poll(&app, query?.wait_seconds, check).await.map(Json)
+}
+
+/// The capabilities in a request's headers, or the baseline if the agent states none.
+fn stated_capabilities(headers: &HeaderMap) -> Result<Capabilities, Problem> {
+    if !headers.contains_key(Capabilities::HEADER) {
+        return Ok(Capabilities::baseline());
+    }
+    // HTTP lets a proxy split a list over several headers of the same name.
+    let mut parts = Vec::new();
+    for value in headers.get_all(Capabilities::HEADER) {
+        parts.push(String::from_utf8_lossy(value.as_bytes()));
+    }
+    Capabilities::parse(&parts.join(",")).map_err(Problem::malformed)
 }
