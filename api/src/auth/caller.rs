@@ -96,7 +96,7 @@ impl Caller {
     /// Checks that the caller may renew, release and launch on this allocation, and see its secret.
     pub fn may_control(&self, allocation: &Allocation) -> Result<(), Problem> {
         self.check("act on another's allocation", |identity| {
-            identity.role == Role::User && allocation.spec().user.as_deref() == Some(&identity.name)
+            identity.role == Role::User && allocation.spec.user.as_deref() == Some(&identity.name)
         })
     }
 

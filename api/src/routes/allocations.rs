@@ -219,7 +219,7 @@ impl ListQuery {
     fn matches(&self, allocation: &Allocation) -> bool {
         let is_waiting = allocation.state == cluster::State::Queued;
         self.waiting.is_none_or(|waiting| waiting == is_waiting)
-            && self.queue.as_ref().is_none_or(|queue| queue == allocation.spec().queue_name())
+            && self.queue.as_ref().is_none_or(|queue| queue == allocation.spec.queue_name())
     }
 }
 

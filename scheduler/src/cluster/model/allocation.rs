@@ -107,11 +107,6 @@ impl Allocation {
         }
     }
 
-    /// TEMPORARY-ALIAS of the field.
-    pub fn spec(&self) -> &AllocationSpec {
-        &self.spec
-    }
-
     pub(in crate::cluster) fn with_state(&self, state: State) -> Self {
         Self { state, ..self.clone() }
     }
