@@ -7,11 +7,13 @@ use crate::support::driver::*;
 use crate::support::*;
 use fastrand::Rng;
 use proptest::prelude::*;
+use serde_json::json;
 use tightknit_scheduler::cluster::{
-    AllocationSpec, Command, Event, ExternalGang, Member, NodeCapacity, NodeFilter, NodeName,
-    Owner, Refusal, State,
+    Allocation, AllocationSpec, Command, Event, ExternalGang, Member, NodeCapacity, NodeFilter,
+    NodeName, Owner, Refusal, State,
 };
 use tightknit_scheduler::{GpuSet, NoFit, Require, Solver};
+use tightknit_topology::shared::tolerant;
 
 fn follow(
     driver: &mut Driver,
@@ -148,6 +150,21 @@ fn a_gang_preempts_only_gangs_and_only_its_controller_ends_the_victim() {
 }
 
 #[test]
+fn an_external_gang_is_stored_under_the_released_names_and_reads_back() {
+    let mut driver = kubelets("a");
+    let granted = driver.allocate("x", pods("x", 2, 2, filter(&[("a", 8, 8)]))).unwrap();
+    let mut stored = serde_json::to_value(&granted).unwrap();
+    let gang = json!({"members": [["x0", ""], ["x1", ""]], "rooms": {}});
+    assert_eq!(stored["demand"]["pods"], gang);
+    assert_eq!(stored["grounds"]["cost"], json!(granted.cost().unwrap().value));
+    assert_eq!(stored["containers"][0]["optimal"], json!(true));
+
+    stored["grounds"]["from_a_newer_version"] = json!({"a": [1]});
+    let read: Allocation = tolerant::from_json(stored.to_string().as_bytes()).unwrap();
+    assert_eq!(read, granted);
+}
+
+#[test]
 fn a_forecast_is_what_the_plugin_would_choose_and_a_requirement_only_refuses_it() {
     let solver = Solver::new(&pairs_on_two_sockets());
     assert_eq!(
@@ -209,7 +226,7 @@ fn check_history(seed: u64) -> Result<(), TestCaseError> {
                     .unwrap();
             }
         }
-        let is_new = |job: &&tightknit_scheduler::cluster::Allocation| {
+        let is_new = |job: &&Allocation| {
             live.iter().all(|old| old.id != job.id || old.state == State::Queued)
         };
         let grants = driver.stored[seen..]

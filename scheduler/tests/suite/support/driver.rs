@@ -83,8 +83,8 @@ impl Driver {
     /// An agent's report, made after it has heard of the latest release epoch.
     pub fn report(&mut self, name: &str, change: impl FnOnce(&mut Report)) -> Result<(), Refusal> {
         let name = NodeName::new(name)?;
-        let mut report = Report::default();
-        report.release_epoch = self.cluster.node(&name).map_or(0, |node| node.health.release_epoch);
+        let release_epoch = self.cluster.node(&name).map_or(0, |node| node.health.release_epoch);
+        let mut report = Report { release_epoch, ..Report::default() };
         change(&mut report);
         self.send(Command::Report(name, report))
     }
