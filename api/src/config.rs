@@ -33,8 +33,6 @@ pub struct Config {
     pub tokens_file: Option<PathBuf>,
     /// Checks the tokens that are not in the token file.
     pub authenticator: Option<Arc<dyn Authenticator>>,
-    /// TEMPORARY-ALIAS of `authenticator`.
-    pub voucher: Option<Arc<dyn Authenticator>>,
     /// The certificate with which to serve HTTPS.
     pub tls: Option<TlsConfig>,
     /// Allows listening beyond loopback with neither tokens nor client certificates.
@@ -110,7 +108,6 @@ impl Config {
             peer_url: None,
             tokens_file: None,
             authenticator: None,
-            voucher: None, // TEMPORARY-ALIAS
             tls: None,
             allow_unauthenticated: false,
             max_connections: 50_000,

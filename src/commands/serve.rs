@@ -105,7 +105,7 @@ impl Security {
         let accounts =
             Vec::from_iter(accounts.into_iter().filter_map(|(name, role)| Some((name?, role))));
         if !accounts.is_empty() {
-            config.voucher = Some(Arc::new(ServiceAccounts::new(accounts).await?));
+            config.authenticator = Some(Arc::new(ServiceAccounts::new(accounts).await?));
         }
         (config.tokens_file, config.allow_unauthenticated) =
             (self.tokens, self.allow_unauthenticated);

@@ -57,7 +57,7 @@ impl Security {
             None => None,
         };
         let forwarder = Forwarder::new(tls::client_config(config.tls.as_ref())?);
-        let authenticator = config.authenticator.clone().or(config.voucher.clone()); // TEMPORARY-ALIAS
+        let authenticator = config.authenticator.clone();
         Ok(Self { tokens, authenticator, acceptor, forwarder })
     }
 }
