@@ -149,3 +149,19 @@ fn a_bad_row_is_refused_by_line() {
         simulate(nodes, &format!("{jobs}{row}"), "").failed(2, cause);
     }
 }
+
+#[test]
+fn a_name_that_is_not_utf_8_is_refused_only_with_queues() {
+    let folder = tempfile::tempdir().unwrap();
+    // Two users whose names differ only in a letter of a Western code page.
+    let jobs = b"submit,duration,gpus,user\n0,10,1,j\xF6rg\n0,10,1,j\xFCrg\n";
+    std::fs::write(folder.path().join("jobs.csv"), jobs).unwrap();
+    std::fs::write(folder.path().join("queues.yaml"), "queues: [{name: default}]").unwrap();
+
+    let mut command = tightknit("simulate --jobs jobs.csv");
+    command.current_dir(&folder);
+    run(&mut command, "").succeeded();
+
+    command.args(["--queues", "queues.yaml"]);
+    run(&mut command, "").failed(2, "jobs.csv: line 2: `user` has a byte that is not UTF-8");
+}

@@ -85,6 +85,11 @@ enum Format {
 pub fn run(args: Args) -> Result<(), Failure> {
     let fleet = fleet(&args)?;
     let jobs = jobs(&args, &fleet)?;
+    if let Some(path) = &args.jobs
+        && args.queues.is_some()
+    {
+        jobs.check_names_for_queues().map_err(|error| input::in_file(path, error))?;
+    }
     let mut simulation = Simulation::new(&fleet, &jobs);
     simulation.queues = args.queues.as_deref().map(input::read_queues).transpose()?.map(Arc::new);
     simulation.domains =
