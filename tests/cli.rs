@@ -1,8 +1,9 @@
-//! `topo`, `place` and `demo`, as a user runs them.
+//! The commands that need no running service, as a user runs them.
 
 mod support;
 
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpListener;
 use std::process::Stdio;
 
 use serde_json::json;
@@ -211,4 +212,32 @@ fn the_demo_runs_on_a_users_machine_of_any_size() {
         let shown = run(&mut tightknit(arguments), input).succeeded();
         assert_eq!(shown.matches("on simulated GPU").count(), ranks, "{shown}");
     }
+}
+
+/// Serves one call for each status on loopback, a 200 with an empty page of events. Returns the URL.
+fn serve_statuses(statuses: &'static [u16]) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for &status in statuses {
+            let (mut stream, _) = listener.accept().unwrap();
+            for line in BufReader::new(&stream).lines() {
+                if line.unwrap().is_empty() {
+                    break;
+                }
+            }
+            let body = if status == 200 { r#"{"items": [], "next": 0}"# } else { "" };
+            let headers = format!("Connection: close\r\nContent-Length: {}", body.len());
+            write!(stream, "HTTP/1.1 {status} Status\r\n{headers}\r\n\r\n{body}").unwrap();
+        }
+    });
+    url
+}
+
+#[test]
+fn following_events_ends_on_a_failure_that_cannot_pass() {
+    let url = serve_statuses(&[200, 501]);
+    let outcome = run(&mut tightknit(&format!("events --follow --service {url}")), "");
+    let log = outcome.failed(1, "gave no reason").stderr;
+    assert!(!log.contains("trying again"), "{log}");
 }

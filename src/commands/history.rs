@@ -1,12 +1,13 @@
 //! `events` and `history`.
 
 use std::io::{self, Write};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
-use tightknit_client::{AuditQuery, Error, Event, Problem, Tenure};
+use tightknit_client::shared::retry_transient;
+use tightknit_client::{AuditQuery, Error, Event, Tenure};
 
 use crate::failure::Failure;
 use crate::output::{self, Format, gpu_list};
@@ -56,22 +57,17 @@ pub fn events(EventArgs { after, follow, remote }: EventArgs) -> Result<(), Fail
     let latest = client.events(None, Duration::ZERO)?.next;
     let (start, end, wait) =
         if follow { (latest, u64::MAX, FOLLOW_WAIT) } else { (0, latest, Duration::ZERO) };
-    let (mut after, mut last_answer, mut has_warned) =
-        (after.or(Some(start)), Instant::now(), false);
+    let mut after = after.or(Some(start));
     loop {
-        let page = match client.events(after, wait) {
-            Err(
-                error @ (Error::Unreachable { .. } | Error::Refused(Problem { status: 429.., .. })),
-            ) if last_answer.elapsed() < OUTAGE_TIME && follow => {
-                if !std::mem::replace(&mut has_warned, true) {
-                    output::remark("warning", format!("{error}; trying again"));
-                }
-                std::thread::sleep(Duration::from_millis(500));
-                continue;
+        let mut has_warned = false;
+        let should_retry = |error: &Error| {
+            if follow && !has_warned {
+                output::remark("warning", format!("{error}; trying again"));
+                has_warned = true;
             }
-            page => page?,
+            follow
         };
-        (last_answer, has_warned) = (Instant::now(), false);
+        let page = retry_transient(OUTAGE_TIME, || client.events(after, wait), should_retry)?;
         let print = |event: &Event| match remote.format {
             Format::Table => writeln!(io::stdout(), "{}", event_line(event)),
             Format::Json => output::stream(event),
