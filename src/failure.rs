@@ -1,50 +1,50 @@
+//! The error that ends a command, and the exit code for each library's errors.
+
 use std::fmt::Display;
-use std::process::ExitCode;
 
-use tightknit_agent::JobError;
+use tightknit_agent::AgentError;
+use tightknit_client::{Error as ClientError, env};
 use tightknit_scheduler::PlaceError;
-
-use crate::output;
 
 /// Why a command did not succeed, with its exit code.
 pub struct Failure {
-    code: u8,
+    pub exit_code: u8,
     pub message: String,
-}
-
-impl From<JobError> for Failure {
-    fn from(error: JobError) -> Self {
-        match error {
-            JobError::BadRequest(_) => Self::bad_input(error),
-            _ => Self::failed(error),
-        }
-    }
 }
 
 impl Failure {
     /// Nothing fits, or a check failed.
     pub fn failed(message: impl Display) -> Self {
-        Self { code: 1, message: message.to_string() }
+        Self::with_code(1, message)
     }
 
     /// The input or the usage is wrong.
     pub fn bad_input(message: impl Display) -> Self {
-        Self { code: 2, message: message.to_string() }
+        Self::with_code(2, message)
     }
 
-    /// Another program's exit code, passed on.
-    pub fn with_code(code: u8, message: impl Display) -> Self {
-        Self { code, message: message.to_string() }
+    /// Passes on another program's exit code.
+    pub fn with_code(exit_code: u8, message: impl Display) -> Self {
+        Self { exit_code, message: message.to_string() }
     }
 
-    /// Says what it is about.
-    pub fn about(self, subject: impl Display) -> Self {
-        Self { message: format!("{subject}: {}", self.message), ..self }
+    /// Starts the message with what failed, such as a node's name.
+    pub fn with_context(self, context: impl Display) -> Self {
+        Self { message: format!("{context}: {}", self.message), ..self }
     }
 
-    pub fn report(self) -> ExitCode {
-        output::remark("error", &self.message);
-        ExitCode::from(self.code)
+    /// Ends the message with what the user can do.
+    pub fn with_hint(self, hint: impl Display) -> Self {
+        Self { message: format!("{}; {hint}", self.message), ..self }
+    }
+}
+
+impl From<AgentError> for Failure {
+    fn from(error: AgentError) -> Self {
+        match error {
+            AgentError::BadRequest(_) => Self::bad_input(error),
+            _ => Self::failed(error),
+        }
     }
 }
 
@@ -54,5 +54,40 @@ impl From<PlaceError> for Failure {
             PlaceError::NoFit(reason) => Self::failed(format!("no fit: {reason}")),
             other => Self::bad_input(other),
         }
+    }
+}
+
+impl From<ClientError> for Failure {
+    fn from(error: ClientError) -> Self {
+        match &error {
+            ClientError::Refused(problem) => match problem.status {
+                // The request is valid, but the service cannot meet it at present.
+                409 | 429 | 500.. => Self::failed(&problem.detail),
+                _ => Self::bad_input(&problem.detail),
+            },
+            ClientError::Unreachable { cause, .. } => {
+                Self::failed(&error).with_hint(hint_for_unreachable(cause))
+            }
+            ClientError::BadCall(_) => Self::bad_input(&error),
+            _ => Self::failed(&error),
+        }
+    }
+}
+
+/// The client gives the cause only as text, so the errors of TLS are recognised by their words.
+fn hint_for_unreachable(cause: &str) -> String {
+    if cause.contains("not valid for name") {
+        "use a name that its certificate has".into()
+    } else if cause.contains("CaUsedAsEndEntity") {
+        "the service's certificate must not be an authority's own".into()
+    } else if cause.contains("certificate") || cause.contains("Certificate") {
+        format!(
+            "set {} to the service's authority, and {} and {} if it requires a certificate",
+            env::CA_FILE,
+            env::CERT_FILE,
+            env::KEY_FILE
+        )
+    } else {
+        "start it with `tightknit serve`, or name it with --service".into()
     }
 }

@@ -1,29 +1,31 @@
 //! The `tightknit` command: arguments in, results on standard output, logs on standard error.
+//!
+//! `commands/` has a module for each subcommand, and `args/` has the flags that they share. The
+//! work itself is done by the workspace's libraries.
 
+mod args;
 mod commands;
 mod failure;
 mod input;
-mod node;
+mod logging;
 mod output;
+mod process;
 mod service;
-mod sets;
+mod set_text;
 mod settings;
-mod wishes;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
-use commands::manual;
 use commands::{
-    agent, audit, backup, bench, demo, doctor, health, history, kube, nodes, place, queues, rank,
-    run, selftest, serve, simulate, token, topo, yarn,
+    agent, audit, backup, bench, demo, doctor, events, health, history, kube, manual, nodes, place,
+    queues, rank, restore, run, selftest, serve, simulate, token, topo, yarn,
 };
-
 use failure::Failure;
 
-/// With glibc's, a third of the service's writer went to finding free memory.
+/// With glibc's allocator, the service's writer spends a third of its time finding free memory.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -40,7 +42,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Show the whole way of a request, from a topology to a verified allreduce
+    /// Follow one request from a topology to a verified allreduce
     Demo(demo::Args),
     /// Print or draw a machine's GPUs, links and weights
     Topo(topo::Args),
@@ -49,7 +51,7 @@ enum Command {
     /// Say what is wrong with a machine, and how to fix it
     Doctor(doctor::Args),
     /// Watch this machine's GPUs, and print a line of JSON for each change of health
-    Health(health::Watch),
+    Health(health::Args),
     /// Run the service
     Serve(Box<serve::Args>),
     /// Run a node's agent: it registers the node, and reports its faulty and busy GPUs
@@ -74,13 +76,13 @@ enum Command {
     /// Say why an allocation waits, or why it is where it is
     Explain(explain::Args),
     /// Print what has happened at the service
-    Events(history::EventArgs),
+    Events(events::Args),
     /// Say who held which GPU when
-    History(history::HistoryArgs),
+    History(history::Args),
     /// Save the state of a running service
-    Backup(backup::BackupArgs),
+    Backup(backup::Args),
     /// Put a backup into the store of a stopped service
-    Restore(backup::RestoreArgs),
+    Restore(restore::Args),
     /// Replay jobs on a simulated cluster, under our placement rule and four others
     Simulate(simulate::Args),
     /// Allocate GPUs, and run a command once for each
@@ -99,7 +101,7 @@ enum Command {
     /// Write the man pages, for the packages
     #[command(hide = true)]
     Man(manual::ManArgs),
-    /// Clear away the job of a `run` that was killed
+    /// Clean up the job of a `run` that was killed
     #[command(hide = true)]
     Guard,
     /// Run one node's part of a job, for its agent
@@ -108,12 +110,23 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    run().map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            output::stderr_line("error", &failure.message);
+            ExitCode::from(failure.exit_code)
+        }
+    }
+}
+
+/// The definition of the whole command line.
+fn definition() -> clap::Command {
+    settings::make_configurable(Cli::command())
 }
 
 fn run() -> Result<(), Failure> {
-    let command = || settings::configurable(Cli::command());
-    let cli = Cli::from_arg_matches(&settings::matches(command())?).map_err(Failure::bad_input)?;
+    let matches = settings::parse_command_line(definition())?;
+    let cli = Cli::from_arg_matches(&matches).map_err(Failure::bad_input)?;
     match cli.command {
         Command::Demo(args) => demo::run(args),
         Command::Topo(args) => topo::run(args),
@@ -125,11 +138,10 @@ fn run() -> Result<(), Failure> {
         Command::Kube(command) => kube::run(*command),
         Command::Audit(args) => audit::run(args),
         Command::Token(args) => token::run(args),
-        Command::Events(args) => history::events(args),
-        Command::History(args) => history::history(args),
-        Command::Backup(args) => backup::backup(args),
-        Command::Restore(args) => backup::restore(args),
-        Command::Task => run::task(),
+        Command::Events(args) => events::run(args),
+        Command::History(args) => history::run(args),
+        Command::Backup(args) => backup::run(args),
+        Command::Restore(args) => restore::run(args),
         Command::Nodes(args) => nodes::run(args),
         Command::Queues(args) => queues::run(args),
         Command::Allocate(args) => allocate::run(args),
@@ -140,10 +152,11 @@ fn run() -> Result<(), Failure> {
         Command::Run(args) => run::run(args),
         Command::Bench(args) => bench::run(args),
         Command::Rank(args) => rank::run(args),
-        Command::Guard => tightknit_agent::guard().map_err(Into::into),
         Command::Selftest => selftest::run(),
         Command::Yarn(action) => yarn::run(action),
-        Command::Completions(args) => manual::completions(args, command()),
-        Command::Man(args) => manual::man_pages(args, command()),
+        Command::Completions(args) => manual::completions(args, definition()),
+        Command::Man(args) => manual::man_pages(args, definition()),
+        Command::Guard => run::guard(),
+        Command::Task => run::task(),
     }
 }

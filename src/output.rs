@@ -1,11 +1,13 @@
-//! Standard output and standard error. `println!` would panic on a closed pipe.
+//! Prints results on standard output, and warnings on standard error.
+//!
+//! Commands print through this module, since `println!` panics on a closed pipe.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 pub use tightknit_scheduler::shared::counted;
-use tracing_subscriber::EnvFilter;
+use tightknit_topology::shared::aligned;
 
 use crate::failure::Failure;
 
@@ -17,18 +19,13 @@ pub enum Format {
 
 pub fn print(text: impl Display) -> Result<(), Failure> {
     let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::failed(format!("cannot write the result: {error}")))
-        }
+    let written = stdout.write_all(text.to_string().as_bytes()).and_then(|()| stdout.flush());
+    match written {
+        Ok(()) => Ok(()),
         // A reader such as `head` may leave once it has enough.
-        _ => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) => Err(Failure::failed(format!("cannot write the result: {error}"))),
     }
-}
-
-/// For output without end, which must stop when its reader has gone.
-pub fn stream(value: &impl Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string(value)?)
 }
 
 pub fn line(text: impl Display) -> Result<(), Failure> {
@@ -39,70 +36,78 @@ pub fn json(value: &impl Serialize) -> Result<(), Failure> {
     line(serde_json::to_string(value).map_err(Failure::failed)?)
 }
 
-/// Writes one line to standard error at once, so that the lines of several ranks stay whole.
-pub fn remark(kind: &str, text: impl Display) {
-    let _ = io::stderr().write_all(format!("{kind}: {text}\n").as_bytes());
+/// Prints one line of an endless stream. Unlike [`line`], it fails on a closed pipe, so that the
+/// stream can stop when its reader has gone.
+pub fn stream_line(text: impl Display) -> io::Result<()> {
+    writeln!(io::stdout(), "{text}")
 }
 
-#[derive(clap::Args)]
-pub struct LogArgs {
-    /// How to write the log [default: text on a terminal, and else json]
-    #[arg(long, value_parser = ["text", "json"])]
-    log_format: Option<String>,
+/// Like [`stream_line`], for a line of JSON.
+pub fn stream_json(value: &impl Serialize) -> io::Result<()> {
+    stream_line(serde_json::to_string(value)?)
 }
 
-impl LogArgs {
-    pub fn start(&self) {
-        log(
-            "info",
-            self.log_format.as_ref().map_or(!io::stderr().is_terminal(), |format| format == "json"),
-        );
+/// Prints `label: text` on standard error in one write, so that several ranks' lines do not mix.
+pub fn stderr_line(label: &str, text: impl Display) {
+    let _ = io::stderr().write_all(format!("{label}: {text}\n").as_bytes());
+}
+
+pub fn warn(text: impl Display) {
+    stderr_line("warning", text);
+}
+
+pub fn warn_all(warnings: &[impl Display]) {
+    for warning in warnings {
+        warn(warning);
     }
 }
 
-/// Sends logs to standard error, at `level` unless `RUST_LOG` says otherwise.
-pub fn start_logging(level: &str) {
-    log(level, false);
-}
-
-fn log(level: &str, as_json: bool) {
-    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(level));
-    let logger = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
-    let logger = logger.log_internal_errors(false).with_target(false);
-    match as_json {
-        true => logger.json().flatten_event(true).init(),
-        false => logger.with_ansi(takes_colour(&io::stderr())).init(),
-    }
-}
-
-pub fn takes_colour(stream: &impl IsTerminal) -> bool {
-    let unwanted = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
-    stream.is_terminal() && !unwanted && std::env::var_os("TERM").is_none_or(|name| name != "dumb")
+pub fn supports_colour(stream: &impl IsTerminal) -> bool {
+    let is_turned_off = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
+    let is_dumb_terminal = std::env::var_os("TERM").is_some_and(|name| name == "dumb");
+    stream.is_terminal() && !is_turned_off && !is_dumb_terminal
 }
 
 /// Lines up rows under their headings. A column with nothing in it is left out.
 pub fn table<const N: usize>(
     headings: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
+    rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let rows = Vec::from_iter(rows.map(Vec::from));
-    let heading = |column: usize| {
-        if rows.iter().all(|row| row[column].is_empty()) { "" } else { headings[column] }
-    };
-    let headings = (0..N).map(heading).map(String::from).collect();
-    tightknit_topology::shared::aligned(&[vec![headings], rows].concat())
+    let mut rows: Vec<Vec<String>> = rows.into_iter().map(Vec::from).collect();
+    let mut heading_row = Vec::new();
+    for (column, heading) in headings.into_iter().enumerate() {
+        let is_empty = rows.iter().all(|row| row[column].is_empty());
+        heading_row.push(if is_empty { String::new() } else { heading.into() });
+    }
+    rows.insert(0, heading_row);
+    aligned(&rows)
 }
 
-/// A state by its name in JSON.
-pub fn word(state: impl Serialize) -> String {
-    serde_json::to_string(&state).unwrap_or_default().replace('"', "")
+/// A table's cell, which is empty for `None`.
+pub fn optional_cell(value: Option<impl Display>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
+/// The name that an enum's variant has in JSON, such as `granted`.
+pub fn json_name(variant: impl Serialize) -> String {
+    serde_json::to_string(&variant).unwrap_or_default().replace('"', "")
 }
 
 /// Indices as in `0,1,4`, or `-` for none.
 pub fn gpu_list(gpus: &[usize]) -> String {
     if gpus.is_empty() {
-        "-".into()
-    } else {
-        Vec::from_iter(gpus.iter().map(ToString::to_string)).join(",")
+        return "-".into();
     }
+    let indices: Vec<String> = gpus.iter().map(ToString::to_string).collect();
+    indices.join(",")
+}
+
+/// A node and some of its GPUs, as in `gpu07:0,1`.
+pub fn node_and_gpus(node: &str, gpus: &[usize]) -> String {
+    format!("{node}:{}", gpu_list(gpus))
+}
+
+/// "GPU", or "simulated GPU".
+pub fn gpu_noun(is_simulated: bool) -> &'static str {
+    if is_simulated { "simulated GPU" } else { "GPU" }
 }

@@ -1,6 +1,8 @@
-//! The settings of `serve`, `agent` and `audit`: a flag goes before a variable, and that before the file of `--config`.
+//! Lets a variable or the file of `--config` set each flag of `serve`, `agent` and `audit`.
 //!
-//! The file's keys are the flags' names, so there is one list of settings, and one check of each value.
+//! A flag overrides a variable, and a variable overrides the file. The file's keys are the flags'
+//! names, and its values become the flags' defaults. So there is one list of settings, and one
+//! check of each value.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -14,113 +16,148 @@ use tightknit_topology::shared::{document, excerpt};
 use crate::failure::Failure;
 use crate::input;
 
-const CONFIGURABLE: [&str; 3] = ["serve", "agent", "audit"];
+const CONFIGURABLE_SUBCOMMANDS: [&str; 3] = ["serve", "agent", "audit"];
+const CONFIG_FLAG: &str = "config";
 
-/// Adds `--config`, and a variable for each flag.
-pub fn configurable(command: Command) -> Command {
-    CONFIGURABLE
-        .into_iter()
-        .fold(command, |command, name| command.mut_subcommand(name, with_variables))
-}
-
-/// Parses the line of a [`configurable`] command. On `--help` or bad usage it exits, as clap does.
-pub fn matches(command: Command) -> Result<ArgMatches, Failure> {
-    let first = command.clone().get_matches();
-    let Some((name, own)) = first.subcommand().filter(|(name, _)| CONFIGURABLE.contains(name))
-    else {
-        return Ok(first);
-    };
-    let Some((path, subcommand)) =
-        own.get_one::<PathBuf>("config").zip(command.find_subcommand(name))
-    else {
-        return Ok(first);
-    };
-    let settings: Option<BTreeMap<String, Value>> =
-        document(&input::read(path)?).map_err(|error| input::in_file(path, error))?;
-    let mut subcommand = subcommand.clone();
-    for (key, value) in settings.into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-        let folder = path.parent().unwrap_or(Path::new(""));
-        subcommand = with_default(subcommand, &key, &value, folder)
-            .map_err(|problem| input::in_file(path, format!("`{}`: {problem}", excerpt(&key))))?;
+/// Gives each configurable subcommand `--config`, and a variable for each of its flags.
+pub fn make_configurable(mut command: Command) -> Command {
+    for name in CONFIGURABLE_SUBCOMMANDS {
+        command = command.mut_subcommand(name, |subcommand| {
+            subcommand.arg(config_flag()).mut_args(add_variable)
+        });
     }
-    Ok(command.clone().mut_subcommand(name, |_| subcommand).get_matches())
+    command
 }
 
-fn with_variables(command: Command) -> Command {
-    let config = Arg::new("config")
-        .long("config")
+fn config_flag() -> Arg {
+    let help = "A YAML file of these settings, as in `log_format: json`; flags and variables \
+                override it";
+    Arg::new(CONFIG_FLAG)
+        .long(CONFIG_FLAG)
         .value_name("FILE")
-        .value_parser(clap::value_parser!(PathBuf));
-    let config = config.help(
-        "A YAML file of these settings, as in `log_format: json`; flags and variables go before it",
-    );
-    command.arg(config).mut_args(|arg| match (arg.get_long(), arg.get_env()) {
-        (Some(long), None) => {
-            let variable = format!("TIGHTKNIT_{}", long.replace('-', "_").to_uppercase());
-            let arg = arg.env(variable).hide_env_values(true);
-            if arg.get_action().takes_values() {
-                arg
-            } else {
-                arg.value_parser(BoolishValueParser::new())
-            }
-        }
-        _ => arg,
-    })
+        .value_parser(clap::value_parser!(PathBuf))
+        .help(help)
 }
 
-/// Paths are relative to the file's `folder`.
-fn with_default(
-    command: Command,
+/// Lets `TIGHTKNIT_SOME_FLAG` set `--some-flag`, unless the flag has a variable already.
+fn add_variable(arg: Arg) -> Arg {
+    let Some(flag) = arg.get_long() else { return arg };
+    if arg.get_env().is_some() {
+        return arg;
+    }
+    let variable = format!("TIGHTKNIT_{}", flag.replace('-', "_").to_uppercase());
+    let arg = arg.env(variable).hide_env_values(true);
+    if arg.get_action().takes_values() { arg } else { arg.value_parser(BoolishValueParser::new()) }
+}
+
+/// Parses the command line: once to find `--config`, and again with the file's values as defaults.
+/// On `--help` or bad usage it exits, as clap does.
+pub fn parse_command_line(command: Command) -> Result<ArgMatches, Failure> {
+    let matches = command.clone().get_matches();
+    let Some((name, subcommand_matches)) = matches.subcommand() else { return Ok(matches) };
+    if !CONFIGURABLE_SUBCOMMANDS.contains(&name) {
+        return Ok(matches);
+    }
+    let Some(path) = subcommand_matches.get_one::<PathBuf>(CONFIG_FLAG) else { return Ok(matches) };
+    let Some(subcommand) = command.find_subcommand(name) else { return Ok(matches) };
+    let configured = apply_file(subcommand.clone(), path)?;
+    Ok(command.mut_subcommand(name, |_| configured).get_matches())
+}
+
+/// Makes each setting in the file the default of its flag.
+fn apply_file(mut subcommand: Command, path: &Path) -> Result<Command, Failure> {
+    let bytes = input::read(path)?;
+    // An empty file is `None`.
+    let settings: Option<BTreeMap<String, Value>> =
+        document(&bytes).map_err(|error| input::bad_file(path, error))?;
+    let folder = path.parent().unwrap_or(Path::new(""));
+    for (key, value) in settings.unwrap_or_default() {
+        if value.is_null() {
+            continue;
+        }
+        subcommand = set_default(subcommand, &key, &value, folder)
+            .map_err(|problem| input::bad_file(path, format!("`{}`: {problem}", excerpt(&key))))?;
+    }
+    Ok(subcommand)
+}
+
+fn set_default(
+    subcommand: Command,
     key: &str,
     value: &Value,
     folder: &Path,
 ) -> Result<Command, String> {
-    let settings = || command.get_arguments().filter(|arg| arg.get_id() != "config");
-    let arg =
-        settings().find(|arg| arg.get_long() == Some(&key.replace('_', "-"))).ok_or_else(|| {
-            let known = Vec::from_iter(settings().map(|arg| arg.get_id().as_str()));
-            format!("there is no such setting; there are {}", known.join(", "))
-        })?;
-    let text = |value: &Value| match value {
-        Value::String(text)
-            if arg.get_value_hint() == ValueHint::AnyPath && Weights::named(text).is_none() =>
-        {
-            Ok(folder.join(text).display().to_string())
+    let arg = find_flag(&subcommand, key)?;
+    let text = flag_text(arg, value, folder)?;
+    check_value(arg, &text)?;
+    let id = arg.get_id().clone();
+    Ok(subcommand.mut_arg(id, |arg| arg.default_value(text)))
+}
+
+fn find_flag<'a>(subcommand: &'a Command, key: &str) -> Result<&'a Arg, String> {
+    let flag = key.replace('_', "-");
+    let mut known_keys = Vec::new();
+    for arg in subcommand.get_arguments() {
+        if arg.get_id() == CONFIG_FLAG {
+            continue;
         }
-        Value::String(text) => Ok(text.clone()),
-        Value::Bool(_) | Value::Number(_) => Ok(value.to_string()),
-        _ => Err("give one value, or a list of values"),
+        if arg.get_long() == Some(&flag) {
+            return Ok(arg);
+        }
+        known_keys.push(arg.get_id().as_str());
+    }
+    Err(format!("there is no such setting; there are {}", known_keys.join(", ")))
+}
+
+/// A setting's value as it would be written after its flag. A path is taken to be relative to
+/// `folder`, which holds the file.
+fn flag_text(arg: &Arg, value: &Value, folder: &Path) -> Result<String, String> {
+    let items = match value {
+        Value::Array(items) => items.as_slice(),
+        single => std::slice::from_ref(single),
     };
-    let values = value
-        .as_array()
-        .map_or(std::slice::from_ref(value), Vec::as_slice)
-        .iter()
-        .map(text)
-        .collect::<Result<Vec<_>, _>>()?;
-    let (id, text) = (arg.get_id().clone(), values.join(","));
-    let alone = Arg::new("value")
+    let mut texts = Vec::new();
+    for item in items {
+        texts.push(match item {
+            Value::String(text) if is_path(arg, text) => folder.join(text).display().to_string(),
+            Value::String(text) => text.clone(),
+            Value::Bool(_) | Value::Number(_) => item.to_string(),
+            _ => return Err("give one value, or a list of values".into()),
+        });
+    }
+    Ok(texts.join(","))
+}
+
+/// The name of a built-in profile is no path, although `--weights` takes paths too.
+fn is_path(arg: &Arg, text: &str) -> bool {
+    arg.get_value_hint() == ValueHint::AnyPath && Weights::named(text).is_none()
+}
+
+/// Runs the flag's own parser on `text`, in a command that has no other flag. The error can then
+/// name the file and the key, where clap would name a flag that the user did not give.
+fn check_value(arg: &Arg, text: &str) -> Result<(), String> {
+    let parser = if arg.get_action().takes_values() {
+        arg.get_value_parser().clone()
+    } else {
+        clap::builder::ValueParser::bool()
+    };
+    let only_flag = Arg::new("value")
         .long("value")
         .value_name("VALUE")
-        .value_parser(arg.get_value_parser().clone())
+        .value_parser(parser)
         .value_delimiter(arg.get_value_delimiter());
-    let alone = if arg.get_action().takes_values() {
-        alone
-    } else {
-        alone.value_parser(clap::value_parser!(bool))
-    };
-    Command::new("check")
-        .arg(alone)
-        .try_get_matches_from(["check".into(), format!("--value={text}")])
-        .map_err(|error| {
-            let message = error.render().to_string().replace(" for '--value <VALUE>'", "");
-            Vec::from_iter(
-                message
-                    .trim_start_matches("error: ")
-                    .split("\n\n")
-                    .take(1)
-                    .flat_map(str::split_whitespace),
-            )
-            .join(" ")
-        })?;
-    Ok(command.mut_arg(id, |arg| arg.default_value(text)))
+    let command_line = ["check".to_owned(), format!("--value={text}")];
+    match Command::new("check").arg(only_flag).try_get_matches_from(command_line) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(problem_in(&error)),
+    }
+}
+
+/// The first paragraph of clap's message on one line, without the flag of [`check_value`].
+fn problem_in(error: &clap::Error) -> String {
+    let message = error.render().to_string().replace(" for '--value <VALUE>'", "");
+    let message = message.trim_start_matches("error: ");
+    let first_paragraph = message.split("\n\n").next().unwrap_or_default();
+    let words: Vec<&str> = first_paragraph.split_whitespace().collect();
+    words.join(" ")
 }

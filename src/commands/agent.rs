@@ -1,17 +1,20 @@
+//! `tightknit agent`: runs a node's agent until it is told to stop.
+
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use tightknit_agent::{Account, Agent, Launching};
+use tightknit_agent::{Account, Agent, TaskConfig};
 
+use crate::args::{AccessArgs, GpuArgs, NodeNameArg};
 use crate::failure::Failure;
-use crate::node::{AccessArgs, GpuArgs, NameArg};
-use crate::output::LogArgs;
+use crate::logging::LogArgs;
+use crate::process;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    node: NameArg,
+    node: NodeNameArg,
     #[command(flatten)]
     access: AccessArgs,
     #[command(flatten)]
@@ -25,16 +28,16 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Starting the ranks of `run --remote` (off by default)")]
 struct LaunchArgs {
-    /// Start them under this account
+    /// Start ranks under this account
     #[arg(long, value_name = "ACCOUNT")]
     launch_as: Option<String>,
-    /// Start them under the account with the name of the user's token
+    /// Start ranks under the account that has the name of the user's token
     #[arg(long)]
     launch_as_owner: bool,
     /// Let --launch-as be root, although whoever may allocate then has root here
     #[arg(long)]
     allow_root: bool,
-    /// Where other nodes reach them [default: our address on the route to the service]
+    /// Where other nodes reach this node's ranks [default: our address on the route to the service]
     #[arg(long, value_name = "ADDRESS")]
     address: Option<String>,
     /// Kill ranks this long after they were told to stop, whatever their job asks for
@@ -45,28 +48,40 @@ struct LaunchArgs {
 pub fn run(args: Args) -> Result<(), Failure> {
     args.log.start();
     let gpus = args.gpus.gpus()?;
-    let mut agent = Agent::new(args.access.client()?, &args.node.name(), gpus);
-    agent.launching = args.launch.account()?.map(|account| {
-        let mut launching = Launching::new(account, || super::this_program("task"));
-        (launching.address, launching.ca_file) = (args.launch.address, args.access.ca_file());
-        launching.max_grace = Duration::from_secs(args.launch.max_grace_seconds.into());
-        launching
-    });
-    // An operator who sends it expects a reload, and not the end of the node's jobs.
-    super::catch_signals(&[SIGHUP])?;
-    let is_told_to_stop = super::catch_signals(&[SIGINT, SIGTERM])?;
-    Ok(agent.run(|| is_told_to_stop.load(Relaxed))?)
+    let client = args.access.client()?;
+    let task_config = args.launch.task_config(&args.access)?;
+    let agent = Agent::new(client, &args.node.name(), gpus).with_task_config(task_config);
+
+    // SIGHUP is ignored: an operator who sends it expects a reload, not the end of the node's jobs.
+    process::catch_signals(&[SIGHUP])?;
+    let should_stop = process::catch_signals(&[SIGINT, SIGTERM])?;
+    Ok(agent.run(|| should_stop.load(Relaxed))?)
 }
 
 impl LaunchArgs {
+    /// `None` if the agent is not to start ranks.
+    fn task_config(self, access: &AccessArgs) -> Result<Option<TaskConfig>, Failure> {
+        let Some(account) = self.account()? else { return Ok(None) };
+        let mut config = TaskConfig::new(account, || process::this_program("task"));
+        config.address = self.address;
+        config.ca_file = access.ca_file();
+        config.max_grace = Duration::from_secs(self.max_grace_seconds.into());
+        Ok(Some(config))
+    }
+
     fn account(&self) -> Result<Option<Account>, Failure> {
-        match (self.launch_as.clone(), self.launch_as_owner, self.allow_root) {
-            (None, is_on, false) => Ok(is_on.then_some(Account::Owner)),
-            (Some(name), false, false) => Ok(Some(Account::Named(name))),
-            (Some(name), false, true) => Ok(Some(Account::NamedOrRoot(name))),
-            _ => Err(Failure::bad_input(
+        let has_both_accounts = self.launch_as.is_some() && self.launch_as_owner;
+        let has_stray_allow_root = self.launch_as.is_none() && self.allow_root;
+        if has_both_accounts || has_stray_allow_root {
+            return Err(Failure::bad_input(
                 "give --launch-as or --launch-as-owner, and --allow-root only with the first",
-            )),
+            ));
         }
+        Ok(match self.launch_as.clone() {
+            Some(name) if self.allow_root => Some(Account::NamedOrRoot(name)),
+            Some(name) => Some(Account::Named(name)),
+            None if self.launch_as_owner => Some(Account::Owner),
+            None => None,
+        })
     }
 }

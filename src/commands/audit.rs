@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use tightknit_kubernetes::{Audit, Finding, Findings};
 
 use super::kube::{self, KubeletArgs};
+use crate::args::{GpuArgs, WeightsArg, parse_address};
 use crate::failure::Failure;
-use crate::input::WeightsArg;
-use crate::node::GpuArgs;
+use crate::logging;
 use crate::output::{self, Format, counted};
 
 #[derive(clap::Args)]
@@ -23,7 +23,7 @@ pub struct Args {
     #[command(flatten)]
     weights: WeightsArg,
     /// Keep running, and serve the findings at /metrics on this address and port
-    #[arg(long, value_name = "ADDRESS", value_parser = super::serve::resolve)]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
     metrics_listen: Option<SocketAddr>,
     /// How to print the findings
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
@@ -31,15 +31,13 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    output::start_logging("warn");
+    logging::start_for_warnings();
     let audit = Audit::new(args.kubelet.kubelet(), args.gpus.gpus()?, args.weights.load()?)?;
     if let Some(address) = args.metrics_listen {
         return kube::run_until_signal(audit.serve(address));
     }
     let findings = kube::block_on(audit.findings())?;
-    for warning in &findings.warnings {
-        output::remark("warning", warning);
-    }
+    output::warn_all(&findings.warnings);
     match args.format {
         Format::Json => output::json(&findings),
         Format::Table => output::line(table_and_summary(&findings)),

@@ -1,85 +1,50 @@
-//! `backup` and `restore`.
+//! `tightknit backup`: saves the state of a running service to a file.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use tightknit_api::Error;
-
-use super::storage::StorageArgs;
 use crate::failure::Failure;
-use crate::output::{self, counted};
-use crate::{input, service};
-
-const MAX_BACKUP_BYTES: usize = 4 << 30;
+use crate::{input, output, service};
 
 #[derive(clap::Args)]
-pub struct BackupArgs {
-    /// Where to write it, readable only by you since it has the cliques' secrets; `-` is standard output
+pub struct Args {
+    /// Where to write the backup, readable only by you since it has the cliques' secrets; `-` is
+    /// standard output
     file: PathBuf,
     /// The service [default: $TIGHTKNIT_URL, or else http://127.0.0.1:7450]
     #[arg(long, value_name = "URL")]
     service: Option<String>,
 }
 
-#[derive(clap::Args)]
-#[command(
-    after_help = "Later grants may still be running, so each node takes no job until its agent reports or `nodes confirm` vouches for it."
-)]
-pub struct RestoreArgs {
-    /// What `backup` wrote; `-` is standard input
-    file: PathBuf,
-    /// Write over a store that has state
-    #[arg(long)]
-    replace: bool,
-    #[command(flatten)]
-    storage: StorageArgs,
-}
-
-pub fn backup(BackupArgs { file, service }: BackupArgs) -> Result<(), Failure> {
-    let backup = service::client(service.as_deref())?.backup()?;
-    let is_stream = file == Path::new("-");
-    let written =
-        if is_stream { io::stdout().write_all(&backup) } else { write_whole(&file, &backup) };
-    written
-        .map_err(|error| Failure::failed(format!("cannot write {}: {error}", file.display())))?;
-    if is_stream {
-        Ok(())
-    } else {
-        output::line(format!("Wrote {} bytes to {}.", backup.len(), file.display()))
+pub fn run(args: Args) -> Result<(), Failure> {
+    let backup = service::client(args.service.as_deref())?.backup()?;
+    let path = args.file.as_path();
+    let cannot_write = |error| Failure::failed(format!("cannot write {}: {error}", path.display()));
+    if input::is_standard_stream(path) {
+        return io::stdout().write_all(&backup).map_err(cannot_write);
     }
+    write_atomically(path, &backup).map_err(cannot_write)?;
+    output::line(format!("Wrote {} bytes to {}.", backup.len(), path.display()))
 }
 
-/// An older backup under the same name stays until the new one is on disk.
-fn write_whole(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    if path.metadata().is_ok_and(|old| !old.is_file()) {
+/// Writes a draft and renames it, so that an older backup stays until the new one is on disk.
+fn write_atomically(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    // A pipe or a device is written to, and not replaced.
+    if path.metadata().is_ok_and(|existing| !existing.is_file()) {
         return fs::write(path, bytes);
     }
-    let draft = path.with_added_extension(format!("{}.new", std::process::id()));
-    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
-    let written = file
-        .write_all(bytes)
-        .and_then(|()| file.sync_all())
-        .and_then(|()| fs::rename(&draft, path));
-    written.inspect_err(|_| drop(fs::remove_file(&draft)))
+    let draft_path = path.with_added_extension(format!("{}.new", std::process::id()));
+    let draft = File::options().write(true).create_new(true).mode(0o600).open(&draft_path)?;
+    let outcome = write_and_sync(draft, bytes).and_then(|()| fs::rename(&draft_path, path));
+    if outcome.is_err() {
+        let _ = fs::remove_file(&draft_path);
+    }
+    outcome
 }
 
-pub fn restore(RestoreArgs { file, replace, storage }: RestoreArgs) -> Result<(), Failure> {
-    let nodes = tightknit_api::restore(
-        &storage.storage()?,
-        &input::read_up_to(&file, MAX_BACKUP_BYTES)?,
-        replace,
-    );
-    let nodes = nodes.map_err(|error| {
-        if let Error::Settings(_) = error {
-            input::in_file(&file, error)
-        } else {
-            Failure::bad_input(error)
-        }
-    })?;
-    output::line(format!(
-        "Restored {}. Each takes no job until its agent reports, or `tightknit nodes confirm` vouches for it.",
-        counted(nodes, "node")
-    ))
+fn write_and_sync(mut file: File, bytes: &[u8]) -> io::Result<()> {
+    file.write_all(bytes)?;
+    file.sync_all()
 }

@@ -1,3 +1,5 @@
+//! `tightknit doctor`: prints what is wrong with a machine, and fails if that is a fault.
+
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -5,15 +7,19 @@ use tightknit_agent::Eligibility;
 use tightknit_scheduler::{Request, Solver};
 use tightknit_topology::{Finding, Reading, Severity};
 
+use crate::args::TopologyArgs;
 use crate::failure::Failure;
-use crate::input::{self, Source};
-use crate::output::{self, Format, counted};
-use crate::sets::link_summary;
+use crate::input;
+use crate::output::{self, Format, counted, gpu_noun};
+use crate::set_text::link_summary;
+
+/// The sizes for which the best set is shown.
+const SET_SIZES: [usize; 3] = [2, 4, 8];
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
+    topology: TopologyArgs,
     /// A known-good node to compare with, in any format that `topo` reads
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
@@ -30,54 +36,48 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    let reading = args.source.read()?;
+    let reading = args.topology.read_node()?;
     let reference = args.against.as_deref().map(input::read_node).transpose()?;
     let findings = reading.diagnose(reference.as_ref());
     let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
+    let report = Report { faults, simulated: reading.topology.is_simulated(), findings: &findings };
     match args.format {
-        Format::Json => output::json(&Report {
-            faults,
-            simulated: reading.topology.is_simulated(),
-            findings: &findings,
-        }),
-        Format::Table => output::print(table(&reading, &findings, faults)),
-    }?;
-    if faults == 0 {
-        Ok(())
-    } else {
-        Err(Failure::failed(format!("the node has {}", counted(faults, "fault"))))
+        Format::Json => output::json(&report)?,
+        Format::Table => output::print(report_text(&report, &reading))?,
     }
+    if faults > 0 {
+        return Err(Failure::failed(format!("the node has {}", counted(faults, "fault"))));
+    }
+    Ok(())
 }
 
-fn table(reading: &Reading, findings: &[Finding], faults: usize) -> String {
-    let topology = &reading.topology;
-    let describe = |Finding { severity, summary, evidence, cost, fix, .. }: &Finding| {
-        let severity = severity.to_string().to_uppercase();
-        format!(
-            "{severity:<8}{summary}\n  Evidence  {evidence}\n  Cost      {cost}\n  Fix       {fix}\n\n"
-        )
-    };
-    let mut text: String = findings.iter().map(describe).collect();
-    let gpus = counted(
-        topology.gpu_count(),
-        if topology.is_simulated() { "simulated GPU" } else { "GPU" },
-    );
-    text += &if faults == 0 {
-        format!("{gpus}, sound.\n")
-    } else {
-        format!("{gpus}, {}.\n", counted(faults, "fault"))
-    };
-    let solver = Solver::new(topology);
-    let sound = solver.gpus() - Eligibility::of(reading).faulty;
-    for best in
-        [2, 4, 8].into_iter().filter_map(|gpus| solver.place(&Request::new(gpus, sound)).ok())
-    {
-        text += &format!(
-            "Best set of {}: {} ({})\n",
-            best.gpus.len(),
-            best.gpus,
-            link_summary(topology, best.gpus)
-        );
+fn report_text(report: &Report, reading: &Reading) -> String {
+    let mut text: String = report.findings.iter().map(finding_text).collect();
+    let gpus = counted(reading.topology.gpu_count(), gpu_noun(report.simulated));
+    let summary = if report.faults == 0 { "sound".into() } else { counted(report.faults, "fault") };
+    text += &format!("{gpus}, {summary}.\n");
+    text + &best_sets_text(reading)
+}
+
+fn finding_text(finding: &Finding) -> String {
+    let severity = finding.severity.to_string().to_uppercase();
+    let mut text = format!("{severity:<8}{}\n", finding.summary);
+    text += &format!("  Evidence  {}\n", finding.evidence);
+    text += &format!("  Cost      {}\n", finding.cost);
+    text += &format!("  Fix       {}\n\n", finding.fix);
+    text
+}
+
+/// The best set of each size among the GPUs that are not faulty.
+fn best_sets_text(reading: &Reading) -> String {
+    let solver = Solver::new(&reading.topology);
+    let healthy = solver.gpus() - Eligibility::of(reading).faulty;
+    let mut text = String::new();
+    for size in SET_SIZES {
+        if let Ok(best) = solver.place(&Request::new(size, healthy)) {
+            let links = link_summary(&reading.topology, best.gpus);
+            text += &format!("Best set of {size}: {} ({links})\n", best.gpus);
+        }
     }
     text
 }

@@ -9,10 +9,10 @@ use tightknit_api::TlsConfig;
 use tightknit_kubernetes::{Controller, DevicePlugin, Error, Exposure, Kubelet};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use crate::args::{AccessArgs, GpuArgs, NodeNameArg, WeightsArg, parse_address};
 use crate::failure::Failure;
-use crate::input::WeightsArg;
-use crate::node::{AccessArgs, GpuArgs, NameArg};
-use crate::output::{self, LogArgs};
+use crate::logging::LogArgs;
+use crate::output;
 
 /// A GPU node has hundreds of cores, and these commands have little to do.
 const WORKER_THREADS: usize = 2;
@@ -66,7 +66,7 @@ pub struct PluginArgs {
     #[command(flatten)]
     weights: WeightsArg,
     #[command(flatten)]
-    node: NameArg,
+    node: NodeNameArg,
     #[command(flatten)]
     access: AccessArgs,
     #[command(flatten)]
@@ -77,11 +77,11 @@ pub struct PluginArgs {
 pub struct ControllerArgs {
     /// Where kube-scheduler calls the extender; off loopback it needs --client-ca
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7451")]
-    #[arg(value_parser = super::serve::resolve)]
+    #[arg(value_parser = parse_address)]
     listen: SocketAddr,
     /// Where the API server calls the webhooks, and probes call /healthz and /readyz
     /// [default: nowhere]
-    #[arg(long, value_name = "ADDRESS", value_parser = super::serve::resolve)]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
     webhook_listen: Option<SocketAddr>,
     /// Serve HTTPS with this certificate chain
     #[arg(long, value_name = "FILE", requires = "tls_key")]

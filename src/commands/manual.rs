@@ -1,4 +1,4 @@
-//! Shell completions and man pages, made from the arguments' own definitions.
+//! `tightknit completions` and `tightknit man`, which are made from the flags' own definitions.
 
 use std::path::PathBuf;
 

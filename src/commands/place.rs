@@ -1,13 +1,14 @@
+//! `tightknit place`: chooses the best GPUs of one node for a job, and says why.
+
 use tightknit_agent::Eligibility;
 use tightknit_scheduler::shared::PlaceReport;
-use tightknit_scheduler::{Criterion, Explanation, GpuSet, Request, Solver};
+use tightknit_scheduler::{Criterion, Explanation, GpuSet, Placement, Request, Solver};
 use tightknit_topology::Topology;
 
+use crate::args::{PlacementArgs, TopologyArgs};
 use crate::failure::Failure;
-use crate::input::Source;
 use crate::output::{self, counted};
-use crate::sets::{pairs_by_kind, ratio};
-use crate::wishes::Wishes;
+use crate::set_text::{cost_ratio, link_groups};
 
 /// Beyond this many pairs of one link type, the table counts them instead of listing them.
 const MAX_LISTED_PAIRS: usize = 12;
@@ -15,7 +16,7 @@ const MAX_LISTED_PAIRS: usize = 12;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
+    topology: TopologyArgs,
     /// How many GPUs the job needs
     #[arg(long, value_name = "K", allow_negative_numbers = true)]
     gpus: usize,
@@ -26,7 +27,7 @@ pub struct Args {
     #[arg(long, value_name = "LIST", allow_negative_numbers = true)]
     include: Option<GpuSet>,
     #[command(flatten)]
-    wishes: Wishes,
+    placement: PlacementArgs,
     /// How to print the answer
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
     format: Format,
@@ -36,92 +37,107 @@ pub struct Args {
 enum Format {
     Table,
     Json,
-    /// For Graphviz, with the set lit
+    /// For Graphviz, with the set highlighted
     Dot,
-    /// A picture with the set lit
+    /// A picture with the set highlighted
     Svg,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    let reading = args.source.read()?;
-    // Reading the machine has warned of these.
+    let reading = args.topology.read_node()?;
+    // Reading the machine has already printed a warning for each faulty GPU.
     let faulty = Eligibility::of(&reading).faulty;
     let topology = reading.topology;
     let solver = Solver::new(&topology);
-    let mut request = Request::new(args.gpus, args.free.unwrap_or(solver.gpus()) - faulty);
+
+    let free = args.free.unwrap_or(solver.gpus()) - faulty;
+    let mut request = Request::new(args.gpus, free);
     request.include = args.include.unwrap_or_default();
-    (request.policy, request.require) = (args.wishes.policy(), args.wishes.require());
-    for (index, gpu) in
-        topology.gpus().enumerate().filter(|&(index, _)| request.free.contains(index))
-    {
-        gpu.withheld.inspect(|reason| {
-            output::remark("warning", format!("GPU{index} is withheld: it is {reason}"))
-        });
-    }
-    let why = solver.explain(&request)?;
-    let chosen: Vec<usize> = why.placement.gpus.iter().collect();
+    request.policy = args.placement.policy();
+    request.require = args.placement.require();
+    warn_of_withheld_gpus(&topology, free);
+
+    let explanation = solver.explain(&request)?;
+    let chosen: Vec<usize> = explanation.placement.gpus.iter().collect();
     match args.format {
-        Format::Table => output::print(table(&topology, &request, &why)),
-        Format::Json => output::json(&PlaceReport::new(&topology, &why)),
+        Format::Table => output::print(table(&topology, &request, &explanation)),
+        Format::Json => output::json(&PlaceReport::new(&topology, &explanation)),
         Format::Dot => output::print(topology.to_dot(&chosen)),
         Format::Svg => output::print(topology.to_svg(&chosen)),
     }
 }
 
-fn table(topology: &Topology, request: &Request, why: &Explanation) -> String {
-    let placement = why.placement;
-    let simulated = if topology.is_simulated() { " (simulated)" } else { "" };
-    let proof = match placement.optimal {
-        true => "proven optimal".into(),
-        false => format!(
-            "not proven optimal: the best lies between {} and {}",
-            placement.lower_bound, placement.upper_bound
-        ),
-    };
-    let mut rows = vec![
-        ("GPUs", format!("{}{simulated}", placement.gpus)),
-        ("Cost", format!("{}, {proof}", placement.cost)),
-    ];
-
-    let mut heading = "Links";
-    for pairs in pairs_by_kind(topology, placement.gpus) {
-        let listed: Vec<String> = pairs.iter().map(|(a, b, _)| format!("{a}-{b}")).collect();
-        let listed = if listed.len() > MAX_LISTED_PAIRS {
-            counted(listed.len(), "pair")
-        } else {
-            listed.join(" ")
-        };
-        rows.push((std::mem::take(&mut heading), format!("{:<4}  {listed}", pairs[0].2)));
+fn warn_of_withheld_gpus(topology: &Topology, free: GpuSet) {
+    for (index, gpu) in topology.gpus().enumerate() {
+        if let Some(reason) = gpu.withheld
+            && free.contains(index)
+        {
+            output::warn(format!("GPU{index} is withheld: it is {reason}"));
+        }
     }
-    if why.narrowest_nvlink_cut > 0 {
-        rows.push((
-            "",
-            format!("narrowest cut: {}", counted(why.narrowest_nvlink_cut as usize, "NVLink")),
-        ));
-    }
-    if let Some(other) = why.runner_up {
-        rows.push((
-            "Runner-up",
-            format!("{} costs {}{}", other.gpus, other.cost, lost_because(why.decided_by)),
-        ));
-    } else if request.gpus == request.free.len() {
-        rows.push(("Runner-up", "none: the job takes every free GPU".into()));
-    }
-    let first_fit = why.first_fit;
-    let comparison = match first_fit.gpus == placement.gpus {
-        true => "the same set".into(),
-        false => format!(
-            "{} costs {}{}",
-            first_fit.gpus,
-            first_fit.cost,
-            ratio(first_fit.cost, placement.cost)
-        ),
-    };
-    rows.push(("First fit", comparison));
-    rows.iter().map(|(heading, text)| format!("{heading:<11}{text}\n")).collect()
 }
 
-fn lost_because(criterion: Option<Criterion>) -> &'static str {
+fn table(topology: &Topology, request: &Request, explanation: &Explanation) -> String {
+    let placement = &explanation.placement;
+    let simulated = if topology.is_simulated() { " (simulated)" } else { "" };
+    let mut text = row("GPUs", &format!("{}{simulated}", placement.gpus));
+    text += &row("Cost", &cost_text(placement));
+    for (index, links) in link_lines(topology, placement.gpus).iter().enumerate() {
+        text += &row(if index == 0 { "Links" } else { "" }, links);
+    }
+    if explanation.narrowest_nvlink_cut > 0 {
+        let links = counted(explanation.narrowest_nvlink_cut as usize, "NVLink");
+        text += &row("", &format!("narrowest cut: {links}"));
+    }
+    if let Some(other) = explanation.runner_up {
+        let tie_break = tie_break_text(explanation.decided_by);
+        text += &row("Runner-up", &format!("{} costs {}{tie_break}", other.gpus, other.cost));
+    } else if request.gpus == request.free.len() {
+        text += &row("Runner-up", "none: the job takes every free GPU");
+    }
+    text + &row("First fit", &first_fit_text(explanation))
+}
+
+fn row(heading: &str, value: &str) -> String {
+    format!("{heading:<11}{value}\n")
+}
+
+fn cost_text(placement: &Placement) -> String {
+    if placement.optimal {
+        return format!("{}, proven optimal", placement.cost);
+    }
+    format!(
+        "{}, not proven optimal: the best lies between {} and {}",
+        placement.cost, placement.lower_bound, placement.upper_bound
+    )
+}
+
+/// A line for each type of link in the set, such as "NV4   0-1 2-3".
+fn link_lines(topology: &Topology, gpus: GpuSet) -> Vec<String> {
+    let mut lines = Vec::new();
+    for group in link_groups(topology, gpus) {
+        let pairs = if group.pairs.len() > MAX_LISTED_PAIRS {
+            counted(group.pairs.len(), "pair")
+        } else {
+            let pairs: Vec<String> = group.pairs.iter().map(|(a, b)| format!("{a}-{b}")).collect();
+            pairs.join(" ")
+        };
+        lines.push(format!("{:<4}  {pairs}", group.link));
+    }
+    lines
+}
+
+fn first_fit_text(explanation: &Explanation) -> String {
+    let first_fit = explanation.first_fit;
+    if first_fit.gpus == explanation.placement.gpus {
+        return "the same set".into();
+    }
+    let ratio = cost_ratio(first_fit.cost, explanation.placement.cost);
+    format!("{} costs {}{ratio}", first_fit.gpus, first_fit.cost)
+}
+
+/// Why a runner-up of equal cost lost, as the end of a sentence. Empty if the cost decided.
+fn tie_break_text(criterion: Option<Criterion>) -> &'static str {
     match criterion {
         Some(Criterion::NvlinkCut) => " too, but has a narrower NVLink cut",
         Some(Criterion::LookAhead) => " too, but leaves worse sets for later jobs",

@@ -1,19 +1,24 @@
+//! `tightknit queues`: shows, replaces or checks the tree of queues.
+
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tightknit_client::{Queue, QueueList};
 
+use crate::args::ServiceArgs;
 use crate::failure::Failure;
 use crate::input;
-use crate::output::{self, Format, counted};
-use crate::service::Remote;
+use crate::output::{self, Format, counted, optional_cell};
+
+const HEADINGS: [&str; 8] =
+    ["QUEUE", "GUARANTEED", "MAXIMUM", "PER USER", "HELD", "BORROWED", "WAITING", "NOTE"];
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     action: Option<Action>,
     #[command(flatten)]
-    remote: Remote,
+    service: ServiceArgs,
 }
 
 #[derive(clap::Subcommand)]
@@ -32,55 +37,70 @@ enum Action {
     },
 }
 
-pub fn run(Args { action, remote }: Args) -> Result<(), Failure> {
-    let list = match action.unwrap_or(Action::List) {
-        Action::List => remote.client()?.queues()?,
-        Action::Load { file } => remote
-            .client()?
-            .set_queues(&input::read(&file)?)
-            .map_err(|error| input::refused(&file, error))?,
-        Action::Check { file } => {
-            let queues = input::read_queues(&file)?;
-            return match remote.format {
-                Format::Table => output::line("The file is valid."),
-                Format::Json => output::json(&queues),
-            };
-        }
-    };
-    match remote.format {
-        Format::Table => output::print(table(&list)),
-        Format::Json => output::json(&list),
+pub fn run(args: Args) -> Result<(), Failure> {
+    let format = args.service.format;
+    match args.action.unwrap_or(Action::List) {
+        Action::List => print_queues(&args.service.client()?.queues()?, format),
+        Action::Load { file } => load(&args.service, &file),
+        Action::Check { file } => check(&file, format),
+    }
+}
+
+fn load(service: &ServiceArgs, file: &Path) -> Result<(), Failure> {
+    let client = service.client()?;
+    let bytes = input::read(file)?;
+    let list = client.set_queues(&bytes).map_err(|error| input::upload_failure(file, error))?;
+    print_queues(&list, service.format)
+}
+
+fn check(file: &Path, format: Format) -> Result<(), Failure> {
+    let queues = input::read_queues(file)?;
+    match format {
+        Format::Table => output::line("The file is valid."),
+        Format::Json => output::json(&queues),
+    }
+}
+
+fn print_queues(list: &QueueList, format: Format) -> Result<(), Failure> {
+    match format {
+        Format::Table => output::print(table(list)),
+        Format::Json => output::json(list),
     }
 }
 
 fn table(list: &QueueList) -> String {
-    let mut depths = HashMap::<String, usize>::new();
-    let row = |queue: &Queue| {
-        let depth = queue
-            .parent
-            .as_ref()
-            .and_then(|parent| depths.get(parent))
-            .map_or(0, |depth| depth + 1);
-        depths.insert(queue.name.clone(), depth);
-        [
-            "  ".repeat(depth) + &queue.name,
-            queue.guaranteed.to_string(),
-            queue.maximum.to_string(),
-            queue.user_limit.map(|limit| limit.to_string()).unwrap_or_default(),
-            queue.held.to_string(),
-            queue.held.saturating_sub(queue.guaranteed).to_string(),
-            match queue.waiting {
-                0 => "-".into(),
-                jobs => format!("{}, {}", counted(jobs, "job"), counted(queue.waiting_gpus, "GPU")),
-            },
-            if queue.preemptible { "" } else { "never preempted" }.into(),
-        ]
+    // The service lists a parent before its children.
+    let mut depths: HashMap<&str, usize> = HashMap::new();
+    let mut rows = Vec::new();
+    for queue in &list.items {
+        let parent_depth = queue.parent.as_deref().and_then(|parent| depths.get(parent));
+        let depth = parent_depth.map_or(0, |depth| depth + 1);
+        depths.insert(&queue.name, depth);
+        rows.push(row(queue, depth));
+    }
+    let table = output::table(HEADINGS, rows);
+    let preemption = match list.grace_seconds {
+        Some(seconds) => format!("Preemption gives {seconds} s of notice"),
+        None => "Preemption is off".into(),
     };
-    let headings =
-        ["QUEUE", "GUARANTEED", "MAXIMUM", "PER USER", "HELD", "BORROWED", "WAITING", "NOTE"];
-    let preemption = list.grace_seconds.map_or("Preemption is off".into(), |seconds| {
-        format!("Preemption gives {seconds} s of notice")
-    });
-    let table = output::table(headings, list.items.iter().map(row));
     format!("{table}\nAmounts are GPUs, of {} in the cluster. {preemption}.\n", list.gpus)
+}
+
+fn row(queue: &Queue, depth: usize) -> [String; 8] {
+    let borrowed = queue.held.saturating_sub(queue.guaranteed);
+    let waiting = match queue.waiting {
+        0 => "-".into(),
+        jobs => format!("{}, {}", counted(jobs, "job"), counted(queue.waiting_gpus, "GPU")),
+    };
+    let note = if queue.preemptible { "" } else { "never preempted" };
+    [
+        "  ".repeat(depth) + &queue.name,
+        queue.guaranteed.to_string(),
+        queue.maximum.to_string(),
+        optional_cell(queue.user_limit),
+        queue.held.to_string(),
+        borrowed.to_string(),
+        waiting,
+        note.into(),
+    ]
 }

@@ -1,9 +1,11 @@
+//! `tightknit rank`: joins a clique as one rank, verifies its operations, and prints a report.
+
 use serde::{Deserialize, Serialize};
 use tightknit_agent::RankReport;
 use tightknit_collectives::{Clique, JoinOptions};
 
 use crate::failure::Failure;
-use crate::output;
+use crate::{logging, output};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -12,6 +14,7 @@ pub struct Args {
     sweep: bool,
 }
 
+/// What a rank prints, and `demo` and `selftest` read.
 #[derive(Serialize, Deserialize)]
 pub struct Report {
     #[serde(flatten)]
@@ -22,16 +25,16 @@ pub struct Report {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    output::start_logging("warn");
+    logging::start_for_warnings();
     let options = JoinOptions::from_env().map_err(Failure::bad_input)?;
     let mut clique = Clique::join(&options).map_err(Failure::failed)?;
     let mut allreduce = tightknit_agent::verify_allreduce(&mut clique).map_err(Failure::failed)?;
     let mut swept = None;
     let mut wrong_cases = Vec::new();
     if args.sweep {
-        let (cases, wrong) = tightknit_agent::sweep(&mut clique).map_err(Failure::failed)?;
-        swept = Some(cases);
-        wrong_cases = wrong;
+        let sweep = tightknit_agent::verify_all_operations(&mut clique).map_err(Failure::failed)?;
+        swept = Some(sweep.cases);
+        wrong_cases = sweep.wrong_cases;
     }
     // NCCL logs as it ends. Only the end of a rank's output is kept, so the report comes after.
     drop(clique);

@@ -1,36 +1,38 @@
-//! The real-hardware suite. It is part of the binary so that it needs no cargo where it runs.
+//! `tightknit selftest`: checks NVML and NCCL on this machine's real GPUs.
+//!
+//! This suite is part of the binary so that it needs no cargo where it runs. Each check returns
+//! the text of its line.
 
-use std::fmt::Display;
 use std::time::Duration;
 
-use tightknit_agent::health::{HealthState, Watcher, XidClasses};
-use tightknit_agent::{Eligibility, Exclusion, LocalGrant, RankReport};
+use tightknit_agent::health::{HealthState, HealthWatcher, XidClasses};
+use tightknit_agent::{Eligibility, Exclusion, LocalGrant, VisibleGpus};
 use tightknit_client::{Container, env};
 use tightknit_collectives::Nccl;
 use tightknit_scheduler::Solver;
-use tightknit_topology::{Reading, Topology};
+use tightknit_topology::Reading;
 
 use super::bench;
-use super::local_service::{LocalService, verify_ranks};
+use super::local_ranks::verify_ranks;
+use super::local_service::LocalService;
 use crate::failure::Failure;
-use crate::input;
+use crate::logging;
 use crate::output::{self, counted, line};
 
 pub fn run() -> Result<(), Failure> {
-    output::start_logging("warn");
+    logging::start_for_warnings();
     let reading = tightknit_topology::discover();
-    let described = match &reading {
-        Ok(reading) => {
-            input::warn(&reading.warnings);
-            input::warn_of_visible_gpus(&reading.topology);
-            describe(&reading.topology)
-        }
+    let nvml_outcome = match &reading {
+        Ok(reading) => check_topology(reading),
         Err(error) => Err(Failure::failed(error)),
     };
-    let nvml_passed = report("NVML", described)? && report("health", first_health())?;
-    let nccl_passed = report("NCCL id", make_id())?;
+    let mut passed = print_check("NVML", nvml_outcome)?;
+    if passed {
+        passed = print_check("health", check_health())?;
+    }
+    passed &= print_check("NCCL id", check_nccl_id())?;
     match reading {
-        Ok(reading) if nvml_passed && nccl_passed => on_nccl(&reading),
+        Ok(reading) if passed => run_nccl_checks(&reading),
         _ => {
             line("skipped NCCL's operations: they need the checks above")?;
             Err(Failure::failed("this machine cannot run NCCL on GPUs"))
@@ -38,28 +40,33 @@ pub fn run() -> Result<(), Failure> {
     }
 }
 
-fn report(check: &str, outcome: Result<impl Display, Failure>) -> Result<bool, Failure> {
+/// Prints a check's line, and returns whether the check passed.
+fn print_check(name: &str, outcome: Result<String, Failure>) -> Result<bool, Failure> {
     match &outcome {
-        Ok(finding) => line(format!("ok      {check}: {finding}")),
-        Err(failure) => line(format!("FAILED  {check}: {}", failure.message)),
-    }?;
+        Ok(text) => line(format!("ok      {name}: {text}"))?,
+        Err(failure) => line(format!("FAILED  {name}: {}", failure.message))?,
+    }
     Ok(outcome.is_ok())
 }
 
-fn describe(topology: &Topology) -> Result<String, Failure> {
+fn check_topology(reading: &Reading) -> Result<String, Failure> {
+    let topology = &reading.topology;
+    output::warn_all(&reading.warnings);
+    output::warn_all(&VisibleGpus::inherited(topology).warnings);
     if let Some(index) = topology.gpus().position(|gpu| gpu.uuid.is_none()) {
         return Err(Failure::failed(format!("GPU{index} gives no UUID")));
     }
-    let table: String = topology
-        .to_table()
-        .lines()
-        .map(|row| format!("\n        {row}").trim_end_matches(' ').to_owned())
-        .collect();
-    Ok(format!("{}{table}", counted(topology.gpu_count(), "GPU")))
+    let mut text = counted(topology.gpu_count(), "GPU");
+    for row in topology.to_table().lines() {
+        text += format!("\n        {row}").trim_end_matches(' ');
+    }
+    Ok(text)
 }
 
-fn first_health() -> Result<String, Failure> {
-    let watcher = Watcher::start(XidClasses::default(), Duration::MAX).map_err(Failure::failed)?;
+fn check_health() -> Result<String, Failure> {
+    let watcher =
+        HealthWatcher::start(XidClasses::default(), Duration::MAX).map_err(Failure::failed)?;
+    // The first poll gives the state of every GPU.
     let states = watcher.poll().map_err(Failure::failed)?;
     match states.iter().find(|health| health.state != HealthState::Healthy) {
         Some(health) => Err(Failure::failed(format!("GPU{}: {}", health.gpu, health.reason))),
@@ -67,16 +74,18 @@ fn first_health() -> Result<String, Failure> {
     }
 }
 
-fn make_id() -> Result<String, Failure> {
+fn check_nccl_id() -> Result<String, Failure> {
     let nccl = Nccl::load().map_err(Failure::failed)?;
-    let [first, second] = [(); 2].map(|()| nccl.unique_id().map_err(Failure::failed));
-    if first? == second? {
+    let first = nccl.unique_id().map_err(Failure::failed)?;
+    let second = nccl.unique_id().map_err(Failure::failed)?;
+    if first == second {
         return Err(Failure::failed("two ids are the same; unset NCCL_COMM_ID"));
     }
     Ok(format!("made by NCCL {} from {}", nccl.version(), nccl.path().display()))
 }
 
-fn on_nccl(reading: &Reading) -> Result<(), Failure> {
+/// Allocates every eligible GPU from a private service, and runs ranks on them.
+fn run_nccl_checks(reading: &Reading) -> Result<(), Failure> {
     let topology = &reading.topology;
     let eligibility = Eligibility::of(reading);
     let exclusions = eligibility.exclusions(topology);
@@ -89,37 +98,37 @@ fn on_nccl(reading: &Reading) -> Result<(), Failure> {
     // With none usable, asking for one gets the refusal that says why.
     let container = service.allocate(gpus.len().max(1))?.containers.remove(0);
 
-    let mut passed = report("allreduce", allreduce(&container))?;
+    let mut passed = print_check("allreduce", check_allreduce(&container))?;
     if passed {
-        passed &= report("one rank", sweep_one_rank(&container))?;
-        passed &= report("operations", sweep(&container))?;
-        passed &= report("overhead", overhead(&container))?;
+        passed &= print_check("one rank", check_one_rank(&container))?;
+        passed &= print_check("operations", check_operations(&container))?;
+        passed &= print_check("overhead", measure_overhead(&container))?;
     }
     if passed { Ok(()) } else { Err(Failure::failed("a check on NCCL failed")) }
 }
 
-fn allreduce(container: &Container) -> Result<String, Failure> {
+fn check_allreduce(container: &Container) -> Result<String, Failure> {
     let reports = verify_ranks(container, "nccl", &[])?;
-    let RankReport { values, transport, .. } = &reports[0].allreduce;
-    Ok(format!("{values} values verified on {} over {transport}", counted(reports.len(), "rank")))
+    let ranks = counted(reports.len(), "rank");
+    let first = &reports[0].allreduce;
+    Ok(format!("{} values verified on {ranks} over {}", first.values, first.transport))
 }
 
-/// NCCL has kernels of their own for a communicator of one rank.
-fn sweep_one_rank(container: &Container) -> Result<String, Failure> {
+/// Verifies every operation on one rank alone, for which NCCL has separate kernels.
+fn check_one_rank(container: &Container) -> Result<String, Failure> {
     let reports = verify_ranks(&on_first_gpu(container, 1)?, "nccl", &["--sweep"])?;
     Ok(format!("{} cases verified alone", reports[0].swept.unwrap_or(0)))
 }
 
-fn sweep(container: &Container) -> Result<String, Failure> {
+/// Verifies every operation among several ranks. If there is only one GPU, two ranks share it.
+fn check_operations(container: &Container) -> Result<String, Failure> {
     let is_one_gpu = container.gpus.len() == 1;
     let container = if is_one_gpu { on_first_gpu(container, 2)? } else { container.clone() };
     let reports = verify_ranks(&container, "nccl", &["--sweep"])?;
-    let place = if is_one_gpu { " that share the GPU" } else { "" };
-    Ok(format!(
-        "{} cases verified on {}{place}",
-        reports[0].swept.unwrap_or(0),
-        counted(reports.len(), "rank")
-    ))
+    let cases = reports[0].swept.unwrap_or(0);
+    let ranks = counted(reports.len(), "rank");
+    let sharing = if is_one_gpu { " that share the GPU" } else { "" };
+    Ok(format!("{cases} cases verified on {ranks}{sharing}"))
 }
 
 /// A container of `ranks` ranks that all use the first GPU of `granted`.
@@ -139,19 +148,18 @@ fn on_first_gpu(granted: &Container, ranks: usize) -> Result<Container, Failure>
     Ok(container)
 }
 
-/// Our cost is the same for every call, so it shows most in short ones. It is reported and not
-/// judged, since a check must not fail on a busy machine.
-fn overhead(container: &Container) -> Result<String, Failure> {
-    let timing = bench::on_ranks(
-        container,
-        ["allreduce", "--transport", "nccl", "--bytes", "8,64K", "--iterations", "400"],
-    )?;
-    timing.check()?;
-    let ratios = timing.results.iter().filter_map(|result| {
-        Some(format!("{:.3} at {} bytes", result.median_us / result.bare_nccl_us?, result.bytes))
-    });
-    Ok(format!(
-        "allreduce takes, as a multiple of bare NCCL calls, {}",
-        ratios.collect::<Vec<_>>().join(", ")
-    ))
+/// Times short allreduces beside bare NCCL calls. Our overhead is the same for every call, so it
+/// shows most in short ones. The ratio is not judged, since a check must not fail on a busy
+/// machine.
+fn measure_overhead(container: &Container) -> Result<String, Failure> {
+    let arguments = ["allreduce", "--transport", "nccl", "--bytes", "8,64K", "--iterations", "400"];
+    let report = bench::run_on_container(container, &arguments)?;
+    report.check_verified()?;
+    let mut ratios = Vec::new();
+    for result in &report.results {
+        if let Some(bare_us) = result.bare_nccl_us {
+            ratios.push(format!("{:.3} at {} bytes", result.median_us / bare_us, result.bytes));
+        }
+    }
+    Ok(format!("allreduce takes, as a multiple of bare NCCL calls, {}", ratios.join(", ")))
 }

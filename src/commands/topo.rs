@@ -1,9 +1,11 @@
+//! `tightknit topo`: prints or draws a node's topology, or the domains above nodes.
+
 use std::io;
 
 use tightknit_topology::{Domains, Topology};
 
+use crate::args::{TopologyArgs, TopologyInput};
 use crate::failure::Failure;
-use crate::input::{Source, Subject};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -12,8 +14,8 @@ use crate::output;
 )]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
-    /// How to print it
+    topology: TopologyArgs,
+    /// How to print the topology
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
     format: Format,
 }
@@ -32,15 +34,16 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    output::print(match args.source.read_subject()? {
-        Subject::Node(reading) => dump_node(&reading.topology, args.format),
-        Subject::Domains(domains) => dump_domains(&domains, args.format)?,
-    })
+    let dump = match args.topology.read_node_or_domains()? {
+        TopologyInput::Node(reading) => dump_node(&reading.topology, args.format),
+        TopologyInput::Domains(domains) => dump_domains(&domains, args.format)?,
+    };
+    output::print(dump)
 }
 
 fn dump_node(topology: &Topology, format: Format) -> String {
     match format {
-        Format::Table if output::takes_colour(&io::stdout()) => topology.to_coloured_table(),
+        Format::Table if output::supports_colour(&io::stdout()) => topology.to_coloured_table(),
         Format::Table => topology.to_table(),
         Format::Json => topology.to_json(),
         Format::Yaml => topology.to_yaml(),

@@ -7,10 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use signal_hook::consts::{SIGINT, SIGTERM};
 use tightknit_yarn::{Device, Error, GpuWatcher, NodeManager};
 
+use crate::args::{AccessArgs, GpuArgs, NodeNameArg, WeightsArg};
 use crate::failure::Failure;
-use crate::input::WeightsArg;
-use crate::node::{AccessArgs, GpuArgs, NameArg};
-use crate::output::{self, LogArgs};
+use crate::logging::{self, LogArgs};
+use crate::process;
 
 #[derive(clap::Subcommand)]
 pub enum Action {
@@ -35,7 +35,7 @@ pub struct FollowArgs {
     #[arg(long, value_name = "FILE")]
     node_manager_ca_file: Option<PathBuf>,
     #[command(flatten)]
-    node: NameArg,
+    node: NodeNameArg,
     #[command(flatten)]
     access: AccessArgs,
     #[command(flatten)]
@@ -66,7 +66,7 @@ pub fn run(action: Action) -> Result<(), Failure> {
 }
 
 fn choose(devices: &[Device], watcher: WatcherArgs) -> Result<(), Failure> {
-    output::start_logging("warn");
+    logging::start_for_warnings();
     let watcher = watcher.start()?;
     tightknit_yarn::choose(&watcher, devices, io::stdin().lock(), io::stdout()).map_err(failure)
 }
@@ -77,7 +77,7 @@ fn follow(args: FollowArgs) -> Result<(), Failure> {
         NodeManager::new(&args.node_manager, args.node_manager_ca_file).map_err(failure)?;
     let service = args.access.client()?;
     let watcher = args.watcher.start()?;
-    let got_signal = super::catch_signals(&[SIGINT, SIGTERM])?;
+    let got_signal = process::catch_signals(&[SIGINT, SIGTERM])?;
     let should_stop = || got_signal.load(Relaxed);
     tightknit_yarn::follow(&watcher, &node_manager, service, &args.node.name(), should_stop)
         .map_err(failure)

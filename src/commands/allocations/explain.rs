@@ -1,14 +1,18 @@
+//! `tightknit explain`: prints why an allocation waits, or why it is where it is.
+
+use super::text;
+use crate::args::ServiceArgs;
 use crate::failure::Failure;
-use crate::service::Remote;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The allocation
     id: String,
     #[command(flatten)]
-    remote: Remote,
+    service: ServiceArgs,
 }
 
-pub fn run(Args { id, remote }: Args) -> Result<(), Failure> {
-    super::text::show(&remote.client()?.explain(&id)?, remote.format)
+pub fn run(args: Args) -> Result<(), Failure> {
+    let allocation = args.service.client()?.explain(&args.id)?;
+    text::print(&allocation, args.service.format)
 }

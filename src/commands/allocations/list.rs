@@ -1,75 +1,90 @@
+//! `tightknit list`: prints the allocations that hold GPUs or wait for them.
+
 use serde_json::json;
+use tightknit_client::shared::all_pages;
 use tightknit_client::{Allocation, Client};
 
 use super::text;
+use crate::args::ServiceArgs;
 use crate::failure::Failure;
-use crate::output::{self, Format, word};
-use crate::service::{self, Remote};
+use crate::output::{self, Format, json_name, optional_cell};
+
+const HEADINGS: [&str; 10] =
+    ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "IDEAL", "REASON"];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of this queue, or of the queues in it
+    /// Only allocations of this queue, or of the queues below it
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
-    /// Only those of this user
+    /// Only allocations of this user
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
-    /// Only those in this state
+    /// Only allocations in this state
     #[arg(long, value_parser = ["queued", "granted", "expired", "preempted"])]
     state: Option<String>,
     #[command(flatten)]
-    remote: Remote,
+    service: ServiceArgs,
 }
 
-pub fn run(Args { queue, user, state, remote }: Args) -> Result<(), Failure> {
-    let client = remote.client()?;
-    let mut allocations = service::all_pages(|cursor| {
-        client.allocations(cursor).map(|page| (page.items, page.next))
+pub fn run(args: Args) -> Result<(), Failure> {
+    let client = args.service.client()?;
+    let mut allocations = all_pages(|cursor| {
+        let page = client.allocations(cursor)?;
+        Ok((page.items, page.next))
     })?;
-    let queues = queue.map(|queue| queues_in(&client, &queue)).transpose()?;
-    allocations.retain(|allocation| {
-        queues.as_ref().is_none_or(|queues| queues.contains(&allocation.queue))
-            && (user.is_none() || user == allocation.user)
-            && state.as_ref().is_none_or(|state| *state == word(allocation.state))
-    });
+    if let Some(queue) = &args.queue {
+        let queues = queue_and_descendants(&client, queue)?;
+        allocations.retain(|allocation| queues.contains(&allocation.queue));
+    }
+    if args.user.is_some() {
+        allocations.retain(|allocation| allocation.user == args.user);
+    }
+    if let Some(state) = &args.state {
+        allocations.retain(|allocation| json_name(allocation.state) == *state);
+    }
+    // Only queued allocations have a position, so they come last.
     allocations.sort_by_key(|allocation| allocation.position);
-    let headings =
-        ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "IDEAL", "REASON"];
-    match remote.format {
+    match args.service.format {
         Format::Json => output::json(&json!({"items": allocations})),
         Format::Table if allocations.is_empty() => output::line("No allocations."),
-        Format::Table => output::print(output::table(headings, allocations.iter().map(row))),
+        Format::Table => output::print(output::table(HEADINGS, allocations.iter().map(row))),
     }
 }
 
-/// A queue's name, and those of all queues below it.
-fn queues_in(client: &Client, path: &str) -> Result<Vec<String>, Failure> {
+/// The names of a queue and of all queues below it. `path` is a name, or a path as in `root.a.b`.
+fn queue_and_descendants(client: &Client, path: &str) -> Result<Vec<String>, Failure> {
+    let name = path.rsplit('.').next().unwrap_or(path);
     let mut names = Vec::new();
+    // The service lists a parent before its children.
     for queue in client.queues()?.items {
-        if path.rsplit('.').next() == Some(&queue.name)
-            || queue.parent.is_some_and(|parent| names.contains(&parent))
-        {
+        let is_descendant = queue.parent.is_some_and(|parent| names.contains(&parent));
+        if queue.name == name || is_descendant {
             names.push(queue.name);
         }
     }
-    let unknown =
-        || Failure::bad_input(format!("there is no queue {path:?}; `tightknit queues` lists them"));
-    Some(names).filter(|names| !names.is_empty()).ok_or_else(unknown)
+    if names.is_empty() {
+        let problem = format!("there is no queue {path:?}; `tightknit queues` lists them");
+        return Err(Failure::bad_input(problem));
+    }
+    Ok(names)
 }
 
 fn row(allocation: &Allocation) -> [String; 10] {
-    let number = |number: Option<u64>| number.map(|number| number.to_string()).unwrap_or_default();
+    // A pod's name starts with its namespace, which is the user.
+    let user = text::pods(allocation).or(allocation.user.clone());
+    let reasons: Vec<String> =
+        allocation.reason.iter().chain(&allocation.faults).cloned().collect();
     [
         allocation.id.clone(),
-        word(allocation.state),
+        json_name(allocation.state),
         allocation.queue.clone(),
-        // A pod's name starts with its namespace, which is the user.
-        text::pods(allocation).or(allocation.user.clone()).unwrap_or_default(),
+        optional_cell(user),
         allocation.priority.to_string(),
         text::gpu_count(allocation),
-        text::place(allocation),
-        number(allocation.cost),
-        number(allocation.ideal_cost),
-        Vec::from_iter(allocation.reason.iter().chain(&allocation.faults).cloned()).join("; "),
+        text::location(allocation),
+        optional_cell(allocation.cost),
+        optional_cell(allocation.ideal_cost),
+        reasons.join("; "),
     ]
 }

@@ -1,8 +1,10 @@
+//! `tightknit release`: ends allocations, and stops at the first that fails.
+
 use serde_json::json;
 
+use crate::args::ServiceArgs;
 use crate::failure::Failure;
 use crate::output::{self, Format};
-use crate::service::Remote;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -10,19 +12,19 @@ pub struct Args {
     #[arg(value_name = "ID", required = true)]
     ids: Vec<String>,
     #[command(flatten)]
-    remote: Remote,
+    service: ServiceArgs,
 }
 
-pub fn run(Args { ids, remote }: Args) -> Result<(), Failure> {
-    let client = remote.client()?;
-    for id in &ids {
-        client.release(id).map_err(|error| Failure::from(error).about(id))?;
-        if let Format::Table = remote.format {
+pub fn run(args: Args) -> Result<(), Failure> {
+    let client = args.service.client()?;
+    for id in &args.ids {
+        client.release(id).map_err(|error| Failure::from(error).with_context(id))?;
+        if let Format::Table = args.service.format {
             output::line(format!("Released {id}."))?;
         }
     }
-    match remote.format {
+    match args.service.format {
         Format::Table => Ok(()),
-        Format::Json => output::json(&json!({"released": ids})),
+        Format::Json => output::json(&json!({"released": args.ids})),
     }
 }

@@ -1,89 +1,111 @@
-//! `tightknit bench` starts itself once for each rank, and rank 0 reports.
+//! `tightknit bench`: times a collective operation.
+//!
+//! The command starts itself once for each rank, with `--as-rank`, and prints rank 0's report. With
+//! `--join` it starts nothing, and is itself one rank.
 
 mod args;
 mod csv;
 mod report;
 
+use std::ffi::{OsStr, OsString};
 use std::time::Duration;
 
-use tightknit_agent::bench::pin;
-use tightknit_agent::{LastOutput, LocalGrant};
-use tightknit_client::env;
+use tightknit_agent::bench::pin_to_cpu;
+use tightknit_agent::{LastOutput, LocalGrant, VisibleGpus};
+use tightknit_client::{Container, env};
 use tightknit_collectives::{Clique, JoinOptions, Transport};
 
 pub use args::Args;
 pub use report::Report;
 
+use super::local_ranks::find_report;
 use crate::failure::Failure;
-use crate::{input, output};
+use crate::{logging, output, process};
 
-/// The ranks have deadlines of their own for every wait.
+/// A last resort, since the ranks have deadlines of their own for every wait.
 const LAUNCH_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    output::start_logging("warn");
+    logging::start_for_warnings();
     if args.as_rank {
-        return measure(&args)?.map_or(Ok(()), |report| output::json(&report));
+        if let Some(report) = join_and_measure(&args)? {
+            output::json(&report)?;
+        }
+        return Ok(());
     }
+
     args.check()?;
-    args.csv.as_deref().map(csv::check).transpose()?;
-    let report = if args.join { measure(&args)? } else { Some(launch(&args)?) };
+    if let Some(path) = &args.csv {
+        csv::check(path)?;
+    }
+    let report = if args.join { join_and_measure(&args)? } else { Some(launch_ranks(&args)?) };
     let Some(report) = report else { return Ok(()) };
     report.print(args.format)?;
-    args.csv.as_deref().map(|path| csv::append(path, &report)).transpose()?;
-    report.check()
+    if let Some(path) = &args.csv {
+        csv::append(path, &report)?;
+    }
+    report.check_verified()
 }
 
-fn launch(args: &Args) -> Result<Report, Failure> {
-    let grant = match args.transport() {
-        Some(Transport::Nccl) => {
-            let machine = tightknit_topology::discover().map_err(Failure::bad_input)?;
-            input::warn(&machine.warnings);
-            input::warn_of_visible_gpus(&machine.topology);
-            LocalGrant::claim(&machine, args.ranks)?
-        }
-        _ => LocalGrant::simulated(args.ranks)?,
+/// Starts the ranks on this machine, with this command's own arguments. Only NCCL needs real GPUs.
+fn launch_ranks(args: &Args) -> Result<Report, Failure> {
+    let grant = if args.transport() == Some(Transport::Nccl) {
+        let machine = tightknit_topology::discover().map_err(Failure::bad_input)?;
+        output::warn_all(&machine.warnings);
+        output::warn_all(&VisibleGpus::inherited(&machine.topology).warnings);
+        LocalGrant::claim(&machine, args.ranks)?
+    } else {
+        LocalGrant::simulated(args.ranks)?
     };
-    on_ranks(&grant.container, std::env::args_os().skip(2))
+    // The first two are `tightknit bench`.
+    let arguments: Vec<OsString> = std::env::args_os().skip(2).collect();
+    run_on_container(&grant.container, &arguments)
 }
 
 /// Runs `tightknit bench` with these `arguments` as each rank of `container`.
-pub fn on_ranks(
-    container: &tightknit_client::Container,
-    arguments: impl IntoIterator<Item: AsRef<std::ffi::OsStr>>,
+pub fn run_on_container(
+    container: &Container,
+    arguments: &[impl AsRef<OsStr>],
 ) -> Result<Report, Failure> {
-    let arguments = Vec::from_iter(arguments);
-    let command = || {
-        let mut command = super::this_program("bench");
-        command.arg("--as-rank").args(&arguments);
+    let rank_command = || {
+        let mut command = process::this_program("bench");
+        command.arg("--as-rank").args(arguments);
         command
     };
-    let outputs =
-        tightknit_agent::run_ranks(container, command, LAUNCH_TIMEOUT).map_err(Failure::failed)?;
-    let report = outputs.iter().find_map(|output| super::report_in(output));
-    report.ok_or_else(|| {
-        let output = LastOutput(outputs.into_iter().next().unwrap_or_default());
-        Failure::failed(format!("rank 0 gave no report{output}"))
-    })
+    let outputs = tightknit_agent::run_ranks(container, rank_command, LAUNCH_TIMEOUT)
+        .map_err(Failure::failed)?;
+    if let Some(report) = outputs.iter().find_map(|output| find_report(output)) {
+        return Ok(report);
+    }
+    let output = LastOutput(outputs.into_iter().next().unwrap_or_default());
+    Err(Failure::failed(format!("rank 0 gave no report{output}")))
 }
 
-/// Rank 0 gets the report.
-fn measure(args: &Args) -> Result<Option<Report>, Failure> {
-    let options = JoinOptions::from_env().map_err(Failure::bad_input)?;
-    let options = args.transport().into_iter().fold(options, JoinOptions::with_transport);
-    let local_rank = std::env::var(env::LOCAL_RANK).ok().and_then(|rank| rank.parse().ok());
-    if let Some(rank) =
-        local_rank.filter(|_| args.as_rank && args.transport() != Some(Transport::Nccl))
-    {
-        pin(rank, args.ranks);
+/// Joins the clique that the environment names, and times each size. Only rank 0 gets a report.
+fn join_and_measure(args: &Args) -> Result<Option<Report>, Failure> {
+    let mut options = JoinOptions::from_env().map_err(Failure::bad_input)?;
+    if let Some(transport) = args.transport() {
+        options = options.with_transport(transport);
     }
+    if args.as_rank
+        && args.transport() != Some(Transport::Nccl)
+        && let Some(local_rank) = local_rank()
+    {
+        pin_to_cpu(local_rank, args.ranks);
+    }
+
     let mut clique = Clique::join(&options).map_err(Failure::failed)?;
     let plan = args.plan(clique.size());
-    let results = args
-        .bytes()
-        .into_iter()
-        .map(|bytes| plan.measure(&mut clique, bytes))
-        .collect::<Result<_, _>>();
-    let report = Report::new(args, &plan, &clique, results.map_err(Failure::failed)?);
-    Ok((clique.rank() == 0).then_some(report))
+    let mut results = Vec::new();
+    for bytes in args.sizes() {
+        results.push(plan.measure(&mut clique, bytes).map_err(Failure::failed)?);
+    }
+    if clique.rank() != 0 {
+        return Ok(None);
+    }
+    Ok(Some(Report::new(args.operation_name(), &plan, &clique, results)))
+}
+
+fn local_rank() -> Option<usize> {
+    std::env::var(env::LOCAL_RANK).ok()?.parse().ok()
 }

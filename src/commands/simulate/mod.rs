@@ -1,9 +1,11 @@
-//! `simulate`: reads the inputs, runs each rule, and reports.
+//! `tightknit simulate`: reads the nodes and the jobs, runs each placement rule, and reports.
 
 mod html;
 mod plots;
 mod report;
 
+use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -11,16 +13,16 @@ use std::time::{Duration, Instant};
 use clap::builder::PossibleValuesParser;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tightknit_scheduler::simulation::{
-    Fleet, Jobs, MAX_TRACE_BYTES, Machines, Outcome, Rule, Simulation, Synthetic, TraceError,
+    Fleet, Jobs, MAX_TRACE_BYTES, Machines, Outcome, Rule, Simulation, Synthetic,
 };
 
+use crate::args::WeightsArg;
 use crate::failure::Failure;
-use crate::input::{self, WeightsArg};
-use crate::output;
+use crate::{input, output};
 use report::Report;
 
-/// A run that ends sooner shows no progress bar.
-const QUIET_TIME: Duration = Duration::from_millis(500);
+/// The progress bar appears after this long, so that a short run shows none.
+const PROGRESS_DELAY: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 #[command(after_help = "With no files it runs a synthetic load on 32 simulated cube meshes.")]
@@ -35,19 +37,20 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 32)]
     count: usize,
     /// The topology of a model: mesh, pairs, switch, pcie, or any file that `topo` reads
-    #[arg(long, value_name = "MODEL=SHAPE|FILE", value_parser = model_and_shape)]
-    topology: Vec<(String, String)>,
+    #[arg(long, value_name = "MODEL=SHAPE|FILE", value_parser = parse_model_topology)]
+    topology: Vec<ModelTopology>,
     /// Alibaba's pod list, the output of `sacct`, or a CSV with `submit`, `duration` and `gpus`
     #[arg(long, value_name = "FILE", conflicts_with_all = ["synthetic", "seed", "load"])]
     jobs: Option<PathBuf>,
     /// Without --jobs: how many synthetic jobs
-    #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = clap::value_parser!(u32).range(1..=5_000_000))]
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=5_000_000))]
     synthetic: u32,
     /// The same seed gives the same synthetic jobs
     #[arg(long, value_name = "N", default_value_t = 1)]
     seed: u64,
-    /// The GPU time that they ask for, as a share of the cluster's
-    #[arg(long, value_name = "SHARE", default_value_t = 0.8, value_parser = load)]
+    /// The GPU time that the synthetic jobs ask for, as a share of the cluster's
+    #[arg(long, value_name = "SHARE", default_value_t = 0.8, value_parser = parse_load)]
     load: f64,
     /// Ignore the times: offer each job once, in order, and let none end
     #[arg(long)]
@@ -64,7 +67,8 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS")]
     hold_out_seconds: Option<u32>,
     /// The rules to run [default: all]
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = PossibleValuesParser::new(Rule::ALL.iter().map(|rule| rule.name())))]
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    #[arg(value_parser = PossibleValuesParser::new(Rule::ALL.iter().map(|rule| rule.name())))]
     policies: Vec<String>,
     /// How to print the result
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
@@ -82,40 +86,37 @@ enum Format {
     Html,
 }
 
+/// A value of `--topology`.
+#[derive(Clone)]
+struct ModelTopology {
+    model: String,
+    /// The name of a built-in shape, or else a path.
+    shape_or_file: String,
+}
+
 pub fn run(args: Args) -> Result<(), Failure> {
-    let fleet = fleet(&args)?;
-    let jobs = jobs(&args, &fleet)?;
-    if let Some(path) = &args.jobs
-        && args.queues.is_some()
-    {
-        jobs.check_names_for_queues().map_err(|error| input::in_file(path, error))?;
+    let fleet = read_fleet(&args)?;
+    let mut jobs = read_jobs(&args, &fleet)?;
+    if args.fill {
+        jobs = jobs.into_filling();
     }
     let mut simulation = Simulation::new(&fleet, &jobs);
-    simulation.queues = args.queues.as_deref().map(input::read_queues).transpose()?.map(Arc::new);
-    simulation.domains =
-        args.domains.as_deref().map(input::read_domains).transpose()?.map(Arc::new);
-    (simulation.weights, simulation.hold_out_seconds) =
-        (args.weights.load()?, args.hold_out_seconds);
-    // A path that cannot be written is refused before the run, and not after it.
-    let cannot_write = |path: &Path, error| {
-        Failure::bad_input(format!("cannot write {}: {error}", path.display()))
-    };
+    if let Some(path) = &args.queues {
+        simulation.queues = Some(Arc::new(input::read_queues(path)?));
+    }
+    if let Some(path) = &args.domains {
+        simulation.domains = Some(Arc::new(input::read_domains(path)?));
+    }
+    simulation.weights = args.weights.load()?;
+    simulation.hold_out_seconds = args.hold_out_seconds;
     if let Some(path) = &args.html {
-        std::fs::File::options()
-            .append(true)
-            .create(true)
-            .open(path)
-            .map_err(|error| cannot_write(path, error))?;
+        check_writable(path)?;
     }
 
-    let is_wanted = |rule: &Rule| {
-        args.policies.is_empty() || args.policies.iter().any(|name| name == rule.name())
-    };
-    let rules = Vec::from_iter(Rule::ALL.iter().copied().filter(is_wanted));
-    let report =
-        Report::new(&fleet, &jobs, &simulation, run_all(&simulation, &rules, jobs.count()));
+    let outcomes = run_rules(&simulation, &chosen_rules(&args.policies), jobs.count());
+    let report = Report::new(&fleet, &jobs, &simulation, outcomes);
     if let Some(path) = &args.html {
-        std::fs::write(path, html::page(&report)?).map_err(|error| cannot_write(path, error))?;
+        fs::write(path, html::page(&report)?).map_err(|error| cannot_write(path, error))?;
     }
     match args.format {
         Format::Table => output::print(report.text()),
@@ -124,63 +125,93 @@ pub fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
-fn fleet(args: &Args) -> Result<Fleet, Failure> {
+/// The nodes of `--nodes`, or else `--count` nodes of one shape.
+fn read_fleet(args: &Args) -> Result<Fleet, Failure> {
     let mut machines = Machines::default();
-    for (model, shape) in &args.topology {
-        if !machines.set_built_in(model, shape) {
-            machines.set(model, input::read_node(Path::new(shape))?.topology);
+    for ModelTopology { model, shape_or_file } in &args.topology {
+        let is_built_in = machines.set_built_in(model, shape_or_file);
+        if !is_built_in {
+            machines.set(model, input::read_node(Path::new(shape_or_file))?.topology);
         }
     }
-    match &args.nodes {
-        Some(path) => read(path, |list| Fleet::parse(list, &machines)),
-        None => Fleet::uniform(&args.shape, args.count, &machines).map_err(Failure::bad_input),
+    let Some(path) = &args.nodes else {
+        return Fleet::uniform(&args.shape, args.count, &machines).map_err(Failure::bad_input);
+    };
+    let bytes = input::read_up_to(path, MAX_TRACE_BYTES)?;
+    Fleet::parse(&bytes, &machines).map_err(|error| input::bad_file(path, error))
+}
+
+/// The jobs of `--jobs`, or else synthetic ones.
+fn read_jobs(args: &Args, fleet: &Fleet) -> Result<Jobs, Failure> {
+    let Some(path) = &args.jobs else {
+        let mut synthetic = Synthetic::new(args.synthetic as usize, args.seed);
+        synthetic.load = args.load;
+        return Ok(synthetic.jobs(fleet));
+    };
+    let bytes = input::read_up_to(path, MAX_TRACE_BYTES)?;
+    let jobs = Jobs::parse(&bytes).map_err(|error| input::bad_file(path, error))?;
+    if args.queues.is_some() {
+        jobs.check_names_for_queues().map_err(|error| input::bad_file(path, error))?;
+    }
+    Ok(jobs)
+}
+
+/// Refuses a path before the simulation has taken its time. An existing file keeps its content.
+fn check_writable(path: &Path) -> Result<(), Failure> {
+    match File::options().append(true).create(true).open(path) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(cannot_write(path, error)),
     }
 }
 
-fn jobs(args: &Args, fleet: &Fleet) -> Result<Jobs, Failure> {
-    let mut synthetic = Synthetic::new(args.synthetic as usize, args.seed);
-    synthetic.load = args.load;
-    let jobs = args
-        .jobs
-        .as_ref()
-        .map_or_else(|| Ok(synthetic.jobs(fleet)), |path| read(path, Jobs::parse))?;
-    Ok(if args.fill { jobs.into_filling() } else { jobs })
+fn cannot_write(path: &Path, error: io::Error) -> Failure {
+    Failure::bad_input(format!("cannot write {}: {error}", path.display()))
 }
 
-fn read<T>(path: &Path, parse: impl Fn(&[u8]) -> Result<T, TraceError>) -> Result<T, Failure> {
-    parse(&input::read_up_to(path, MAX_TRACE_BYTES)?).map_err(|error| input::in_file(path, error))
+/// The rules of `--policies` in their usual order, or else all.
+fn chosen_rules(names: &[String]) -> Vec<Rule> {
+    let mut rules = Rule::ALL.to_vec();
+    if !names.is_empty() {
+        rules.retain(|rule| names.iter().any(|name| name == rule.name()));
+    }
+    rules
 }
 
-fn run_all(simulation: &Simulation, rules: &[Rule], jobs: usize) -> Vec<Outcome> {
-    let style = ProgressStyle::with_template("{msg:10} {wide_bar} {percent:>3} %, {eta} left")
-        .expect("it is constant");
-    let bar = ProgressBar::with_draw_target(
-        Some((rules.len() * jobs) as u64),
-        ProgressDrawTarget::hidden(),
-    )
-    .with_style(style);
-    let (start, mut is_shown) = (Instant::now(), false);
-    let run = |(done, &rule): (usize, &Rule)| {
+/// Runs the simulation under each rule, with one progress bar for all.
+fn run_rules(simulation: &Simulation, rules: &[Rule], job_count: usize) -> Vec<Outcome> {
+    let template = "{msg:10} {wide_bar} {percent:>3} %, {eta} left";
+    let style = ProgressStyle::with_template(template).expect("the template is valid");
+    let total = (rules.len() * job_count) as u64;
+    let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden());
+    bar.set_style(style);
+
+    let start = Instant::now();
+    let mut is_bar_shown = false;
+    let mut outcomes = Vec::new();
+    for (rules_done, &rule) in rules.iter().enumerate() {
         bar.set_message(rule.name());
-        simulation.run(rule, |submitted| {
-            if !is_shown && start.elapsed() > QUIET_TIME {
-                is_shown = true;
+        let show_progress = |submitted: usize| {
+            if !is_bar_shown && start.elapsed() > PROGRESS_DELAY {
                 bar.set_draw_target(ProgressDrawTarget::stderr());
+                is_bar_shown = true;
             }
-            bar.set_position((done * jobs + submitted) as u64);
-        })
-    };
-    let outcomes = rules.iter().enumerate().map(run).collect();
+            bar.set_position((rules_done * job_count + submitted) as u64);
+        };
+        outcomes.push(simulation.run(rule, show_progress));
+    }
     bar.finish_and_clear();
     outcomes
 }
 
-fn model_and_shape(text: &str) -> Result<(String, String), String> {
-    let (model, shape) = text.split_once('=').ok_or("write it as in G2=mesh or V100=node.txt")?;
-    Ok((model.into(), shape.into()))
+fn parse_model_topology(text: &str) -> Result<ModelTopology, &'static str> {
+    let (model, shape_or_file) =
+        text.split_once('=').ok_or("write it as in G2=mesh or V100=node.txt")?;
+    Ok(ModelTopology { model: model.into(), shape_or_file: shape_or_file.into() })
 }
 
-fn load(text: &str) -> Result<f64, String> {
-    let share = text.parse().ok().filter(|share| (0.01..=10.0).contains(share));
-    share.ok_or("give a share from 0.01 to 10, such as 0.8 for 80 %".into())
+fn parse_load(text: &str) -> Result<f64, &'static str> {
+    match text.parse() {
+        Ok(share) if (0.01..=10.0).contains(&share) => Ok(share),
+        _ => Err("give a share from 0.01 to 10, such as 0.8 for 80 %"),
+    }
 }

@@ -16,34 +16,56 @@ const COLOURS: [RGBColor; 5] = [
     RGBColor(204, 121, 167),
 ];
 
-type Drawn<T> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
+type DrawResult<T> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
 
-/// Each plot, after its caption.
-pub(super) fn all(report: &Report) -> Drawn<Vec<(&'static str, String)>> {
-    let of_all_gpus = |gpus: f64| 100.0 * gpus / report.gpus as f64;
+pub(super) struct Plot {
+    pub caption: &'static str,
+    pub svg: String,
+}
+
+/// The unit in which a line chart shows a sample's time.
+struct TimeAxis {
+    label: &'static str,
+    seconds_per_unit: f64,
+}
+
+pub(super) fn draw_all(report: &Report) -> DrawResult<Vec<Plot>> {
+    let percent_of_gpus = |gpus: f64| 100.0 * gpus / report.gpus as f64;
     let mut plots = vec![
-        (
-            "Multi-GPU jobs with a worse set, %",
-            bars(report, |outcome| 100.0 * outcome.worse_than_ideal)?,
-        ),
-        ("Fragmentation, %", bars(report, |outcome| 100.0 * outcome.fragmentation)?),
-        ("GPUs in use, %", lines(report, |sample| of_all_gpus(sample.busy_gpus))?),
-        (
-            "Free GPUs on partly used nodes, % of all GPUs",
-            lines(report, |sample| of_all_gpus(sample.stranded_gpus))?,
-        ),
+        Plot {
+            caption: "Multi-GPU jobs with a worse set, %",
+            svg: bar_chart(report, |outcome| 100.0 * outcome.worse_than_ideal)?,
+        },
+        Plot {
+            caption: "Fragmentation, %",
+            svg: bar_chart(report, |outcome| 100.0 * outcome.fragmentation)?,
+        },
+        Plot {
+            caption: "GPUs in use, %",
+            svg: line_chart(report, |sample| percent_of_gpus(sample.busy_gpus))?,
+        },
+        Plot {
+            caption: "Free GPUs on partly used nodes, % of all GPUs",
+            svg: line_chart(report, |sample| percent_of_gpus(sample.stranded_gpus))?,
+        },
     ];
     if report.timed {
-        plots.push((
-            "Mean wait, minutes",
-            bars(report, |outcome| outcome.wait_seconds.mean / 60.0)?,
-        ));
-        plots.push(("Jobs in line", lines(report, |sample| sample.waiting_jobs)?));
+        plots.push(Plot {
+            caption: "Mean wait, minutes",
+            svg: bar_chart(report, |outcome| outcome.wait_seconds.mean / 60.0)?,
+        });
+        plots.push(Plot {
+            caption: "Jobs in line",
+            svg: line_chart(report, |sample| sample.waiting_jobs)?,
+        });
     }
     Ok(plots)
 }
 
-fn svg(draw: impl FnOnce(&mut ChartBuilder<SVGBackend>) -> Drawn<()>) -> Drawn<String> {
+/// Gives `draw` an empty chart, and returns what it drew.
+fn to_svg(
+    draw: impl FnOnce(&mut ChartBuilder<SVGBackend>) -> DrawResult<()>,
+) -> DrawResult<String> {
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, SIZE).into_drawing_area();
     draw(ChartBuilder::on(&area).margin(10).x_label_area_size(40).y_label_area_size(50))?;
@@ -52,55 +74,57 @@ fn svg(draw: impl FnOnce(&mut ChartBuilder<SVGBackend>) -> Drawn<()>) -> Drawn<S
     Ok(svg)
 }
 
-fn highest(values: impl Iterator<Item = f64>) -> f64 {
+/// The highest of the values, and at least 1, so that an axis is never empty.
+fn axis_end(values: impl Iterator<Item = f64>) -> f64 {
     values.fold(1.0, f64::max)
 }
 
-fn bars(report: &Report, value: impl Fn(&Outcome) -> f64) -> Drawn<String> {
+/// A bar for each rule. The bars stand at x = 0, 1, 2 and so on.
+fn bar_chart(report: &Report, value: impl Fn(&Outcome) -> f64) -> DrawResult<String> {
     let results = &report.results;
-    let name = |place: &f64| match results.get(place.round() as usize) {
-        Some(outcome) if (place - place.round()).abs() < 0.01 => outcome.policy.name().into(),
-        _ => String::new(),
+    let rule_at = |x: &f64| {
+        let is_under_a_bar = (x - x.round()).abs() < 0.01;
+        match results.get(x.round() as usize) {
+            Some(outcome) if is_under_a_bar => outcome.policy.name().into(),
+            _ => String::new(),
+        }
     };
-    svg(|builder| {
-        let top = 1.15 * highest(results.iter().map(&value));
+    // The room at the top is for the figures above the bars.
+    let top = 1.15 * axis_end(results.iter().map(&value));
+    to_svg(|builder| {
         let mut chart = builder.build_cartesian_2d(-0.5..results.len() as f64 - 0.5, 0.0..top)?;
-        let mut mesh = chart.configure_mesh();
-        mesh.disable_x_mesh()
+        chart
+            .configure_mesh()
+            .disable_x_mesh()
             .max_light_lines(0)
             .y_labels(6)
             .label_style(FONT)
             .x_labels(results.len() + 1)
-            .x_label_formatter(&name)
+            .x_label_formatter(&rule_at)
             .draw()?;
-        for (at, (outcome, colour)) in results.iter().zip(COLOURS).enumerate() {
-            let (middle, height) = (at as f64, value(outcome));
-            chart.draw_series([Rectangle::new(
-                [(middle - 0.35, 0.0), (middle + 0.35, height)],
-                colour.filled(),
-            )])?;
-            chart.draw_series([EmptyElement::at((middle, height))
-                + Text::new(format!("{height:.1}"), (-12, -16), FONT)])?;
+        for (index, (outcome, colour)) in results.iter().zip(COLOURS).enumerate() {
+            let x = index as f64;
+            let height = value(outcome);
+            let bar = Rectangle::new([(x - 0.35, 0.0), (x + 0.35, height)], colour.filled());
+            chart.draw_series([bar])?;
+            let figure = Text::new(format!("{height:.1}"), (-12, -16), FONT);
+            chart.draw_series([EmptyElement::at((x, height)) + figure])?;
         }
         Ok(())
     })
 }
 
-fn lines(report: &Report, value: impl Fn(&Sample) -> f64) -> Drawn<String> {
+/// A line for each rule, over the time of the simulation.
+fn line_chart(report: &Report, value: impl Fn(&Sample) -> f64) -> DrawResult<String> {
     let samples = || report.results.iter().flat_map(|outcome| &outcome.timeline);
-    let end = highest(samples().map(|sample| sample.seconds));
-    let (axis, unit) = match end {
-        _ if !report.timed => ("Jobs offered", 1.0),
-        ..7200.0 => ("Minutes", 60.0),
-        ..1e6 => ("Hours", 3600.0),
-        _ => ("Days", 86_400.0),
-    };
-    svg(|builder| {
-        // The room on the right is for the legend.
-        let mut chart = builder.build_cartesian_2d(
-            0.0..1.3 * end / unit,
-            0.0..1.05 * highest(samples().map(&value)),
-        )?;
+    let end_seconds = axis_end(samples().map(|sample| sample.seconds));
+    let axis = time_axis(report, end_seconds);
+    // The room on the right is for the legend.
+    let right = 1.3 * end_seconds / axis.seconds_per_unit;
+    let top = 1.05 * axis_end(samples().map(&value));
+    let point = |sample: &Sample| (sample.seconds / axis.seconds_per_unit, value(sample));
+    to_svg(|builder| {
+        let mut chart = builder.build_cartesian_2d(0.0..right, 0.0..top)?;
         chart
             .configure_mesh()
             .disable_x_mesh()
@@ -108,16 +132,12 @@ fn lines(report: &Report, value: impl Fn(&Sample) -> f64) -> Drawn<String> {
             .x_labels(7)
             .y_labels(6)
             .label_style(FONT)
-            .x_desc(axis)
+            .x_desc(axis.label)
             .draw()?;
         for (outcome, colour) in report.results.iter().zip(COLOURS) {
-            let points =
-                outcome.timeline.iter().map(|sample| (sample.seconds / unit, value(sample)));
+            let line = LineSeries::new(outcome.timeline.iter().map(point), colour);
             let key = move |(x, y)| PathElement::new([(x, y), (x + 18, y)], colour.stroke_width(3));
-            chart
-                .draw_series(LineSeries::new(points, colour))?
-                .label(outcome.policy.name())
-                .legend(key);
+            chart.draw_series(line)?.label(outcome.policy.name()).legend(key);
         }
         chart
             .configure_series_labels()
@@ -126,4 +146,16 @@ fn lines(report: &Report, value: impl Fn(&Sample) -> f64) -> Drawn<String> {
             .background_style(WHITE)
             .draw()
     })
+}
+
+fn time_axis(report: &Report, end_seconds: f64) -> TimeAxis {
+    // Jobs without times are offered one a second.
+    if !report.timed {
+        return TimeAxis { label: "Jobs offered", seconds_per_unit: 1.0 };
+    }
+    match end_seconds {
+        ..7200.0 => TimeAxis { label: "Minutes", seconds_per_unit: 60.0 },
+        ..1e6 => TimeAxis { label: "Hours", seconds_per_unit: 3600.0 },
+        _ => TimeAxis { label: "Days", seconds_per_unit: 86_400.0 },
+    }
 }

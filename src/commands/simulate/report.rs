@@ -24,36 +24,28 @@ pub(super) struct Report {
     /// Whether jobs end. If not, they fill the cluster, and none waits.
     pub timed: bool,
     pub notes: Vec<String>,
+    /// An outcome for each rule.
     pub results: Vec<Outcome>,
+}
+
+/// A column of the summary.
+struct Column {
+    heading: &'static str,
+    cell: fn(&Outcome) -> String,
+}
+
+impl Column {
+    fn new(heading: &'static str, cell: fn(&Outcome) -> String) -> Self {
+        Self { heading, cell }
+    }
 }
 
 impl Report {
     pub fn new(fleet: &Fleet, jobs: &Jobs, simulation: &Simulation, results: Vec<Outcome>) -> Self {
         let timed = jobs.are_timed();
         let mut notes = [fleet.notes(), jobs.notes()].concat();
-        let outside = simulation.domains.as_ref().map_or(0, |domains| fleet.nodes_outside(domains));
-        notes.extend(
-            (outside > 0)
-                .then(|| format!("in none of the domains given: {}", counted(outside, "node"))),
-        );
-        notes.extend(simulation.hold_out_seconds.filter(|_| timed).map(|seconds| {
-            format!("under tightknit, each job holds out {seconds} s for an ideal set")
-        }));
-        if timed
-            && results
-                .iter()
-                .all(|outcome| outcome.utilisation < LIGHT_LOAD && outcome.not_placed == 0)
-        {
-            notes.push("the cluster is nearly idle; to load it, try --fill or fewer nodes".into());
-        }
-        notes.extend(results.iter().find_map(|outcome| {
-            let reason = outcome.first_refusal.as_ref()?;
-            Some(format!(
-                "{} did not place {}; the first: {reason}",
-                outcome.policy.name(),
-                counted(outcome.not_placed, "job")
-            ))
-        }));
+        notes.extend(notes_on_settings(fleet, simulation, timed));
+        notes.extend(notes_on_results(&results, timed));
         Self {
             simulated: true,
             nodes: fleet.nodes(),
@@ -74,89 +66,142 @@ impl Report {
         )
     }
 
+    /// The main table, with a row for each rule.
     pub fn summary(&self) -> Rows {
-        type Column = (&'static str, bool, fn(&Outcome) -> String);
-        let any =
-            |count: fn(&Outcome) -> usize| self.results.iter().any(|outcome| count(outcome) > 0);
-        let columns: [Column; 11] = [
-            ("Policy", true, |outcome| outcome.policy.name().into()),
-            ("Worse set", true, |outcome| per_cent(outcome.worse_than_ideal)),
-            ("Cost / ideal", true, |outcome| format!("{:.3}", outcome.cost_over_ideal)),
-            ("Utilisation", true, |outcome| per_cent(outcome.utilisation)),
-            ("Under load", self.timed, |outcome| per_cent(outcome.utilisation_under_load)),
-            ("Fragmentation", true, |outcome| per_cent(outcome.fragmentation)),
-            ("Mean wait", self.timed, |outcome| span(outcome.wait_seconds.mean)),
-            ("p95", self.timed, |outcome| span(outcome.wait_seconds.p95)),
-            ("Longest", self.timed, |outcome| span(outcome.wait_seconds.max)),
-            ("Preempted", any(|outcome| outcome.preemptions), |outcome| {
-                outcome.preemptions.to_string()
-            }),
-            ("Not placed", any(|outcome| outcome.not_placed), |outcome| {
-                outcome.not_placed.to_string()
-            }),
+        let columns = self.summary_columns();
+        let mut rows = vec![columns.iter().map(|column| column.heading.to_owned()).collect()];
+        for outcome in &self.results {
+            rows.push(columns.iter().map(|column| (column.cell)(outcome)).collect());
+        }
+        rows
+    }
+
+    fn summary_columns(&self) -> Vec<Column> {
+        let mut columns = vec![
+            Column::new("Policy", |outcome| outcome.policy.name().into()),
+            Column::new("Worse set", |outcome| percent(outcome.worse_than_ideal)),
+            Column::new("Cost / ideal", |outcome| format!("{:.3}", outcome.cost_over_ideal)),
+            Column::new("Utilisation", |outcome| percent(outcome.utilisation)),
         ];
-        let shown = || columns.iter().filter(|(_, is_shown, _)| *is_shown);
-        let rows =
-            self.results.iter().map(|outcome| shown().map(|(.., cell)| cell(outcome)).collect());
-        [shown().map(|&(heading, ..)| heading.into()).collect()].into_iter().chain(rows).collect()
+        if self.timed {
+            columns
+                .push(Column::new("Under load", |outcome| percent(outcome.utilisation_under_load)));
+        }
+        columns.push(Column::new("Fragmentation", |outcome| percent(outcome.fragmentation)));
+        if self.timed {
+            columns.push(Column::new("Mean wait", |outcome| duration(outcome.wait_seconds.mean)));
+            columns.push(Column::new("p95", |outcome| duration(outcome.wait_seconds.p95)));
+            columns.push(Column::new("Longest", |outcome| duration(outcome.wait_seconds.max)));
+        }
+        if self.results.iter().any(|outcome| outcome.preemptions > 0) {
+            columns.push(Column::new("Preempted", |outcome| outcome.preemptions.to_string()));
+        }
+        if self.results.iter().any(|outcome| outcome.not_placed > 0) {
+            columns.push(Column::new("Not placed", |outcome| outcome.not_placed.to_string()));
+        }
+        columns
     }
 
-    /// `None` if no job waited, or if there are too many sizes for a table.
+    /// The mean wait for each rule and size of job. `None` if no job waited, or if there are too
+    /// many sizes for a table.
     pub fn waits_by_size(&self) -> Option<Rows> {
-        let sizes = BTreeSet::from_iter(
-            self.results.iter().flat_map(|outcome| outcome.wait_seconds_by_gpus.keys()),
-        );
-        let row = |outcome: &Outcome| {
-            let wait = |gpus: &&usize| {
-                outcome.wait_seconds_by_gpus.get(gpus).map_or("-".into(), |waits| span(waits.mean))
-            };
-            [outcome.policy.name().into()].into_iter().chain(sizes.iter().map(wait)).collect()
-        };
-        let headings = ["Mean wait".into()]
-            .into_iter()
-            .chain(sizes.iter().map(|&&gpus| counted(gpus, "GPU")))
-            .collect();
-        (sizes.len() <= MAX_SIZE_COLUMNS
-            && self.results.iter().any(|outcome| outcome.wait_seconds.max > 0.0))
-        .then(|| [headings].into_iter().chain(self.results.iter().map(row)).collect())
+        let mut sizes: BTreeSet<usize> = BTreeSet::new();
+        for outcome in &self.results {
+            sizes.extend(outcome.wait_seconds_by_gpus.keys());
+        }
+        let has_waits = self.results.iter().any(|outcome| outcome.wait_seconds.max > 0.0);
+        if !has_waits || sizes.len() > MAX_SIZE_COLUMNS {
+            return None;
+        }
+
+        let mut headings = vec!["Mean wait".to_owned()];
+        headings.extend(sizes.iter().map(|&gpus| counted(gpus, "GPU")));
+        let mut rows = vec![headings];
+        for outcome in &self.results {
+            let mut row = vec![outcome.policy.name().to_owned()];
+            for gpus in &sizes {
+                row.push(match outcome.wait_seconds_by_gpus.get(gpus) {
+                    Some(waits) => duration(waits.mean),
+                    None => "-".into(),
+                });
+            }
+            rows.push(row);
+        }
+        Some(rows)
     }
 
-    /// What the columns mean.
-    pub fn legend(&self) -> Vec<&'static str> {
-        let (utilisation, fragmentation) = match self.timed {
-            true => (
-                "Utilisation: GPU time in use, to the last end. Under load: to the last submission.",
+    /// What the summary's columns mean.
+    pub fn legend(&self) -> [&'static str; 3] {
+        let worse_set =
+            "Worse set: multi-GPU jobs that got a costlier set than their node offers when empty.";
+        if self.timed {
+            [
+                worse_set,
+                "Utilisation: GPU time in use, to the last end. \
+                 Under load: to the last submission.",
                 "Fragmentation: free GPU time that lies on partly used nodes.",
-            ),
-            false => (
+            ]
+        } else {
+            [
+                worse_set,
                 "Utilisation: GPUs in use at the end.",
                 "Fragmentation: free GPUs that lie on partly used nodes.",
-            ),
-        };
-        vec![
-            "Worse set: multi-GPU jobs that got a costlier set than their node offers when empty.",
-            utilisation,
-            fragmentation,
-        ]
+            ]
+        }
     }
 
+    /// The whole report, for a terminal.
     pub fn text(&self) -> String {
-        let waits = self.waits_by_size().map(|rows| aligned(&rows) + "\n").unwrap_or_default();
-        let notes = String::from_iter(self.notes.iter().map(|note| format!("Note: {note}\n")));
-        format!(
-            "{}\n\n{}\n{waits}{}\n{notes}",
-            self.title(),
-            aligned(&self.summary()),
-            self.legend().join("\n")
-        )
+        let mut text = format!("{}\n\n{}\n", self.title(), aligned(&self.summary()));
+        if let Some(waits) = self.waits_by_size() {
+            text += &format!("{}\n", aligned(&waits));
+        }
+        for line in self.legend() {
+            text += &format!("{line}\n");
+        }
+        for note in &self.notes {
+            text += &format!("Note: {note}\n");
+        }
+        text
     }
 }
 
-fn per_cent(share: f64) -> String {
+fn notes_on_settings(fleet: &Fleet, simulation: &Simulation, timed: bool) -> Vec<String> {
+    let mut notes = Vec::new();
+    let outside = simulation.domains.as_ref().map_or(0, |domains| fleet.nodes_outside(domains));
+    if outside > 0 {
+        notes.push(format!("in none of the domains given: {}", counted(outside, "node")));
+    }
+    if timed && let Some(seconds) = simulation.hold_out_seconds {
+        notes.push(format!("under tightknit, each job holds out {seconds} s for an ideal set"));
+    }
+    notes
+}
+
+fn notes_on_results(results: &[Outcome], timed: bool) -> Vec<String> {
+    let mut notes = Vec::new();
+    let is_nearly_idle =
+        results.iter().all(|outcome| outcome.utilisation < LIGHT_LOAD && outcome.not_placed == 0);
+    if timed && is_nearly_idle {
+        notes.push("the cluster is nearly idle; to load it, try --fill or fewer nodes".into());
+    }
+    // One refusal is shown as an example.
+    for outcome in results {
+        if let Some(reason) = &outcome.first_refusal {
+            let rule = outcome.policy.name();
+            let jobs = counted(outcome.not_placed, "job");
+            notes.push(format!("{rule} did not place {jobs}; the first: {reason}"));
+            break;
+        }
+    }
+    notes
+}
+
+fn percent(share: f64) -> String {
     format!("{:.1} %", 100.0 * share)
 }
 
-fn span(seconds: f64) -> String {
+fn duration(seconds: f64) -> String {
     match seconds {
         ..120.0 => format!("{seconds:.0} s"),
         ..7200.0 => format!("{:.1} min", seconds / 60.0),

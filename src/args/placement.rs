@@ -1,19 +1,18 @@
-//! The flags by which a job chooses among sets.
+//! The flags that say which set of GPUs a job gets on its node.
 
 use tightknit_scheduler::{Policy, Require};
 
-/// What a job may ask of its set.
 #[derive(clap::Args)]
-pub struct Wishes {
-    /// Which end of the cost scale to take
+pub struct PlacementArgs {
+    /// Whether to take the cheapest set or the costliest
     #[arg(long, value_enum, ignore_case = true, default_value_t = PolicyArg::Pack)]
     policy: PolicyArg,
-    /// Refuse any set without this
+    /// Refuse any set that does not meet this condition
     #[arg(long, value_enum, ignore_case = true)]
     require: Option<RequireArg>,
 }
 
-impl Wishes {
+impl PlacementArgs {
     pub fn policy(&self) -> Policy {
         match self.policy {
             PolicyArg::Pack => Policy::Pack,

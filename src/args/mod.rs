@@ -1,0 +1,17 @@
+//! Groups of flags that several commands share. A command's own flags are beside its code.
+
+mod address;
+mod health;
+mod node;
+mod placement;
+mod service;
+mod storage;
+mod topology;
+
+pub use address::parse_address;
+pub use health::HealthArgs;
+pub use node::{GpuArgs, NodeNameArg};
+pub use placement::PlacementArgs;
+pub use service::{AccessArgs, ServiceArgs};
+pub use storage::StorageArgs;
+pub use topology::{TopologyArgs, TopologyInput, WeightsArg};

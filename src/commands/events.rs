@@ -1,0 +1,86 @@
+//! `tightknit events`: prints what has happened at the service, and may follow new events.
+
+use std::io;
+use std::time::Duration;
+
+use tightknit_client::shared::retry_transient;
+use tightknit_client::{Client, Error, Event, EventPage};
+
+use super::history::{format_time, gpus_held};
+use crate::args::ServiceArgs;
+use crate::failure::Failure;
+use crate::output::{self, Format};
+
+/// The length of each long poll of `--follow`.
+const POLL_TIME: Duration = Duration::from_secs(30);
+/// `--follow` gives up when the service has not answered for this long.
+const MAX_OUTAGE: Duration = Duration::from_secs(3600);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Start after the event with this id
+    /// [default: with the oldest that is kept, or with --follow from now]
+    #[arg(long, value_name = "ID")]
+    after: Option<u64>,
+    /// Keep printing new events as they come
+    #[arg(long, short)]
+    follow: bool,
+    #[command(flatten)]
+    service: ServiceArgs,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
+    let client = args.service.client()?;
+    let latest_id = client.events(None, Duration::ZERO)?.next;
+    let mut after = args.after.unwrap_or(if args.follow { latest_id } else { 0 });
+    loop {
+        let page = if args.follow {
+            wait_for_events(&client, after)?
+        } else {
+            client.events(Some(after), Duration::ZERO)?
+        };
+        for event in &page.items {
+            if print_event(event, args.service.format).is_err() {
+                // The reader has gone.
+                return Ok(());
+            }
+        }
+        if !args.follow && page.next >= latest_id {
+            return Ok(());
+        }
+        after = page.next;
+    }
+}
+
+/// Makes one long poll. It is retried through an outage of the service, with one warning.
+fn wait_for_events(client: &Client, after: u64) -> Result<EventPage, Error> {
+    let mut has_warned = false;
+    let warn_once = |error: &Error| {
+        if !has_warned {
+            output::warn(format!("{error}; trying again"));
+            has_warned = true;
+        }
+        true
+    };
+    retry_transient(MAX_OUTAGE, || client.events(Some(after), POLL_TIME), warn_once)
+}
+
+fn print_event(event: &Event, format: Format) -> io::Result<()> {
+    match format {
+        Format::Table => output::stream_line(event_line(event)),
+        Format::Json => output::stream_json(event),
+    }
+}
+
+fn event_line(event: &Event) -> String {
+    let details = [
+        event.allocation.clone(),
+        event.node.clone(),
+        event.tenure.as_ref().map(gpus_held),
+        event.detail.clone(),
+        event.by.as_ref().map(|name| format!("by {name}")),
+    ];
+    let details: Vec<String> = details.into_iter().flatten().collect();
+    let time = format_time(event.time_ms);
+    format!("{:<6}  {time}  {:<16}  {}", event.id, event.kind, details.join("  "))
+}

@@ -1,0 +1,113 @@
+//! Prints nodes and their tenants, as tables or as JSON.
+
+use serde_json::json;
+use tightknit_client::{Node, Owner};
+
+use crate::failure::Failure;
+use crate::output::{self, Format, gpu_list, json_name};
+
+const NODE_HEADINGS: [&str; 12] = [
+    "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "OWNER", "MODEL", "DOMAINS", "LABELS",
+    "AGENT", "NOTE",
+];
+const TENANT_HEADINGS: [&str; 5] = ["NODE", "TENANT", "GPUS", "COST", "IDEAL"];
+
+pub(super) fn print_nodes(nodes: &[Node], format: Format) -> Result<(), Failure> {
+    match format {
+        Format::Json => output::json(&json!({"items": nodes})),
+        Format::Table if nodes.is_empty() => {
+            output::line("No node is registered. Add one with `tightknit nodes add NAME [FILE]`.")
+        }
+        Format::Table => output::print(output::table(NODE_HEADINGS, nodes.iter().map(node_row))),
+    }
+}
+
+fn node_row(node: &Node) -> [String; 12] {
+    let simulated = if node.simulated { " simulated" } else { "" };
+    let reserved = if node.reserved.is_empty() { String::new() } else { gpu_list(&node.reserved) };
+    let is_owned_by_service = node.owner == Owner::Service;
+    let jobs = if is_owned_by_service { node.allocations.len() } else { node.tenants.len() };
+    let owner = if is_owned_by_service { String::new() } else { json_name(node.owner) };
+    let labels: Vec<String> =
+        node.labels.iter().map(|(name, value)| format!("{name}={value}")).collect();
+    let agent = match &node.agent {
+        Some(state) if node.launcher => format!("{state}, launches"),
+        Some(state) => state.clone(),
+        None => String::new(),
+    };
+    [
+        node.name.clone(),
+        json_name(node.state),
+        format!("{}{simulated}", node.gpu_count),
+        gpu_list(&node.free),
+        reserved,
+        jobs.to_string(),
+        owner,
+        node.models.join(", "),
+        node.domains.join(" < "),
+        labels.join(","),
+        agent,
+        notes(node).join("; "),
+    ]
+}
+
+/// The operator's note, and whatever keeps GPUs from being granted.
+fn notes(node: &Node) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(note) = &node.note {
+        notes.push(note.clone());
+    }
+    if node.unconfirmed {
+        notes.push("unconfirmed since a restore".into());
+    }
+    for fault in &node.faults {
+        notes.push(format!("GPU {} is faulty: {}", fault.gpu, fault.reason));
+    }
+    if !node.busy.is_empty() {
+        notes.push(format!("busy outside any allocation: {}", gpu_list(&node.busy)));
+    }
+    if !node.held_back.is_empty() {
+        notes.push(format!("not yet reported idle: {}", gpu_list(&node.held_back)));
+    }
+    notes
+}
+
+/// Prints the pods and YARN containers that have GPUs.
+pub(super) fn print_tenants(nodes: &[Node], format: Format) -> Result<(), Failure> {
+    match format {
+        Format::Json => output::json(&json!({"items": tenant_objects(nodes)})),
+        Format::Table if nodes.iter().all(|node| node.tenants.is_empty()) => {
+            output::line("No pod or YARN container has GPUs.")
+        }
+        Format::Table => output::print(output::table(TENANT_HEADINGS, tenant_rows(nodes))),
+    }
+}
+
+/// Each tenant's JSON, with its node's name added.
+fn tenant_objects(nodes: &[Node]) -> Vec<serde_json::Value> {
+    let mut objects = Vec::new();
+    for node in nodes {
+        for tenant in &node.tenants {
+            let mut object = json!(tenant);
+            object["node"] = json!(node.name);
+            objects.push(object);
+        }
+    }
+    objects
+}
+
+fn tenant_rows(nodes: &[Node]) -> Vec<[String; 5]> {
+    let mut rows = Vec::new();
+    for node in nodes {
+        for tenant in &node.tenants {
+            rows.push([
+                node.name.clone(),
+                tenant.name.clone(),
+                gpu_list(&tenant.gpus),
+                tenant.cost.to_string(),
+                tenant.ideal_cost.to_string(),
+            ]);
+        }
+    }
+    rows
+}
