@@ -29,19 +29,33 @@ class Panel:
     is_log: bool = False
 
 
-def tables(text: str, heading: str) -> list[Table]:
-    """Those that have a column whose heading starts so. An empty cell repeats the one above."""
+def split_row(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split("|")[1:-1]]
+
+
+def parse_table(headings: list[str], lines: list[str]) -> Table:
+    """An empty cell repeats the one above it."""
+    table: Table = []
+    above: dict[str, str] = {}
+    for line in lines:
+        row = {}
+        for heading, cell in zip(headings, split_row(line)):
+            row[heading] = cell or above.get(heading, "")
+        table.append(row)
+        above = row
+    return table
+
+
+def tables(text: str, prefix: str) -> list[Table]:
+    """The tables in which some column's heading starts with `prefix`."""
     found = []
     for block in re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE):
-        head, _, *rows = ([c.strip() for c in line.split("|")[1:-1]] for line in block.splitlines())
-        if any(cell.startswith(heading) for cell in head):
-            table: Table = []
-            for row in rows:
-                above = table[-1] if table else {}
-                table.append({key: cell or above.get(key, "") for key, cell in zip(head, row)})
-            found.append(table)
+        heading_line, _rule, *lines = block.splitlines()
+        headings = split_row(heading_line)
+        if any(heading.startswith(prefix) for heading in headings):
+            found.append(parse_table(headings, lines))
     if not found:
-        sys.exit(f"no table has a column `{heading}`")
+        sys.exit(f"no table has a column `{prefix}`")
     return found
 
 
@@ -63,7 +77,8 @@ def solver(text: str) -> list[Panel]:
 
 
 def scheduler(text: str) -> list[Panel]:
-    (cycles,), (gangs,) = tables(text, "Cycle"), tables(text, "1,024 GPUs as")
+    (cycles,) = tables(text, "Cycle")
+    (gangs,) = tables(text, "1,024 GPUs as")
     kinds = [row["Cycle"].replace("; ", ";\n") for row in cycles]
     shapes = [f"{row['1,024 GPUs as']}, {row['Free GPUs']}" for row in gangs]
     return [
@@ -77,8 +92,10 @@ def quality(text: str) -> list[Panel]:
     labels = list(dict.fromkeys(f"{row['Nodes']}, load {row['Load']}" for row in table))
 
     def by_rule(column: str) -> dict[str, list[float]]:
-        rules = dict.fromkeys(row["Rule"] for row in table)
-        return {rule: [number(r[column]) for r in table if r["Rule"] == rule] for rule in rules}
+        series: dict[str, list[float]] = {}
+        for row in table:
+            series.setdefault(row["Rule"], []).append(number(row[column]))
+        return series
 
     return [
         Panel("Simulated jobs with a worse set", "%, less is better", labels, by_rule("Worse set")),
@@ -104,7 +121,8 @@ def collectives(text: str) -> list[Panel]:
             name.removesuffix(", µs"): [number(row[size]) for size in sizes]
             for name, row in times.items()
         }
-        panels.append(Panel(f"Allreduce, {title}", "µs, less is better", sizes, series, True))
+        unit = "µs, less is better"
+        panels.append(Panel(f"Allreduce, {title}", unit, sizes, series, is_log=True))
     return panels
 
 
@@ -128,12 +146,16 @@ PLOTS: dict[str, Callable[[str], list[Panel]]] = {
 }
 
 
+def bar_label(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def draw(axes: Axes, panel: Panel) -> None:
     height = 0.8 / len(panel.series)
     for index, (name, values) in enumerate(panel.series.items()):
         places = [row - 0.4 + (index + 0.5) * height for row in range(len(values))]
         bars = axes.barh(places, values, height, label=name, log=panel.is_log)
-        axes.bar_label(bars, [f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values], padding=2)
+        axes.bar_label(bars, [bar_label(value) for value in values], padding=2)
     axes.set_yticks(range(len(panel.labels)), panel.labels)
     axes.set_ylim(len(panel.labels) - 0.5, -0.5)
     axes.set_title(panel.title, loc="left", fontweight="bold")
@@ -146,13 +168,13 @@ def draw(axes: Axes, panel: Panel) -> None:
 def main() -> None:
     source, picture = map(Path, sys.argv[1:])
     panels = PLOTS[picture.stem](source.read_text())
-    heights = [0.9 + len(each.labels) * (0.15 + 0.13 * len(each.series)) for each in panels]
+    heights = [0.9 + len(panel.labels) * (0.15 + 0.13 * len(panel.series)) for panel in panels]
     # Text stays text, and the same tables give the same file.
     with rc_context({"font.size": 8, "svg.fonttype": "none", "svg.hashsalt": ""}):
         figure = Figure(figsize=(8, sum(heights)), layout="constrained")
-        places = figure.add_gridspec(len(panels), height_ratios=heights)
+        grid = figure.add_gridspec(len(panels), height_ratios=heights)
         for index, panel in enumerate(panels):
-            draw(figure.add_subplot(places[index]), panel)
+            draw(figure.add_subplot(grid[index]), panel)
         figure.savefig(picture, metadata={"Date": None})
 
 

@@ -13,23 +13,23 @@ fn main() {
     // Cargo adds `--bench`; any other argument is a paste to time in place of the mesh.
     let own_file = std::env::args().skip(1).find(|argument| !argument.starts_with("--"));
     let file = own_file.unwrap_or_else(|| mesh.path().display().to_string());
-    let commands: [&[&str]; 3] =
-        [&["--version"], &["place", &file, "--gpus", "2"], &["place", &file, "--gpus", "4"]];
 
-    // In turns, so that a change of load strikes all alike.
-    let rounds: Vec<[Duration; 3]> = (0..RUNS).map(|_| commands.map(time)).collect();
-    let median = |command: usize| {
-        let mut times: Vec<Duration> = rounds.iter().map(|round| round[command]).collect();
-        times.sort();
-        times[RUNS / 2]
-    };
-    println!("--version: {:.2?}", median(0));
-    for (command, gpus) in [(1, 2), (2, 4)] {
-        println!(
-            "place --gpus {gpus}: {:.2?}, {:.2} times as long",
-            median(command),
-            median(command).div_duration_f64(median(0))
-        );
+    // The commands take turns, so that a change of load affects all alike.
+    let mut version = Vec::new();
+    let mut place_2 = Vec::new();
+    let mut place_4 = Vec::new();
+    for _ in 0..RUNS {
+        version.push(time(&["--version"]));
+        place_2.push(time(&["place", &file, "--gpus", "2"]));
+        place_4.push(time(&["place", &file, "--gpus", "4"]));
+    }
+
+    let baseline = median(version);
+    println!("--version: {baseline:.2?}");
+    for (gpus, times) in [(2, place_2), (4, place_4)] {
+        let time = median(times);
+        let ratio = time.div_duration_f64(baseline);
+        println!("place --gpus {gpus}: {time:.2?}, {ratio:.2} times as long");
     }
 }
 
@@ -41,4 +41,9 @@ fn time(arguments: &[&str]) -> Duration {
         .status();
     assert!(status.unwrap().success());
     start.elapsed()
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    times[times.len() / 2]
 }

@@ -1,4 +1,4 @@
-"""Prints the licence texts of the crates in the binary, which most of them ask to travel with it."""
+"""Prints the licence texts of the crates in the binary. Most licences require that they ship."""
 
 import json
 import re
@@ -13,19 +13,33 @@ def cargo(arguments: str) -> str:
     return subprocess.check_output(["cargo", *arguments.split(), "--locked"], text=True)
 
 
+def linked_crates() -> set[str]:
+    """The crates that end up in the binary, each as in `serde v1.0.0`."""
+    tree = cargo("tree --edges normal,no-proc-macro --prefix none")
+    return {" ".join(line.split()[:2]) for line in tree.splitlines()}
+
+
+def licence_texts(package: dict[str, str]) -> list[str]:
+    """The texts that a crate ships, or else a line that says where to find them."""
+    texts = []
+    for path in sorted(Path(package["manifest_path"]).parent.iterdir()):
+        if path.is_file() and NOTICE.match(path.name):
+            texts.append(path.read_text())
+    return texts or [f"{package['license']}; see {package['repository']}\n"]
+
+
 def main() -> None:
-    tree = cargo("tree --edges normal,no-proc-macro --prefix none").splitlines()
-    linked = {tuple(line.split()[:2]) for line in tree}
+    linked = linked_crates()
     metadata = json.loads(cargo("metadata --format-version 1 --filter-platform host-tuple"))
-    users = defaultdict(list)
+    crates_by_text = defaultdict(list)
     for package in metadata["packages"]:
-        if package["source"] and (package["name"], f"v{package['version']}") in linked:
-            files = sorted(Path(package["manifest_path"]).parent.iterdir())
-            texts = [f.read_text() for f in files if f.is_file() and NOTICE.match(f.name)]
-            for text in texts or [f"{package['license']}; see {package['repository']}\n"]:
-                users[text].append(f"{package['name']} {package['version']}")
-    for text, names in users.items():
-        print(f"==== {', '.join(names)}\n\n{text}")
+        is_ours = not package["source"]
+        if is_ours or f"{package['name']} v{package['version']}" not in linked:
+            continue
+        for text in licence_texts(package):
+            crates_by_text[text].append(f"{package['name']} {package['version']}")
+    for text, crates in crates_by_text.items():
+        print(f"==== {', '.join(crates)}\n\n{text}")
 
 
 if __name__ == "__main__":

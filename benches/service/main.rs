@@ -1,6 +1,7 @@
 //! Loads the real service over loopback. `docs/benchmarks.md` has the method.
 //!
-//! With an `etcd://` URL as its argument, that is the store. With `soak`, it goes on to a million allocations.
+//! An `etcd://` URL as an argument names the store. The argument `soak` adds a run of a million
+//! allocations.
 
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -16,12 +17,15 @@ use tokio::net::TcpStream;
 
 const CONNECTIONS: usize = 64;
 const NODES: usize = 12_500;
-/// They fill 90 % of the GPUs.
+/// The jobs that stay allocated throughout. They fill 90 % of the GPUs.
 const STANDING_JOBS: usize = 40_000;
+/// The jobs take these numbers of GPUs in turn.
 const SIZES: [usize; 4] = [1, 2, 2, 4];
 const ROUNDS: usize = 5;
 const SOAK_STEP: usize = 200_000;
+const SOAK_STEPS: usize = 5;
 
+/// What a connection does for each piece of work.
 #[derive(Clone, Copy)]
 enum Load {
     Health,
@@ -30,22 +34,11 @@ enum Load {
     AllocateAndRelease,
 }
 
-struct Service {
-    process: Child,
-    address: String,
-    /// Numbers the nodes, and the keys of the allocations.
-    next: Arc<AtomicUsize>,
-}
-
-struct Connection {
-    stream: BufReader<TcpStream>,
-    latencies: Vec<Duration>,
-}
-
-impl Drop for Service {
-    fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
-    }
+/// The result of one run of a load.
+struct Timing {
+    requests_per_second: f64,
+    p50_seconds: f64,
+    p99_seconds: f64,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -56,59 +49,71 @@ async fn main() {
     service.run(Load::Register, NODES).await;
     service.run(Load::Allocate, STANDING_JOBS).await;
 
-    let mut rounds = Vec::new();
+    let allocations = if etcd.is_some() { 5000 } else { 25_000 };
+    let mut health = Vec::new();
+    let mut durable = Vec::new();
     for _ in 0..ROUNDS {
-        let count = if etcd.is_some() { 5000 } else { 25_000 };
-        rounds.push([
-            service.run(Load::Health, 100_000).await,
-            service.run(Load::AllocateAndRelease, count).await,
-        ]);
+        health.push(service.run(Load::Health, 100_000).await);
+        durable.push(service.run(Load::AllocateAndRelease, allocations).await);
     }
-    println!("| Store | Load | Requests a second | p50 | p99 |\n|---|---|---|---|---|");
+
     let store = if etcd.is_some() { "etcd" } else { "redb" };
-    let column =
-        |load: usize, figure: usize| median(rounds.iter().map(|round| round[load][figure]));
-    for (load, name) in ["`/healthz`", "Allocate and release"].into_iter().enumerate() {
-        println!(
-            "| {store} | {name} | {:.0} | {:.1} ms | {:.1} ms |",
-            column(load, 0),
-            1e3 * column(load, 1),
-            1e3 * column(load, 2)
-        );
-    }
-    let ratio = median(rounds.iter().map(|[health, durable]| durable[0] / health[0]));
-    println!(
-        "\nThat is {ratio:.2} of `/healthz`. The disk syncs 4 KiB in {:.2} ms.\n",
-        1e3 * sync_seconds(folder.path())
-    );
+    println!("| Store | Load | Requests a second | p50 | p99 |\n|---|---|---|---|---|");
+    print_row(store, "`/healthz`", &health);
+    print_row(store, "Allocate and release", &durable);
+    let ratios = durable
+        .iter()
+        .zip(&health)
+        .map(|(durable, health)| durable.requests_per_second / health.requests_per_second);
+    let ratio = median(ratios);
+    let sync_ms = 1e3 * sync_seconds(folder.path());
+    println!("\nThat is {ratio:.2} of `/healthz`. The disk syncs 4 KiB in {sync_ms:.2} ms.\n");
 
     if std::env::args().any(|argument| argument == "soak") {
-        println!("| Allocations | Requests a second | Memory | Store |\n|---|---|---|---|");
-        for step in 1..=5 {
-            let [rate, ..] = service.run(Load::AllocateAndRelease, SOAK_STEP).await;
-            let stored =
-                folder.path().join("tightknit.redb").metadata().map_or(0, |file| file.size());
-            println!(
-                "| {} | {rate:.0} | {} MB | {} MB |",
-                step * SOAK_STEP,
-                service.resident_bytes() / 1_000_000,
-                stored / 1_000_000
-            );
-        }
+        soak(&service, folder.path()).await;
     }
+}
+
+/// Prints the medians over the rounds.
+fn print_row(store: &str, load: &str, rounds: &[Timing]) {
+    let rate = median(rounds.iter().map(|round| round.requests_per_second));
+    let p50_ms = 1e3 * median(rounds.iter().map(|round| round.p50_seconds));
+    let p99_ms = 1e3 * median(rounds.iter().map(|round| round.p99_seconds));
+    println!("| {store} | {load} | {rate:.0} | {p50_ms:.1} ms | {p99_ms:.1} ms |");
+}
+
+/// Shows whether the rate, the memory and the store's size stay level over many allocations.
+async fn soak(service: &Service, folder: &Path) {
+    println!("| Allocations | Requests a second | Memory | Store |\n|---|---|---|---|");
+    for step in 1..=SOAK_STEPS {
+        let rate = service.run(Load::AllocateAndRelease, SOAK_STEP).await.requests_per_second;
+        let allocations = step * SOAK_STEP;
+        let store_bytes = folder.join("tightknit.redb").metadata().map_or(0, |file| file.size());
+        let store_mb = store_bytes / 1_000_000;
+        let memory_mb = service.resident_bytes() / 1_000_000;
+        println!("| {allocations} | {rate:.0} | {memory_mb} MB | {store_mb} MB |");
+    }
+}
+
+/// A running `tightknit serve`.
+struct Service {
+    process: Child,
+    address: String,
+    /// The number of the next piece of work. It names a node, or is an allocation's key.
+    next_number: Arc<AtomicUsize>,
 }
 
 impl Service {
     fn start(etcd: Option<&str>, folder: &Path) -> Self {
-        let address =
-            std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let address = free_address();
         let mut command = Command::new(env!("CARGO_BIN_EXE_tightknit"));
         command.args(["serve", "--listen", &address]).env_clear().stderr(Stdio::null());
         match etcd {
             Some(url) => command.args(["--store", url]),
             None => command.arg("--data-dir").arg(folder),
         };
-        let mut service = Self { process: command.spawn().unwrap(), address, next: Arc::default() };
+        let process = command.spawn().unwrap();
+        let mut service = Self { process, address, next_number: Arc::default() };
         while std::net::TcpStream::connect(&service.address).is_err() {
             assert!(service.process.try_wait().unwrap().is_none(), "the service did not start");
             std::thread::sleep(Duration::from_millis(10));
@@ -116,98 +121,140 @@ impl Service {
         service
     }
 
-    /// Requests a second, and the median and the 99th percentile of their seconds.
-    async fn run(&self, load: Load, count: usize) -> [f64; 3] {
-        let (start, end, mut callers) =
-            (Instant::now(), self.next.load(Relaxed) + count, tokio::task::JoinSet::new());
+    /// Does `count` pieces of work, which all connections take from one counter.
+    async fn run(&self, load: Load, count: usize) -> Timing {
+        let start = Instant::now();
+        let end = self.next_number.load(Relaxed) + count;
+        let mut callers = tokio::task::JoinSet::new();
         for _ in 0..CONNECTIONS {
-            let (next, stream) =
-                (Arc::clone(&self.next), TcpStream::connect(&self.address).await.unwrap());
-            stream.set_nodelay(true).unwrap();
+            let next_number = Arc::clone(&self.next_number);
+            let mut connection = Connection::open(&self.address).await;
             callers.spawn(async move {
-                let mut connection =
-                    Connection { stream: BufReader::new(stream), latencies: Vec::new() };
-                while let Ok(number) = next
-                    .fetch_update(Relaxed, Relaxed, |number| (number < end).then_some(number + 1))
-                {
+                while let Some(number) = take_number(&next_number, end) {
                     connection.work(load, number).await;
                 }
                 connection.latencies
             });
         }
         let mut latencies = callers.join_all().await.concat();
-        let rate = latencies.len() as f64 / start.elapsed().as_secs_f64();
+        let requests_per_second = latencies.len() as f64 / start.elapsed().as_secs_f64();
         latencies.sort_unstable();
-        [
-            rate,
-            latencies[latencies.len() / 2].as_secs_f64(),
-            latencies[latencies.len() * 99 / 100].as_secs_f64(),
-        ]
+        Timing {
+            requests_per_second,
+            p50_seconds: latencies[latencies.len() / 2].as_secs_f64(),
+            p99_seconds: latencies[latencies.len() * 99 / 100].as_secs_f64(),
+        }
     }
 
     fn resident_bytes(&self) -> usize {
-        let pages = std::fs::read_to_string(format!("/proc/{}/statm", self.process.id())).unwrap();
-        4096 * pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap()
+        let statm = std::fs::read_to_string(format!("/proc/{}/statm", self.process.id())).unwrap();
+        let resident_pages: usize = statm.split(' ').nth(1).unwrap().parse().unwrap();
+        4096 * resident_pages
     }
 }
 
+impl Drop for Service {
+    fn drop(&mut self) {
+        if self.process.kill().is_ok() {
+            let _ = self.process.wait();
+        }
+    }
+}
+
+fn free_address() -> String {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.local_addr().unwrap().to_string()
+}
+
+/// Takes the counter's next number, unless the counter has reached `end`.
+fn take_number(counter: &AtomicUsize, end: usize) -> Option<usize> {
+    counter.fetch_update(Relaxed, Relaxed, |number| (number < end).then_some(number + 1)).ok()
+}
+
+/// An HTTP connection with one request in flight at a time.
+struct Connection {
+    stream: BufReader<TcpStream>,
+    latencies: Vec<Duration>,
+}
+
 impl Connection {
+    async fn open(address: &str) -> Self {
+        let stream = TcpStream::connect(address).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        Self { stream: BufReader::new(stream), latencies: Vec::new() }
+    }
+
     async fn work(&mut self, load: Load, number: usize) {
         match load {
-            Load::Health => drop(self.call("GET /healthz", number, "").await),
-            Load::Register => {
-                let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
-                (0..8).for_each(|gpu| {
-                    mesh["gpus"][gpu]["uuid"] =
-                        format!("GPU-{number:08x}-0000-0000-0000-{gpu:012x}").into()
-                });
-                self.call(&format!("PUT /v1/nodes/n{number}"), number, &mesh.to_string()).await;
+            Load::Health => {
+                self.call("GET /healthz", number, "").await;
             }
-            Load::Allocate | Load::AllocateAndRelease => {
-                let body = format!(r#"{{"gpus": {}}}"#, SIZES[number % SIZES.len()]);
-                let location = self.call("POST /v1/allocations", number, &body).await;
-                if let Load::AllocateAndRelease = load {
-                    self.call(&format!("DELETE {location}"), number, "").await;
-                }
+            Load::Register => {
+                self.call(&format!("PUT /v1/nodes/n{number}"), number, &mesh_json(number)).await;
+            }
+            Load::Allocate => {
+                self.allocate(number).await;
+            }
+            Load::AllocateAndRelease => {
+                let location = self.allocate(number).await;
+                self.call(&format!("DELETE {location}"), number, "").await;
             }
         }
     }
 
-    /// The reply must be a success. Gives its `Location`.
+    /// Returns the allocation's path.
+    async fn allocate(&mut self, number: usize) -> String {
+        let body = format!(r#"{{"gpus": {}}}"#, SIZES[number % SIZES.len()]);
+        self.call("POST /v1/allocations", number, &body).await
+    }
+
+    /// Times one request, which must succeed. Returns the reply's `Location`.
     async fn call(&mut self, route: &str, key: usize, body: &str) -> String {
         let request = format!(
-            "{route} HTTP/1.1\r\nHost: localhost\r\nIdempotency-Key: {key}\r\nContent-Length: {}\r\n\r\n{body}",
+            "{route} HTTP/1.1\r\nHost: localhost\r\nIdempotency-Key: {key}\r\n\
+             Content-Length: {}\r\n\r\n{body}",
             body.len()
         );
-        let (start, mut head) = (Instant::now(), String::new());
+        let start = Instant::now();
         self.stream.write_all(request.as_bytes()).await.unwrap();
-        while self.stream.read_line(&mut head).await.unwrap() > 2 {}
+
+        // The head ends with an empty line.
+        let mut head = String::new();
+        while self.stream.read_line(&mut head).await.unwrap() > "\r\n".len() {}
         assert!(head.starts_with("HTTP/1.1 20"), "{route}: {head}");
         let header = |name: &str| head.lines().find_map(|line| line.strip_prefix(name));
-        self.stream
-            .read_exact(&mut vec![
-                0;
-                header("content-length: ")
-                    .map_or(0, |length| length.parse().unwrap())
-            ])
-            .await
-            .unwrap();
+        let length = header("content-length: ").map_or(0, |length| length.parse().unwrap());
+        self.stream.read_exact(&mut vec![0; length]).await.unwrap();
+
         self.latencies.push(start.elapsed());
         header("location: ").unwrap_or_default().into()
     }
 }
 
-fn sync_seconds(folder: &Path) -> f64 {
-    let mut file = tempfile::tempfile_in(folder).unwrap();
-    median((0..500).map(|_| {
-        let start = Instant::now();
-        file.write_all(&[1; 4096]).and_then(|()| file.sync_data()).unwrap();
-        start.elapsed().as_secs_f64()
-    }))
+/// The simulated mesh, with UUIDs that no other node has.
+fn mesh_json(node: usize) -> String {
+    let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
+    for gpu in 0..8 {
+        mesh["gpus"][gpu]["uuid"] = format!("GPU-{node:08x}-0000-0000-0000-{gpu:012x}").into();
+    }
+    mesh.to_string()
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values = Vec::from_iter(values);
+/// The median time that the folder's disk takes to write and sync 4 KiB.
+fn sync_seconds(folder: &Path) -> f64 {
+    let mut file = tempfile::tempfile_in(folder).unwrap();
+    let mut times = Vec::new();
+    for _ in 0..500 {
+        let start = Instant::now();
+        file.write_all(&[1; 4096]).unwrap();
+        file.sync_data().unwrap();
+        times.push(start.elapsed().as_secs_f64());
+    }
+    median(times)
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }

@@ -13,15 +13,21 @@ use tightknit_topology::{LinkType, Topology};
 const MIN_TIME: Duration = Duration::from_millis(5);
 const COLD_RUNS: usize = 5;
 const COLD_FLAG: &str = "--one-cold-call";
+/// A warm call of the peer that takes longer than this is not timed again in a new process: it
+/// drowns the start-up, so its warm time stands for its cold one.
+const SLOW_CALL_NANOS: f64 = 1e7;
 
+/// What a timed program reads on standard input: one placement for each free set.
 #[derive(Serialize, Deserialize)]
-struct Job {
+struct Question {
     links: Vec<Vec<String>>,
     gpus: usize,
     free: Vec<GpuSet>,
+    /// Each placement is repeated until it has taken this long.
     min_nanos: u128,
 }
 
+/// What a timed program writes for each free set.
 #[derive(Serialize, Deserialize)]
 struct Answer {
     nanos: f64,
@@ -30,11 +36,13 @@ struct Answer {
 
 fn main() {
     if std::env::args().any(|argument| argument == COLD_FLAG) {
-        return one_cold_call();
+        answer_one_cold_call();
+        return;
     }
     let peer = build_peer();
     println!(
-        "| Machine | GPUs asked | NVIDIA | Loaded | Loaded, new question | First call | First call, new process | Cheaper set |"
+        "| Machine | GPUs asked | NVIDIA | Loaded | Loaded, new question | First call \
+         | First call, new process | Cheaper set |"
     );
     println!("|---|---|---|---|---|---|---|---|");
     for (name, topology) in [
@@ -49,12 +57,12 @@ fn main() {
     }
 }
 
+/// Cube meshes of 8 GPUs, each on a socket of its own.
 fn meshes(count: usize) -> Topology {
     let mesh = Topology::simulated_mesh();
-    let link = |a, b| {
-        mesh.link(a % 8, b % 8)
-            .filter(|_| a / 8 == b / 8)
-            .map_or(LinkType::CrossSocket, |link| link.kind())
+    let link = |a, b| match mesh.link(a % 8, b % 8) {
+        Some(link) if a / 8 == b / 8 => link.kind(),
+        _ => LinkType::CrossSocket,
     };
     Topology::from_links(count, link).unwrap()
 }
@@ -62,94 +70,135 @@ fn meshes(count: usize) -> Topology {
 /// NV4 pairs, in fours under PCIe switches, on two sockets.
 fn pairs(count: usize) -> Topology {
     let levels = [(2, "NV4"), (4, "PXB"), (count / 2, "NODE"), (count, "SYS")];
-    let link =
-        |a, b| levels.iter().find(|(size, _)| a / size == b / size).unwrap().1.parse().unwrap();
+    let link = |a, b| {
+        let (_, label) = levels.iter().find(|(size, _)| a / size == b / size).unwrap();
+        label.parse().unwrap()
+    };
     Topology::from_links(count, link).unwrap()
 }
 
-/// Seeded random free sets, as many for each number of free GPUs that leaves a choice.
+/// Seeded random free sets, equally many for each number of free GPUs that leaves a choice.
 fn free_sets(count: usize, gpus: usize) -> Vec<GpuSet> {
     let mut rng = fastrand::Rng::with_seed(7450);
-    let each = if count <= 8 { 8 } else { 2 };
-    let sizes = (gpus + 1..=count).flat_map(|size| std::iter::repeat_n(size, each));
-    sizes.map(|size| GpuSet::from_indices(rng.choose_multiple(0..count, size)).unwrap()).collect()
+    let sets_per_size = if count <= 8 { 8 } else { 2 };
+    let mut sets = Vec::new();
+    for size in gpus + 1..=count {
+        for _ in 0..sets_per_size {
+            sets.push(GpuSet::from_indices(rng.choose_multiple(0..count, size)).unwrap());
+        }
+    }
+    sets
 }
 
+/// The cells of one row. Each list of times has the nanoseconds for each free set.
 fn compare(peer: &Path, topology: &Topology, gpus: usize) -> Vec<String> {
-    let links: Vec<Vec<String>> =
-        serde_json::from_value(serde_json::to_value(topology).unwrap()["links"].take()).unwrap();
-    let job = |free: &[GpuSet], min_time: Duration| Job {
-        links: links.clone(),
-        gpus,
-        free: free.to_vec(),
-        min_nanos: min_time.as_nanos(),
-    };
     let free = free_sets(topology.gpu_count(), gpus);
     let requests: Vec<Request> = free.iter().map(|&free| Request::new(gpus, free)).collect();
-    let theirs = ask(&mut Command::new(peer), &job(&free, MIN_TIME));
-    let their_nanos: Vec<f64> = theirs.iter().map(|answer| answer.nanos).collect();
+    let their_answers = ask(&mut Command::new(peer), &question(topology, gpus, &free, MIN_TIME));
+    let their_warm: Vec<f64> = their_answers.iter().map(|answer| answer.nanos).collect();
 
     let solver = Solver::new(topology);
-    let mut cheaper = 0;
-    for (request, answer) in requests.iter().zip(&theirs) {
-        let (ours, theirs) = (solver.place(request).unwrap(), solver.cost(answer.gpus));
-        assert!(ours.optimal && ours.cost <= theirs && (answer.gpus & request.free).len() == gpus);
-        cheaper += usize::from(ours.cost < theirs);
-    }
-    let each = |call: &dyn Fn(&Request) -> f64| requests.iter().map(call).collect::<Vec<f64>>();
-    let loaded = each(&|request| time(|| solver.place(black_box(request))));
-    let first = each(&|request| time(|| Solver::new(black_box(topology)).place(request)));
-    let new_question = each(&|request| time_new_question(topology, request));
+    let cheaper = count_cheaper_sets(&solver, &requests, &their_answers);
+    let loaded = time_each(&requests, |request| time(|| solver.place(black_box(request))));
+    let first =
+        time_each(&requests, |request| time(|| Solver::new(black_box(topology)).place(request)));
+    let new_question = time_each(&requests, |request| time_new_question(topology, request));
 
-    // A slow case drowns a process's start-up, so its warm time stands for it.
-    let mut own_program = Command::new(std::env::current_exe().unwrap());
-    own_program.arg(COLD_FLAG);
-    let cold = |program: &mut Command, free| {
-        median((0..COLD_RUNS).map(|_| ask(program, &job(&[free], Duration::ZERO))[0].nanos))
-    };
-    let our_cold: Vec<f64> = free.iter().map(|&free| cold(&mut own_program, free)).collect();
-    let their_cold = free
-        .iter()
-        .zip(&their_nanos)
-        .map(|(&free, &warm)| if warm > 1e7 { warm } else { cold(&mut Command::new(peer), free) });
+    let mut this_program = Command::new(std::env::current_exe().unwrap());
+    this_program.arg(COLD_FLAG);
+    let our_cold = time_each(&requests, |request| time_cold(&mut this_program, topology, request));
+    let mut their_cold = Vec::new();
+    for (request, &warm) in requests.iter().zip(&their_warm) {
+        if warm > SLOW_CALL_NANOS {
+            their_cold.push(warm);
+        } else {
+            their_cold.push(time_cold(&mut Command::new(peer), topology, request));
+        }
+    }
 
     vec![
-        duration(mean(&their_nanos)),
-        speedup(&their_nanos, &loaded),
-        speedup(&their_nanos, &new_question),
-        speedup(&their_nanos, &first),
-        speedup(&their_cold.collect::<Vec<_>>(), &our_cold),
+        duration(mean(&their_warm)),
+        speedup(&their_warm, &loaded),
+        speedup(&their_warm, &new_question),
+        speedup(&their_warm, &first),
+        speedup(&their_cold, &our_cold),
         format!("{cheaper} of {}", free.len()),
     ]
 }
 
-/// Nanoseconds a call, over enough calls to fill `MIN_TIME`. The peer does the same.
-fn time<T>(call: impl Fn() -> T) -> f64 {
-    let batches = std::iter::successors(Some(1u32), |calls| Some(2 * calls));
-    let mut timed = batches.map(|calls| {
-        let start = Instant::now();
-        (0..calls).for_each(|_| drop(black_box(call())));
-        (start.elapsed(), calls)
-    });
-    let (spent, calls) = timed.find(|(spent, _)| *spent >= MIN_TIME).unwrap();
-    spent.as_nanos() as f64 / f64::from(calls)
+fn question(topology: &Topology, gpus: usize, free: &[GpuSet], min_time: Duration) -> Question {
+    let mut document = serde_json::to_value(topology).unwrap();
+    let links = serde_json::from_value(document["links"].take()).unwrap();
+    Question { links, gpus, free: free.to_vec(), min_nanos: min_time.as_nanos() }
 }
 
-/// The time on solvers that have placed a one-GPU job, and so lack this answer.
+/// Checks that our set is never costlier than the peer's, and counts how often it is cheaper.
+fn count_cheaper_sets(solver: &Solver, requests: &[Request], their_answers: &[Answer]) -> usize {
+    let mut cheaper = 0;
+    for (request, answer) in requests.iter().zip(their_answers) {
+        assert_eq!((answer.gpus & request.free).len(), request.gpus);
+        let their_cost = solver.cost(answer.gpus);
+        let ours = solver.place(request).unwrap();
+        assert!(ours.optimal);
+        assert!(ours.cost <= their_cost);
+        if ours.cost < their_cost {
+            cheaper += 1;
+        }
+    }
+    cheaper
+}
+
+fn time_each(requests: &[Request], time_one: impl FnMut(&Request) -> f64) -> Vec<f64> {
+    requests.iter().map(time_one).collect()
+}
+
+/// The nanoseconds of one call. The batch doubles until it fills `MIN_TIME`, as the peer's does.
+fn time<T>(call: impl Fn() -> T) -> f64 {
+    let mut calls = 1u32;
+    loop {
+        let start = Instant::now();
+        for _ in 0..calls {
+            black_box(call());
+        }
+        let spent = start.elapsed();
+        if spent >= MIN_TIME {
+            return spent.as_nanos() as f64 / f64::from(calls);
+        }
+        calls *= 2;
+    }
+}
+
+/// The time on solvers that have placed only a one-GPU job, and so lack this answer.
 fn time_new_question(topology: &Topology, request: &Request) -> f64 {
     let solvers: Vec<Solver> = (0..200).map(|_| Solver::new(topology)).collect();
-    assert!(solvers.iter().all(|solver| solver.place(&Request::new(1, solver.gpus())).is_ok()));
+    for solver in &solvers {
+        assert!(solver.place(&Request::new(1, solver.gpus())).is_ok());
+    }
     let start = Instant::now();
-    assert!(solvers.iter().all(|solver| black_box(solver.place(request)).is_ok()));
+    for solver in &solvers {
+        assert!(black_box(solver.place(request)).is_ok());
+    }
     start.elapsed().as_nanos() as f64 / solvers.len() as f64
 }
 
-fn one_cold_call() {
-    let job: Job = serde_json::from_reader(std::io::stdin().lock()).unwrap();
-    let topology =
-        Topology::from_links(job.links.len(), |a, b| job.links[a][b].parse().unwrap()).unwrap();
+/// The median time of the first call in a new process of `program`.
+fn time_cold(program: &mut Command, topology: &Topology, request: &Request) -> f64 {
+    let question = question(topology, request.gpus, &[request.free], Duration::ZERO);
+    let mut times = Vec::new();
+    for _ in 0..COLD_RUNS {
+        times.push(ask(program, &question)[0].nanos);
+    }
+    median(times)
+}
+
+/// Our side of [`time_cold`], in the new process.
+fn answer_one_cold_call() {
+    let question: Question = serde_json::from_reader(std::io::stdin().lock()).unwrap();
+    let links = &question.links;
+    let topology = Topology::from_links(links.len(), |a, b| links[a][b].parse().unwrap()).unwrap();
     let start = Instant::now();
-    let gpus = Solver::new(&topology).place(&Request::new(job.gpus, job.free[0])).unwrap().gpus;
+    let request = Request::new(question.gpus, question.free[0]);
+    let gpus = Solver::new(&topology).place(&request).unwrap().gpus;
     let answer = Answer { nanos: start.elapsed().as_nanos() as f64, gpus };
     println!("{}", serde_json::to_string(&[answer]).unwrap());
 }
@@ -163,43 +212,40 @@ fn build_peer() -> PathBuf {
     program
 }
 
-fn ask(program: &mut Command, job: &Job) -> Vec<Answer> {
+fn ask(program: &mut Command, question: &Question) -> Vec<Answer> {
     let mut child = program.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(&serde_json::to_vec(job).unwrap()).unwrap();
-    serde_json::from_slice(&child.wait_with_output().unwrap().stdout).unwrap()
+    let input = serde_json::to_vec(question).unwrap();
+    child.stdin.take().unwrap().write_all(&input).unwrap();
+    let output = child.wait_with_output().unwrap();
+    serde_json::from_slice(&output.stdout).unwrap()
 }
 
 /// Our mean time; how many times faster that is; and the same ratio in the least favourable case.
 fn speedup(theirs: &[f64], ours: &[f64]) -> String {
-    let worst =
-        theirs.iter().zip(ours).map(|(theirs, ours)| theirs / ours).fold(f64::MAX, f64::min);
-    format!(
-        "{}, **{}×** ({}×)",
-        duration(mean(ours)),
-        rounded(mean(theirs) / mean(ours)),
-        rounded(worst)
-    )
+    let ratios = theirs.iter().zip(ours).map(|(theirs, ours)| theirs / ours);
+    let worst = rounded(ratios.fold(f64::MAX, f64::min));
+    let overall = rounded(mean(theirs) / mean(ours));
+    format!("{}, **{overall}×** ({worst}×)", duration(mean(ours)))
 }
 
 fn mean(values: &[f64]) -> f64 {
     values.iter().sum::<f64>() / values.len() as f64
 }
 
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<f64> = values.collect();
+fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
 
 fn duration(nanos: f64) -> String {
-    let (scale, unit) = [(1e6, "ms"), (1e3, "µs")]
-        .into_iter()
-        .find(|(scale, _)| nanos >= *scale)
-        .unwrap_or((1.0, "ns"));
-    format!("{} {unit}", rounded(nanos / scale))
+    match nanos {
+        ..1e3 => format!("{} ns", rounded(nanos)),
+        ..1e6 => format!("{} µs", rounded(nanos / 1e3)),
+        _ => format!("{} ms", rounded(nanos / 1e6)),
+    }
 }
 
-/// Two significant digits.
+/// Rounds to two significant digits.
 fn rounded(value: f64) -> f64 {
     format!("{value:.1e}").parse().unwrap()
 }
