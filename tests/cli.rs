@@ -10,14 +10,18 @@ use serde_json::json;
 use support::fakes::{Fakes, NVML};
 use support::*;
 
+fn file_with(text: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    file
+}
+
 #[test]
 fn topo_reads_back_each_of_its_dumps() {
     let original = run(&mut tightknit("topo - --format json"), PAIRS).json();
     assert_eq!(original["gpus"][4], json!({"index": 4, "cpu_affinity": "16-31", "numa": "1"}));
-    assert_eq!(
-        (&original["links"][0][1], &original["weights"][0][1]),
-        (&json!("NV4"), &json!(12_500))
-    );
+    assert_eq!(original["links"][0][1], "NV4");
+    assert_eq!(original["weights"][0][1], 12_500);
     for format in ["table", "json", "yaml"] {
         let dump = run(&mut tightknit(&format!("topo - --format {format}")), PAIRS).succeeded();
         assert_eq!(run(&mut tightknit("topo - --format json"), &dump).json(), original, "{dump}");
@@ -27,11 +31,10 @@ fn topo_reads_back_each_of_its_dumps() {
 #[test]
 fn a_dump_keeps_its_weights_unless_others_are_asked_for() {
     let dump = run(&mut tightknit("topo - --weights hadoop --format yaml"), PAIRS).succeeded();
-    assert_eq!(run(&mut tightknit("place - --gpus 2 --format json"), &dump).json()["cost"], 60);
-    assert_eq!(
-        run(&mut tightknit("place - --gpus 2 --weights default --format json"), &dump).json()["cost"],
-        12_500
-    );
+    let kept = run(&mut tightknit("place - --gpus 2 --format json"), &dump).json();
+    assert_eq!(kept["cost"], 60);
+    let replaced = run(&mut tightknit("place - --gpus 2 --weights default --format json"), &dump);
+    assert_eq!(replaced.json()["cost"], 12_500);
 }
 
 #[test]
@@ -44,16 +47,11 @@ fn place_takes_every_option() {
         ("--gpus 2 --policy spread --require socket", json!([0, 2]), 200),
         ("--gpus 2 --policy spread --require nvlink", json!([0, 1]), 60),
     ] {
-        let answer = run(
-            &mut tightknit(&format!("place - --weights hadoop --format json {options}")),
-            PAIRS,
-        )
-        .json();
-        assert_eq!(
-            [&answer["gpus"], &answer["cost"], &answer["optimal"]],
-            [&gpus, &json!(cost), &json!(true)],
-            "{options}"
-        );
+        let mut command = tightknit(&format!("place - --weights hadoop --format json {options}"));
+        let answer = run(&mut command, PAIRS).json();
+        assert_eq!(answer["gpus"], gpus, "{options}");
+        assert_eq!(answer["cost"], cost, "{options}");
+        assert_eq!(answer["optimal"], true, "{options}");
     }
 }
 
@@ -83,6 +81,7 @@ fn a_table_is_coloured_only_on_a_terminal_that_wants_it() {
             .stdout(terminal.slave)
             .spawn()
             .unwrap();
+        // The command holds the terminal open, so the read below would never end.
         drop(command);
         child.stdin.take().unwrap().write_all(PAIRS.as_bytes()).unwrap();
         let mut shown = Vec::new();
@@ -92,46 +91,31 @@ fn a_table_is_coloured_only_on_a_terminal_that_wants_it() {
         assert_eq!(tightknit_topology::parse(&shown), tightknit_topology::parse(PAIRS.as_bytes()));
         shown.contains(&0x1B)
     };
-    assert!(is_coloured(&[]) && !is_coloured(&[("NO_COLOR", "1")]));
+    assert!(is_coloured(&[]));
+    assert!(!is_coloured(&[("NO_COLOR", "1")]));
     assert!(!run(&mut tightknit("topo -"), PAIRS).succeeded().contains('\x1b'));
 }
 
 #[test]
 fn place_lights_its_set_in_a_picture() {
-    assert_eq!(
-        run(&mut tightknit("place - --gpus 2 --format svg"), PAIRS)
-            .succeeded()
-            .matches(">chosen<")
-            .count(),
-        2
-    );
-    assert!(
-        run(&mut tightknit("place - --gpus 2 --format dot"), PAIRS)
-            .succeeded()
-            .contains("GPU0 -- GPU1 [label=NV4, color=\"#d97706\"")
-    );
+    let svg = run(&mut tightknit("place - --gpus 2 --format svg"), PAIRS).succeeded();
+    assert_eq!(svg.matches(">chosen<").count(), 2);
+    let dot = run(&mut tightknit("place - --gpus 2 --format dot"), PAIRS).succeeded();
+    assert!(dot.contains("GPU0 -- GPU1 [label=NV4, color=\"#d97706\""));
 }
 
 #[test]
 fn doctor_fails_only_for_a_fault_and_takes_other_files() {
-    let file = |text: &str| {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, text).unwrap();
-        file
-    };
-    assert!(
-        run(&mut tightknit("doctor -"), PAIRS)
-            .succeeded()
-            .starts_with("8 GPUs, sound.\nBest set of 2: 0,1 (1 NV4)")
-    );
+    let report = run(&mut tightknit("doctor -"), PAIRS).succeeded();
+    assert!(report.starts_with("8 GPUs, sound.\nBest set of 2: 0,1 (1 NV4)"));
     let narrower = PAIRS.replace("NV4", "NV2");
     run(&mut tightknit("doctor -"), &narrower).succeeded();
-    let report = run(tightknit("doctor - --against").arg(file(PAIRS).path()), &narrower)
+    let report = run(tightknit("doctor - --against").arg(file_with(PAIRS).path()), &narrower)
         .failed(1, "1 fault")
         .stdout;
     assert!(report.contains("GPU0 and GPU1 have NV2 in place of NV4"), "{report}");
 
-    let no_p2p = file("GPU0 GPU1\nGPU0 X NS\nGPU1 NS X\n");
+    let no_p2p = file_with("GPU0 GPU1\nGPU0 X NS\nGPU1 NS X\n");
     run(tightknit("doctor - --p2p").arg(no_p2p.path()), "GPU0 GPU1\nGPU0 X NV1\nGPU1 NV1 X\n")
         .failed(1, "1 fault");
     run(tightknit("doctor - --p2p").arg(no_p2p.path()), PAIRS)
@@ -147,8 +131,7 @@ fn no_fit_is_exit_code_1() {
 
 #[test]
 fn bad_input_is_exit_code_2_with_the_cause_and_no_result() {
-    let weights = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&weights, "NV4: -5\n").unwrap();
+    let weights = file_with("NV4: -5\n");
     let negative = format!("topo - --weights {}", weights.path().display());
     for (arguments, input, cause) in [
         ("topo -", &PAIRS[..PAIRS.len() / 2], "cut off"),
@@ -174,11 +157,8 @@ fn bad_input_is_exit_code_2_with_the_cause_and_no_result() {
         ("health --ignore 13 --hardware 13", "", "Xid 13 is given two classes"),
         ("rank", "", "TIGHTKNIT_URL is not set"),
     ] {
-        assert_eq!(
-            run(&mut tightknit(arguments), input).failed(2, cause).stdout,
-            "",
-            "{arguments}"
-        );
+        let outcome = run(&mut tightknit(arguments), input).failed(2, cause);
+        assert_eq!(outcome.stdout, "", "{arguments}");
     }
 }
 
@@ -214,7 +194,8 @@ fn the_demo_runs_on_a_users_machine_of_any_size() {
     }
 }
 
-/// Serves one call for each status on loopback, a 200 with an empty page of events. Returns the URL.
+/// Answers one call with each status, on loopback, and returns the URL. A 200 has an empty page of
+/// events.
 fn serve_statuses(statuses: &'static [u16]) -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());

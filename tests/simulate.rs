@@ -13,6 +13,7 @@ fn simulate(nodes: &str, jobs: &str, arguments: &str) -> Outcome {
     run(tightknit(&format!("simulate --jobs - {arguments} --nodes")).arg(file.path()), jobs)
 }
 
+/// One field of each rule's result.
 fn column(report: &Value, field: &str) -> Value {
     report["results"].as_array().unwrap().iter().map(|result| result[field].clone()).collect()
 }
@@ -30,12 +31,14 @@ fn the_figures_are_those_worked_out_by_hand() {
     assert_eq!(column(&report, "worse_than_ideal"), json!([0.0, 0.5, 0.5, 0.0, 0.0]));
     assert_eq!(column(&report, "cost_over_ideal"), json!([1.0, 5.5, 5.5, 1.0, 1.0]));
     let ours = &report["results"][0];
-    assert_eq!((&ours["utilisation"], &ours["fragmentation"]), (&json!(11.0 / 16.0), &json!(1.0)));
+    assert_eq!(ours["utilisation"], json!(11.0 / 16.0));
+    assert_eq!(ours["fragmentation"], json!(1.0));
     assert_eq!(
         ours["wait_seconds"],
         json!({"mean": 30.0, "median": 0.0, "p95": 90.0, "max": 90.0})
     );
-    assert_eq!((&ours["makespan_seconds"], &report["simulated"]), (&json!(200.0), &json!(true)));
+    assert_eq!(ours["makespan_seconds"], json!(200.0));
+    assert_eq!(report["simulated"], json!(true));
 }
 
 #[test]
@@ -44,10 +47,17 @@ fn every_format_of_one_trace_gives_one_result() {
         |jobs: &str| simulate("gpus,count\n8,2", jobs, "--format json").json()["results"].clone();
     let plain = results("submit,duration,gpus,containers\n0,3600,1,1\n60,90000,8,2\n");
     for jobs in [
-        "\u{FEFF}My jobs\r\n\r\nSubmit;Duration;GPUs;Containers\r\n2026-01-31 09:01:00;1-01:00:00;8;2\r\n;;;\r\n2026-01-31T09:00:00;01:00:00;0,5;\r\n",
-        "JobID|Submit|Elapsed|NNodes|AllocTRES\n1|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu:a100=1,gres/gpu=1,node=1\n\
-         1.batch|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu=1,node=1\n2|2026-01-31T09:01:00|1-01:00:00|2|gres/gpu=16,node=2\n\
-         3|2026-01-31T09:02:00|00:00:00|1|\n4|2026-01-31T09:03:00|00:10:00|1|cpu=1,node=1\n",
+        "\u{FEFF}My jobs\r\n\r\n\
+         Submit;Duration;GPUs;Containers\r\n\
+         2026-01-31 09:01:00;1-01:00:00;8;2\r\n\
+         ;;;\r\n\
+         2026-01-31T09:00:00;01:00:00;0,5;\r\n",
+        "JobID|Submit|Elapsed|NNodes|AllocTRES\n\
+         1|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu:a100=1,gres/gpu=1,node=1\n\
+         1.batch|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu=1,node=1\n\
+         2|2026-01-31T09:01:00|1-01:00:00|2|gres/gpu=16,node=2\n\
+         3|2026-01-31T09:02:00|00:00:00|1|\n\
+         4|2026-01-31T09:03:00|00:10:00|1|cpu=1,node=1\n",
         "$ sacct -X -o JobID,Submit,Elapsed,AllocTRES%20\n\
          JobID              Submit    Elapsed            AllocTRES \n\
          ----- ------------------- ---------- -------------------- \n\
@@ -61,7 +71,10 @@ fn every_format_of_one_trace_gives_one_result() {
 #[test]
 fn alibabas_columns_are_read_and_what_was_assumed_is_said() {
     let nodes = "sn,cpu_milli,gpu,model\nn0,96000,8,G2\nn1,32000,0,\n";
-    let pods = "name,num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time\na,1,460,0,50,0\nb,0,0,0,9,0\nc,2,1000,5,50,\n";
+    let pods = "name,num_gpu,gpu_milli,creation_time,deletion_time,scheduled_time\n\
+                a,1,460,0,50,0\n\
+                b,0,0,0,9,0\n\
+                c,2,1000,5,50,\n";
     let table = simulate(nodes, pods, "--topology g2=mesh").succeeded();
     for part in [
         "2 jobs on 1 node with 8 simulated GPUs",
@@ -74,10 +87,8 @@ fn alibabas_columns_are_read_and_what_was_assumed_is_said() {
     let filled =
         simulate(nodes, "name,num_gpu,gpu_milli\na,4,1000\nb,8,1000\nc,2,1000\n", "--format json")
             .json();
-    assert_eq!(
-        (&filled["results"][0]["utilisation"], &filled["results"][0]["not_placed"]),
-        (&json!(0.75), &json!(1))
-    );
+    assert_eq!(filled["results"][0]["utilisation"], json!(0.75));
+    assert_eq!(filled["results"][0]["not_placed"], json!(1));
 }
 
 #[test]
@@ -89,16 +100,11 @@ fn a_preempted_job_starts_over() {
     )
     .unwrap();
     let jobs = "submit,duration,gpus,queue\n0,1000,8,guest\n100,100,8,owner\n";
-    let report = simulate(
-        PAIRS_NODE,
-        jobs,
-        &format!("--policies tightknit --format json --queues {}", queues.path().display()),
-    )
-    .json();
-    assert_eq!(
-        (column(&report, "preemptions"), column(&report, "makespan_seconds")),
-        (json!([1]), json!([1230.0]))
-    );
+    let arguments =
+        format!("--policies tightknit --format json --queues {}", queues.path().display());
+    let report = simulate(PAIRS_NODE, jobs, &arguments).json();
+    assert_eq!(column(&report, "preemptions"), json!([1]));
+    assert_eq!(column(&report, "makespan_seconds"), json!([1230.0]));
 }
 
 #[test]
@@ -108,7 +114,8 @@ fn a_seed_fixes_the_load_and_our_rule_halves_the_worse_sets() {
             .json()
     };
     let report = results(7);
-    assert!(report == results(7) && report["results"] != results(8)["results"]);
+    assert!(report == results(7));
+    assert!(report["results"] != results(8)["results"]);
     let worse: Vec<f64> = serde_json::from_value(column(&report, "worse_than_ideal")).unwrap();
     assert!(worse[1..].iter().all(|baseline| 2.0 * worse[0] < *baseline), "{worse:?}");
 }
@@ -121,13 +128,10 @@ fn the_page_has_plots_and_keeps_text_as_text() {
         "--format html",
     )
     .succeeded();
-    assert!(
-        page.matches("<svg").count() == 6
-            && page.contains("&lt;b&gt;x")
-            && !page.contains("<b>")
-            && !page.contains("<i>"),
-        "{page}"
-    );
+    assert_eq!(page.matches("<svg").count(), 6, "{page}");
+    assert!(page.contains("&lt;b&gt;x"), "{page}");
+    assert!(!page.contains("<b>"), "{page}");
+    assert!(!page.contains("<i>"), "{page}");
 }
 
 #[test]

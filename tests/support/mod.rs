@@ -9,7 +9,7 @@ use std::io::{Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -18,7 +18,7 @@ use wait_timeout::ChildExt;
 #[allow(unused_imports, reason = "each test file uses a part")]
 pub use service::Service;
 
-/// Far more than any command needs; it only turns a hang into a failure.
+/// Far longer than any command needs. The deadline only turns a hang into a failure.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
 /// NVLink pairs on two sockets.
@@ -34,17 +34,19 @@ GPU6\tSYS\tSYS\tSYS\tSYS\tNODE\tNODE\t X \tNV4\t16-31\t1
 GPU7\tSYS\tSYS\tSYS\tSYS\tNODE\tNODE\tNV4\t X \t16-31\t1
 ";
 
-/// The binary with arguments parted by spaces, and none of the caller's settings.
+/// The binary with space-separated arguments and an empty environment.
 pub fn tightknit(arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tightknit"));
     command.args(arguments.split_whitespace()).env_clear();
     command
 }
 
+/// Runs a command to its end, with `input` on its standard input.
 pub fn run(command: &mut Command, input: &str) -> Outcome {
     Process::start(command, input).finish()
 }
 
+/// How a command ended, and what it wrote.
 #[derive(Debug)]
 pub struct Outcome {
     pub code: Option<i32>,
@@ -53,6 +55,7 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// Asserts success, and returns the standard output.
     #[track_caller]
     pub fn succeeded(self) -> String {
         assert_eq!(self.code, Some(0), "{self:#?}");
@@ -64,6 +67,7 @@ impl Outcome {
         serde_json::from_str(&self.succeeded()).unwrap()
     }
 
+    /// Asserts the exit code, and that standard error has `cause`.
     #[track_caller]
     pub fn failed(self, code: i32, cause: &str) -> Self {
         assert!(
@@ -74,25 +78,22 @@ impl Outcome {
     }
 }
 
-/// A child that is killed when the test ends.
+/// A child process whose output is collected. Dropping it kills the child.
 pub struct Process {
     child: Child,
-    outputs: Option<[Output; 2]>,
+    stdout: Collector,
+    stderr: Collector,
 }
 
 impl Process {
     pub fn start(command: &mut Command, input: &str) -> Self {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let outputs =
-            Some([collect(child.stdout.take().unwrap()), collect(child.stderr.take().unwrap())]);
-        // The child may refuse its arguments without reading.
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        let stdout = Collector::start(child.stdout.take().unwrap());
+        let stderr = Collector::start(child.stderr.take().unwrap());
+        // The write may fail, since the child may refuse its arguments without reading.
         let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-        Self { child, outputs }
+        Self { child, stdout, stderr }
     }
 
     pub fn id(&self) -> u32 {
@@ -107,52 +108,72 @@ impl Process {
         self.child.try_wait().unwrap().is_some()
     }
 
-    /// What it has written to standard output so far.
+    /// What the child has written to standard output so far.
     pub fn output(&self) -> String {
-        text(&self.outputs.as_ref().unwrap()[0].0)
+        self.stdout.text()
     }
 
-    /// What it has written to standard error so far.
+    /// What the child has written to standard error so far.
     pub fn log(&self) -> String {
-        text(&self.outputs.as_ref().unwrap()[1].0)
+        self.stderr.text()
     }
 
+    /// Waits for the child to end.
     pub fn finish(mut self) -> Outcome {
         let status = self.child.wait_timeout(DEADLINE).unwrap().expect("the command hangs");
-        let [stdout, stderr] = self.outputs.take().unwrap().map(|(bytes, reader)| {
-            reader.join().unwrap();
-            text(&bytes)
-        });
-        Outcome { code: status.code(), stdout, stderr }
+        Outcome { code: status.code(), stdout: self.stdout.finish(), stderr: self.stderr.finish() }
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
+        if self.child.kill().is_ok() {
+            let _ = self.child.wait();
+        }
     }
 }
 
-type Output = (Arc<Mutex<Vec<u8>>>, JoinHandle<()>);
+/// Reads a pipe on a thread of its own, so that a child never blocks on a full pipe.
+struct Collector {
+    bytes: Arc<Mutex<Vec<u8>>>,
+    reader: Option<JoinHandle<()>>,
+}
 
-fn collect(mut pipe: impl Read + Send + 'static) -> Output {
-    let (bytes, mut chunk) = (Arc::<Mutex<Vec<u8>>>::default(), [0; 4096]);
-    let shared = Arc::clone(&bytes);
-    let reader = thread::spawn(move || {
-        while let count @ 1.. = pipe.read(&mut chunk).unwrap() {
-            shared.lock().unwrap().extend(&chunk[..count]);
+impl Collector {
+    fn start(mut pipe: impl Read + Send + 'static) -> Self {
+        let bytes = Arc::new(Mutex::new(Vec::new()));
+        let collected = Arc::clone(&bytes);
+        let reader = thread::spawn(move || {
+            let mut chunk = [0; 4096];
+            loop {
+                let count = pipe.read(&mut chunk).unwrap();
+                if count == 0 {
+                    return;
+                }
+                collected.lock().unwrap().extend(&chunk[..count]);
+            }
+        });
+        Self { bytes, reader: Some(reader) }
+    }
+
+    /// What has been read so far.
+    fn text(&self) -> String {
+        String::from_utf8_lossy(&self.bytes.lock().unwrap()).into()
+    }
+
+    /// Waits until the pipe is closed, and returns all that was read.
+    fn finish(&mut self) -> String {
+        if let Some(reader) = self.reader.take() {
+            reader.join().unwrap();
         }
-    });
-    (bytes, reader)
+        self.text()
+    }
 }
 
-fn text(bytes: &Mutex<Vec<u8>>) -> String {
-    String::from_utf8_lossy(&bytes.lock().unwrap()).into()
-}
-
+/// Waits until `condition` holds, and fails the test if it does not by the deadline.
 #[track_caller]
 pub fn eventually(mut condition: impl FnMut() -> bool) {
-    let start = std::time::Instant::now();
+    let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < DEADLINE, "it never happened");
         thread::sleep(Duration::from_millis(10));

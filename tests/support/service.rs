@@ -1,4 +1,7 @@
+//! A real service on loopback for one test, and ways to call it.
+
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use nix::sys::signal::Signal;
@@ -19,13 +22,16 @@ pub struct Service {
 pub struct Reply {
     pub status: u16,
     pub content_type: String,
+    /// The body as JSON, or null if it is not JSON.
     pub body: Value,
     pub text: String,
 }
 
 impl Service {
+    /// A service that has its address and its folder, and has not been started.
     pub fn stopped() -> Self {
-        // A loopback address of its own, so that nothing takes the port across a restart.
+        // Each service has a loopback address of its own, so that nothing takes its port during a
+        // restart.
         static SERVICES: AtomicU8 = AtomicU8::new(1);
         let [.., high, low] = std::process::id().to_be_bytes();
         let host = Ipv4Addr::new(127, high | 1, low, SERVICES.fetch_add(1, Ordering::Relaxed));
@@ -33,7 +39,7 @@ impl Service {
         Self { address, data: TempDir::new().unwrap(), process: None }
     }
 
-    /// Running, with node `a` of NVLink pairs.
+    /// A running service with the node `a` of NVLink pairs.
     pub fn with_node() -> Self {
         let mut service = Self::stopped();
         service.start("");
@@ -41,13 +47,15 @@ impl Service {
         service
     }
 
-    pub fn command(&self, arguments: &str) -> std::process::Command {
+    /// The command that runs this service, with further `arguments`.
+    pub fn command(&self, arguments: &str) -> Command {
         let mut command =
             tightknit(&format!("serve --listen {} {arguments} --data-dir", self.address));
         command.arg(self.data.path());
         command
     }
 
+    /// Starts the service, and waits until it listens.
     pub fn start(&mut self, arguments: &str) {
         let mut process = Process::start(&mut self.command(arguments), "");
         eventually(|| TcpStream::connect(&self.address).is_ok() || process.has_ended());
@@ -74,23 +82,20 @@ impl Service {
         super::run(&mut self.caller(arguments), input)
     }
 
-    pub fn caller(&self, arguments: &str) -> std::process::Command {
+    /// A command of the binary that finds this service in its environment.
+    pub fn caller(&self, arguments: &str) -> Command {
         let mut command = tightknit(arguments);
         command.env(tightknit_client::env::URL, format!("http://{}", self.address));
         command
     }
 
-    /// An agent for a node of simulated NVLink pairs, once it has reported.
+    /// Starts an agent for a node of simulated NVLink pairs, and waits until it has reported.
     pub fn agent(&self, node: &str, arguments: &str) -> Process {
-        let mut agent = Process::start(
-            &mut self.caller(&format!("agent --node {node} --topology - {arguments}")),
-            PAIRS,
-        );
-        eventually(|| {
-            agent.has_ended()
-                || agent.log().contains("registered")
-                    && self.client().node(node).unwrap().agent.as_deref() == Some("reporting")
-        });
+        let mut command = self.caller(&format!("agent --node {node} --topology - {arguments}"));
+        let mut agent = Process::start(&mut command, PAIRS);
+        let is_reporting =
+            || self.client().node(node).unwrap().agent.as_deref() == Some("reporting");
+        eventually(|| agent.has_ended() || (agent.log().contains("registered") && is_reporting()));
         assert!(!agent.has_ended(), "{:#?}", agent.finish());
         agent
     }
@@ -116,10 +121,11 @@ impl Service {
     ) -> Reply {
         let config = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
         let agent: ureq::Agent = config.timeout_global(Some(DEADLINE)).build().into();
-        let request =
+        let mut request =
             Request::builder().method(method).uri(format!("http://{}{path}", self.address));
-        let request =
-            headers.iter().fold(request, |request, &(name, value)| request.header(name, value));
+        for &(name, value) in headers {
+            request = request.header(name, value);
+        }
         let mut response = agent.run(request.body(body).unwrap()).unwrap();
         let content_type = response.body().mime_type().unwrap_or_default().to_owned();
         let text = response.body_mut().read_to_string().unwrap();
