@@ -11,7 +11,7 @@
  *
  * Files in FAKE_DIR stage the state of GPU N while they exist:
  *   lost-N       it has fallen off the bus
- *   busy-N       it has a process
+ *   busy-N       it has a process; if the file has a process id, only while that process lives
  *   processes-N  listing its processes fails with the NVML status in the file
  *   fabric-N     not-started, in-progress, failed, unhealthy or bad-route
  *   remap-N      a row remap is `pending`, or has `failed`
@@ -20,6 +20,7 @@
  *   asleep-N     its NVLinks sleep to save power
  *   xid-N        the number in the file is raised on it once
  *   stray-xid-N  likewise, but the event reaches the event set of GPU 0 */
+#include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -126,7 +127,8 @@ int nvmlDeviceGetComputeRunningProcesses(void *gpu, unsigned *count, void *proce
     (void)processes;
     int failure = atoi(staged_word("processes", gpu));
     if (failure) return failure;
-    *count = is_staged("busy", gpu);
+    int process = atoi(staged_word("busy", gpu));
+    *count = is_staged("busy", gpu) && (process == 0 || kill(process, 0) == 0);
     return *count ? INSUFFICIENT_SIZE : status(gpu);
 }
 
@@ -381,6 +383,22 @@ int nvmlDeviceGetNvLinkCapability(void *gpu, unsigned link, unsigned capability,
     *has_it = link < link_count();
     return link_count() ? status(gpu) : NOT_SUPPORTED;
 }
+
+int nvmlSystemGetDriverVersion(char *version, unsigned length) {
+    snprintf(version, length, "580.0");
+    return SUCCESS;
+}
+
+int nvmlDeviceGetCurrPcieLinkGeneration(void *gpu, unsigned *generation) {
+    return nvmlDeviceGetMaxPcieLinkGeneration(gpu, generation);
+}
+
+/* NCCL calls some of these without asking whether they exist, and can do without their answers. */
+int nvmlDeviceGetPciInfoExt(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetPcieLinkMaxSpeed(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetPlatformInfo(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetMemoryErrorCounter(void) { return NOT_SUPPORTED; }
+int nvmlSystemGetConfComputeState(void) { return NOT_SUPPORTED; }
 
 /* The first version of the struct has only the short bus id. */
 int nvmlDeviceGetNvLinkRemotePciInfo(void *gpu, unsigned link, PciInfo *pci) {

@@ -5,7 +5,7 @@ ELSEWHERE = [
     ("cargo test --workspace", ".ci/run", "step cargo test --workspace"),
     ("cargo install --locked", "packaging/check", "cargo install --locked"),
     ("sudo dpkg --install", "packaging/check", "dpkg_there --install"),
-    ("pip install ./collectives/python", "tests/python/run", "./collectives/python"),
+    ("pip install ./collectives/python", ".ci/tools", "./collectives/python"),
     (
         "tightknit run --gpus 2 --topology examples/pairs.txt -- python script.py",
         "tests/python/test_examples.py",

@@ -1,7 +1,4 @@
-import subprocess
-
 import pytest
-from conftest import ROOT
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
@@ -149,24 +146,3 @@ def test_ctrl_c_ends_a_wait_and_the_ranks_can_join_again(ranks):
     assert (clique.generation, data[0]) == (2, 2)
     """
     ranks(2, script)
-
-
-def test_gpu_arrays_go_to_nccl_on_the_callers_stream(ranks, tmp_path):
-    cuda = tmp_path / "libcuda.so.1"
-    for library, inputs in [(cuda, ["cuda.c"]), (tmp_path / "libnccl.so.2", ["nccl.c", cuda])]:
-        flags = ["-shared", "-fPIC", "-pthread", f"-Wl,-soname,{library.name}", "-o", library]
-        subprocess.run(["cc", *flags, *inputs], cwd=ROOT / "tests/fakes", check=True)
-    script = """
-    class OnFakeGpu:
-        def __init__(self, array):
-            self.__cuda_array_interface__ = array.__array_interface__ | {"stream": 77}
-
-    assert clique.device == f"cuda:{rank}" and len(clique.nccl_id) == 128
-    clique.allreduce(OnFakeGpu(data := np.ones(3, "f4")))
-    clique.allreduce(on_host := np.ones(3, "f4"))
-    clique.synchronize()
-    assert data.tolist() == on_host.tolist() == [2, 2, 2]
-    """
-    fakes = {"LD_LIBRARY_PATH": str(tmp_path), "FAKE_DIR": str(tmp_path)}
-    ranks(2, script, TIGHTKNIT_TRANSPORT="nccl", **fakes)
-    assert (tmp_path / "running-0").read_text() == "77"

@@ -3,6 +3,7 @@ from typing import final
 from ._arrays import Memory
 
 def set_package_folders(folders: list[str]) -> None: ...
+
 @final
 class Clique:
     rank: int

@@ -1,0 +1,156 @@
+"""The checks. Each returns a line on what it found, or raises `CheckFailed`.
+
+To add one, write a function and list it in `CHECKS`. The time limits must add up to under 8
+minutes, so that one check that hangs costs no other its turn.
+"""
+
+import json
+import os
+import signal
+import socket
+import urllib.request
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from runner import Process, Runner, require
+
+
+def describe_machine(runner: Runner) -> str:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    cards = runner.run(query).strip().splitlines()
+    software = runner.run(runner.program("versions.py")).strip()
+    return f"{len(cards)} × {cards[0]}; {software}"
+
+
+def selftest(runner: Runner) -> str:
+    lines = runner.run(runner.tightknit("selftest")).splitlines()
+    return lines[-1].removeprefix("ok").strip()
+
+
+def topo_agrees_with_nvidia_smi(runner: Runner) -> str:
+    matrix = runner.folder / "nvidia-smi-topo.txt"
+    matrix.write_text(runner.run(["nvidia-smi", "topo", "-m"]))
+    theirs = json.loads(runner.run(runner.tightknit("topo", matrix, "--format", "json")))
+    ours = json.loads(runner.run(runner.tightknit("topo", "--format", "json")))
+    uuids = runner.run(["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]).split()
+
+    def compare(subject: str, our_value: object, their_value: object) -> None:
+        problem = f"{subject}: we read {our_value}, and nvidia-smi {their_value}"
+        require(our_value == their_value, problem)
+
+    compare("the UUIDs", [gpu["uuid"] for gpu in ours["gpus"]], uuids)
+    compare("the links", ours["links"], theirs["links"])
+    for our_gpu, their_gpu in zip(ours["gpus"], theirs["gpus"], strict=True):
+        # nvidia-smi leaves these out on some machines.
+        for fact in their_gpu.keys() & {"cpu_affinity", "numa"}:
+            compare(f"{fact} of GPU{our_gpu['index']}", our_gpu.get(fact), their_gpu[fact])
+    # Without RDMA devices nvidia-smi lists no NIC, and we list the other network cards.
+    if theirs.get("nics"):
+        compare("the NICs' links", nic_links(ours), nic_links(theirs))
+    return f"UUIDs, links, affinities and {len(theirs.get('nics', []))} NICs agree"
+
+
+def nic_links(topology: dict[str, Any]) -> dict[str, list[str]]:
+    names = [nic.get("device", nic["name"]) for nic in topology.get("nics", [])]
+    return dict(zip(names, topology.get("nic_links", []), strict=True))
+
+
+def agent_sees_a_process(runner: Runner) -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    runner.start(runner.tightknit("serve", "--listen", address, "--data-dir", "service"))
+    runner.start(runner.tightknit("agent", "--node", "here", "--service", f"http://{address}"))
+
+    def node() -> Any:
+        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with without_proxy.open(f"http://{address}/v1/nodes/here", timeout=2) as reply:
+                return json.load(reply)
+        except OSError:
+            return {}
+
+    runner.wait_until(lambda: node().get("agent") == "reporting", "the agent's first report")
+    runner.wait_until(lambda: node().get("free"), "an idle and healthy GPU")
+    gpu = node()["free"][0]
+    topology = json.loads(runner.run(runner.tightknit("topo", "--format", "json")))
+    uuid = topology["gpus"][gpu]["uuid"]
+
+    holder = runner.start(runner.program("hold_gpu.py"), CUDA_VISIBLE_DEVICES=uuid)
+    runner.wait_until(lambda: "holding" in holder.stdout, "a process to get onto the GPU")
+    runner.wait_until(lambda: gpu in node().get("busy", []), "the agent to report the GPU busy")
+    holder.kill()
+    runner.wait_until(lambda: gpu in node().get("free", []), "the agent to report the GPU idle")
+    return f"GPU{gpu} was reported busy, and then idle"
+
+
+def demo(runner: Runner) -> str:
+    shown = runner.run(runner.tightknit("demo"))
+    require("this machine's" in shown, "the demo fell back to simulated GPUs")
+    require("over NCCL" in shown, "the demo fell back to shared memory")
+    return f"{shown.count('all verified')} ranks verified an allreduce over NCCL"
+
+
+def under_run(runner: Runner, gpus: int, program: list[str]) -> str:
+    return runner.run(runner.tightknit("run", "--gpus", gpus, "--allow-busy", "--", *program))
+
+
+def pytorch_ddp(runner: Runner) -> str:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = visible.split(",") if visible else runner.run(["nvidia-smi", "--list-gpus"]).splitlines()
+    ranks = min(len(gpus), 2)
+    shown = under_run(runner, ranks, runner.program("ddp_on_nccl.py", runner.bundle / "ddp.py"))
+    require(shown.count("learned 2.00, -3.00, 0.50") == ranks, "a rank learned other weights")
+    return f"an unchanged script trained on NCCL, with world size {ranks}"
+
+
+def start_pair(runner: Runner, program: list[str]) -> list[Process]:
+    """Two ranks, which share the GPU if there is only one. No launcher stops a survivor."""
+    clique = {
+        "TIGHTKNIT_ROOT": f"@tightknit-gpu-check/{os.urandom(8).hex()}",
+        "TIGHTKNIT_CLIQUE_SECRET": os.urandom(16).hex(),
+        "WORLD_SIZE": "2",
+    }
+    return [runner.start(program, RANK=rank, LOCAL_RANK=rank, **clique) for rank in "01"]
+
+
+def python_clique(case: str) -> Callable[[Runner], str]:
+    def check(runner: Runner) -> str:
+        program = runner.program("clique_on_cuda.py", case)
+        require("verified" in under_run(runner, 1, program), "the rank verified nothing")
+        for rank in start_pair(runner, program):
+            require("verified" in runner.wait(rank).stdout, "a rank verified nothing")
+        return "right on one rank and on two"
+
+    return check
+
+
+def killed_rank(runner: Runner) -> str:
+    survivor, victim = start_pair(runner, runner.program("clique_on_cuda.py", "until-killed"))
+    runner.wait_until(
+        lambda: "summing" in victim.stdout or victim.child.poll() is not None, "the ranks to start"
+    )
+    victim.kill()
+    runner.wait(victim, -signal.SIGKILL)
+    shown = runner.wait(survivor).stdout
+    require("rank 1 exited" in shown, "the survivor's error does not name rank 1")
+    return "the survivor got an error that names it, and its GPU still works"
+
+
+class Check(NamedTuple):
+    name: str
+    seconds: int
+    run: Callable[[Runner], str]
+
+
+CHECKS = [
+    Check("machine", 40, describe_machine),
+    Check("topo", 15, topo_agrees_with_nvidia_smi),
+    Check("agent", 30, agent_sees_a_process),
+    Check("demo", 35, demo),
+    Check("selftest", 140, selftest),
+    Check("ddp", 40, pytorch_ddp),
+    Check("tensors", 40, python_clique("tensors")),
+    Check("streams", 40, python_clique("streams")),
+    Check("graph", 40, python_clique("graph")),
+    Check("killed-rank", 30, killed_rank),
+]
