@@ -29,7 +29,6 @@ def rehearse(tmp_path):
         env = {
             "PATH": f"{STAND_INS}:{PATH}",
             "PYTHONPATH": str(STAND_INS),
-            "PYTHONPYCACHEPREFIX": str(BUNDLE.parent / "pycache"),
             "LD_LIBRARY_PATH": str(tmp_path),
             "TIGHTKNIT_NCCL_LIBRARY": str(nccl),
             "TIGHTKNIT_SYSFS": str(tmp_path / "no-sysfs"),

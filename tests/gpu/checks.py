@@ -87,7 +87,7 @@ def demo(runner: Runner) -> str:
     shown = runner.run(runner.tightknit("demo"))
     require("this machine's" in shown, "the demo fell back to simulated GPUs")
     require("over NCCL" in shown, "the demo fell back to shared memory")
-    return f"{shown.count('all verified')} ranks verified an allreduce over NCCL"
+    return f"an allreduce over NCCL was verified, with world size {shown.count('all verified')}"
 
 
 def under_run(runner: Runner, gpus: int, program: list[str]) -> str:

@@ -81,7 +81,7 @@ class Runner:
         return [str(self.bundle / "tightknit"), *map(str, arguments)]
 
     def program(self, name: str, *arguments: object) -> list[str]:
-        return [sys.executable, "-B", str(PROGRAMS / name), *map(str, arguments)]
+        return [sys.executable, str(PROGRAMS / name), *map(str, arguments)]
 
     def start(self, command: list[str], **variables: str) -> Process:
         process = Process(command, self._env | variables, self.folder)
