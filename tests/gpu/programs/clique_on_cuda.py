@@ -32,7 +32,9 @@ def filled(
 def expect(tensor: torch.Tensor, value: float, subject: str) -> None:
     wrong = int((tensor != value).sum())
     if wrong:
-        sys.exit(f"{subject}: {wrong} of {tensor.numel()} values are not {value}")
+        print(f"{subject}: {wrong} of {tensor.numel()} values are not {value}", file=sys.stderr)
+        # A rank that left in good order would wait for the other, which may be waiting for it.
+        os._exit(1)
 
 
 def sum_of_ranks(clique: tightknit.Clique) -> int:
