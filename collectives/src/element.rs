@@ -1,3 +1,5 @@
+//! The types of a tensor's elements, and the operators that combine them.
+
 use std::fmt;
 
 use half::{bf16, f16};

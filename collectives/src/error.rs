@@ -1,3 +1,5 @@
+//! The crate's error type, with the wording of each error.
+
 use std::time::Duration;
 
 /// An error names this many ranks, and counts the rest.
@@ -6,7 +8,8 @@ const MAX_NAMED_RANKS: usize = 32;
 /// Why joining or an operation failed.
 ///
 /// After [`Error::Argument`] nothing was sent and the clique goes on. Any other error from an
-/// operation ends the clique on every rank; [`Clique::rejoin`](crate::Clique::rejoin) forms the next.
+/// operation ends the clique on every rank; [`Clique::rejoin`](crate::Clique::rejoin) forms the
+/// next.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants and their fields")]
@@ -26,7 +29,7 @@ pub enum Error {
     #[error("no answer from rank 0 at {address}: {cause}{}", last_missing(.missing))]
     #[non_exhaustive]
     NoRoot { address: String, cause: String, missing: Vec<usize> },
-    #[error("the clique did not form within {timeout:?}: {} did not join", ranks(.missing))]
+    #[error("the clique did not form within {timeout:?}: {} did not join", list_ranks(.missing))]
     #[non_exhaustive]
     Missing { missing: Vec<usize>, timeout: Duration },
     #[error("cannot reach rank {rank}: {problem}")]
@@ -92,7 +95,7 @@ impl Error {
         }
     }
 
-    /// For `map_err` on a call to the operating system.
+    /// Makes a [`Self::Host`] of a problem. It suits `map_err` on a call to the operating system.
     pub(crate) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
         move |error| Self::Host { action, problem: error.to_string() }
     }
@@ -111,12 +114,15 @@ fn last_missing(missing: &[usize]) -> String {
     if missing.is_empty() {
         String::new()
     } else {
-        format!("; when it last answered, {} had not joined", ranks(missing))
+        format!("; when it last answered, {} had not joined", list_ranks(missing))
     }
 }
 
-fn ranks(ranks: &[usize]) -> String {
-    let named = ranks.iter().take(MAX_NAMED_RANKS).map(|rank| format!("rank {rank}"));
-    let more = ranks.len().saturating_sub(MAX_NAMED_RANKS);
-    named.chain((more > 0).then(|| format!("and {more} more"))).collect::<Vec<_>>().join(", ")
+fn list_ranks(ranks: &[usize]) -> String {
+    let mut parts: Vec<String> =
+        ranks.iter().take(MAX_NAMED_RANKS).map(|rank| format!("rank {rank}")).collect();
+    if ranks.len() > MAX_NAMED_RANKS {
+        parts.push(format!("and {} more", ranks.len() - MAX_NAMED_RANKS));
+    }
+    parts.join(", ")
 }

@@ -16,23 +16,32 @@
 //!
 //! Choosing the GPUs and starting the processes are left to others.
 
+// The modules in layers, from the top. Each imports only from itself and the layers below.
+//
+// clique     the public handle, which owns the rest
+// bootstrap  rendezvous and connecting      keyed  objects, commands and batches
+// host       collectives on host memory     nccl   collectives on GPU memory
+// control    keyed messages, detection of failures and blame
+// link       bytes to one other rank, over shared memory or TCP
+// and the plain types and helpers: options, tensor, tree, reduce, framing, element, error.
+mod bootstrap;
 mod clique;
+mod control;
 mod element;
 mod error;
-mod frame;
+mod framing;
 mod host;
-mod join;
 mod keyed;
 mod link;
 mod nccl;
 mod options;
-mod post;
 mod reduce;
-mod rendezvous;
 mod tensor;
 mod tree;
 
-pub use clique::Clique;
+#[doc(hidden)]
+pub use bootstrap::{Generation, JoinRefusal, Rendezvous};
+pub use clique::{Buffer, Clique};
 pub use element::{DataType, Element, ReduceOp};
 pub use error::Error;
 pub use half::{bf16, f16};
@@ -41,10 +50,9 @@ pub use keyed::{Batch, BatchPlan, Commands, Context, Route, Source};
 pub use nccl::Nccl;
 pub use nccl::NcclId;
 pub use options::{JoinOptions, Transport};
-#[doc(hidden)]
-pub use rendezvous::{Generation, JoinRefusal, Rendezvous};
-pub use tensor::{Buffer, Collective, Location, RawTensor, Tensor};
+pub use tensor::{Collective, Location, RawTensor, Tensor};
 
+/// The settings of this crate's property tests, which run the same cases every time.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(7450);

@@ -12,7 +12,7 @@ use multiversion::multiversion;
 use crate::{DataType, ReduceOp};
 
 /// How many 16-bit numbers are widened at a time.
-const BLOCK: usize = 256;
+const WIDENED_AT_ONCE: usize = 256;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Reducer {
@@ -20,20 +20,21 @@ pub(crate) struct Reducer {
     pub op: ReduceOp,
 }
 
-/// How many contributions each operand holds already. Only an average needs to know.
+/// How many ranks' or messages' values each operand combines already. Only an average needs this.
 #[derive(Clone, Copy)]
-pub(crate) struct Shares {
+pub(crate) struct Counts {
     pub own: usize,
     pub theirs: usize,
 }
 
 struct Operands<'a> {
     into: &'a mut [u8],
-    /// `None` stands for `into`.
+    /// This rank's operand. `None` stands for what `into` holds.
     own: Option<&'a [u8]>,
     theirs: &'a [u8],
 }
 
+/// Applies `$op` to operands of the integer type `$number`.
 macro_rules! integers {
     ($number:ty, $op:expr, $operands:expr) => {
         match $op {
@@ -45,13 +46,16 @@ macro_rules! integers {
     };
 }
 
+/// Applies `$op` in the arithmetic of the float type `$number`, through the loop `$zip`.
 macro_rules! floats {
     ($number:ty, $op:expr, $operands:expr, $zip:expr) => {{
         let one_nan = |value: $number| if value.is_nan() { <$number>::NAN } else { value };
+        // `|` in place of `||` keeps the loop free of branches.
         let or_nan = |a: $number, b: $number, bits| {
             if a.is_nan() | b.is_nan() { <$number>::NAN } else { <$number>::from_bits(bits) }
         };
-        // Each of a pair of these differs from the other only for zeros, and there in the sign.
+        // `less(a, b)` and `less(b, a)` differ only if both are zeros, and then in the sign bit. So
+        // their OR prefers -0, and likewise the AND of the two `more` prefers +0.
         let less = |a: $number, b: $number| if a < b { a } else { b }.to_bits();
         let more = |a: $number, b: $number| if a > b { a } else { b }.to_bits();
         match $op {
@@ -66,18 +70,10 @@ macro_rules! floats {
 impl Reducer {
     /// Sets `into` to `own`, or else its present content, combined with `theirs`.
     #[inline]
-    pub fn combine(self, into: &mut [u8], own: Option<&[u8]>, theirs: &[u8], shares: Shares) {
+    pub fn combine(self, into: &mut [u8], own: Option<&[u8]>, theirs: &[u8], counts: Counts) {
         let operands = Operands { into, own, theirs };
         match self.data_type {
-            DataType::F16 if self.op == ReduceOp::Average => {
-                let joint = f16_scale(shares.own + shares.theirs);
-                let [own, theirs] = [shares.own, shares.theirs].map(|part| f16_scale(part) / joint);
-                let sum = |a: f32, b: f32| a * own + b * theirs;
-                zip_widened::<f16>(
-                    operands,
-                    |a, b| if sum(a, b).is_nan() { f32::NAN } else { sum(a, b) },
-                )
-            }
+            DataType::F16 if self.op == ReduceOp::Average => add_scaled_f16(operands, counts),
             DataType::F16 => floats!(f32, self.op, operands, zip_widened::<f16>),
             DataType::Bf16 => floats!(f32, self.op, operands, zip_widened::<bf16>),
             DataType::F32 => floats!(f32, self.op, operands, zip),
@@ -88,7 +84,7 @@ impl Reducer {
         }
     }
 
-    /// Turns what has combined all `count` contributions into the result.
+    /// Turns `data`, which combines all `count` contributions, into the result.
     #[inline]
     pub fn finish(self, data: &mut [u8], count: usize) {
         if self.op != ReduceOp::Average {
@@ -108,11 +104,25 @@ impl Reducer {
     }
 }
 
-/// `f16` ends at 65,504, so an average's partial sum is kept divided by this, which is exact.
+/// What the partial sum of an `f16` average is kept divided by, since `f16` ends at 65,504. It is a
+/// power of two, so the division is exact.
 fn f16_scale(contributions: usize) -> f32 {
     contributions.next_power_of_two() as f32
 }
 
+/// Adds two partial sums of an `f16` average, and brings them to the scale of their total count.
+#[inline]
+fn add_scaled_f16(operands: Operands<'_>, counts: Counts) {
+    let total_scale = f16_scale(counts.own + counts.theirs);
+    let own_factor = f16_scale(counts.own) / total_scale;
+    let their_factor = f16_scale(counts.theirs) / total_scale;
+    zip_widened::<f16>(operands, |own, theirs| {
+        let sum = own * own_factor + theirs * their_factor;
+        if sum.is_nan() { f32::NAN } else { sum }
+    });
+}
+
+/// Sets each element of `into` to `op(own, theirs)`.
 #[multiversion(targets("x86_64+avx2"))]
 fn zip<T: Pod, F: Fn(T, T) -> T>(operands: Operands<'_>, op: F) {
     let into = operands.into.chunks_exact_mut(size_of::<T>());
@@ -133,6 +143,7 @@ fn zip<T: Pod, F: Fn(T, T) -> T>(operands: Operands<'_>, op: F) {
     }
 }
 
+/// Replaces each element of `data` with `op` of it.
 #[multiversion(targets("x86_64+avx2+f16c"))]
 fn map<T: Pod, F: Fn(T) -> T>(data: &mut [u8], op: F) {
     for number in data.chunks_exact_mut(size_of::<T>()) {
@@ -141,24 +152,37 @@ fn map<T: Pod, F: Fn(T) -> T>(data: &mut [u8], op: F) {
     }
 }
 
-/// Works on 16-bit floats as `f32`, rounding once.
+/// As `zip` for the 16-bit float type `H`. It works in `f32`, and rounds once.
 fn zip_widened<H: Pod>(operands: Operands<'_>, op: impl Fn(f32, f32) -> f32)
 where
     [H]: HalfFloatSliceExt,
 {
     let Operands { into, own, theirs } = operands;
-    let (mut narrow, mut wide) = ([H::zeroed(); BLOCK], [[0f32; BLOCK]; 2]);
-    for (block, into) in into.chunks_mut(BLOCK * size_of::<H>()).enumerate() {
-        let (start, len) = (block * BLOCK * size_of::<H>(), into.len() / size_of::<H>());
-        let (narrow, [a, b]) = (&mut narrow[..len], wide.each_mut().map(|wide| &mut wide[..len]));
+    // The conversions need aligned numbers, so the bytes pass through `narrow`.
+    let mut narrow = [H::zeroed(); WIDENED_AT_ONCE];
+    let mut wide_own = [0f32; WIDENED_AT_ONCE];
+    let mut wide_theirs = [0f32; WIDENED_AT_ONCE];
+    let run_bytes = WIDENED_AT_ONCE * size_of::<H>();
+    for (index, into) in into.chunks_mut(run_bytes).enumerate() {
+        let start = index * run_bytes;
+        let len = into.len() / size_of::<H>();
+        let narrow = &mut narrow[..len];
+        let wide_own = &mut wide_own[..len];
+        let wide_theirs = &mut wide_theirs[..len];
+
         let own = own.map_or(&*into, |own| &own[start..]);
-        for (source, wide) in [(own, &mut *a), (&theirs[start..], &mut *b)] {
-            bytemuck::cast_slice_mut(narrow).copy_from_slice(&source[..into.len()]);
-            narrow.convert_to_f32_slice(wide);
-        }
-        let theirs = bytemuck::cast_slice(b);
-        zip(Operands { into: bytemuck::cast_slice_mut(a), own: None, theirs }, &op);
-        narrow.convert_from_f32_slice(a);
+        bytemuck::cast_slice_mut(narrow).copy_from_slice(&own[..into.len()]);
+        narrow.convert_to_f32_slice(wide_own);
+        bytemuck::cast_slice_mut(narrow).copy_from_slice(&theirs[start..][..into.len()]);
+        narrow.convert_to_f32_slice(wide_theirs);
+
+        let widened = Operands {
+            into: bytemuck::cast_slice_mut(wide_own),
+            own: None,
+            theirs: bytemuck::cast_slice(wide_theirs),
+        };
+        zip(widened, &op);
+        narrow.convert_from_f32_slice(wide_own);
         into.copy_from_slice(bytemuck::cast_slice(narrow));
     }
 }
@@ -171,9 +195,10 @@ mod tests {
     use crate::Element;
 
     fn combined<T: Element>(op: ReduceOp, own: &[T], theirs: &[T]) -> Vec<T> {
-        let (reducer, mut into) = (Reducer { data_type: T::DATA_TYPE, op }, own.to_vec());
+        let reducer = Reducer { data_type: T::DATA_TYPE, op };
+        let mut into = own.to_vec();
         let bytes = bytemuck::cast_slice_mut(&mut into);
-        reducer.combine(bytes, None, bytemuck::cast_slice(theirs), Shares { own: 1, theirs: 1 });
+        reducer.combine(bytes, None, bytemuck::cast_slice(theirs), Counts { own: 1, theirs: 1 });
         reducer.finish(bytes, 2);
         into
     }
@@ -181,7 +206,8 @@ mod tests {
     #[test]
     fn the_edges_of_each_type_have_one_answer() {
         let bits = |values: Vec<f32>| Vec::from_iter(values.into_iter().map(f32::to_bits));
-        let (a, b) = ([0.0, -f32::NAN, 1.0], [-0.0, 1.0, f32::NAN]);
+        let a = [0.0, -f32::NAN, 1.0];
+        let b = [-0.0, 1.0, f32::NAN];
         assert_eq!(bits(combined(ReduceOp::Min, &a, &b)), bits(vec![-0.0, f32::NAN, f32::NAN]));
         assert_eq!(bits(combined(ReduceOp::Max, &a, &b)), bits(vec![0.0, f32::NAN, f32::NAN]));
         assert_eq!(combined(ReduceOp::Average, &[f16::MAX], &[f16::MAX]), [f16::MAX]);
@@ -190,21 +216,29 @@ mod tests {
         assert_eq!(combined(ReduceOp::Average, &[-3i64], &[0]), [-1]);
     }
 
+    /// Random bytes, with many of those that make NaNs and zeros.
+    fn any_byte(sign_and_exponent: u8) -> impl Strategy<Value = u8> {
+        prop_oneof![any::<u8>(), Just(0xFF), Just(sign_and_exponent), Just(0)]
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
         fn swapping_operands_or_working_in_place_changes_no_bit(
-            pairs in prop::collection::vec([prop_oneof![any::<u8>(), Just(0xFF), Just(0x80), Just(0)], prop_oneof![any::<u8>(), Just(0xFF), Just(0x7F), Just(0)]], 0..1200),
+            pairs in prop::collection::vec((any_byte(0x80), any_byte(0x7F)), 0..1200),
             data_type in prop::sample::select(DataType::ALL),
             op in prop::sample::select(ReduceOp::ALL),
             own in 1..9usize,
             theirs in 1..9usize,
         ) {
-            let [a, b] = [0, 1].map(|side| Vec::from_iter(pairs[..pairs.len() / 8 * 8].iter().map(|pair| pair[side])));
-            let (reducer, mut in_place, mut apart) = (Reducer { data_type, op }, a.clone(), vec![0; a.len()]);
-            reducer.combine(&mut in_place, None, &b, Shares { own, theirs });
-            reducer.combine(&mut apart, Some(&b), &a, Shares { own: theirs, theirs: own });
+            let whole_elements = pairs.len() / 8 * 8;
+            let (a, b): (Vec<u8>, Vec<u8>) = pairs.into_iter().take(whole_elements).unzip();
+            let reducer = Reducer { data_type, op };
+            let mut in_place = a.clone();
+            let mut apart = vec![0; a.len()];
+            reducer.combine(&mut in_place, None, &b, Counts { own, theirs });
+            reducer.combine(&mut apart, Some(&b), &a, Counts { own: theirs, theirs: own });
             prop_assert_eq!(in_place, apart);
         }
     }

@@ -1,10 +1,14 @@
-//! All that an algorithm knows of a transport.
+//! All that an algorithm knows of a transport: it takes [`Step`]s on a [`Channel`].
 
 use std::ops::Range;
 
 use crate::Error;
-use crate::reduce::{Reducer, Shares};
+use crate::reduce::{Counts, Reducer};
 use crate::tensor::Call;
+
+/// What an algorithm works on at a time. It is small enough to be still in the cache when it is
+/// passed on, and it is all the memory that an operation needs of its own.
+pub(super) const CHUNK_BYTES: usize = 128 << 10;
 
 /// Ordered bytes between the ranks of a clique, during one call.
 pub(crate) trait Channel {
@@ -14,9 +18,14 @@ pub(crate) trait Channel {
     /// Sends and receives at once, until both are done.
     fn step(&mut self, step: Step<'_>) -> Result<(), Error>;
 
-    /// The ranks before and after this one in the ring.
-    fn neighbours(&self) -> (usize, usize) {
-        ((self.rank() + self.size() - 1) % self.size(), (self.rank() + 1) % self.size())
+    /// The rank before this one in the ring.
+    fn previous(&self) -> usize {
+        (self.rank() + self.size() - 1) % self.size()
+    }
+
+    /// The rank after this one in the ring.
+    fn next(&self) -> usize {
+        (self.rank() + 1) % self.size()
     }
 
     /// Where the block of `rank` lies in an array.
@@ -26,27 +35,28 @@ pub(crate) trait Channel {
     }
 }
 
+/// A send to one rank, a receive from one rank, or both at once.
 #[derive(Default)]
 pub(crate) struct Step<'a> {
     pub to: Option<usize>,
-    /// `None` sends what `into` holds, each byte before it is overwritten.
+    /// The bytes to send. `None` sends what `into` holds, each byte before it is overwritten.
     pub outgoing: Option<&'a [u8]>,
     pub from: Option<usize>,
     pub into: &'a mut [u8],
-    /// Without it, what arrives is copied.
+    /// How the bytes that arrive are combined with this rank's. With `None` they are copied.
     pub merge: Option<Merge<'a>>,
-    /// Goes ahead of what is sent.
-    pub told: Option<Call>,
-    /// Must fit the call that is ahead of what arrives.
-    pub expected: Option<Call>,
+    /// A call to send ahead of the data.
+    pub header: Option<Call>,
+    /// If set, a header arrives ahead of the data, and must fit this call.
+    pub expected_header: Option<Call>,
 }
 
 #[derive(Clone, Copy)]
 pub(crate) struct Merge<'a> {
     pub reducer: Reducer,
-    /// This rank's operand; `None` is what `into` holds.
+    /// This rank's operand. `None` stands for what `into` holds.
     pub own: Option<&'a [u8]>,
-    pub shares: Shares,
+    pub counts: Counts,
 }
 
 impl<'a> Step<'a> {
@@ -67,30 +77,24 @@ impl<'a> Step<'a> {
         Self { to: Some(to), outgoing, ..Self::receive(from, into) }
     }
 
-    /// Combines what arrives, which holds `their_share` ranks' values, with `own`.
-    pub fn merging(
-        self,
-        reducer: Reducer,
-        own: Option<&'a [u8]>,
-        own_share: usize,
-        their_share: usize,
-    ) -> Self {
-        let shares = Shares { own: own_share, theirs: their_share };
-        Self { merge: Some(Merge { reducer, own, shares }), ..self }
+    /// Combines what arrives with `own`, in place of copying it.
+    pub fn merging(self, reducer: Reducer, own: Option<&'a [u8]>, counts: Counts) -> Self {
+        Self { merge: Some(Merge { reducer, own, counts }), ..self }
     }
 
-    pub fn headed(self, call: Call) -> Self {
-        Self { told: Some(call), expected: Some(call), ..self }
+    /// Puts `call` ahead of what is sent, and expects it ahead of what arrives.
+    pub fn with_header(self, call: Call) -> Self {
+        Self { header: Some(call), expected_header: Some(call), ..self }
     }
 }
 
 /// Cuts `len` bytes into chunks.
-pub(super) fn chunks(len: usize, chunk: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..len).step_by(chunk).map(move |start| start..len.min(start + chunk))
+pub(super) fn chunks(len: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..len).step_by(CHUNK_BYTES).map(move |start| start..len.min(start + CHUNK_BYTES))
 }
 
-/// One range of `bytes` to read, and another to write.
-pub(super) fn apart(
+/// Borrows one range of `bytes` to read, and another to write.
+pub(super) fn split_read_write(
     bytes: &mut [u8],
     read: Range<usize>,
     write: Range<usize>,

@@ -7,27 +7,26 @@
 mod allreduce;
 mod blocks;
 mod channel;
-mod lane;
-mod pace;
+mod data_plane;
 mod rooted;
+mod spin;
 mod transfer;
 
 pub(crate) use allreduce::agree;
-pub(crate) use lane::Lane;
-pub(crate) use pace::Pace;
+pub(crate) use data_plane::DataPlane;
+pub(crate) use spin::SpinPolicy;
 pub(crate) use transfer::transfer;
 
 use crate::reduce::Reducer;
 use crate::tree::Trees;
 use crate::{Collective, Error};
-use channel::Channel;
+use channel::{CHUNK_BYTES, Channel};
 
-/// What an algorithm works on at a time: small enough to be still in the cache when it is passed
-/// on, and all the memory that an operation needs of its own.
-const CHUNK_BYTES: usize = 128 << 10;
-/// Up to here, few rounds matter more than few bytes.
+/// Up to this length of an allreduce, few rounds matter more than few bytes.
 const DOUBLING_BYTES: usize = 64 << 10;
 
+/// Picks an algorithm for `collective`, and runs it.
+///
 /// With no `input`, `output` is worked on in place. The lengths have been checked.
 pub(crate) fn collective(
     channel: &mut impl Channel,
@@ -37,13 +36,17 @@ pub(crate) fn collective(
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    let (call, size) = (channel.call(), channel.size());
-    let (bytes, reducer) = (call.block_bytes(), |op| Reducer { data_type: call.data_type, op });
+    let call = channel.call();
+    let size = channel.size();
+    let bytes = call.block_bytes();
+    let reducer = |op| Reducer { data_type: call.data_type, op };
     if size == 1 {
-        input.inspect(|input| output.copy_from_slice(input));
+        if let Some(input) = input {
+            output.copy_from_slice(input);
+        }
         return Ok(());
     }
-    // Between two ranks no algorithm moves fewer bytes.
+    // Between two ranks no algorithm moves fewer bytes than doubling.
     if let Collective::Allreduce(op) = collective
         && (bytes <= DOUBLING_BYTES || size == 2)
     {
@@ -55,8 +58,8 @@ pub(crate) fn collective(
     }
     scratch.resize(CHUNK_BYTES, 0);
     // A chain sends each byte once from each rank, but must be filled before it flows.
-    let tree =
-        |root| if bytes >= size * CHUNK_BYTES { trees.chain(root) } else { trees.spanning(root) };
+    let fills_chain = bytes >= size * CHUNK_BYTES;
+    let tree = |root| if fills_chain { trees.chain(root) } else { trees.spanning(root) };
     match collective {
         Collective::Allreduce(op) => allreduce::by_ring(channel, reducer(op), input, output),
         Collective::Reduce(op, root) => {

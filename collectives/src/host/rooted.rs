@@ -1,52 +1,60 @@
 //! The collectives that have a root. Along a tree, each chunk moves on while the next is coming.
 
-use super::CHUNK_BYTES;
 use super::channel::{Channel, Step, chunks};
 use crate::Error;
-use crate::reduce::Reducer;
-use crate::tree::Branch;
+use crate::reduce::{Counts, Reducer};
+use crate::tree::TreeNode;
 
 pub(super) fn broadcast(
     channel: &mut impl Channel,
-    branch: &Branch,
+    node: &TreeNode,
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    for range in chunks(output.len(), CHUNK_BYTES) {
+    for range in chunks(output.len()) {
         let chunk = &mut output[range.clone()];
-        match (branch.parent, input) {
-            (Some(parent), _) => channel.step(Step::receive(parent, chunk))?,
-            (None, Some(input)) => chunk.copy_from_slice(&input[range]),
-            (None, None) => {}
+        if let Some(parent) = node.parent {
+            channel.step(Step::receive(parent, chunk))?;
+        } else if let Some(input) = input {
+            chunk.copy_from_slice(&input[range]);
         }
-        for &(child, _) in &branch.children {
-            channel.step(Step::send(child, chunk))?;
+        for child in &node.children {
+            channel.step(Step::send(child.rank, chunk))?;
         }
     }
     Ok(())
 }
 
+/// The root combines in `output`. The other ranks combine in `scratch`, so their data stays intact.
 pub(super) fn reduce(
     channel: &mut impl Channel,
-    branch: &Branch,
+    node: &TreeNode,
     reducer: Reducer,
     scratch: &mut [u8],
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    for range in chunks(channel.call().block_bytes(), CHUNK_BYTES) {
-        let (mut own, sum) = match branch.parent {
-            None => (input.map(|input| &input[range.clone()]), &mut output[range]),
-            Some(_) => (Some(&input.unwrap_or(output)[range.clone()]), &mut scratch[..range.len()]),
-        };
-        let mut share = 1;
-        // The last child has the smallest subtree, and so is ready first.
-        for &(child, subtree) in branch.children.iter().rev() {
-            channel.step(Step::receive(child, sum).merging(reducer, own.take(), share, subtree))?;
-            share += subtree;
+    for range in chunks(channel.call().block_bytes()) {
+        // This rank's values, until the first merge has put them into `combined`.
+        let mut own;
+        let combined;
+        if node.parent.is_none() {
+            own = input.map(|input| &input[range.clone()]);
+            combined = &mut output[range];
+        } else {
+            combined = &mut scratch[..range.len()];
+            own = Some(&input.unwrap_or(output)[range]);
         }
-        if let Some(parent) = branch.parent {
-            channel.step(Step::send(parent, own.unwrap_or(sum)))?;
+        let mut ranks_combined = 1;
+        // The last child has the smallest subtree, and so is ready first.
+        for child in node.children.iter().rev() {
+            let counts = Counts { own: ranks_combined, theirs: child.subtree_size };
+            let receive = Step::receive(child.rank, combined);
+            channel.step(receive.merging(reducer, own.take(), counts))?;
+            ranks_combined += child.subtree_size;
+        }
+        if let Some(parent) = node.parent {
+            channel.step(Step::send(parent, own.unwrap_or(combined)))?;
         }
     }
     Ok(())
@@ -58,14 +66,18 @@ pub(super) fn gather(
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    let own = channel.block(channel.rank());
+    let own_block = channel.block(channel.rank());
     if channel.rank() != root {
-        return channel.step(Step::send(root, input.unwrap_or_else(|| &output[own])));
+        let outgoing = input.unwrap_or_else(|| &output[own_block]);
+        return channel.step(Step::send(root, outgoing));
     }
-    input.inspect(|input| output[own].copy_from_slice(input));
-    (0..channel.size())
-        .filter(|&rank| rank != root)
-        .try_for_each(|rank| channel.step(Step::receive(rank, &mut output[channel.block(rank)])))
+    if let Some(input) = input {
+        output[own_block].copy_from_slice(input);
+    }
+    for rank in (0..channel.size()).filter(|&rank| rank != root) {
+        channel.step(Step::receive(rank, &mut output[channel.block(rank)]))?;
+    }
+    Ok(())
 }
 
 pub(super) fn scatter(
@@ -74,14 +86,17 @@ pub(super) fn scatter(
     input: Option<&[u8]>,
     output: &mut [u8],
 ) -> Result<(), Error> {
-    let own = channel.block(channel.rank());
+    let own_block = channel.block(channel.rank());
     if channel.rank() != root {
-        return channel
-            .step(Step::receive(root, if input.is_some() { output } else { &mut output[own] }));
+        let into = if input.is_some() { output } else { &mut output[own_block] };
+        return channel.step(Step::receive(root, into));
     }
+    let array = input.unwrap_or(output);
     for rank in (0..channel.size()).filter(|&rank| rank != root) {
-        channel.step(Step::send(rank, &input.unwrap_or(output)[channel.block(rank)]))?;
+        channel.step(Step::send(rank, &array[channel.block(rank)]))?;
     }
-    input.inspect(|input| output.copy_from_slice(&input[own]));
+    if let Some(input) = input {
+        output.copy_from_slice(&input[own_block]);
+    }
     Ok(())
 }

@@ -1,14 +1,17 @@
+//! The queue of commands from rank 0 to the other ranks.
+
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::encode;
+use super::encoding::encode;
 use super::operation::Operation;
-use crate::post::Key;
-use crate::{Clique, Error};
+use crate::Error;
+use crate::control::{ControlPlane, Key};
 
 /// The queue that carries rank 0's commands to every other rank, in order and once each.
 ///
@@ -19,50 +22,49 @@ pub struct Commands<C> {
     command: PhantomData<fn(C) -> C>,
 }
 
-impl Clique {
-    /// This rank's end of the queue of commands, whose type is the program's own.
-    pub fn commands<C: Serialize + DeserializeOwned>(&self) -> Result<Commands<C>, Error> {
-        // No context may have an empty name.
-        let key = Key { context: String::new(), name: String::new() };
-        Ok(Commands {
-            operation: Operation::begin(&self.post, key, "the queue of commands".into())?,
-            command: PhantomData,
-        })
-    }
-}
-
 impl<C: Serialize + DeserializeOwned> Commands<C> {
+    pub(crate) fn open(control: &Arc<ControlPlane>) -> Result<Self, Error> {
+        // This key is free, since no context may have an empty name.
+        let key = Key { context: String::new(), name: String::new() };
+        let operation = Operation::begin(control, key, "the queue of commands".into())?;
+        Ok(Self { operation, command: PhantomData })
+    }
+
     /// On rank 0: sends `command` to all others.
     pub fn send(&mut self, command: &C) -> Result<(), Error> {
-        let post = &self.operation.post;
-        if post.rank != 0 {
-            return Err(Error::Argument(format!(
-                "only rank 0 sends commands, and this is rank {}",
-                post.rank
-            )));
+        let control = &self.operation.control;
+        if control.rank != 0 {
+            let problem = format!("only rank 0 sends commands, and this is rank {}", control.rank);
+            return Err(Error::Argument(problem));
         }
         let message = encode([command])?;
-        (1..post.size).try_for_each(|rank| self.operation.send(rank, &message))
+        for rank in 1..control.size {
+            self.operation.send(rank, &message)?;
+        }
+        Ok(())
     }
 
     /// On the other ranks: the next command, which must come within the clique's timeout.
     pub fn receive(&mut self) -> Result<C, Error> {
-        Ok(self.next(None)?.expect("only patience ends without an error"))
+        self.check_is_receiver()?;
+        let message = self.operation.receive(0)?;
+        self.operation.decode_one(&message, 0)
     }
 
     /// As [`receive`](Self::receive), but gives `None` after `patience`, and the clique goes on.
     pub fn poll(&mut self, patience: Duration) -> Result<Option<C>, Error> {
-        self.next(Some(patience))
+        self.check_is_receiver()?;
+        match self.operation.receive_within(0, patience)? {
+            Some(message) => Ok(Some(self.operation.decode_one(&message, 0)?)),
+            None => Ok(None),
+        }
     }
 
-    fn next(&mut self, patience: Option<Duration>) -> Result<Option<C>, Error> {
-        if self.operation.post.rank == 0 {
+    fn check_is_receiver(&self) -> Result<(), Error> {
+        if self.operation.control.rank == 0 {
             return Err(Error::Argument("rank 0 sends the commands, and gets none".into()));
         }
-        self.operation
-            .receive_within(0, patience)?
-            .map(|message| self.operation.object(&message, 0))
-            .transpose()
+        Ok(())
     }
 }
 

@@ -5,144 +5,224 @@ use std::time::{Duration, Instant};
 
 use serde::de::DeserializeOwned;
 
-use super::decode;
+use super::encoding::decode;
 use crate::Error;
-use crate::post::{Key, PIECE_BYTES, Piece, Post, Verdict};
-use crate::tree::Branch;
+use crate::control::{ControlPlane, Failure, Key, PIECE_BYTES, Piece};
+use crate::tree::{Child, TreeNode};
 
-const LONGEST_PULSE: Duration = Duration::from_secs(10);
+const MAX_KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Holds its key until it is dropped.
 pub(super) struct Operation {
-    pub post: Arc<Post>,
+    pub control: Arc<ControlPlane>,
     key: Key,
-    /// In words, which must be the same on every rank.
+    /// The operation in words, which must be the same on every rank.
     call: String,
 }
 
+struct Message {
+    bytes: Vec<u8>,
+    /// Whether the first sender waits to hear that all ranks have the message.
+    confirm: bool,
+}
+
 impl Operation {
-    pub fn begin(post: &Arc<Post>, key: Key, call: String) -> Result<Self, Error> {
-        post.check_lineage()?;
-        if !post.claim(&key) {
+    pub fn begin(control: &Arc<ControlPlane>, key: Key, call: String) -> Result<Self, Error> {
+        control.check_not_forked()?;
+        if !control.claim_key(&key) {
             return Err(Error::Argument(format!(
                 "{call}: this rank has that name in use; give each one in flight its own"
             )));
         }
-        Ok(Self { post: Arc::clone(post), key, call })
+        Ok(Self { control: Arc::clone(control), key, call })
+    }
+
+    /// Fails if the clique has failed.
+    pub fn check(&self) -> Result<(), Error> {
+        self.control.check(&self.call)
     }
 
     pub fn send(&self, to: usize, message: &[u8]) -> Result<(), Error> {
-        self.pieces(message, false)
-            .try_for_each(|piece| self.post.send_piece(to, &self.key, &piece))
+        for piece in self.pieces(message, false) {
+            self.control.send_piece(to, &self.key, &piece)?;
+        }
+        Ok(())
     }
 
     pub fn receive(&self, from: usize) -> Result<Vec<u8>, Error> {
-        Ok(self.receive_within(from, None)?.expect("only patience ends without an error"))
+        Ok(self.receive_and_forward(from, &[])?.bytes)
     }
 
     /// `None` means that the message had not begun when `patience` ended.
     pub fn receive_within(
         &self,
         from: usize,
-        patience: Option<Duration>,
+        patience: Duration,
     ) -> Result<Option<Vec<u8>>, Error> {
-        Ok(self.relay(from, patience, &[])?.map(|(message, _)| message))
-    }
-
-    /// The root's part of a broadcast. With `confirm` it returns only once every rank has the message.
-    pub fn spread(&self, branch: &Branch, message: &[u8], confirm: bool) -> Result<(), Error> {
-        self.post.check(&self.call)?;
-        self.pieces(message, confirm)
-            .try_for_each(|piece| self.pass_on(&branch.children, &piece))?;
-        self.confirm(branch, confirm)
-    }
-
-    /// Any other rank's part. Each piece moves on as it arrives.
-    pub fn follow(&self, branch: &Branch) -> Result<Vec<u8>, Error> {
-        let parent = branch.parent.expect("only the root has no parent");
-        let (message, confirm) = self
-            .relay(parent, None, &branch.children)?
-            .expect("only patience ends without an error");
-        self.confirm(branch, confirm).map(|()| message)
-    }
-
-    /// Reads what `sender` encoded. Failing to ends the clique, since the others may have succeeded.
-    pub fn objects<T: DeserializeOwned>(
-        &self,
-        bytes: &[u8],
-        sender: usize,
-    ) -> Result<Vec<T>, Error> {
-        decode(bytes, sender).collect::<Result<_, _>>().map_err(|error| self.post.fail(error))
-    }
-
-    pub fn object<T: DeserializeOwned>(&self, bytes: &[u8], sender: usize) -> Result<T, Error> {
-        self.objects(bytes, sender)?.pop().ok_or_else(|| self.garbled(sender))
-    }
-
-    pub fn garbled(&self, sender: usize) -> Error {
-        self.post.declare(Verdict::Garbled(sender), &self.call)
-    }
-
-    /// Gives a pulse that tells the other ranks, a few times a timeout, that this one is still at work.
-    pub fn pulse(&self) -> impl FnMut() + Send + use<> {
-        let (post, call, mut last) = (Arc::clone(&self.post), self.call.clone(), Instant::now());
-        let interval = (post.timeout() / 4).min(LONGEST_PULSE);
-        move || {
-            if last.elapsed() >= interval {
-                last = Instant::now();
-                post.tell_at_work(&call);
-            }
+        match self.control.receive_piece(from, &self.key, &self.call, Some(patience))? {
+            Some(first) => Ok(Some(self.receive_rest(first, from, &[])?.bytes)),
+            None => Ok(None),
         }
     }
 
-    pub fn check(&self) -> Result<(), Error> {
-        self.post.check(&self.call)
-    }
-
-    fn relay(
+    /// The root's part of a broadcast. With `confirm`, it returns once every rank has the message.
+    pub fn send_broadcast(
         &self,
-        from: usize,
-        mut patience: Option<Duration>,
-        children: &[(usize, usize)],
-    ) -> Result<Option<(Vec<u8>, bool)>, Error> {
-        let mut message = Vec::new();
-        while let Some(piece) =
-            self.post.receive_piece(from, &self.key, &self.call, patience.take())?
-        {
-            self.pass_on(children, &piece)?;
-            message.extend_from_slice(&piece.bytes);
-            if piece.is_last {
-                return Ok(Some((message, piece.confirm)));
-            }
+        node: &TreeNode,
+        message: &[u8],
+        confirm: bool,
+    ) -> Result<(), Error> {
+        self.check()?;
+        for piece in self.pieces(message, confirm) {
+            self.forward(&piece, &node.children)?;
         }
-        Ok(None)
-    }
-
-    fn pass_on(&self, children: &[(usize, usize)], piece: &Piece) -> Result<(), Error> {
-        children.iter().try_for_each(|&(child, _)| self.post.send_piece(child, &self.key, piece))
-    }
-
-    fn confirm(&self, branch: &Branch, wanted: bool) -> Result<(), Error> {
-        if wanted {
-            branch.children.iter().try_for_each(|&(child, _)| self.receive(child).map(drop))?;
-            branch.parent.map_or(Ok(()), |parent| self.send(parent, &[]))?;
+        if confirm {
+            self.confirm_receipt(node)?;
         }
         Ok(())
     }
 
+    /// Any other rank's part of a broadcast. Each piece moves on as it arrives.
+    pub fn receive_broadcast(&self, node: &TreeNode) -> Result<Vec<u8>, Error> {
+        let parent = node.parent.expect("only the root has no parent");
+        let message = self.receive_and_forward(parent, &node.children)?;
+        if message.confirm {
+            self.confirm_receipt(node)?;
+        }
+        Ok(message.bytes)
+    }
+
+    /// Merges all ranks' messages on their way up the tree, and gives every rank the root's result.
+    pub fn allreduce(
+        &self,
+        node: &TreeNode,
+        own: Vec<u8>,
+        mut merge: impl FnMut(Vec<u8>, Vec<u8>) -> Result<Vec<u8>, Error>,
+    ) -> Result<Vec<u8>, Error> {
+        let mut merged = own;
+        for child in &node.children {
+            merged = merge(merged, self.receive(child.rank)?)?;
+        }
+        let Some(parent) = node.parent else {
+            self.send_broadcast(node, &merged, false)?;
+            return Ok(merged);
+        };
+        self.send(parent, &merged)?;
+        // The message can be large, and the result is about to need as much memory.
+        drop(merged);
+        self.receive_broadcast(node)
+    }
+
+    /// Decodes what `sender` encoded. An error ends the clique, since the others may have
+    /// succeeded.
+    pub fn decode_list<T: DeserializeOwned>(
+        &self,
+        bytes: &[u8],
+        sender: usize,
+    ) -> Result<Vec<T>, Error> {
+        decode(bytes, sender).map_err(|error| self.control.fail(error))
+    }
+
+    /// As `decode_list`, for a message of one object.
+    pub fn decode_one<T: DeserializeOwned>(&self, bytes: &[u8], sender: usize) -> Result<T, Error> {
+        self.decode_list(bytes, sender)?.pop().ok_or_else(|| self.fail_as_garbled(sender))
+    }
+
+    /// Ends the clique because a message from `sender` does not parse.
+    pub fn fail_as_garbled(&self, sender: usize) -> Error {
+        self.control.declare(Failure::Garbled(sender), &self.call)
+    }
+
+    pub fn keep_alive(&self) -> KeepAlive {
+        KeepAlive {
+            control: Arc::clone(&self.control),
+            call: self.call.clone(),
+            interval: (self.control.timeout() / 4).min(MAX_KEEP_ALIVE_INTERVAL),
+            last_sent: Instant::now(),
+        }
+    }
+
+    fn receive_and_forward(&self, from: usize, children: &[Child]) -> Result<Message, Error> {
+        self.receive_rest(self.receive_piece(from)?, from, children)
+    }
+
+    /// Receives the message that starts with the piece `first`, and forwards each of its pieces.
+    fn receive_rest(
+        &self,
+        first: Piece,
+        from: usize,
+        children: &[Child],
+    ) -> Result<Message, Error> {
+        let mut bytes = Vec::new();
+        let mut piece = first;
+        loop {
+            self.forward(&piece, children)?;
+            bytes.extend_from_slice(&piece.bytes);
+            if piece.is_last {
+                return Ok(Message { bytes, confirm: piece.confirm });
+            }
+            piece = self.receive_piece(from)?;
+        }
+    }
+
+    fn receive_piece(&self, from: usize) -> Result<Piece, Error> {
+        let piece = self.control.receive_piece(from, &self.key, &self.call, None)?;
+        Ok(piece.expect("a wait without patience ends with a piece or an error"))
+    }
+
+    fn forward(&self, piece: &Piece, children: &[Child]) -> Result<(), Error> {
+        for child in children {
+            self.control.send_piece(child.rank, &self.key, piece)?;
+        }
+        Ok(())
+    }
+
+    /// Waits for an empty message from each child, and then sends one to the parent.
+    fn confirm_receipt(&self, node: &TreeNode) -> Result<(), Error> {
+        for child in &node.children {
+            self.receive(child.rank)?;
+        }
+        if let Some(parent) = node.parent {
+            self.send(parent, &[])?;
+        }
+        Ok(())
+    }
+
+    /// Cuts a message into pieces. An empty message has one.
     fn pieces(&self, message: &[u8], confirm: bool) -> impl Iterator<Item = Piece> {
         let count = message.len().div_ceil(PIECE_BYTES).max(1);
-        (0..count).map(move |index| Piece {
-            call: self.call.clone(),
-            is_last: index + 1 == count,
-            confirm,
-            bytes: message[index * PIECE_BYTES..message.len().min((index + 1) * PIECE_BYTES)]
-                .to_vec(),
+        (0..count).map(move |index| {
+            let start = index * PIECE_BYTES;
+            let end = message.len().min(start + PIECE_BYTES);
+            Piece {
+                call: self.call.clone(),
+                is_last: index + 1 == count,
+                confirm,
+                bytes: message[start..end].to_vec(),
+            }
         })
     }
 }
 
 impl Drop for Operation {
     fn drop(&mut self) {
-        self.post.unclaim(&self.key);
+        self.control.release_key(&self.key);
+    }
+}
+
+/// Tells the other ranks, a few times in each timeout, that this rank still works on an operation.
+pub(super) struct KeepAlive {
+    control: Arc<ControlPlane>,
+    call: String,
+    interval: Duration,
+    last_sent: Instant,
+}
+
+impl KeepAlive {
+    pub fn send_if_due(&mut self) {
+        if self.last_sent.elapsed() >= self.interval {
+            self.last_sent = Instant::now();
+            self.control.send_keep_alive(&self.call);
+        }
     }
 }

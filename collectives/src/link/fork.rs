@@ -10,51 +10,70 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use nix::libc;
 
-/// A bit for each descriptor up to the kernel's usual ceiling. A fork handler may take no lock.
-static GUARDED: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// The descriptors to close in a child: a bit for each, up to the kernel's usual ceiling. It is
+/// made of atomics because a fork handler may take no lock.
+static CLOSE_ON_FORK: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+/// How many words at the start of `CLOSE_ON_FORK` may have a bit set.
 static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
-static FORKS: AtomicU64 = AtomicU64::new(0);
+/// Rises by one in each forked child.
+static FORK_COUNT: AtomicU64 = AtomicU64::new(0);
 
-/// Tells the process that made something from its forked children.
+const WORD_BITS: usize = u64::BITS as usize;
+
+/// Tells the process that made it from that process's forked children.
 #[derive(Clone, Copy)]
-pub(crate) struct Lineage(u64);
+pub(crate) struct ForkDetector {
+    fork_count: u64,
+}
 
-impl Lineage {
-    pub fn current() -> Self {
+impl ForkDetector {
+    pub fn new() -> Self {
         static HANDLER: Once = Once::new();
-        // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
-        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
-        Self(FORKS.load(Relaxed))
+        HANDLER.call_once(|| {
+            // SAFETY: the handler uses only atomics and `close`, which are safe after a fork.
+            unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
+        });
+        Self { fork_count: FORK_COUNT.load(Relaxed) }
     }
 
+    /// Whether this process is a fork of the one that made the detector.
     #[inline]
     pub fn is_forked(self) -> bool {
-        FORKS.load(Relaxed) != self.0
+        FORK_COUNT.load(Relaxed) != self.fork_count
     }
 }
 
-/// The owner of `descriptor` must neither use nor close it once its lineage is forked.
-pub(super) fn guard(descriptor: RawFd) {
-    let (word, bit) = (descriptor as usize / 64, 1 << (descriptor % 64));
-    if let Some(guarded) = GUARDED.get(word) {
-        WORDS_IN_USE.fetch_max(word + 1, SeqCst);
-        guarded.fetch_or(bit, SeqCst);
+/// Has every forked child close `descriptor`. In a child, its owner must neither use nor close it.
+pub(super) fn close_on_fork(descriptor: RawFd) {
+    let index = descriptor as usize / WORD_BITS;
+    if let Some(word) = CLOSE_ON_FORK.get(index) {
+        WORDS_IN_USE.fetch_max(index + 1, SeqCst);
+        word.fetch_or(mask_of(descriptor), SeqCst);
     }
 }
 
-pub(super) fn unguard(descriptor: RawFd) {
-    if let Some(guarded) = GUARDED.get(descriptor as usize / 64) {
-        guarded.fetch_and(!(1 << (descriptor % 64)), SeqCst);
+/// Undoes `close_on_fork`.
+pub(super) fn keep_on_fork(descriptor: RawFd) {
+    if let Some(word) = CLOSE_ON_FORK.get(descriptor as usize / WORD_BITS) {
+        word.fetch_and(!mask_of(descriptor), SeqCst);
     }
 }
 
-extern "C" fn in_child() {
-    FORKS.fetch_add(1, SeqCst);
-    for (word, guarded) in GUARDED[..WORDS_IN_USE.load(SeqCst)].iter().enumerate() {
-        let bits = guarded.swap(0, SeqCst);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            // SAFETY: its owner sees that it is forked, and never touches the descriptor again.
-            unsafe { libc::close((word * 64 + bit) as RawFd) };
+fn mask_of(descriptor: RawFd) -> u64 {
+    1 << (descriptor as usize % WORD_BITS)
+}
+
+extern "C" fn after_fork_in_child() {
+    FORK_COUNT.fetch_add(1, SeqCst);
+    for (index, word) in CLOSE_ON_FORK[..WORDS_IN_USE.load(SeqCst)].iter().enumerate() {
+        let bits = word.swap(0, SeqCst);
+        for bit in 0..WORD_BITS {
+            let descriptor = (index * WORD_BITS + bit) as RawFd;
+            if bits & mask_of(descriptor) != 0 {
+                // SAFETY: the descriptor's owner sees that it is forked, and never touches it
+                // again.
+                unsafe { libc::close(descriptor) };
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! An ordered stream of bytes to one other rank, over shared memory or TCP.
 //!
 //! No call here blocks. To wait, [`Link::arm`] the link, poll its socket, and [`Link::disarm`] it.
-//! Both kinds have a socket, so one `poll` covers any mix of them, and both end with the peer.
+//! Both kinds have a socket, so one `poll` covers any mix, and both close when the peer exits.
 
 mod fork;
 mod ring;
@@ -9,13 +9,14 @@ mod shm;
 mod socket;
 mod tcp;
 
-pub(crate) use fork::Lineage;
+pub(crate) use fork::ForkDetector;
 pub(crate) use ring::create_memory;
 pub(crate) use socket::{Socket, allow_open_files};
 
 use std::fs::File;
 
-use crate::{Error, Transport};
+use crate::Error;
+use crate::options::Transport;
 use shm::ShmLink;
 use tcp::TcpLink;
 
@@ -26,7 +27,9 @@ pub(crate) struct Closed;
 /// What a rank waits for on a link.
 #[derive(Clone, Copy)]
 pub(crate) struct Interest {
+    /// Bytes to receive.
     pub data: bool,
+    /// Room to send.
     pub room: bool,
 }
 
@@ -36,11 +39,12 @@ pub(crate) enum Link {
 }
 
 impl Link {
-    /// `memory` comes from [`create_memory`]; exactly one of the two ends must have `dialled`.
-    pub fn new(socket: Socket, memory: Option<&File>, dialled: bool) -> Result<Self, Error> {
+    /// A link over `memory`, which comes from [`create_memory`], or without it over TCP. Exactly
+    /// one of the two ends is the initiator.
+    pub fn new(socket: Socket, memory: Option<&File>, is_initiator: bool) -> Result<Self, Error> {
         socket.set_nonblocking(true).map_err(Error::host("set up a socket"))?;
         match memory {
-            Some(memory) => ShmLink::new(socket, memory, dialled).map(Self::Shm),
+            Some(memory) => ShmLink::new(socket, memory, is_initiator).map(Self::Shm),
             None => TcpLink::new(socket).map(Self::Tcp),
         }
     }
@@ -59,7 +63,7 @@ impl Link {
         }
     }
 
-    /// Sends a first part of `head` and then `body`, and says how many bytes that was.
+    /// Sends as much of `head` followed by `body` as the link takes, and says how many bytes.
     #[inline]
     pub fn send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, Closed> {
         match self {
@@ -68,7 +72,8 @@ impl Link {
         }
     }
 
-    /// The next bytes that have arrived. Asking again brings a `unit` of up to 16 bytes together.
+    /// The next bytes that have arrived. They may be fewer than `unit`, which is at most 16, but
+    /// later calls show a whole unit in one slice once it has arrived.
     #[inline]
     pub fn peek(&mut self, unit: usize) -> Result<&[u8], Closed> {
         match self {
@@ -100,7 +105,7 @@ impl Link {
         Ok(bytes)
     }
 
-    /// Wakes the peer if it sleeps for what was sent or consumed. It is due before this rank waits.
+    /// Wakes the peer if it sleeps for what was sent or consumed. Call it before waiting.
     #[inline]
     pub fn wake_peer(&mut self) {
         if let Self::Shm(link) = self {
@@ -108,7 +113,7 @@ impl Link {
         }
     }
 
-    /// Has the socket announce what is awaited. `false` means that it is there already.
+    /// Makes the socket signal when `interest` is met. `false` means that it is met already.
     pub fn arm(&mut self, interest: Interest) -> bool {
         match self {
             Self::Shm(link) => link.arm(interest),
@@ -116,10 +121,10 @@ impl Link {
         }
     }
 
-    /// Ends a wait; `polled` says whether the socket announced anything.
-    pub fn disarm(&mut self, polled: bool) {
+    /// Ends a wait. `has_event` says whether the socket may have signalled anything.
+    pub fn disarm(&mut self, has_event: bool) {
         if let Self::Shm(link) = self {
-            link.disarm(polled);
+            link.disarm(has_event);
         }
     }
 }

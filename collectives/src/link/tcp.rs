@@ -1,9 +1,11 @@
 //! A link over TCP.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
+use std::net::IpAddr;
 use std::ops::Range;
 
 use nix::libc::MSG_NOSIGNAL;
+use socket2::SockAddr;
 
 use super::{Closed, Socket};
 use crate::Error;
@@ -21,14 +23,15 @@ pub(crate) struct TcpLink {
     pub socket: Socket,
     /// Grows when a read fills it, since most links of a large clique carry little.
     buffer: Vec<u8>,
+    /// The part of the buffer that is received and not consumed.
     arrived: Range<usize>,
 }
 
 impl TcpLink {
     pub fn new(socket: Socket) -> Result<Self, Error> {
         socket.set_tcp_nodelay(true).map_err(Error::host("set up a socket"))?;
-        let [own, peer] = [socket.local_addr(), socket.peer_addr()]
-            .map(|address| Some(address.ok()?.as_socket()?.ip()));
+        let own = ip_of(socket.local_addr());
+        let peer = ip_of(socket.peer_addr());
         if own == peer || peer.is_some_and(|peer| peer.is_loopback()) {
             // Within a host nothing congests, and the pacing of BBR only costs time.
             let _ = socket.set_tcp_congestion(b"reno");
@@ -37,39 +40,54 @@ impl TcpLink {
     }
 
     pub fn send(&mut self, head: &[u8], body: &[u8]) -> Result<usize, Closed> {
-        let parts = [IoSlice::new(head), IoSlice::new(&body[..body.len().min(SEND_BYTES)])];
-        moved(self.socket.send_vectored_with_flags(&parts, MSG_NOSIGNAL))
+        let body = &body[..body.len().min(SEND_BYTES)];
+        let parts = [IoSlice::new(head), IoSlice::new(body)];
+        bytes_moved(self.socket.send_vectored_with_flags(&parts, MSG_NOSIGNAL))
     }
 
     pub fn peek(&mut self, unit: usize) -> Result<&[u8], Closed> {
         if self.arrived.len() < unit {
-            if self.arrived.end == self.buffer.len() {
-                let len =
-                    (2 * self.buffer.len()).clamp(SMALLEST_BUFFER_BYTES, LARGEST_BUFFER_BYTES);
-                self.buffer.resize(len, 0);
-            }
-            let start = MID_PAGE.wrapping_sub(self.buffer.as_ptr().addr()) % PAGE_BYTES;
-            self.buffer.copy_within(self.arrived.clone(), start);
-            self.arrived = start..start + self.arrived.len();
-            self.arrived.end += moved((&*self.socket).read(&mut self.buffer[self.arrived.end..]))?;
+            self.fill_buffer()?;
         }
         Ok(&self.buffer[self.arrived.clone()])
+    }
+
+    /// Moves the few unconsumed bytes to `MID_PAGE` in the buffer's first page, and reads on after
+    /// them.
+    #[inline]
+    fn fill_buffer(&mut self) -> Result<(), Closed> {
+        if self.arrived.end == self.buffer.len() {
+            let len = (2 * self.buffer.len()).clamp(SMALLEST_BUFFER_BYTES, LARGEST_BUFFER_BYTES);
+            self.buffer.resize(len, 0);
+        }
+        let start = MID_PAGE.wrapping_sub(self.buffer.as_ptr().addr()) % PAGE_BYTES;
+        self.buffer.copy_within(self.arrived.clone(), start);
+        self.arrived = start..start + self.arrived.len();
+        let free = &mut self.buffer[self.arrived.end..];
+        self.arrived.end += bytes_moved((&*self.socket).read(free))?;
+        Ok(())
     }
 
     pub fn consume(&mut self, bytes: usize) {
         self.arrived.start += bytes;
     }
 
+    /// Whether a read of this many bytes should bypass the buffer.
     pub fn is_better_read_directly(&self, bytes: usize) -> bool {
         self.arrived.is_empty() && bytes >= SMALLEST_BUFFER_BYTES
     }
 
     pub fn read_directly(&mut self, into: &mut [u8]) -> Result<usize, Closed> {
-        moved((&*self.socket).read(into))
+        bytes_moved((&*self.socket).read(into))
     }
 }
 
-fn moved(outcome: io::Result<usize>) -> Result<usize, Closed> {
+fn ip_of(address: io::Result<SockAddr>) -> Option<IpAddr> {
+    Some(address.ok()?.as_socket()?.ip())
+}
+
+/// The bytes that a non-blocking read or write moved, which are 0 if it would have blocked.
+fn bytes_moved(outcome: io::Result<usize>) -> Result<usize, Closed> {
     match outcome.map_err(|error| error.kind()) {
         Ok(bytes @ 1..) => Ok(bytes),
         Err(ErrorKind::WouldBlock | ErrorKind::Interrupted) => Ok(0),

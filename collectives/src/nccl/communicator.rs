@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::cuda::Device;
 use super::library::{Comm, Config, Status};
 use super::wait::{Background, wait_for_gpu};
-use crate::post::Post;
+use crate::control::ControlPlane;
 use crate::{Error, Nccl, NcclId};
 
 /// How long a rank waits for `ncclCommAbort`. After that the communicator's memory is left to the
@@ -39,7 +39,7 @@ impl Communicator {
     pub fn start(
         id: &NcclId,
         ordinal: usize,
-        post: &Post,
+        control: &ControlPlane,
         barrier: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Arc<Self>, Error> {
         if std::env::var_os("NCCL_COMM_BLOCKING").is_some_and(|flag| flag == "1") {
@@ -53,7 +53,7 @@ impl Communicator {
             starter: AtomicPtr::default(),
             call_lock: Mutex::new(()),
         });
-        if let Err(error) = communicator.connect(id, post, barrier) {
+        if let Err(error) = communicator.connect(id, control, barrier) {
             communicator.discard();
             return Err(error);
         }
@@ -66,18 +66,18 @@ impl Communicator {
     fn connect(
         &self,
         id: &NcclId,
-        post: &Post,
+        control: &ControlPlane,
         barrier: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let _current = self.device.enter()?;
-        let size = post.size as c_int;
-        let rank = post.rank as c_int;
+        let size = control.size as c_int;
+        let rank = control.rank as c_int;
 
         let mut config = Config::non_blocking();
         // SAFETY: NCCL copies the id and the config, and writes the handle before it returns.
         let status =
             unsafe { (self.nccl.init_rank)(self.starter.as_ptr(), size, *id, rank, &mut config) };
-        self.wait_for_starter("ncclCommInitRankConfig", status, post)?;
+        self.wait_for_starter("ncclCommInitRankConfig", status, control)?;
 
         // A child that shares its parent's resources would be aborted with it.
         let shares_resources =
@@ -95,8 +95,8 @@ impl Communicator {
         // atomically before the starter has settled or been aborted; `self` outlives both.
         let status =
             unsafe { split(self.starter.load(SeqCst), 0, rank, self.handle.as_ptr(), &mut config) };
-        self.wait_for_starter("ncclCommSplit", status, post)?;
-        wait_for_gpu(post, &"join", || Ok(!self.handle.load(SeqCst).is_null()))?;
+        self.wait_for_starter("ncclCommSplit", status, control)?;
+        wait_for_gpu(control, &"join", || Ok(!self.handle.load(SeqCst).is_null()))?;
 
         // No rank may end the starter while another still splits it.
         barrier()?;
@@ -108,10 +108,10 @@ impl Communicator {
         &self,
         call: &'static str,
         status: Status,
-        post: &Post,
+        control: &ControlPlane,
     ) -> Result<(), Error> {
         self.nccl.is_done(call, status)?;
-        wait_for_gpu(post, &"join", || self.is_settled(call, self.starter.load(SeqCst)))
+        wait_for_gpu(control, &"join", || self.is_settled(call, self.starter.load(SeqCst)))
     }
 
     /// Makes NCCL calls, and returns once their work is on its stream.
@@ -119,10 +119,10 @@ impl Communicator {
     pub fn call(
         &self,
         name: &'static str,
-        post: &Post,
+        control: &ControlPlane,
         calls: impl FnOnce(Comm) -> Status,
     ) -> Result<(), Error> {
-        self.with_handle(name, |handle| self.settle(name, post, handle, calls(handle)))
+        self.with_handle(name, |handle| self.settle(name, control, handle, calls(handle)))
     }
 
     /// Runs `work` with the handle, which is not aborted meanwhile.
@@ -146,13 +146,13 @@ impl Communicator {
     pub fn settle(
         &self,
         name: &'static str,
-        post: &Post,
+        control: &ControlPlane,
         handle: Comm,
         status: Status,
     ) -> Result<(), Error> {
         let mut is_done = self.nccl.is_done(name, status)?;
         while !is_done {
-            post.check(&name)?;
+            control.check(&name)?;
             std::thread::yield_now();
             is_done = self.is_settled(name, handle)?;
         }

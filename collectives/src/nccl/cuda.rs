@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 
 use super::{function, load_forever, text};
 use crate::Error;
-use crate::link::Lineage;
+use crate::link::ForkDetector;
 
 type Status = c_int;
 // Handles are pointers that only the driver follows.
@@ -127,14 +127,14 @@ pub(super) struct Device {
     /// The primary context, which a framework in this process may share, so it is never released.
     context: Context,
     stream: Stream,
-    lineage: Lineage,
+    fork_detector: ForkDetector,
 }
 
 impl Device {
     /// `ordinal` counts among the GPUs that the grant made visible.
     pub fn open(ordinal: usize) -> Result<Self, Error> {
         let cuda = Cuda::load()?;
-        let mut device = Self { cuda, context: 0, stream: 0, lineage: Lineage::current() };
+        let mut device = Self { cuda, context: 0, stream: 0, fork_detector: ForkDetector::new() };
         let ordinal = c_int::try_from(ordinal).unwrap_or(c_int::MAX);
         let mut handle = 0;
         // SAFETY: the driver writes one handle.
@@ -156,7 +156,7 @@ impl Device {
     /// Makes the GPU's context current, which the calls on streams and memory below need.
     #[inline]
     pub fn enter(&self) -> Result<Current, Error> {
-        if self.lineage.is_forked() {
+        if self.fork_detector.is_forked() {
             return Err(Error::Forked);
         }
         // SAFETY: the context is retained for the life of the process.

@@ -7,14 +7,14 @@ use super::communicator::Communicator;
 use super::cuda::Stream;
 use super::operations::{Operations, Transfer};
 use super::watch::Watch;
-use crate::post::Post;
+use crate::control::ControlPlane;
 use crate::tensor::{Call, GpuSpan};
 use crate::{Collective, Error, NcclId};
 
 pub(crate) struct Gpu {
     watch: Watch,
     communicator: Arc<Communicator>,
-    post: Arc<Post>,
+    control: Arc<ControlPlane>,
     /// The streams that have been given work since the last `synchronize`.
     streams: Vec<Stream>,
 }
@@ -24,19 +24,19 @@ impl Gpu {
     pub fn start(
         id: &NcclId,
         ordinal: usize,
-        post: &Arc<Post>,
+        control: &Arc<ControlPlane>,
         barrier: impl FnOnce() -> Result<(), Error>,
     ) -> Result<Self, Error> {
-        let blame = |error| post.fail_unless_explained(error, &Call::JOIN);
-        let communicator = Communicator::start(id, ordinal, post, barrier).map_err(blame)?;
-        let watch = Watch::start(Arc::clone(post), Arc::clone(&communicator)).map_err(blame)?;
-        Ok(Self { watch, communicator, post: Arc::clone(post), streams: Vec::new() })
+        let blame = |error| control.fail_unless_explained(error, &Call::JOIN);
+        let communicator = Communicator::start(id, ordinal, control, barrier).map_err(blame)?;
+        let watch = Watch::start(Arc::clone(control), Arc::clone(&communicator)).map_err(blame)?;
+        Ok(Self { watch, communicator, control: Arc::clone(control), streams: Vec::new() })
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<GpuMemory, Error> {
-        self.post.check(&"buffer")?;
+        self.control.check(&"buffer")?;
         GpuMemory::new(&self.communicator.device, bytes, self.watch.deadline())
-            .map_err(|error| self.post.fail(error))
+            .map_err(|error| self.control.fail(error))
     }
 
     /// With no `input`, `output` is worked on in place. The lengths have been checked.
@@ -57,7 +57,7 @@ impl Gpu {
         send: Option<(Call, GpuSpan)>,
         receive: Option<(Call, GpuSpan)>,
     ) -> Result<(), Error> {
-        let rank = self.post.rank;
+        let rank = self.control.rank;
         let stream = send.or(receive).map_or(0, |(_, span)| span.stream);
         let transfers = [
             send.and_then(|(call, span)| Transfer::send(call, span.address)),
@@ -94,12 +94,12 @@ impl Gpu {
             } else if !self.streams.contains(&stream) {
                 self.streams.push(stream);
             }
-            work(&Operations::new(&self.communicator, &self.post, stream))
+            work(&Operations::new(&self.communicator, &self.control, stream))
         })
     }
 
     pub fn synchronize(&mut self) -> Result<(), Error> {
-        self.post.check_lineage()?;
+        self.control.check_not_forked()?;
         let device = &self.communicator.device;
         let streams = std::mem::take(&mut self.streams);
         let _current = device.enter()?;
@@ -142,18 +142,18 @@ impl Gpu {
 
     /// Lets this rank's queued work end, and waits until the other ranks have all that it sent.
     pub fn finish(self) {
-        if self.post.lineage.is_forked() {
+        if self.control.fork_detector.is_forked() {
             // The threads and the communicator are the parent's.
             std::mem::forget(self);
             return;
         }
-        if self.post.has_failed() {
+        if self.control.has_failed() {
             return;
         }
         let device = &self.communicator.device;
         if self.watch.during(None, || device.synchronize_all()).is_ok() {
             self.watch.tell_calls();
-            self.post.linger();
+            self.control.linger();
         }
     }
 }

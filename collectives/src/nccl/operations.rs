@@ -9,7 +9,7 @@ use std::ffi::c_int;
 use super::communicator::Communicator;
 use super::cuda::{DevicePointer, Stream};
 use super::library::{Comm, IN_PROGRESS, SUCCESS, Status};
-use crate::post::Post;
+use crate::control::ControlPlane;
 use crate::tensor::Call;
 use crate::{Collective, DataType, Error, ReduceOp};
 
@@ -84,13 +84,13 @@ fn block_of(call: Call, array: DevicePointer, rank: usize) -> DevicePointer {
 /// Queues operations on one stream. The GPU's context must be current.
 pub(super) struct Operations<'a> {
     communicator: &'a Communicator,
-    post: &'a Post,
+    control: &'a ControlPlane,
     stream: Stream,
 }
 
 impl<'a> Operations<'a> {
-    pub fn new(communicator: &'a Communicator, post: &'a Post, stream: Stream) -> Self {
-        Self { communicator, post, stream }
+    pub fn new(communicator: &'a Communicator, control: &'a ControlPlane, stream: Stream) -> Self {
+        Self { communicator, control, stream }
     }
 
     /// With no `input`, `output` is worked on in place.
@@ -105,7 +105,7 @@ impl<'a> Operations<'a> {
         if call.count == 0 {
             return Ok(());
         }
-        let at = Addresses::new(call, self.post.rank, input, output);
+        let at = Addresses::new(call, self.control.rank, input, output);
         match collective {
             Collective::Allreduce(op) => self.allreduce(call, &at, op),
             Collective::Reduce(op, root) => self.reduce(call, &at, op, root),
@@ -122,7 +122,7 @@ impl<'a> Operations<'a> {
     /// NCCL's number for an operator. The average of one rank is sent as its sum, because NCCL
     /// before 2.29.7 leaves the end of such an average unwritten.
     fn operator(&self, op: ReduceOp) -> c_int {
-        if op == ReduceOp::Average && self.post.size == 1 {
+        if op == ReduceOp::Average && self.control.size == 1 {
             return ReduceOp::Sum as c_int;
         }
         op as c_int
@@ -130,7 +130,7 @@ impl<'a> Operations<'a> {
 
     #[inline]
     fn call(&self, name: &'static str, call: impl FnOnce(Comm) -> Status) -> Result<(), Error> {
-        self.communicator.call(name, self.post, call)
+        self.communicator.call(name, self.control, call)
     }
 
     fn allreduce(&self, call: Call, at: &Addresses, op: ReduceOp) -> Result<(), Error> {
@@ -148,7 +148,7 @@ impl<'a> Operations<'a> {
         let data_type = call.data_type as c_int;
         let op = self.operator(op);
         // The output may be empty on the other ranks, and NCCL does not write theirs.
-        let output = if self.post.rank == root { at.output } else { at.input };
+        let output = if self.control.rank == root { at.output } else { at.input };
         // SAFETY: the tensors vouch for the addresses and the stream.
         self.call("ncclReduce", |comm| unsafe {
             reduce(at.input, output, call.count, data_type, op, root as c_int, comm, self.stream)
@@ -159,7 +159,7 @@ impl<'a> Operations<'a> {
         let broadcast = self.communicator.nccl.broadcast;
         let data_type = call.data_type as c_int;
         // The input may be empty on the other ranks, and NCCL does not read theirs.
-        let input = if self.post.rank == root { at.input } else { at.output };
+        let input = if self.control.rank == root { at.input } else { at.output };
         // SAFETY: the tensors vouch for the addresses and the stream.
         self.call("ncclBroadcast", |comm| unsafe {
             broadcast(input, at.output, call.count, data_type, root as c_int, comm, self.stream)
@@ -205,7 +205,7 @@ impl<'a> Operations<'a> {
         root_direction: Direction,
         root_array: DevicePointer,
     ) -> Result<(), Error> {
-        let rank = self.post.rank;
+        let rank = self.control.rank;
         if rank != with_root.peer {
             return self.group([with_root]);
         }
@@ -230,21 +230,21 @@ impl<'a> Operations<'a> {
         call: Call,
         array: DevicePointer,
     ) -> impl Iterator<Item = Transfer> {
-        (0..self.post.size)
+        (0..self.control.size)
             .map(move |peer| Transfer::of_block(direction, call, peer, block_of(call, array, peer)))
     }
 
     /// NCCL cannot receive into what it sends, so a chunk of every block is set aside first.
     fn all_to_all_in_place(&self, call: Call, array: DevicePointer) -> Result<(), Error> {
         let device = &self.communicator.device;
-        let size = self.post.size;
+        let size = self.control.size;
         let block_bytes = call.block_bytes();
         let chunk_bytes = (SWAP_BYTES / size).next_multiple_of(256).min(block_bytes);
         device.with_scratch(size * chunk_bytes, self.stream, |scratch| {
             for offset in (0..block_bytes).step_by(chunk_bytes) {
                 let count = chunk_bytes.min(block_bytes - offset);
                 let mut transfers = Vec::with_capacity(2 * size);
-                for peer in (0..size).filter(|&peer| peer != self.post.rank) {
+                for peer in (0..size).filter(|&peer| peer != self.control.rank) {
                     let chunk = block_of(call, array, peer) + offset as u64;
                     let copy = scratch + (peer * chunk_bytes) as u64;
                     device.copy(copy, chunk, count, self.stream)?;
@@ -310,7 +310,7 @@ impl<'a> Operations<'a> {
                 // SAFETY: both buffers hold `count` values, and wait for their stream when freed.
                 let status =
                     unsafe { all_reduce(input, output, count, data_type, op, comm, self.stream) };
-                self.communicator.settle(NAME, self.post, comm, status)?;
+                self.communicator.settle(NAME, self.control, comm, status)?;
             }
             Ok(())
         })

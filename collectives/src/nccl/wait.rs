@@ -6,22 +6,22 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use crate::Error;
-use crate::post::{Post, TICK, Vigil};
+use crate::control::{ControlPlane, TICK, Watchdog};
 
 const SPIN_TIME: Duration = Duration::from_millis(1);
 const LONGEST_SLEEP: Duration = Duration::from_micros(500);
 
 /// Polls `is_ready` until it holds, the clique fails or the deadline passes.
 pub(super) fn wait_for_gpu(
-    post: &Post,
+    control: &ControlPlane,
     call: &dyn Display,
     is_ready: impl Fn() -> Result<bool, Error>,
 ) -> Result<(), Error> {
     let since = Instant::now();
     let mut next_tick = TICK;
-    let mut vigil = None;
+    let mut watchdog = None;
     while !is_ready()? {
-        post.check(call)?;
+        control.check(call)?;
         let waited = since.elapsed();
         if waited < SPIN_TIME {
             thread::yield_now();
@@ -30,8 +30,9 @@ pub(super) fn wait_for_gpu(
             thread::sleep((waited / 100).min(LONGEST_SLEEP));
         } else {
             next_tick = waited + TICK;
-            let vigil = vigil.get_or_insert_with(|| Vigil::new(post, since, Vec::new(), call));
-            vigil.tick()?;
+            let watchdog =
+                watchdog.get_or_insert_with(|| Watchdog::new(control, since, Vec::new(), call));
+            watchdog.tick()?;
         }
     }
     Ok(())

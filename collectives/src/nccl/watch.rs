@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use super::communicator::{ABORT_TIMEOUT, CallIsStuck, Communicator};
 use super::wait::{Background, wait_for_gpu};
 use crate::Error;
-use crate::post::{GpuNews, Post, Progress, Stopwatch};
+use crate::control::{ControlPlane, GpuUpdate, Progress, Stopwatch};
 use crate::tensor::Call;
 
 const ROUND: Duration = Duration::from_millis(10);
@@ -52,7 +52,7 @@ pub(super) struct Watch {
 
 /// What the program's thread and the watching thread both use.
 struct Shared {
-    post: Arc<Post>,
+    control: Arc<ControlPlane>,
     communicator: Arc<Communicator>,
     log: Mutex<CallLog>,
 }
@@ -72,8 +72,11 @@ impl Deadline {
 
 impl Watch {
     /// From here on, the watch is what aborts `communicator`.
-    pub fn start(post: Arc<Post>, communicator: Arc<Communicator>) -> Result<Self, Error> {
-        let shared = Arc::new(Shared { post, communicator, log: Mutex::default() });
+    pub fn start(
+        control: Arc<ControlPlane>,
+        communicator: Arc<Communicator>,
+    ) -> Result<Self, Error> {
+        let shared = Arc::new(Shared { control, communicator, log: Mutex::default() });
         let (stop, stop_request) = mpsc::channel();
         let watched = Arc::clone(&shared);
         let thread = Background::spawn(move || {
@@ -115,17 +118,17 @@ impl Watch {
 
     /// Waits until `is_idle` holds and the ranks that this one checks have made the same calls.
     pub fn until_idle(&self, is_idle: impl Fn() -> Result<bool, Error>) -> Result<(), Error> {
-        let post = &self.shared.post;
+        let control = &self.shared.control;
         let call = self.shared.last_call();
-        let blame = |error| post.fail_unless_explained(error, &call);
-        post.check(&call)?;
+        let blame = |error| control.fail_unless_explained(error, &call);
+        control.check(&call)?;
         self.shared.tell_calls();
-        let is_done = || Ok(is_idle()? && post.audit(Duration::ZERO, true));
-        wait_for_gpu(post, &call, is_done).map_err(blame)?;
+        let is_done = || Ok(is_idle()? && control.audit(Duration::ZERO, true));
+        wait_for_gpu(control, &call, is_done).map_err(blame)?;
         self.shared.log().has_queued_work = false;
         // An abort, too, leaves the stream idle.
         self.shared.communicator.check().map_err(blame)?;
-        post.check(&call)
+        control.check(&call)
     }
 
     /// Tells the other ranks of this rank's latest calls without waiting for the next round.
@@ -166,7 +169,7 @@ impl Shared {
 
         let outcome = work();
         self.log().is_inside = false;
-        outcome.map_err(|error| self.post.fail_unless_explained(error, &self.last_call()))
+        outcome.map_err(|error| self.control.fail_unless_explained(error, &self.last_call()))
     }
 
     /// Runs until the clique fails or is left.
@@ -174,7 +177,7 @@ impl Shared {
         let mut stopwatch = Stopwatch::since(Instant::now());
         let mut entries_before = 0;
         let mut time_inside = Duration::ZERO;
-        while !self.post.has_failed()
+        while !self.control.has_failed()
             && stop_request.recv_timeout(ROUND) == Err(RecvTimeoutError::Timeout)
         {
             let elapsed = stopwatch.lap();
@@ -191,12 +194,12 @@ impl Shared {
             entries_before = log.entries;
             drop(log);
 
-            self.post.audit(elapsed, gpu_may_be_busy);
+            self.control.audit(elapsed, gpu_may_be_busy);
             if let Err(error) = self.communicator.check() {
-                self.post.fail_unless_explained(error, &last_call);
+                self.control.fail_unless_explained(error, &last_call);
             }
-            if time_inside >= self.post.timeout() {
-                self.post.blame_for_stuck_call(&last_call);
+            if time_inside >= self.control.timeout() {
+                self.control.blame_for_stuck_call(&last_call);
             }
         }
     }
@@ -204,10 +207,10 @@ impl Shared {
     fn end_communicator(&self) {
         // An abort waits until every graph that captured the communicator is destroyed, and would
         // then free it while the process exits. With nothing to end, it is kept instead.
-        if self.log().is_captured && !self.post.has_failed() {
+        if self.log().is_captured && !self.control.has_failed() {
             return;
         }
-        let patience = self.post.timeout().max(MIN_RETURN_TIME);
+        let patience = self.control.timeout().max(MIN_RETURN_TIME);
         if let Err(CallIsStuck) = self.communicator.abort(patience) {
             self.exit_for_stuck_call(patience);
         }
@@ -217,7 +220,7 @@ impl Shared {
     /// would free the memory under that call.
     fn exit_for_stuck_call(&self, waited: Duration) -> ! {
         let call = self.last_call();
-        let cause = self.post.check(&call).err().unwrap_or(Error::Left);
+        let cause = self.control.check(&call).err().unwrap_or(Error::Left);
         let message = format!(
             "error: {cause}; NCCL did not return from {call} within {} s, so this rank exits\n",
             waited.as_secs()
@@ -229,9 +232,9 @@ impl Shared {
     }
 
     fn tell_calls(&self) {
-        self.post.tell_calls(|| {
+        self.control.tell_calls(|| {
             let mut log = self.log();
-            GpuNews {
+            GpuUpdate {
                 calls: std::mem::take(&mut log.untold),
                 progress: Progress { collectives: log.collectives, is_queued: !log.is_inside },
                 is_idle: !log.gpu_may_be_busy(),

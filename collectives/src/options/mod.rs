@@ -12,11 +12,16 @@ use tightknit_client::Client;
 
 use crate::Error;
 use crate::error::check_rank;
-use crate::post::Interrupt;
-use crate::rendezvous::{MAX_RANKS, MAX_SECRET_BYTES};
 
+pub(crate) const MAX_RANKS: usize = 4096;
+pub(crate) const MAX_SECRET_BYTES: usize = 256;
+/// The longest name of an abstract Unix socket that rank 0 may listen on.
+const MAX_SOCKET_NAME_BYTES: usize = 100;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 pub(crate) const MAX_TIMEOUT: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// Called during long waits. It says whether the program wants to give up.
+pub(crate) type Interrupt = Arc<dyn Fn() -> bool + Send + Sync>;
 
 /// What carries data between ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,10 +39,12 @@ impl FromStr for Transport {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self, Error> {
-        let is_named = |transport: &Self| name.eq_ignore_ascii_case(&transport.to_string());
-        let unknown =
-            || Error::Argument(format!("{name:?} is no transport; use `shm`, `tcp` or `nccl`"));
-        [Self::Nccl, Self::Shm, Self::Tcp].into_iter().find(is_named).ok_or_else(unknown)
+        for transport in [Self::Nccl, Self::Shm, Self::Tcp] {
+            if name.eq_ignore_ascii_case(&transport.to_string()) {
+                return Ok(transport);
+            }
+        }
+        Err(Error::Argument(format!("{name:?} is no transport; use `shm`, `tcp` or `nccl`")))
     }
 }
 
@@ -53,28 +60,49 @@ impl fmt::Display for Transport {
 
 /// Who hosts the rendezvous.
 #[derive(Clone)]
-pub(crate) enum Venue {
-    Service {
-        client: Client,
-        clique: String,
-    },
-    /// Rank 0, at `host:port`.
-    Root(String),
-    /// Rank 0, at an abstract Unix socket.
-    LocalRoot(String),
+pub(crate) enum RendezvousHost {
+    Service { client: Client, clique: String },
+    Root(RootAddress),
 }
 
-impl Venue {
-    fn root(address: &str) -> Option<Self> {
-        match address.strip_prefix('@') {
-            Some(name) => (1..=100).contains(&name.len()).then(|| Self::LocalRoot(name.into())),
-            None => {
-                let (host, port) = address.rsplit_once(':')?;
-                let usable = !host.is_empty()
-                    && !host.contains('/')
-                    && port.parse::<u16>().is_ok_and(|port| port > 0);
-                usable.then(|| Self::Root(address.into()))
+/// Where rank 0 hosts the rendezvous.
+#[derive(Clone)]
+pub(crate) enum RootAddress {
+    /// `host:port`.
+    Tcp(String),
+    /// The name of an abstract Unix socket, which is written `@name`.
+    Local(String),
+}
+
+impl RootAddress {
+    fn parse(address: &str) -> Option<Self> {
+        if let Some(name) = address.strip_prefix('@') {
+            if name.is_empty() || name.len() > MAX_SOCKET_NAME_BYTES {
+                return None;
             }
+            return Some(Self::Local(name.into()));
+        }
+        let (host, port) = address.rsplit_once(':')?;
+        let port: u16 = port.parse().ok()?;
+        if host.is_empty() || host.contains('/') || port == 0 {
+            return None;
+        }
+        Some(Self::Tcp(address.into()))
+    }
+
+    /// The address without any `@`.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Tcp(name) | Self::Local(name) => name,
+        }
+    }
+}
+
+impl fmt::Display for RootAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp(address) => f.write_str(address),
+            Self::Local(name) => write!(f, "@{name}"),
         }
     }
 }
@@ -82,23 +110,26 @@ impl Venue {
 /// Where and as whom a process joins its clique.
 #[derive(Clone)]
 pub struct JoinOptions {
-    pub(crate) venue: Venue,
+    pub(crate) host: RendezvousHost,
     pub(crate) secret: String,
     pub(crate) size: usize,
     pub(crate) rank: usize,
+    /// The generation to join, if not whichever forms next.
     pub(crate) generation: Option<u64>,
     /// The CUDA ordinal of this rank's GPU, unless it has none or a simulated one.
     pub(crate) gpu: Option<usize>,
     /// How many GPUs the grant gave this rank's container; 0 without a grant.
     pub(crate) granted_gpus: usize,
-    /// The weight of the link to each lower rank on this node.
+    /// `(rank, weight)` for the link to each lower rank on this node.
     pub(crate) link_weights: Vec<(usize, u32)>,
+    /// `None` picks the best transport that works.
     pub(crate) transport: Option<Transport>,
+    /// The address on which to listen for the other ranks, if it is not to be worked out.
     pub(crate) address: Option<IpAddr>,
     pub(crate) timeout: Duration,
     pub(crate) interrupt: Option<Interrupt>,
-    /// Where `tightknit run` hears of a lost rank.
-    pub(crate) launcher: Option<String>,
+    /// The abstract Unix socket on which `tightknit run` hears of a lost rank.
+    pub(crate) launcher_socket: Option<String>,
 }
 
 impl JoinOptions {
@@ -112,30 +143,33 @@ impl JoinOptions {
         size: usize,
     ) -> Result<Self, Error> {
         let client = Client::new(url).map_err(|error| Error::Argument(error.to_string()))?;
-        Self::new(Venue::Service { client, clique: name.into() }, secret, rank, size)
+        Self::new(RendezvousHost::Service { client, clique: name.into() }, secret, rank, size)
     }
 
     /// Joins with no service. Rank 0 listens at `address`: `host:port`, or `@name` for ranks that
     /// share a network namespace.
     pub fn at_root(address: &str, secret: &str, rank: usize, size: usize) -> Result<Self, Error> {
-        let unusable =
-            || Error::Argument(format!("{address:?} is no address; give `host:port` or `@name`"));
-        Self::new(Venue::root(address).ok_or_else(unusable)?, secret, rank, size)
+        let Some(root) = RootAddress::parse(address) else {
+            let problem = format!("{address:?} is no address; give `host:port` or `@name`");
+            return Err(Error::Argument(problem));
+        };
+        Self::new(RendezvousHost::Root(root), secret, rank, size)
     }
 
-    fn new(venue: Venue, secret: &str, rank: usize, size: usize) -> Result<Self, Error> {
+    fn new(host: RendezvousHost, secret: &str, rank: usize, size: usize) -> Result<Self, Error> {
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::Argument(format!(
                 "the size is {size}; a clique has 1 to {MAX_RANKS} ranks"
             )));
-        } else if !(1..=MAX_SECRET_BYTES).contains(&secret.len()) {
+        }
+        if !(1..=MAX_SECRET_BYTES).contains(&secret.len()) {
             return Err(Error::Argument(format!(
                 "the secret must have 1 to {MAX_SECRET_BYTES} bytes"
             )));
         }
         check_rank("rank", rank, size)?;
         Ok(Self {
-            venue,
+            host,
             secret: secret.into(),
             size,
             rank,
@@ -147,7 +181,7 @@ impl JoinOptions {
             address: None,
             timeout: DEFAULT_TIMEOUT,
             interrupt: None,
-            launcher: None,
+            launcher_socket: None,
         })
     }
 
@@ -176,18 +210,19 @@ impl JoinOptions {
     }
 
     pub(crate) fn check_interrupt(&self) -> Result<(), Error> {
-        if self.interrupt.as_ref().is_some_and(|interrupt| interrupt()) {
-            Err(Error::Interrupted)
-        } else {
-            Ok(())
+        match &self.interrupt {
+            Some(is_interrupted) if is_interrupted() => Err(Error::Interrupted),
+            _ => Ok(()),
         }
     }
 }
 
 impl fmt::Debug for JoinOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Venue::Service { clique: place, .. } | Venue::Root(place) | Venue::LocalRoot(place)) =
-            &self.venue;
+        let place = match &self.host {
+            RendezvousHost::Service { clique, .. } => clique,
+            RendezvousHost::Root(root) => root.name(),
+        };
         write!(f, "JoinOptions(rank {} of {} at {place})", self.rank, self.size)
     }
 }

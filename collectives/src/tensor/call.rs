@@ -1,10 +1,14 @@
 //! What a rank called, in a form that the others can compare with theirs.
+//!
+//! Ranks of different releases can meet in one clique, so the serde names and the header are fixed.
+//! So is the wording of a call, which ranks compare too.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Collective, DataType, ReduceOp};
+use super::collective::Collective;
+use crate::{DataType, ReduceOp};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Action {
@@ -27,6 +31,43 @@ pub(crate) struct Call {
     pub data_type: DataType,
     /// The elements in one block.
     pub count: usize,
+}
+
+/// A call as it travels ahead of its data. The numbers are little-endian.
+struct Header {
+    /// Byte 0: the action, as numbered in `Call::to_header`.
+    kind: u8,
+    /// Byte 1: the operator of a reduction, or 1 for half of a send-receive with one rank, else 0.
+    detail: u8,
+    /// Byte 2. Byte 3 is unused.
+    data_type: u8,
+    /// Bytes 4 to 7: the root or the partner, else 0.
+    rank: u32,
+    /// Bytes 8 to 15.
+    count: u64,
+}
+
+impl Header {
+    #[inline]
+    fn to_bytes(&self) -> [u8; Call::HEADER_BYTES] {
+        let mut bytes = [0; Call::HEADER_BYTES];
+        bytes[0] = self.kind;
+        bytes[1] = self.detail;
+        bytes[2] = self.data_type;
+        bytes[4..8].copy_from_slice(&self.rank.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.count.to_le_bytes());
+        bytes
+    }
+
+    fn from_bytes(bytes: [u8; Call::HEADER_BYTES]) -> Self {
+        Self {
+            kind: bytes[0],
+            detail: bytes[1],
+            data_type: bytes[2],
+            rank: u32::from_le(bytemuck::pod_read_unaligned(&bytes[4..8])),
+            count: u64::from_le(bytemuck::pod_read_unaligned(&bytes[8..])),
+        }
+    }
 }
 
 impl Call {
@@ -54,7 +95,7 @@ impl Call {
             | (Action::Receive { both_ways: a, .. }, Action::Send { both_ways: b, .. }) => a == b,
             (own, theirs) => own == theirs && self.partner().is_none(),
         };
-        actions_fit && (self.data_type, self.count) == (theirs.data_type, theirs.count)
+        actions_fit && self.data_type == theirs.data_type && self.count == theirs.count
     }
 
     #[inline]
@@ -74,15 +115,13 @@ impl Call {
             Action::Receive { from, both_ways } => (9, both_ways.into(), from),
             Action::Join => (10, 0, 0),
         };
-        let [a, b, c, d] = (rank as u32).to_le_bytes();
-        let what = [kind, detail, self.data_type as u8, 0, a, b, c, d];
-        bytemuck::cast([what, (self.count as u64).to_le_bytes()])
+        let data_type = self.data_type as u8;
+        Header { kind, detail, data_type, rank: rank as u32, count: self.count as u64 }.to_bytes()
     }
 
     pub fn from_header(header: [u8; Self::HEADER_BYTES]) -> Option<Self> {
-        let [[kind, detail, data_type, _, rank @ ..], count] =
-            bytemuck::cast::<_, [[u8; 8]; 2]>(header);
-        let rank = u32::from_le_bytes(rank) as usize;
+        let Header { kind, detail, data_type, rank, count } = Header::from_bytes(header);
+        let rank = rank as usize;
         let op = *ReduceOp::ALL.iter().find(|&&op| op as u8 == detail)?;
         let action = match kind {
             0 => Action::Collective(Collective::Allreduce(op)),
@@ -99,7 +138,7 @@ impl Call {
             _ => return None,
         };
         let data_type = *DataType::ALL.iter().find(|&&known| known as u8 == data_type)?;
-        Some(Self { action, data_type, count: u64::from_le_bytes(count) as usize })
+        Some(Self { action, data_type, count: count as usize })
     }
 }
 
@@ -114,9 +153,13 @@ impl fmt::Display for Call {
             Action::Send { to, .. } => write!(f, "send-receive with rank {to}, sending"),
             Action::Receive { from, .. } => write!(f, "send-receive with rank {from}, receiving"),
         }?;
-        let in_blocks =
-            matches!(action, Action::Collective(collective) if collective.blocks_in_place(2) == 2);
-        write!(f, " of {count} {data_type} values{}", if in_blocks { " a rank" } else { "" })
+        write!(f, " of {count} {data_type} values")?;
+        if let Action::Collective(collective) = action
+            && collective.has_block_for_each_rank()
+        {
+            f.write_str(" a rank")?;
+        }
+        Ok(())
     }
 }
 
@@ -126,11 +169,23 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn a_header_keeps_its_released_layout() {
+        let action = Action::Collective(Collective::Reduce(ReduceOp::Max, 0x0304));
+        let call = Call { action, data_type: DataType::F32, count: 0x0506 };
+        assert_eq!(call.to_header(), [1, 2, 7, 0, 4, 3, 0, 0, 6, 5, 0, 0, 0, 0, 0, 0]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_header_that_reads_is_written_back_as_the_same_call(kind in 0..12u8, detail in 0..6u8, data_type in 0..11u8, rest: [u8; 12]) {
+        fn a_header_that_reads_is_written_back_as_the_same_call(
+            kind in 0..12u8,
+            detail in 0..6u8,
+            data_type in 0..11u8,
+            rest: [u8; 12],
+        ) {
             let header: Vec<u8> = [kind, detail, data_type, 0].into_iter().chain(rest).collect();
             if let Some(call) = Call::from_header(header.try_into().unwrap()) {
                 prop_assert_eq!(Call::from_header(call.to_header()), Some(call));

@@ -1,3 +1,5 @@
+//! The collectives, and the lengths of their inputs and outputs.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -32,14 +34,14 @@ impl Collective {
     /// How many blocks the input and the output have on `rank` of `size`; 0 if it is not used.
     #[doc(hidden)]
     pub fn blocks(self, rank: usize, size: usize) -> (usize, usize) {
-        let on = |root: usize, blocks: usize| if rank == root { blocks } else { 0 };
+        let only_on = |root: usize, blocks: usize| if rank == root { blocks } else { 0 };
         match self {
             Self::Allreduce(_) => (1, 1),
-            Self::Reduce(_, root) => (1, on(root, 1)),
-            Self::Broadcast(root) => (on(root, 1), 1),
+            Self::Reduce(_, root) => (1, only_on(root, 1)),
+            Self::Broadcast(root) => (only_on(root, 1), 1),
             Self::Allgather => (1, size),
-            Self::Gather(root) => (1, on(root, size)),
-            Self::Scatter(root) => (on(root, size), 1),
+            Self::Gather(root) => (1, only_on(root, size)),
+            Self::Scatter(root) => (only_on(root, size), 1),
             Self::ReduceScatter(_) => (size, 1),
             Self::AllToAll => (size, size),
         }
@@ -48,10 +50,11 @@ impl Collective {
     /// How many blocks the one array has when the operation is done in place.
     #[doc(hidden)]
     pub fn blocks_in_place(self, size: usize) -> usize {
-        match self {
-            Self::Allreduce(_) | Self::Reduce(..) | Self::Broadcast(_) => 1,
-            _ => size,
-        }
+        if self.has_block_for_each_rank() { size } else { 1 }
+    }
+
+    pub(crate) fn has_block_for_each_rank(self) -> bool {
+        !matches!(self, Self::Allreduce(_) | Self::Reduce(..) | Self::Broadcast(_))
     }
 
     pub(crate) fn root(self) -> Option<usize> {

@@ -8,7 +8,7 @@ use crate::{DataType, Element, Error};
 /// [`Buffer`](crate::Buffer) or a [`RawTensor`].
 pub trait Tensor: Memory {}
 
-/// Public only in name, which seals `Tensor`.
+/// Shows a tensor's memory. Other crates cannot name this trait, which seals `Tensor`.
 pub trait Memory {
     #[doc(hidden)]
     fn view(&self) -> View<&[u8]>;
@@ -16,6 +16,7 @@ pub trait Memory {
     fn view_mut(&mut self) -> View<&mut [u8]>;
 }
 
+/// A tensor's type, length and memory. `Bytes` is `&[u8]` or `&mut [u8]`.
 pub struct View<Bytes> {
     pub(crate) data_type: DataType,
     pub(crate) len: usize,
@@ -51,6 +52,7 @@ impl<T: Element> Memory for [T] {
     }
 }
 
+/// Makes a tensor of a type that can be sliced.
 macro_rules! as_slice {
     ($owner:ty $(, $len:ident)?) => {
         impl<T: Element $(, const $len: usize)?> Tensor for $owner {}
@@ -105,20 +107,22 @@ impl RawTensor {
         data_type: DataType,
         location: Location,
     ) -> Result<Self, Error> {
-        if len > isize::MAX as usize / data_type.bytes() || address.is_null() && len > 0 {
+        let is_too_long = len > isize::MAX as usize / data_type.bytes();
+        if is_too_long || (address.is_null() && len > 0) {
             return Err(Error::Argument(format!("{len} values cannot lie at {address:p}")));
         }
         // A slice needs an address even when it is empty.
         Ok(Self { address: address.expose_provenance().max(1), len, data_type, location })
     }
 
-    fn seen<Bytes>(&self, slice: impl FnOnce(*mut u8, usize) -> Bytes) -> View<Bytes> {
+    /// `slice` turns an address and a number of bytes into `Bytes`, for host memory.
+    fn view_with<Bytes>(&self, slice: impl FnOnce(*mut u8, usize) -> Bytes) -> View<Bytes> {
         let Self { address, len, data_type, location } = *self;
         let place = match location {
-            Location::Host => Place::Host(slice(
-                std::ptr::with_exposed_provenance_mut(address),
-                len * data_type.bytes(),
-            )),
+            Location::Host => {
+                let start = std::ptr::with_exposed_provenance_mut(address);
+                Place::Host(slice(start, len * data_type.bytes()))
+            }
             Location::GpuStream(stream) => Place::Gpu(GpuSpan { address: address as u64, stream }),
         };
         View { data_type, len, place }
@@ -130,12 +134,12 @@ impl Tensor for RawTensor {}
 #[allow(unsafe_code)]
 impl Memory for RawTensor {
     fn view(&self) -> View<&[u8]> {
-        // SAFETY: whoever made it vouched that the memory is valid and not written meanwhile.
-        self.seen(|address, bytes| unsafe { std::slice::from_raw_parts(address, bytes) })
+        // SAFETY: the caller of `new` vouched that the memory is valid and not written meanwhile.
+        self.view_with(|address, bytes| unsafe { std::slice::from_raw_parts(address, bytes) })
     }
 
     fn view_mut(&mut self) -> View<&mut [u8]> {
-        // SAFETY: whoever made it vouched that an output is writable and used by nothing else.
-        self.seen(|address, bytes| unsafe { std::slice::from_raw_parts_mut(address, bytes) })
+        // SAFETY: the caller of `new` vouched that an output is writable and used by nothing else.
+        self.view_with(|address, bytes| unsafe { std::slice::from_raw_parts_mut(address, bytes) })
     }
 }

@@ -1,9 +1,11 @@
+//! Memory that is on the GPU or on the host, whichever the clique runs on.
+
 use std::fmt;
 
-use super::Place;
-use super::memory::{Memory, Tensor, View};
+use super::Clique;
 use crate::nccl::GpuMemory;
-use crate::{Clique, Element, Error};
+use crate::tensor::{Memory, Place, Tensor, View};
+use crate::{Element, Error};
 
 /// Numbers on this rank's GPU if the clique runs NCCL, or else in host memory, so that a program is
 /// the same either way. [`Clique::buffer`] makes one.
@@ -20,14 +22,14 @@ enum Storage<T> {
 impl Clique {
     /// A buffer that starts as a copy of `values`.
     pub fn buffer<T: Element>(&mut self, values: &[T]) -> Result<Buffer<T>, Error> {
-        let storage = match &self.gpu {
-            None => {
-                return Ok(Buffer { len: values.len(), storage: Storage::Host(values.to_vec()) });
-            }
-            Some(gpu) => Storage::Gpu(gpu.allocate(size_of_val(values))?),
+        let len = values.len();
+        let Some(gpu) = &self.gpu else {
+            return Ok(Buffer { len, storage: Storage::Host(values.to_vec()) });
         };
-        let mut buffer = Buffer { len: values.len(), storage };
-        self.write(&mut buffer, values).map(|()| buffer)
+        let memory = gpu.allocate(size_of_val(values))?;
+        let mut buffer = Buffer { len, storage: Storage::Gpu(memory) };
+        self.write(&mut buffer, values)?;
+        Ok(buffer)
     }
 
     /// Replaces a buffer's values, once all that is queued is done.
@@ -52,13 +54,14 @@ impl Clique {
             Storage::Host(values) => Ok(values.clone()),
             Storage::Gpu(memory) => {
                 let mut values = vec![T::zeroed(); buffer.len];
-                memory.download(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+                memory.download(bytemuck::cast_slice_mut(&mut values))?;
+                Ok(values)
             }
         }
     }
 
-    /// The yardstick for this crate's own cost on NCCL: queues `calls` sums from `input` to `output`
-    /// with nothing of ours between them. Nothing checks that the ranks agree.
+    /// The yardstick for this crate's own cost on NCCL: queues `calls` sums from `input` to
+    /// `output` with nothing of ours between them. Nothing checks that the ranks agree.
     #[doc(hidden)]
     pub fn queue_bare_nccl_sums(
         &mut self,

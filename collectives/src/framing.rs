@@ -1,14 +1,24 @@
-//! Values on a stream of bytes: a little-endian `u32` length, then MessagePack.
+//! Puts values on a stream of bytes. A frame is a little-endian `u32` length, then MessagePack.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) const LENGTH_BYTES: usize = size_of::<u32>();
+const LENGTH_BYTES: usize = size_of::<u32>();
+/// Limits the recursion that skips an unknown field. No frame of ours is nested deeply.
+const MAX_NESTING: usize = 16;
 
 /// The bytes are not a frame of the expected type, or announce one past the limit.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Garbled;
 
+/// One frame that holds `value`.
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut frame = Vec::new();
+    append(&mut frame, value);
+    frame
+}
+
+/// Adds a frame that holds `value` to the end of `stream`.
 pub(crate) fn append(stream: &mut Vec<u8>, value: &impl Serialize) {
     let start = stream.len();
     stream.extend([0; LENGTH_BYTES]);
@@ -28,10 +38,10 @@ pub(crate) fn take<T: DeserializeOwned>(
     stream: &mut &[u8],
     limit: usize,
 ) -> Result<Option<T>, Garbled> {
-    let Some(frame) = stream.split_off(..needed_bytes(stream, limit)?) else { return Ok(None) };
+    let frame_bytes = needed_bytes(stream, limit)?;
+    let Some(frame) = stream.split_off(..frame_bytes) else { return Ok(None) };
     let mut decoder = rmp_serde::Deserializer::from_read_ref(&frame[LENGTH_BYTES..]);
-    // Skipping an unknown field recurses, and no frame of ours is nested deeply.
-    decoder.set_max_depth(16);
+    decoder.set_max_depth(MAX_NESTING);
     T::deserialize(&mut decoder).map(Some).map_err(|_| Garbled)
 }
 
@@ -52,8 +62,11 @@ mod tests {
         #[test]
         fn frames_survive_any_cut(texts: Vec<String>, cut: prop::sample::Index) {
             let mut stream = Vec::new();
-            texts.iter().for_each(|text| append(&mut stream, text));
-            let (mut taken, mut start) = (Vec::new(), 0);
+            for text in &texts {
+                append(&mut stream, text);
+            }
+            let mut taken = Vec::new();
+            let mut start = 0;
             for end in [cut.index(stream.len() + 1), stream.len()] {
                 let mut rest = &stream[start..end];
                 taken.extend(std::iter::from_fn(|| take::<String>(&mut rest, 1000).unwrap()));
