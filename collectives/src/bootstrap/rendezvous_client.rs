@@ -4,6 +4,7 @@ use std::io;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tightknit_client::shared::Backoff;
 use tightknit_client::{Client, Error as CallError, JoinReply, JoinRequest, Offer};
 
 use super::rendezvous::{JoinRefusal, LONGEST_HOLD, PRESENCE_TIME};
@@ -42,7 +43,7 @@ pub(super) fn join(
     request.offer = own_offer;
 
     let mut history = History::default();
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = Backoff::new(FIRST_PAUSE, LONGEST_PAUSE);
     loop {
         options.check_interrupt()?;
         let time_left = deadline.saturating_duration_since(Instant::now());
@@ -57,7 +58,7 @@ pub(super) fn join(
             }
             Ok(JoinReply { missing, .. }) => {
                 history = History { missing, duplicate: None };
-                pause = FIRST_PAUSE;
+                backoff.reset();
             }
             Err(error) => {
                 let error = history.explain(error)?;
@@ -65,8 +66,7 @@ pub(super) fn join(
                 if !history.should_retry(&error, options.rank) || time_left.is_zero() {
                     return Err(error);
                 }
-                thread::sleep(pause.min(time_left));
-                pause = (2 * pause).min(LONGEST_PAUSE);
+                thread::sleep(backoff.next_pause().min(time_left));
             }
         }
     }
@@ -109,7 +109,9 @@ impl History {
                 duplicate.since.elapsed() < PRESENCE_TIME + LONGEST_HOLD
             }
             Error::NoRoot { .. } => true,
-            Error::Service(CallError::Unreachable { .. } | CallError::Refused(_)) => true,
+            // The service forgets idle named cliques, so room may appear before the deadline.
+            Error::Service(CallError::Refused(problem)) if problem.code == "full" => true,
+            Error::Service(error) => error.is_transient(),
             _ => false,
         }
     }
@@ -132,8 +134,10 @@ fn ask_service(
     request: &JoinRequest,
     timeout: Duration,
 ) -> Result<JoinReply, Error> {
+    // The client must not retry by itself, since each request states how much time is left.
     let client = client.clone().with_timeout(timeout).with_retry_time(Duration::ZERO);
     client.join(clique, request).map_err(|error| match error {
+        // The service refuses this rank. Any other error is about the service's own condition.
         CallError::Refused(problem) if problem.status != 429 && problem.status < 500 => {
             Error::Refused { code: problem.code, reason: problem.detail }
         }
@@ -168,4 +172,28 @@ fn exchange_with_root(
     };
     stream::send_frame(&socket, request, None, deadline)?;
     stream::receive_frame(&socket, MAX_ROOT_REPLY_BYTES, deadline)
+}
+
+#[cfg(test)]
+mod tests {
+    use tightknit_client::Problem;
+
+    use super::*;
+
+    #[test]
+    fn a_rank_asks_again_only_after_errors_that_can_pass() {
+        for (status, code, is_retried) in [
+            (429, "busy", true),
+            (429, "full", true),
+            (503, "unavailable", true),
+            (501, "", false),
+            (505, "", false),
+        ] {
+            let mut problem = Problem::default();
+            problem.status = status;
+            problem.code = code.into();
+            let error = Error::Service(CallError::Refused(problem));
+            assert_eq!(History::default().should_retry(&error, 0), is_retried, "{status} {code}");
+        }
+    }
 }
