@@ -62,14 +62,13 @@ impl ControlPlane {
             }
             piece
         };
-        let piece = match self.wait_for_peer(from, call, patience, try_take) {
-            Ok(Some(piece)) => piece,
-            Ok(None) => return Ok(None),
-            Err(Error::RankGone { rank }) if rank == from => {
-                self.wait_for_last_frames(from, try_take).ok_or(Error::RankGone { rank })?
-            }
-            Err(error) => return Err(error),
-        };
+        let since = Instant::now();
+        let mut outcome = self.wait_for_peer(from, call, patience, try_take);
+        if matches!(outcome, Err(Error::RankGone { rank }) if rank == from) {
+            let patience_left = patience.map(|patience| patience.saturating_sub(since.elapsed()));
+            outcome = self.wait_for_last_frames(from, patience_left, try_take);
+        }
+        let Some(piece) = outcome? else { return Ok(None) };
         if piece.call != call {
             let failure = Failure::mismatch(self.rank, call, from, piece.call);
             return Err(self.declare(failure, &call));
@@ -138,21 +137,40 @@ impl ControlPlane {
 
     /// Repeats `attempt` until the link to `peer`, which is reported gone, has closed. The report
     /// can come through a third rank, and overtake what `peer` sent before it left.
+    ///
+    /// If `patience` ends first, this gives `None`, and a later call goes on with the wait. A link
+    /// that never closes gets `GOODBYE_TIME` over all calls together.
     fn wait_for_last_frames<T>(
         &self,
         peer: usize,
+        patience: Option<Duration>,
         mut attempt: impl FnMut(&mut State) -> Option<T>,
-    ) -> Option<T> {
-        let mut outcome = None;
-        let mut state = self.wait_while(GOODBYE_TIME, |state| {
-            outcome = attempt(state);
-            outcome.is_none() && state.peers[peer].is_connected()
-        });
-        if outcome.is_none() {
-            // A link that never closes is waited for only once.
-            state.peers[peer].disconnect();
+    ) -> Result<Option<T>, Error> {
+        let since = Instant::now();
+        let draining_since = *self.lock().peers[peer].draining_since.get_or_insert(since);
+        loop {
+            let slice = next_slice(since, patience);
+            let mut outcome = None;
+            let mut state = self.wait_while(slice, |state| {
+                outcome = attempt(state);
+                outcome.is_none() && state.peers[peer].is_connected()
+            });
+            if outcome.is_some() {
+                return Ok(outcome);
+            }
+            if draining_since.elapsed() >= GOODBYE_TIME {
+                state.peers[peer].disconnect();
+            }
+            if !state.peers[peer].is_connected() {
+                return Err(Error::RankGone { rank: peer });
+            }
+            drop(state);
+
+            if slice.is_zero() {
+                return Ok(None);
+            }
+            self.check_interrupt()?;
         }
-        outcome
     }
 }
 
@@ -196,6 +214,11 @@ mod tests {
         fn receive(&self, from: usize) -> Result<Vec<u8>, Error> {
             let piece = self.control.receive_piece(from, &key(), "call", None)?;
             Ok(piece.unwrap().bytes)
+        }
+
+        fn poll_rank_0(&self) -> Result<Option<Vec<u8>>, Error> {
+            let piece = self.control.receive_piece(0, &key(), "call", Some(TICK))?;
+            Ok(piece.map(|piece| piece.bytes))
         }
 
         fn let_rank_0_send_and_leave(&self) {
@@ -243,5 +266,32 @@ mod tests {
         });
         assert_eq!(scene.receive(0), Err(Error::RankGone { rank: 0 }));
         assert_eq!(scene.receive(2), Err(Error::RankGone { rank: 0 }));
+    }
+
+    #[test]
+    fn an_interrupt_ends_the_wait_for_a_ranks_last_messages() {
+        let scene = Scene::new(&options().with_interrupt(|| true));
+        let start = Instant::now();
+        assert_eq!(scene.receive(0), Err(Error::RankGone { rank: 0 }));
+        assert!(start.elapsed() < GOODBYE_TIME / 2, "{:?}", start.elapsed());
+    }
+
+    #[test]
+    fn a_poll_keeps_to_its_patience_and_loses_none_of_a_ranks_last_messages() {
+        let scene = Scene::new(&options());
+        assert_eq!(scene.poll_rank_0(), Ok(None));
+        scene.let_rank_0_send_and_leave();
+        assert_eq!(scene.receive(0), Ok(vec![7]));
+        assert_eq!(scene.receive(0), Err(Error::RankGone { rank: 0 }));
+        assert_eq!(scene.poll_rank_0(), Err(Error::RankGone { rank: 0 }));
+    }
+
+    #[test]
+    fn polls_do_not_wait_for_ever_for_a_link_that_stays_open() {
+        let scene = Scene::new(&options());
+        assert_eq!(scene.poll_rank_0(), Ok(None));
+        // This stands in for the time that further polls would take.
+        *scene.control.lock().peers[0].draining_since.as_mut().unwrap() -= GOODBYE_TIME;
+        assert_eq!(scene.poll_rank_0(), Err(Error::RankGone { rank: 0 }));
     }
 }

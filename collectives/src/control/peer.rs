@@ -1,5 +1,7 @@
 //! The control link to one other rank, with what this rank keeps about that rank.
 
+use std::time::Instant;
+
 use super::call_matcher::CallMatcher;
 use super::frames::{Frame, MAX_FRAME_BYTES, WaitReport};
 use super::mailbox::Mailbox;
@@ -23,6 +25,8 @@ pub(super) struct Peer {
     pub calls: CallMatcher,
     /// The peer's answer to the last probe.
     pub report: Option<WaitReport>,
+    /// Since when this rank has waited for the last frames of the peer, which is reported gone.
+    pub draining_since: Option<Instant>,
 }
 
 impl Peer {
