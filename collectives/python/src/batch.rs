@@ -3,14 +3,15 @@
 use pyo3::prelude::*;
 use tightknit_collectives::{BatchPlan, Context, DataType, Element, Error, RawTensor, bf16, f16};
 
-use crate::Slot;
-use crate::errors::waiting;
-use crate::tensor::Described;
+use crate::errors::run_detached;
+use crate::slot::Slot;
+use crate::tensor::ArrayMemory;
 
+/// Each target's number, and the bytes of its result.
 type Results = Vec<(usize, Vec<u8>)>;
 
 #[pyclass(frozen, module = "tightknit._native")]
-pub struct Batch(Slot<Box<dyn FnOnce() -> Result<Results, Error> + Send>>);
+pub struct Batch(Slot<Box<dyn AnyBatch>>);
 
 #[pyclass(frozen, module = "tightknit._native")]
 pub struct Source {
@@ -19,6 +20,22 @@ pub struct Source {
     source: Slot<Box<dyn AnySource>>,
 }
 
+/// A batch of any element type.
+trait AnyBatch: Send {
+    fn results(self: Box<Self>) -> Result<Results, Error>;
+}
+
+impl<T: Element> AnyBatch for tightknit_collectives::Batch<T> {
+    fn results(self: Box<Self>) -> Result<Results, Error> {
+        let mut results = Vec::new();
+        for (target, values) in Self::results(*self)? {
+            results.push((target, bytemuck::cast_slice(&values).to_vec()));
+        }
+        Ok(results)
+    }
+}
+
+/// A source of any element type.
 trait AnySource: Send {
     fn send(&mut self, message: &RawTensor) -> Result<(), Error>;
     fn finish(self: Box<Self>);
@@ -58,31 +75,31 @@ fn start_with<T: Element>(
     plan: BatchPlan,
 ) -> Result<(Batch, Vec<Source>), Error> {
     let (batch, sources) = context.batch_allreduce::<T>(name, plan)?;
-    let as_bytes =
-        |(target, values): (usize, Vec<T>)| (target, bytemuck::cast_slice(&values).to_vec());
-    let results = move || Ok(batch.results()?.into_iter().map(as_bytes).collect());
     let sources = sources.into_iter().map(|source| Source {
         number: source.number(),
         source: Slot::new("source", Box::new(source)),
     });
-    Ok((Batch(Slot::new("batch", Box::new(results))), sources.collect()))
+    Ok((Batch(Slot::new("batch", Box::new(batch))), sources.collect()))
 }
 
 #[pymethods]
 impl Batch {
     fn results(&self, py: Python<'_>) -> PyResult<Results> {
-        waiting(py, || self.0.take()?())
+        run_detached(py, || self.0.take()?.results())
     }
 }
 
 #[pymethods]
 impl Source {
-    fn send(&self, py: Python<'_>, message: Described) -> PyResult<()> {
-        let message = message.tensor()?;
+    fn send(&self, py: Python<'_>, message: ArrayMemory) -> PyResult<()> {
+        let message = message.to_tensor()?;
         self.source.with(py, |source| source.send(&message))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        waiting(py, || self.source.take().map(AnySource::finish))
+        run_detached(py, || {
+            self.source.take()?.finish();
+            Ok(())
+        })
     }
 }

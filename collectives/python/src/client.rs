@@ -5,16 +5,18 @@ use pyo3::prelude::*;
 use serde::Serialize;
 use tightknit_client::Error;
 
-use crate::errors::{raised_by_service, seconds};
+use crate::arguments::parse_timeout;
+use crate::errors::service_exception;
 
 #[pyclass(frozen, module = "tightknit._native")]
 pub struct Client(tightknit_client::Client);
 
-fn json<T: Serialize + Send>(
+/// Makes `call` while other Python threads run, and gives its reply as JSON.
+fn call_for_json<T: Serialize + Send>(
     py: Python<'_>,
     call: impl FnOnce() -> Result<T, Error> + Send,
 ) -> PyResult<String> {
-    let reply = py.detach(call).map_err(raised_by_service)?;
+    let reply = py.detach(call).map_err(service_exception)?;
     Ok(serde_json::to_string(&reply).expect("wire types have only string keys"))
 }
 
@@ -22,11 +24,8 @@ fn json<T: Serialize + Send>(
 impl Client {
     #[new]
     fn new(url: &str, timeout: f64) -> PyResult<Self> {
-        Ok(Self(
-            tightknit_client::Client::new(url)
-                .map_err(raised_by_service)?
-                .with_timeout(seconds(timeout)?),
-        ))
+        let client = tightknit_client::Client::new(url).map_err(service_exception)?;
+        Ok(Self(client.with_timeout(parse_timeout(timeout)?)))
     }
 
     fn allocate(
@@ -35,26 +34,26 @@ impl Client {
         request: &str,
         idempotency_key: Option<&str>,
     ) -> PyResult<String> {
-        let request = serde_path_to_error::deserialize(
-            serde_json::from_str::<serde_json::Value>(request).unwrap_or_default(),
-        )
-        .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))?;
-        json(py, || self.0.allocate(&request, idempotency_key))
+        // Text that is not JSON becomes null, which the next step refuses.
+        let json: serde_json::Value = serde_json::from_str(request).unwrap_or_default();
+        let request = serde_path_to_error::deserialize(json)
+            .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))?;
+        call_for_json(py, || self.0.allocate(&request, idempotency_key))
     }
 
     fn allocation(&self, py: Python<'_>, id: &str) -> PyResult<String> {
-        json(py, || self.0.allocation(id))
+        call_for_json(py, || self.0.allocation(id))
     }
 
     fn allocations(&self, py: Python<'_>, cursor: Option<&str>) -> PyResult<String> {
-        json(py, || self.0.allocations(cursor))
+        call_for_json(py, || self.0.allocations(cursor))
     }
 
     fn renew(&self, py: Python<'_>, id: &str) -> PyResult<String> {
-        json(py, || self.0.renew(id))
+        call_for_json(py, || self.0.renew(id))
     }
 
     fn release(&self, py: Python<'_>, id: &str) -> PyResult<()> {
-        py.detach(|| self.0.release(id)).map_err(raised_by_service)
+        py.detach(|| self.0.release(id)).map_err(service_exception)
     }
 }

@@ -1,15 +1,19 @@
+//! Joining, and the operations on arrays.
+
 use std::collections::HashMap;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use tightknit_collectives::{self as native, Collective, JoinOptions, ReduceOp};
 
-use crate::Slot;
-use crate::errors::{is_interrupted, named, raised, seconds, waiting};
+use crate::arguments::{parse_choice, parse_timeout};
+use crate::errors::{clique_exception, is_interrupted, run_detached};
 use crate::keyed::{Commands, Context};
-use crate::tensor::Described;
+use crate::slot::Slot;
+use crate::tensor::ArrayMemory;
 
-/// What does not change is copied out, so that it can be read during another thread's call.
+/// A clique, with copies of its fixed properties, which can thus be read during another thread's
+/// call.
 #[pyclass(frozen, module = "tightknit._native")]
 pub struct Clique {
     clique: Slot<native::Clique>,
@@ -22,11 +26,12 @@ pub struct Clique {
     #[pyo3(get)]
     transport: String,
     #[pyo3(get)]
-    picked: String,
+    description: String,
     #[pyo3(get)]
     device: Option<usize>,
     #[pyo3(get)]
     nccl_id: Option<Vec<u8>>,
+    /// A context from which to make others without borrowing the clique.
     any_context: native::Context,
 }
 
@@ -37,7 +42,7 @@ impl From<native::Clique> for Clique {
             size: clique.size(),
             generation: clique.generation(),
             transport: clique.transport().to_string(),
-            picked: clique.to_string(),
+            description: clique.to_string(),
             device: clique.gpu_ordinal(),
             nccl_id: clique.nccl_id().map(|id| id.as_bytes().to_vec()),
             any_context: clique.context(""),
@@ -50,23 +55,25 @@ impl From<native::Clique> for Clique {
 impl Clique {
     #[new]
     fn join(py: Python<'_>, variables: HashMap<String, String>) -> PyResult<Self> {
-        let options =
-            JoinOptions::from_variables(|name| variables.get(name).cloned()).map_err(raised)?;
-        waiting(py, || native::Clique::join(&options.with_interrupt(is_interrupted)))
-            .map(Self::from)
+        let options = JoinOptions::from_variables(|name| variables.get(name).cloned())
+            .map_err(clique_exception)?;
+        let options = options.with_interrupt(is_interrupted);
+        let clique = run_detached(py, || native::Clique::join(&options))?;
+        Ok(clique.into())
     }
 
     fn rejoin(&self, py: Python<'_>) -> PyResult<Self> {
-        waiting(py, || self.clique.take()?.rejoin()).map(Self::from)
+        let clique = run_detached(py, || self.clique.take()?.rejoin())?;
+        Ok(clique.into())
     }
 
-    /// Does nothing if it is closed, or if another thread is in a call.
+    /// Leaves the clique. Does nothing if it is closed, or if another thread is in a call.
     fn close(&self, py: Python<'_>) {
         py.detach(|| drop(self.clique.take()));
     }
 
     fn set_timeout(&self, py: Python<'_>, timeout: f64) -> PyResult<()> {
-        let timeout = seconds(timeout)?;
+        let timeout = parse_timeout(timeout)?;
         self.clique.with(py, |clique| {
             clique.set_timeout(timeout);
             Ok(())
@@ -83,10 +90,10 @@ impl Clique {
         name: &str,
         op: &str,
         root: usize,
-        input: Option<Described>,
-        output: Described,
+        input: Option<ArrayMemory>,
+        output: ArrayMemory,
     ) -> PyResult<()> {
-        let op = named("operator", ReduceOp::ALL, op)?;
+        let op = parse_choice("operator", ReduceOp::ALL, op)?;
         let collective = match name {
             "allreduce" => Collective::Allreduce(op),
             "reduce" => Collective::Reduce(op, root),
@@ -98,33 +105,34 @@ impl Clique {
             "all_to_all" => Collective::AllToAll,
             _ => return Err(PyValueError::new_err(format!("{name:?} is no collective"))),
         };
-        let (input, mut output) =
-            (input.map(|input| input.tensor()).transpose()?, output.tensor()?);
+        let input = input.map(|input| input.to_tensor()).transpose()?;
+        let mut output = output.to_tensor()?;
         self.clique.with(py, |clique| match &input {
             Some(input) => clique.run_into(collective, input, &mut output),
             None => clique.run(collective, &mut output),
         })
     }
 
-    fn send(&self, py: Python<'_>, data: Described, to: usize) -> PyResult<()> {
-        let data = data.tensor()?;
+    fn send(&self, py: Python<'_>, data: ArrayMemory, to: usize) -> PyResult<()> {
+        let data = data.to_tensor()?;
         self.clique.with(py, |clique| clique.send(&data, to))
     }
 
-    fn receive(&self, py: Python<'_>, data: Described, source: usize) -> PyResult<()> {
-        let mut data = data.tensor()?;
+    fn receive(&self, py: Python<'_>, data: ArrayMemory, source: usize) -> PyResult<()> {
+        let mut data = data.to_tensor()?;
         self.clique.with(py, |clique| clique.receive(&mut data, source))
     }
 
     fn send_receive(
         &self,
         py: Python<'_>,
-        input: Described,
+        input: ArrayMemory,
         to: usize,
-        output: Described,
+        output: ArrayMemory,
         source: usize,
     ) -> PyResult<()> {
-        let (input, mut output) = (input.tensor()?, output.tensor()?);
+        let input = input.to_tensor()?;
+        let mut output = output.to_tensor()?;
         self.clique.with(py, |clique| clique.send_receive(&input, to, &mut output, source))
     }
 
@@ -133,8 +141,7 @@ impl Clique {
     }
 
     fn commands(&self, py: Python<'_>) -> PyResult<Commands> {
-        self.clique
-            .with(py, |clique| clique.commands())
-            .map(|commands| Commands(Slot::new("queue of commands", commands)))
+        let commands = self.clique.with(py, |clique| clique.commands())?;
+        Ok(Commands(Slot::new("queue of commands", commands)))
     }
 }

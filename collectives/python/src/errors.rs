@@ -1,7 +1,6 @@
-//! Errors as Python's exceptions, and Ctrl-C during a wait.
+//! Turns errors, and Ctrl-C during a wait, into Python's exceptions.
 
 use std::cell::Cell;
-use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -15,21 +14,26 @@ thread_local! {
     static INTERRUPTION: Cell<Option<PyErr>> = const { Cell::new(None) };
 }
 
+/// Runs Python's signal handlers, and says whether one raised an exception.
 pub fn is_interrupted() -> bool {
-    let Some(Err(raised)) = Python::try_attach(|py| py.check_signals()) else { return false };
-    INTERRUPTION.set(Some(raised));
+    let Some(Err(exception)) = Python::try_attach(|py| py.check_signals()) else { return false };
+    INTERRUPTION.set(Some(exception));
     true
 }
 
-/// Does `work` while other Python threads run.
-pub fn waiting<T: Send>(
+/// Does `work` while other Python threads run. If a signal handler interrupted the work, the
+/// handler's exception is raised in place of the work's error.
+pub fn run_detached<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T, Error> + Send,
 ) -> PyResult<T> {
-    py.detach(work).map_err(|error| INTERRUPTION.take().unwrap_or_else(|| raised(error)))
+    py.detach(work).map_err(|error| match INTERRUPTION.take() {
+        Some(exception) => exception,
+        None => clique_exception(error),
+    })
 }
 
-pub fn raised(error: Error) -> PyErr {
+pub fn clique_exception(error: Error) -> PyErr {
     match error {
         Error::Argument(problem) => PyValueError::new_err(problem),
         Error::Environment { .. } => PyValueError::new_err(error.to_string()),
@@ -37,7 +41,7 @@ pub fn raised(error: Error) -> PyErr {
     }
 }
 
-pub fn raised_by_service(error: tightknit_client::Error) -> PyErr {
+pub fn service_exception(error: tightknit_client::Error) -> PyErr {
     match error {
         tightknit_client::Error::BadCall(problem) => PyValueError::new_err(problem),
         tightknit_client::Error::Refused(problem) => {
@@ -45,21 +49,4 @@ pub fn raised_by_service(error: tightknit_client::Error) -> PyErr {
         }
         error => ServiceError::new_err(error.to_string()),
     }
-}
-
-/// The item of `all` that is written as `name`.
-pub fn named<T: ToString + Copy>(what: &str, all: &[T], name: &str) -> PyResult<T> {
-    all.iter().copied().find(|item| item.to_string() == name).ok_or_else(|| {
-        let names = Vec::from_iter(all.iter().map(T::to_string)).join(", ");
-        PyValueError::new_err(format!("the {what} is {name:?}; it must be one of {names}"))
-    })
-}
-
-pub fn seconds(seconds: f64) -> PyResult<Duration> {
-    let invalid = |_| {
-        PyValueError::new_err(format!(
-            "the timeout is {seconds}; give a finite number of seconds, not negative"
-        ))
-    };
-    Duration::try_from_secs_f64(seconds).map_err(invalid)
 }

@@ -4,17 +4,19 @@ use pyo3::prelude::*;
 use serde_bytes::ByteBuf;
 use tightknit_collectives::{self as native, BatchPlan, DataType, ReduceOp, Route};
 
-use crate::Slot;
+use crate::arguments::{parse_choice, parse_timeout};
 use crate::batch::{self, Batch, Source};
-use crate::errors::{named, raised, seconds, waiting};
+use crate::errors::{clique_exception, run_detached};
+use crate::slot::Slot;
 
 const ROUTES: &[Route] = &[Route::Chain, Route::Tree];
 
-fn wrapped(objects: Vec<Vec<u8>>) -> Vec<ByteBuf> {
+/// Makes serde encode each object as one string of bytes, and not as a list of numbers.
+fn to_byte_bufs(objects: Vec<Vec<u8>>) -> Vec<ByteBuf> {
     objects.into_iter().map(ByteBuf::from).collect()
 }
 
-fn unwrapped(lists: Vec<Vec<ByteBuf>>) -> Vec<Vec<Vec<u8>>> {
+fn from_byte_bufs(lists: Vec<Vec<ByteBuf>>) -> Vec<Vec<Vec<u8>>> {
     lists.into_iter().map(|list| list.into_iter().map(ByteBuf::into_vec).collect()).collect()
 }
 
@@ -24,7 +26,7 @@ pub struct Context(pub native::Context);
 #[pymethods]
 impl Context {
     fn barrier(&self, py: Python<'_>, name: &str, ok: bool) -> PyResult<bool> {
-        waiting(py, || self.0.barrier(name, ok))
+        run_detached(py, || self.0.barrier(name, ok))
     }
 
     fn gather(
@@ -34,7 +36,9 @@ impl Context {
         objects: Vec<Vec<u8>>,
         root: usize,
     ) -> PyResult<Option<Vec<Vec<Vec<u8>>>>> {
-        waiting(py, || Ok(self.0.gather(name, &wrapped(objects), root)?.map(unwrapped)))
+        run_detached(py, || {
+            Ok(self.0.gather(name, &to_byte_bufs(objects), root)?.map(from_byte_bufs))
+        })
     }
 
     fn allgather(
@@ -43,7 +47,7 @@ impl Context {
         name: &str,
         objects: Vec<Vec<u8>>,
     ) -> PyResult<Vec<Vec<Vec<u8>>>> {
-        waiting(py, || self.0.allgather(name, &wrapped(objects)).map(unwrapped))
+        run_detached(py, || self.0.allgather(name, &to_byte_bufs(objects)).map(from_byte_bufs))
     }
 
     fn send_broadcast(
@@ -53,8 +57,8 @@ impl Context {
         object: &[u8],
         route: &str,
     ) -> PyResult<()> {
-        let route = named("route", ROUTES, route)?;
-        waiting(py, || self.0.send_broadcast(name, serde_bytes::Bytes::new(object), route))
+        let route = parse_choice("route", ROUTES, route)?;
+        run_detached(py, || self.0.send_broadcast(name, serde_bytes::Bytes::new(object), route))
     }
 
     fn broadcast(
@@ -65,8 +69,8 @@ impl Context {
         root: usize,
         route: &str,
     ) -> PyResult<Vec<u8>> {
-        let route = named("route", ROUTES, route)?;
-        waiting(py, || {
+        let route = parse_choice("route", ROUTES, route)?;
+        run_detached(py, || {
             self.0.broadcast(name, object.map(ByteBuf::from), root, route).map(ByteBuf::into_vec)
         })
     }
@@ -78,13 +82,16 @@ impl Context {
         data_type: &str,
         op: &str,
     ) -> PyResult<(Batch, Vec<Source>)> {
-        let plan = BatchPlan::new(shape.0, shape.1, shape.2, named("operator", ReduceOp::ALL, op)?);
-        batch::start(&self.0, name, plan, named("type", DataType::ALL, data_type)?).map_err(raised)
+        let (sources, targets, len) = shape;
+        let op = parse_choice("operator", ReduceOp::ALL, op)?;
+        let data_type = parse_choice("type", DataType::ALL, data_type)?;
+        let plan = BatchPlan::new(sources, targets, len, op);
+        batch::start(&self.0, name, plan, data_type).map_err(clique_exception)
     }
 }
 
 #[pyclass(frozen, module = "tightknit._native")]
-pub struct Commands(pub(crate) Slot<native::Commands<ByteBuf>>);
+pub struct Commands(pub Slot<native::Commands<ByteBuf>>);
 
 #[pymethods]
 impl Commands {
@@ -97,7 +104,7 @@ impl Commands {
     }
 
     fn poll(&self, py: Python<'_>, timeout: f64) -> PyResult<Option<Vec<u8>>> {
-        let patience = seconds(timeout)?;
+        let patience = parse_timeout(timeout)?;
         self.0.with(py, |commands| Ok(commands.poll(patience)?.map(ByteBuf::into_vec)))
     }
 }

@@ -15,6 +15,8 @@ class Array(Protocol):
 
 
 class Memory(NamedTuple):
+    """An array as the Rust module takes it. `stream` is None for host memory."""
+
     address: int
     length: int
     dtype: str
@@ -22,33 +24,44 @@ class Memory(NamedTuple):
 
     @property
     def size_bytes(self) -> int:
-        return self.length * int(self.dtype.lstrip("bfiu")) // 8
+        bits = int(self.dtype.lstrip("bfiu"))
+        return self.length * bits // 8
 
 
 _ORDER = "<" if sys.byteorder == "little" else ">"
-_BY_INTERFACE = {
+_DTYPE_BY_TYPESTR = {
     "|u1": "u8",
-    **{f"{_ORDER}f{size}": f"f{8 * size}" for size in (2, 4, 8)},
-    **{f"{_ORDER}i{size}": f"i{8 * size}" for size in (4, 8)},
+    f"{_ORDER}f2": "f16",
+    f"{_ORDER}f4": "f32",
+    f"{_ORDER}f8": "f64",
+    f"{_ORDER}i4": "i32",
+    f"{_ORDER}i8": "i64",
 }
-_BY_TORCH = {
+_DTYPE_BY_TORCH_NAME = {
     "torch.uint8": "u8",
     "torch.bfloat16": "bf16",
-    **{f"torch.float{bits}": f"f{bits}" for bits in (16, 32, 64)},
-    **{f"torch.int{bits}": f"i{bits}" for bits in (32, 64)},
+    "torch.float16": "f16",
+    "torch.float32": "f32",
+    "torch.float64": "f64",
+    "torch.int32": "i32",
+    "torch.int64": "i64",
 }
 
 
 def memory_of(array: Array, device: int | None, *, written: bool) -> Memory:
-    """`device` is the CUDA ordinal of the clique's GPU, if it has one."""
+    """Checks and describes `array`. `device` is the CUDA ordinal of the clique's GPU, if any."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(array, torch.Tensor):
         return _of_tensor(torch, array, device, written)
-    if (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
-        _check_device(getattr(getattr(array, "device", None), "id", device), device)
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is not None:
+        # The interface does not name the GPU, but CuPy's arrays do, as `device.id`.
+        array_device = getattr(array, "device", None)
+        _check_device(getattr(array_device, "id", device), device)
         # The interface numbers the default streams as CUDA does.
         return _of_interface(array, interface, interface.get("stream") or 0, written)
-    if (interface := getattr(array, "__array_interface__", None)) is not None:
+    interface = getattr(array, "__array_interface__", None)
+    if interface is not None:
         return _of_interface(array, interface, None, written)
     if array is None:
         raise TypeError("None is no array; pass an empty one where this rank has none")
@@ -71,14 +84,17 @@ def stream_owner(array: Array) -> object:
 
 def check_apart(source: Memory, target: Memory) -> None:
     first_end = min(source.address + source.size_bytes, target.address + target.size_bytes)
-    if max(source.address, target.address) < first_end:
+    last_start = max(source.address, target.address)
+    if last_start < first_end:
         raise ValueError("the input and the output overlap; leave `out` out to work in place")
 
 
 def _of_tensor(torch: Any, tensor: Any, device: int | None, written: bool) -> Memory:
-    dtype = _BY_TORCH.get(str(tensor.dtype)) or _refuse_type(tensor)
+    dtype = _DTYPE_BY_TORCH_NAME.get(str(tensor.dtype))
+    if dtype is None:
+        raise _type_error(tensor)
     if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_neg():
-        _refuse_layout("tensor.contiguous()", written)
+        raise _layout_error("tensor.contiguous()", written)
     if written and not tensor.is_inference():
         # So that autograd refuses to go on with a value that it had saved.
         torch.autograd.graph.increment_version(tensor)
@@ -92,12 +108,15 @@ def _of_tensor(torch: Any, tensor: Any, device: int | None, written: bool) -> Me
 
 
 def _of_interface(array: Any, interface: Any, stream: int | None, written: bool) -> Memory:
-    dtype = _BY_INTERFACE.get(interface["typestr"]) or _refuse_type(array)
+    dtype = _DTYPE_BY_TYPESTR.get(interface["typestr"])
+    if dtype is None:
+        raise _type_error(array)
+    # A NumPy scalar exports a temporary copy of itself, which it keeps under `__ref`.
     if not isinstance(interface.get("data"), tuple) or "__ref" in interface:
         raise TypeError(f"a {type(array).__name__} has no memory of its own; wrap it in an array")
     address, is_read_only = interface["data"]
     if interface.get("strides") is not None:
-        _refuse_layout("ascontiguousarray(array)", written)
+        raise _layout_error("ascontiguousarray(array)", written)
     if written and is_read_only:
         raise ValueError("the array is read-only; pass a copy, or another array as `out`")
     return Memory(address, math.prod(interface["shape"]), dtype, stream)
@@ -108,11 +127,11 @@ def _check_device(found: int | None, device: int | None) -> None:
         raise ValueError(f"the array is on GPU {found}, and this rank's is {device}; move it")
 
 
-def _refuse_layout(copy: str, written: bool) -> None:
+def _layout_error(copy: str, written: bool) -> ValueError:
     fix = f"keep `{copy}` in a variable, which gets the result" if written else f"pass `{copy}`"
-    raise ValueError(f"the array is not C-contiguous; {fix}")
+    return ValueError(f"the array is not C-contiguous; {fix}")
 
 
-def _refuse_type(array: Any) -> str:
+def _type_error(array: Any) -> TypeError:
     known = "float16, bfloat16, float32, float64, int32, int64 or uint8, in this machine's order"
-    raise TypeError(f"the type is {getattr(array, 'dtype', 'unknown')}; convert it to {known}")
+    return TypeError(f"the type is {getattr(array, 'dtype', 'unknown')}; convert it to {known}")

@@ -1,15 +1,18 @@
+"""The types of the Rust module, whose source is in ../src."""
+
 from typing import final
 
 from ._arrays import Memory
 
 def set_package_folders(folders: list[str]) -> None: ...
+
 @final
 class Clique:
     rank: int
     size: int
     generation: int
     transport: str
-    picked: str
+    description: str
     device: int | None
     nccl_id: bytes | None
     def __new__(cls, variables: dict[str, str]) -> Clique: ...

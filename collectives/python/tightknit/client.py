@@ -46,11 +46,13 @@ class Allocation:
 
 def _allocation(reply: Any) -> Allocation:
     containers = [
-        Container(each["node"], each["gpus"], each["simulated"], each["env"])
-        for each in reply["containers"]
+        Container(item["node"], item["gpus"], item["simulated"], item["env"])
+        for item in reply["containers"]
     ]
-    facts = {each.name: reply.get(each.name) for each in fields(Allocation)}
-    return Allocation(**{**facts, "containers": containers})
+    # Fields of the reply that `Allocation` lacks are ignored, so a newer service can add some.
+    values = {known.name: reply.get(known.name) for known in fields(Allocation)}
+    values["containers"] = containers
+    return Allocation(**values)
 
 
 class Client:
@@ -96,6 +98,7 @@ class Client:
             "wait": wait,
             "hold_out_seconds": hold_out_seconds,
         }
+        # `operator.index` lets NumPy's integers pass as numbers.
         body = json.dumps(request, default=operator.index)
         return _allocation(json.loads(self._native.allocate(body, idempotency_key)))
 
@@ -108,7 +111,8 @@ class Client:
         while True:
             page = json.loads(self._native.allocations(cursor))
             yield from map(_allocation, page["items"])
-            if (cursor := page["next"]) is None:
+            cursor = page["next"]
+            if cursor is None:
                 return
 
     def renew(self, allocation_id: str) -> Allocation:

@@ -49,23 +49,46 @@ def join(
     }
     if root is not None and (service is not None or name is not None):
         raise ValueError("give either `root`, or `service` and `name`")
-    ours = ("TIGHTKNIT_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-    overruled = ["TIGHTKNIT_ROOT"] if service is not None or name is not None else []
-    overruled += ["TIGHTKNIT_RANKS", "TIGHTKNIT_LINK_WEIGHTS"] if rank is not None else []
-    variables = {
-        key: value
-        for key, value in os.environ.items()
-        if key.startswith(ours) and key not in overruled
-    }
-    variables |= {key: str(value) for key, value in given.items() if value is not None}
-    needed = {"secret": ["TIGHTKNIT_CLIQUE_SECRET"], "rank": ["RANK", "TIGHTKNIT_RANKS"]}
-    needed["size"] = ["TIGHTKNIT_CLIQUE_SIZE", "WORLD_SIZE"]
-    if root is None:
-        needed |= {"service": ["TIGHTKNIT_URL"], "name": ["TIGHTKNIT_CLIQUE"]}
-    missing = [f"`{each}`" for each, keys in needed.items() if variables.keys().isdisjoint(keys)]
-    if missing and (root or service or name):
-        raise ValueError(f"joining this way also needs {' and '.join(missing)}")
+    variables = _inherited_variables(
+        is_service_given=service is not None or name is not None,
+        is_rank_given=rank is not None,
+    )
+    for key, value in given.items():
+        if value is not None:
+            variables[key] = str(value)
+    if root or service or name:
+        _check_complete(variables, needs_service=root is None)
     return Clique(variables)
+
+
+def _inherited_variables(*, is_service_given: bool, is_rank_given: bool) -> dict[str, str]:
+    """Tightknit's and torchrun's variables, except those that would override `join`'s arguments."""
+    prefixes = ("TIGHTKNIT_", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+    variables = {key: value for key, value in os.environ.items() if key.startswith(prefixes)}
+    if is_service_given:
+        variables.pop("TIGHTKNIT_ROOT", None)
+    if is_rank_given:
+        variables.pop("TIGHTKNIT_RANKS", None)
+        variables.pop("TIGHTKNIT_LINK_WEIGHTS", None)
+    return variables
+
+
+def _check_complete(variables: dict[str, str], *, needs_service: bool) -> None:
+    """Names the arguments of `join` that are needed, and that no variable supplies."""
+    keys_by_argument = {
+        "secret": ["TIGHTKNIT_CLIQUE_SECRET"],
+        "rank": ["RANK", "TIGHTKNIT_RANKS"],
+        "size": ["TIGHTKNIT_CLIQUE_SIZE", "WORLD_SIZE"],
+    }
+    if needs_service:
+        keys_by_argument["service"] = ["TIGHTKNIT_URL"]
+        keys_by_argument["name"] = ["TIGHTKNIT_CLIQUE"]
+    missing = []
+    for argument, keys in keys_by_argument.items():
+        if not any(key in variables for key in keys):
+            missing.append(f"`{argument}`")
+    if missing:
+        raise ValueError(f"joining this way also needs {' and '.join(missing)}")
 
 
 def _package_folders() -> list[str]:
@@ -82,8 +105,9 @@ class Clique:
 
     Every rank must make the same calls in the same order. Each works on `data` in place, or reads
     it and writes `out`. Those that gather or scatter see an array as one equal block for each rank.
-    On host memory a call returns when it is done; on a GPU, when it is queued on the current stream.
-    If a rank dies, stalls or calls something else, the others get a `CliqueError` that names it.
+    On host memory a call returns when it is done; on a GPU, when it is queued on the current
+    stream. If a rank dies, stalls or calls something else, the others get a `CliqueError` that
+    names it.
     """
 
     def __init__(self, variables: dict[str, str]) -> None:
@@ -93,7 +117,7 @@ class Clique:
         self._has_left = False
         # What keeps each stream alive that `synchronize` will ask about, by the stream's handle.
         self._stream_owners: dict[int, object] = {}
-        _open.add(self)
+        _open_cliques.add(self)
 
     @property
     def rank(self) -> int:
@@ -168,8 +192,9 @@ class Clique:
 
     def send_receive(self, data: Array, to: int, out: Array, source: int) -> None:
         """Sends and receives at once. If `to` is `source`, that rank must make this call too."""
-        sent, received = self._pair(data, out)
-        to, source = checked_count("to", to), checked_count("source", source)
+        sent, received = self._input_and_output(data, out)
+        to = checked_count("to", to)
+        source = checked_count("source", source)
         self._native.send_receive(sent, to, received, source)
 
     def synchronize(self) -> None:
@@ -194,8 +219,12 @@ class Clique:
 
         If it fails, it can be called again.
         """
-        had_left, self._has_left = self._has_left, True
-        self._native = _native.Clique(self._variables) if had_left else self._native.rejoin()
+        if self._has_left:
+            # The last call left the old generation, and then failed to join the next.
+            self._native = _native.Clique(self._variables)
+        else:
+            self._has_left = True
+            self._native = self._native.rejoin()
         self._has_left = False
 
     def close(self) -> None:
@@ -210,7 +239,7 @@ class Clique:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Clique({self._native.picked})"
+        return f"Clique({self._native.description})"
 
     def _run(
         self, name: str, data: Array, out: Array | None, op: Op = "sum", root: int = 0
@@ -219,7 +248,8 @@ class Clique:
         if out is None or out is data:
             self._native.run(name, op, root, None, self._memory(data, written=True))
         else:
-            self._native.run(name, op, root, *self._pair(data, out))
+            source, target = self._input_and_output(data, out)
+            self._native.run(name, op, root, source, target)
 
     def _memory(self, array: Array, *, written: bool) -> Memory:
         memory = memory_of(array, self._native.device, written=written)
@@ -234,17 +264,17 @@ class Clique:
             self.synchronize()
         self._stream_owners[stream] = owner
 
-    def _pair(self, data: Array, out: Array) -> tuple[Memory, Memory]:
+    def _input_and_output(self, data: Array, out: Array) -> tuple[Memory, Memory]:
         source = self._memory(data, written=False)
         target = self._memory(out, written=True)
         check_apart(source, target)
         return source, target
 
 
-_open: "weakref.WeakSet[Clique]" = weakref.WeakSet()
+_open_cliques: "weakref.WeakSet[Clique]" = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
-    for clique in list(_open):
+    for clique in list(_open_cliques):
         clique.close()

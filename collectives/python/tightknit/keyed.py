@@ -20,6 +20,7 @@ Route = Literal["chain", "tree"]
 
 
 def checked_count(name: str, number: int) -> int:
+    """Returns `number` if it fits Rust's unsigned type, and else raises ValueError."""
     if not 0 <= number < 1 << 63:
         raise ValueError(f"`{name}` is {number}; it must be a whole number from 0 up")
     return number
@@ -44,8 +45,9 @@ class Context:
     """A name space. Operations of different names may run at once, on threads, and in any order."""
 
     def __init__(self, native: _native.Context, clique: "Clique") -> None:
+        self._native = native
         # Holding the clique keeps this rank in it.
-        self._native, self._clique = native, clique
+        self._clique = clique
 
     def barrier(self, name: str, ok: bool = True) -> bool:
         """Waits for every rank, and tells all the same: whether every rank said `ok`."""
@@ -64,9 +66,11 @@ class Context:
         self, name: str, value: object = None, *, root: int = 0, route: Route = "tree"
     ) -> Any:
         """Gives every rank the root's `value`. The root returns once every rank has it."""
-        own = _pickled(value) if self._clique.rank == root else None
-        received = self._native.broadcast(name, own, checked_count("root", root), route)
-        return value if self._clique.rank == root else pickle.loads(received)
+        root = checked_count("root", root)
+        if self._clique.rank == root:
+            self._native.broadcast(name, _pickled(value), root, route)
+            return value
+        return pickle.loads(self._native.broadcast(name, None, root, route))
 
     def send_broadcast(self, name: str, value: object, *, route: Route = "tree") -> None:
         """Returns once `value` is on its way. The others call `broadcast` when they are ready."""
@@ -82,9 +86,11 @@ class Context:
         memory = memory_of(like, None, written=False)
         if memory.stream is not None:
             raise ValueError("a batch works on host memory; move the array there")
-        shape = checked_count("sources", sources), checked_count("targets", targets), memory.length
-        native, own = self._native.batch_allreduce(name, shape, memory.dtype, op)
-        return Batch(native, [Source(source) for source in own], like)
+        sources = checked_count("sources", sources)
+        targets = checked_count("targets", targets)
+        shape = (sources, targets, memory.length)
+        batch, own_sources = self._native.batch_allreduce(name, shape, memory.dtype, op)
+        return Batch(batch, [Source(source) for source in own_sources], like)
 
 
 class Source:
@@ -107,7 +113,8 @@ class Batch(Generic[A]):
     """One rank's part in a batch. `sources` are those that live on this rank."""
 
     def __init__(self, native: _native.Batch, sources: list[Source], like: A) -> None:
-        self._native, self._like = native, like
+        self._native = native
+        self._like = like
         self.sources = sources
 
     def results(self) -> dict[int, A | None]:
@@ -115,10 +122,12 @@ class Batch(Generic[A]):
         return {target: self._array(values) for target, values in self._native.results()}
 
     def _array(self, values: bytes) -> A | None:
+        """A new array of the same kind as `like` that holds `values`."""
         if not values:
             return None
         like: Any = self._like
-        array: A = like.detach().clone() if hasattr(like, "detach") else like.copy()
+        is_torch_tensor = hasattr(like, "detach")
+        array: A = like.detach().clone() if is_torch_tensor else like.copy()
         memory = memory_of(array, None, written=True)
         if memory.size_bytes != len(values):
             raise ValueError("`like` has changed its size since the batch began")
@@ -130,7 +139,8 @@ class Commands(Generic[T]):
     """The queue that carries rank 0's commands to every other rank, in order and once each."""
 
     def __init__(self, native: _native.Commands, clique: "Clique") -> None:
-        self._native, self._clique = native, clique
+        self._native = native
+        self._clique = clique
 
     def send(self, command: T) -> None:
         """On rank 0: sends `command` to all others."""
