@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use support::ranks::*;
 use support::*;
-use tightknit_collectives::{BatchPlan, Error, ReduceOp, Route, Transport, bf16, f16};
+use tightknit_collectives::{BatchPlan, Clique, Error, ReduceOp, Route, Transport, bf16, f16};
 
 fn sweep_every_size(transport: Transport) {
     for size in 1..=8 {
@@ -35,7 +35,10 @@ fn every_operation_is_right_over_tcp() {
 fn blocks_land_where_the_manual_says() {
     let results = Meeting::new(3, Transport::Shm).run(|mut clique| {
         let own = [1, 2, 3].map(|value| 10 * clique.rank() as i32 + value);
-        let (mut swapped, mut summed, mut dealt, mut gathered) = (own, [0], [0], [0; 3]);
+        let mut swapped = own;
+        let mut summed = [0];
+        let mut dealt = [0];
+        let mut gathered = [0; 3];
         clique.all_to_all(&mut swapped).unwrap();
         clique.reduce_scatter_into(&own, &mut summed, ReduceOp::Sum).unwrap();
         clique.scatter_into(&own, &mut dealt, 2).unwrap();
@@ -45,37 +48,40 @@ fn blocks_land_where_the_manual_says() {
     assert_eq!(results[1], ([2, 12, 22], [36], [22], [1, 11, 21]));
 }
 
+/// The bits of the results of every operator, on `len` random bit patterns of each float type.
+fn allreduce_random_bits(clique: &mut Clique, len: usize) -> Vec<u32> {
+    let mut rng = fastrand::Rng::with_seed(clique.rank() as u64);
+    let mut bits = Vec::new();
+    for &op in ReduceOp::ALL {
+        let mut wide = Vec::from_iter((0..len).map(|_| f32::from_bits(rng.u32(..))));
+        let mut narrow = Vec::from_iter((0..len).map(|_| f16::from_bits(rng.u16(..))));
+        clique.allreduce(&mut wide, op).unwrap();
+        clique.allreduce(&mut narrow, op).unwrap();
+        bits.extend(wide.into_iter().map(f32::to_bits));
+        bits.extend(narrow.into_iter().map(|value| u32::from(value.to_bits())));
+    }
+    bits
+}
+
 #[test]
 fn all_ranks_get_the_same_bits_from_any_values() {
-    for (transport, size, len) in ON_HOST.into_iter().flat_map(|transport| {
-        [(transport, 2, 600_001), (transport, 7, 999), (transport, 7, 70_001)]
-    }) {
-        let results = Meeting::new(size, transport).run(|mut clique| {
-            let mut rng = fastrand::Rng::with_seed(clique.rank() as u64);
-            let mut bits = Vec::new();
-            for &op in ReduceOp::ALL {
-                let mut wide = Vec::from_iter((0..len).map(|_| f32::from_bits(rng.u32(..))));
-                let mut narrow = Vec::from_iter((0..len).map(|_| f16::from_bits(rng.u16(..))));
-                clique
-                    .allreduce(&mut wide, op)
-                    .and_then(|()| clique.allreduce(&mut narrow, op))
-                    .unwrap();
-                bits.extend(
-                    wide.into_iter()
-                        .map(f32::to_bits)
-                        .chain(narrow.into_iter().map(|value| value.to_bits().into())),
-                );
-            }
-            bits
-        });
-        assert!(results.iter().all(|bits| *bits == results[0]), "{size} ranks over {transport}");
+    for transport in ON_HOST {
+        for (size, len) in [(2, 600_001), (7, 999), (7, 70_001)] {
+            let meeting = Meeting::new(size, transport);
+            let results = meeting.run(|mut clique| allreduce_random_bits(&mut clique, len));
+            assert!(
+                results.iter().all(|bits| *bits == results[0]),
+                "{size} ranks over {transport}"
+            );
+        }
     }
 }
 
 #[test]
 fn a_bad_argument_says_why_and_the_clique_goes_on() {
     Meeting::new(2, Transport::Shm).run(|mut clique| {
-        let (rank, context) = (clique.rank(), clique.context("c"));
+        let rank = clique.rank();
+        let context = clique.context("c");
         let refusals = [
             (clique.broadcast(&mut [0u8], 2), "the root is 2; it must be a rank from 0 to 1"),
             (clique.allgather(&mut [0u8; 3]), "3 values do not make 2 equal blocks"),
@@ -122,26 +128,25 @@ fn keyed_operations_run_at_once_and_in_any_order() {
         Meeting::new(3, transport).run(|clique| {
             let rank = clique.rank();
             on_threads(0..4, |thread| {
-                let (context, name) = (
-                    clique.context(&format!("context {}", thread / 2)),
-                    format!("name {}", thread % 2),
-                );
+                let context = clique.context(&format!("context {}", thread / 2));
+                let name = format!("name {}", thread % 2);
                 for round in 0..20 {
                     let all = context.allgather(&name, &[(thread, round, rank)]).unwrap();
                     assert_eq!(all, [0, 1, 2].map(|rank| [(thread, round, rank)]));
                 }
             });
             let context = clique.context("early");
-            match rank {
-                0 => ["a", "b"]
-                    .into_iter()
-                    .for_each(|name| context.send_broadcast(name, name, Route::Tree).unwrap()),
-                _ => ["b", "a"].into_iter().for_each(|name| {
+            if rank == 0 {
+                for name in ["a", "b"] {
+                    context.send_broadcast(name, name, Route::Tree).unwrap();
+                }
+            } else {
+                for name in ["b", "a"] {
                     assert_eq!(
                         context.broadcast::<String>(name, None, 0, Route::Tree).unwrap(),
                         name
-                    )
-                }),
+                    );
+                }
             }
         });
     }
@@ -156,10 +161,12 @@ fn early_messages_hold_their_sender_back_but_block_no_other_operation() {
             let context = clique.context("c");
             let object = |number: usize| ByteBuf::from(vec![number as u8; 1 << 20]);
             on_threads(0..2, |thread| match (clique.rank(), thread) {
-                (0, 0) => (0..MEBIBYTES).for_each(|number| {
-                    context.send_broadcast("flood", &object(number), Route::Chain).unwrap();
-                    sent.fetch_add(1, SeqCst);
-                }),
+                (0, 0) => {
+                    for number in 0..MEBIBYTES {
+                        context.send_broadcast("flood", &object(number), Route::Chain).unwrap();
+                        sent.fetch_add(1, SeqCst);
+                    }
+                }
                 (_, 0) => {}
                 (rank, _) => {
                     eventually(|| sent.load(SeqCst) >= 3);
@@ -170,12 +177,12 @@ fn early_messages_hold_their_sender_back_but_block_no_other_operation() {
                     );
                     if rank == 1 {
                         assert!(sent.load(SeqCst) <= 4, "at most 4 MiB may wait");
-                        (0..MEBIBYTES).for_each(|number| {
+                        for number in 0..MEBIBYTES {
                             assert!(
                                 context.broadcast("flood", None, 0, Route::Chain)
                                     == Ok(object(number))
-                            )
-                        });
+                            );
+                        }
                     }
                 }
             });
@@ -200,9 +207,14 @@ fn commands_arrive_in_order_once_each_even_after_the_root_has_left() {
             }
             clique.context("c").barrier("start", true).unwrap();
             if clique.rank() == 0 {
-                return script().for_each(|command| commands.send(&command).unwrap());
+                for command in script() {
+                    commands.send(&command).unwrap();
+                }
+                return;
             }
-            script().for_each(|command| assert_eq!(commands.receive(), Ok(command)));
+            for command in script() {
+                assert_eq!(commands.receive(), Ok(command));
+            }
             // Rank 2 may have ended the clique by asking first, with the same finding.
             assert_eq!(
                 commands.receive().unwrap_err().to_string(),
@@ -220,7 +232,8 @@ fn a_batch_pushes_back_and_averages_every_message() {
         let refusals = AtomicUsize::new(0);
         std::thread::scope(|scope| {
             for mut source in sources {
-                let (message, refusals) = (vec![source.number() as f32; plan.len], &refusals);
+                let message = vec![source.number() as f32; plan.len];
+                let refusals = &refusals;
                 scope.spawn(move || {
                     for _ in 0..10 * source.number() {
                         while !source.try_send(&message).unwrap() {
@@ -260,14 +273,15 @@ fn a_batch_outlasts_the_timeout_while_a_source_sends_and_loses_no_small_addend()
 fn a_send_receive_does_not_wait_for_one_partner_to_serve_the_other() {
     for transport in ON_HOST {
         let results = Meeting::new(3, transport).run(|mut clique| {
-            let (rank, mut data) = (clique.rank(), vec![0u8; 9 << 20]);
-            match rank {
-                0 => clique.send_receive(&vec![7u8; data.len()], 1, &mut data, 2),
-                _ => clique
-                    .receive(&mut data, rank - 1)
-                    .and_then(|()| clique.send(&data, (rank + 1) % 3)),
+            let rank = clique.rank();
+            let mut data = vec![0u8; 9 << 20];
+            if rank == 0 {
+                clique.send_receive(&vec![7u8; data.len()], 1, &mut data, 2)?;
+            } else {
+                clique.receive(&mut data, rank - 1)?;
+                clique.send(&data, (rank + 1) % 3)?;
             }
-            .map(|()| data.iter().all(|&byte| byte == 7))
+            Ok::<_, Error>(data.iter().all(|&byte| byte == 7))
         });
         assert_eq!(results, vec![Ok(true); 3]);
     }
@@ -275,14 +289,17 @@ fn a_send_receive_does_not_wait_for_one_partner_to_serve_the_other() {
 
 #[test]
 fn bench_covers_every_operation_and_its_memory_does_not_grow_with_the_message() {
-    let tensors = "allreduce reduce broadcast allgather gather scatter reduce-scatter all-to-all send-receive";
-    let others = "barrier gather-objects allgather-objects chain-broadcast tree-broadcast batch-allreduce memcpy";
+    let tensors = "allreduce reduce broadcast allgather gather scatter reduce-scatter \
+                   all-to-all send-receive";
+    let others = "barrier gather-objects allgather-objects chain-broadcast tree-broadcast \
+                  batch-allreduce memcpy";
     for (operation, transport) in
         tensors.split(' ').chain(others.split(' ')).zip(ON_HOST.into_iter().cycle())
     {
         let largest = if tensors.split(' ').any(|name| name == operation) { "12M" } else { "64K" };
         let arguments = format!(
-            "bench {operation} --ranks 3 --transport {transport} --bytes 8,{largest} --iterations 2 --format json"
+            "bench {operation} --ranks 3 --transport {transport} --bytes 8,{largest} \
+             --iterations 2 --format json"
         );
         let report = run(&mut tightknit(&arguments), "").json();
         let [small, large] = &report["results"].as_array().unwrap()[..] else { panic!("{report}") };
@@ -308,9 +325,9 @@ fn bench_covers_every_operation_and_its_memory_does_not_grow_with_the_message() 
 fn bench_appends_to_its_own_csv_and_to_no_other_file() {
     let folder = tempfile::TempDir::new().unwrap();
     let file = folder.path().join("results.csv");
-    let bench = || {
-        run(tightknit("bench batch-allreduce --sources 5 --targets 3 --iterations 7 --warm-up 2 --bytes 40 --csv").arg(&file), "")
-    };
+    let arguments = "bench batch-allreduce --sources 5 --targets 3 --iterations 7 --warm-up 2 \
+                     --bytes 40 --csv";
+    let bench = || run(tightknit(arguments).arg(&file), "");
     bench().succeeded();
     let first = std::fs::read_to_string(&file).unwrap();
     // As a spreadsheet may save it.

@@ -14,43 +14,60 @@ const SHORT: Duration = Duration::from_millis(1500);
 
 type Operation = fn(&mut Clique) -> Result<(), Error>;
 
+fn large_allreduce(clique: &mut Clique) -> Result<(), Error> {
+    clique.allreduce(&mut vec![0f32; 1 << 18], ReduceOp::Sum)
+}
+
 /// What `tightknit bench` calls again and again under each name, at 1 MiB.
 const LOOPS: [(&str, Operation); 3] = [
-    ("allreduce", |clique| clique.allreduce(&mut vec![0f32; 1 << 18], ReduceOp::Sum)),
+    ("allreduce", large_allreduce),
     ("broadcast", |clique| clique.broadcast(&mut vec![0f32; 1 << 18], 0)),
     ("barrier", |clique| clique.context("exercise").barrier("exercise", true).map(drop)),
 ];
 
-/// The errors of the other four once rank 2 has got `signal` in the midst of each loop.
+/// The errors of the other four ranks once rank 2 has got `signal` in the midst of each loop.
 fn errors_after(signal: Signal, timeout: Duration) -> Vec<Error> {
-    let in_loop = |transport, (name, operation): (&str, Operation)| {
-        let (meeting, warmed_up) = (Meeting::new(5, transport), Barrier::new(4));
-        let victim = meeting.start(
-            2,
-            &mut tightknit(&format!(
-                "bench {name} --join --bytes 1M --iterations 1 --warm-up 1000000"
-            )),
+    let mut errors = Vec::new();
+    for transport in ON_HOST {
+        for (name, operation) in LOOPS {
+            errors.extend(errors_in_loop(transport, name, operation, signal, timeout));
+        }
+    }
+    errors
+}
+
+fn errors_in_loop(
+    transport: Transport,
+    name: &str,
+    operation: Operation,
+    signal: Signal,
+    timeout: Duration,
+) -> Vec<Error> {
+    let meeting = Meeting::new(5, transport);
+    let warmed_up = Barrier::new(4);
+    let arguments = format!("bench {name} --join --bytes 1M --iterations 1 --warm-up 1000000");
+    let victim = meeting.start(2, &mut tightknit(&arguments));
+    on_threads([0, 1, 3, 4], |rank| {
+        let mut clique = meeting.join(rank);
+        for _ in 0..3 {
+            operation(&mut clique).unwrap();
+        }
+        clique.set_timeout(timeout);
+        if warmed_up.wait().is_leader() {
+            victim.signal(signal);
+        }
+        let error = loop {
+            if let Err(error) = operation(&mut clique) {
+                break error;
+            }
+        };
+        assert_eq!(
+            clique.allreduce(&mut [0u8], ReduceOp::Sum),
+            Err(error.clone()),
+            "a failure is final"
         );
-        on_threads([0, 1, 3, 4], |rank| {
-            let mut clique = meeting.join(rank);
-            (0..3).for_each(|_| operation(&mut clique).unwrap());
-            clique.set_timeout(timeout);
-            warmed_up.wait().is_leader().then(|| victim.signal(signal));
-            let error =
-                std::iter::repeat_with(|| operation(&mut clique)).find_map(Result::err).unwrap();
-            assert_eq!(
-                clique.allreduce(&mut [0u8], ReduceOp::Sum),
-                Err(error.clone()),
-                "a failure is final"
-            );
-            error
-        })
-    };
-    ON_HOST
-        .into_iter()
-        .flat_map(|transport| LOOPS.map(|each| in_loop(transport, each)))
-        .flatten()
-        .collect()
+        error
+    })
 }
 
 #[test]
@@ -71,7 +88,8 @@ fn a_stopped_rank_is_named_at_the_deadline() {
     );
 }
 
-/// The errors of the others, and of rank 2, when it does `odd` in place of `usual`. It stays until all have theirs.
+/// The errors of the other ranks, and that of rank 2, when rank 2 does `odd` in place of `usual`.
+/// Every rank stays in the clique until all have their errors.
 fn errors_when(
     transport: Transport,
     usual: Operation,
@@ -80,20 +98,24 @@ fn errors_when(
     let all_done = Barrier::new(5);
     let mut errors = Meeting::new(5, transport).run(|mut clique| {
         clique.set_timeout(SHORT);
-        let outcome = if clique.rank() == 2 { odd(&mut clique) } else { usual(&mut clique) };
-        // One whose own part was done learns of it in its next call.
-        let error = outcome.and_then(|()| {
-            if clique.rank() == 2 {
-                Ok(())
-            } else {
-                usual(&mut clique).and_then(|()| LOOPS[0].1(&mut clique))
-            }
-        });
+        let outcome = if clique.rank() == 2 {
+            odd(&mut clique)
+        } else {
+            call_until_error(&mut clique, usual)
+        };
         all_done.wait();
-        error.err()
+        outcome.err()
     });
     let own = errors.remove(2);
     (errors.into_iter().map(Option::unwrap).collect(), own)
+}
+
+/// Makes further calls after `usual`, since a rank whose own part was done learns of a failure only
+/// in a later call.
+fn call_until_error(clique: &mut Clique, usual: Operation) -> Result<(), Error> {
+    usual(clique)?;
+    usual(clique)?;
+    large_allreduce(clique)
 }
 
 #[test]
@@ -123,7 +145,7 @@ fn a_rank_that_calls_something_else_is_named() {
             |clique| clique.allreduce(&mut [0f32; 5], ReduceOp::Max),
             "allreduce (max) of 5 f32 values",
         ),
-        (sum, LOOPS[0].1, "allreduce (sum) of 262144 f32 values"),
+        (sum, large_allreduce, "allreduce (sum) of 262144 f32 values"),
         (
             sum,
             |clique| clique.allreduce(&mut [0f32; 0], ReduceOp::Sum),
@@ -168,7 +190,11 @@ fn a_rank_that_fails_by_itself_tells_its_cause_and_is_named() {
         let (batch, sources) = clique
             .context("c")
             .batch_allreduce::<u8>("b", BatchPlan::new(5, 1, 1, ReduceOp::Sum))?;
-        sources.into_iter().filter(|_| finish).for_each(|source| source.finish());
+        for source in sources {
+            if finish {
+                source.finish();
+            }
+        }
         batch.results().map(drop)
     }
     let cases: [(Operation, Operation, &str); 2] = [
@@ -200,7 +226,8 @@ fn two_ranks_that_both_send_are_told_so() {
         .run(|mut clique| clique.send(&[0u8], 1 - clique.rank()).unwrap_err());
     assert_eq!(
         errors[0].to_string(),
-        "rank 1 called send to rank 0 of 1 u8 values, but this rank called send to rank 1 of 1 u8 values"
+        "rank 1 called send to rank 0 of 1 u8 values, \
+         but this rank called send to rank 1 of 1 u8 values"
     );
 }
 

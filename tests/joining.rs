@@ -58,7 +58,8 @@ fn a_join_that_cannot_succeed_says_why() {
     let mut service = Service::with_node();
     let grant = service.allocate(4);
     let short = ("TIGHTKNIT_TIMEOUT_SECONDS", "2");
-    let (present, last) = (rank_process(&grant, 0, &[]), rank_process(&grant, 2, &[short]));
+    let present = rank_process(&grant, 0, &[]);
+    let last = rank_process(&grant, 2, &[short]);
     last.finish().failed(1, "rank 1, rank 3 did not join");
     rank_process(&grant, 0, &[]).finish().failed(1, "another process is joining as rank 0");
     rank_process(&grant, 1, &[(env::CLIQUE_SECRET, "guess")])
@@ -100,7 +101,8 @@ fn a_grants_ranks_follow_the_cheapest_ring_also_after_a_restart() {
     assert_eq!(service.client().allocation(&grant.id).unwrap(), grant);
 }
 
-/// Through `options(secret, rank, size)`: refusals, a member's death, its heir and its ghost.
+/// Joins with `options(secret, rank, size)`. Wrong joins are refused, a member stalls and is
+/// replaced, and the stalled member is then refused too.
 fn lives_through_generations(options: impl Fn(&str, usize, usize) -> JoinOptions + Sync) {
     let join =
         |secret, rank, size| Clique::join(&options(secret, rank, size).with_timeout(DEADLINE));
@@ -112,7 +114,7 @@ fn lives_through_generations(options: impl Fn(&str, usize, usize) -> JoinOptions
     assert_eq!(refusal(join("guess", 1, 3)), "wrong_secret");
     assert_eq!(refusal(join("secret", 1, 4)), "wrong_size");
 
-    let ghost = first.pop().unwrap();
+    let stalled = first.pop().unwrap();
     let survivors = std::sync::Mutex::new(first);
     let second = on_threads(0..3, |rank| {
         let mut clique = match rank {
@@ -130,7 +132,7 @@ fn lives_through_generations(options: impl Fn(&str, usize, usize) -> JoinOptions
         assert_eq!((clique.generation(), sum_of_ranks(&mut clique)), (2, 3));
         clique
     });
-    assert_eq!(refusal(ghost.rejoin()), "stale_generation");
+    assert_eq!(refusal(stalled.rejoin()), "stale_generation");
     drop(second);
 }
 
@@ -235,10 +237,11 @@ fn strangers_and_absurd_frames_do_no_harm() {
     ];
     let mut strangers = Vec::new();
     for port in ports(&root) {
-        // More silent ones than a door keeps waiting.
+        // More silent ones than a listener keeps waiting.
         for bytes in noise.iter().map(Vec::as_slice).chain([&[][..]; 300]) {
-            strangers.push(TcpStream::connect((host, port)).unwrap());
-            strangers.last().unwrap().write_all(bytes).unwrap();
+            let mut stranger = TcpStream::connect((host, port)).unwrap();
+            stranger.write_all(bytes).unwrap();
+            strangers.push(stranger);
         }
     }
     for rank in [meeting.start(1, &mut tightknit("rank")), root] {
@@ -252,12 +255,11 @@ fn a_root_that_is_something_else_is_reported_at_the_deadline() {
     let options =
         JoinOptions::at_root(&listener.local_addr().unwrap().to_string(), "secret", 1, 2).unwrap();
     thread::spawn(move || {
-        Vec::from_iter(
-            listener
-                .incoming()
-                .flatten()
-                .inspect(|mut caller| _ = caller.write_all(b"SSH-2.0\r\n")),
-        )
+        let mut open_connections = Vec::new();
+        for mut connection in listener.incoming().flatten() {
+            let _ = connection.write_all(b"SSH-2.0\r\n");
+            open_connections.push(connection);
+        }
     });
     let error = Clique::join(&options.with_timeout(Duration::from_millis(200))).unwrap_err();
     assert!(error.to_string().contains("what answers there is no Tightknit rank"), "{error}");

@@ -16,9 +16,11 @@ fn host() -> Rendezvous {
 
 fn request(rank: usize, attempt: &str) -> JoinRequest {
     let mut request = JoinRequest::default();
-    (request.secret, request.rank, request.size) = ("secret".into(), rank, SIZE);
-    (request.attempt, request.offer) =
-        (attempt.into(), Offer::from([("id".into(), format!("{rank}{attempt}"))]));
+    request.secret = "secret".into();
+    request.rank = rank;
+    request.size = SIZE;
+    request.attempt = attempt.into();
+    request.offer = Offer::from([("id".into(), format!("{rank}{attempt}"))]);
     request
 }
 
@@ -91,26 +93,42 @@ fn strangers_and_misfits_are_refused() {
     }
 }
 
+fn seeded() -> Config {
+    Config { rng_seed: RngSeed::Fixed(7450), failure_persistence: None, ..Config::default() }
+}
+
 proptest! {
-    #![proptest_config(Config { rng_seed: RngSeed::Fixed(7450), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(seeded())]
 
     #[test]
-    fn a_generation_has_one_process_a_rank_and_one_offer(steps in prop::collection::vec((0..SIZE, 0u8..8, 0u64..1500), 0..300)) {
-        let (mut host, mut now) = (host(), Duration::ZERO);
+    fn a_generation_has_one_process_a_rank_and_one_offer(
+        steps in prop::collection::vec((0..SIZE, 0u8..8, 0u64..1500), 0..300),
+    ) {
+        let mut host = host();
+        let mut now = Duration::ZERO;
         let mut attempts = [0; SIZE];
-        let (mut members, mut offers, mut latest) = (HashMap::new(), HashMap::new(), 0);
+        let mut members = HashMap::new();
+        let mut offers = HashMap::new();
+        let mut latest = 0;
         for (rank, dice, millis) in steps {
             now += Duration::from_millis(millis);
-            attempts[rank] += u32::from(dice == 0);
-            let Ok(reply) = host.handle_join(request(rank, &attempts[rank].to_string()), now) else { continue };
+            let is_restarted = dice == 0;
+            if is_restarted {
+                attempts[rank] += 1;
+            }
+            let join = request(rank, &attempts[rank].to_string());
+            let Ok(reply) = host.handle_join(join, now) else { continue };
             let Some(generation) = reply.generation else {
-                prop_assert!(reply.offer.is_empty() && !reply.missing.is_empty() && !reply.missing.contains(&rank));
+                prop_assert!(reply.offer.is_empty());
+                prop_assert!(!reply.missing.is_empty() && !reply.missing.contains(&rank));
                 continue;
             };
             prop_assert!(generation == latest || generation == latest + 1);
             latest = generation;
-            prop_assert_eq!(*members.entry((generation, rank)).or_insert(attempts[rank]), attempts[rank]);
-            prop_assert_eq!(&*offers.entry(generation).or_insert(reply.offer.clone()), &reply.offer);
+            let member = members.entry((generation, rank)).or_insert(attempts[rank]);
+            prop_assert_eq!(*member, attempts[rank]);
+            let offer = offers.entry(generation).or_insert(reply.offer.clone());
+            prop_assert_eq!(&*offer, &reply.offer);
             prop_assert!(rank != 0 || reply.offer == request(0, &attempts[0].to_string()).offer);
         }
     }
