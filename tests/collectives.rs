@@ -9,13 +9,14 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use support::ranks::*;
 use support::*;
+use tightknit_agent::{SweepReport, verify_all_operations};
 use tightknit_collectives::{BatchPlan, Clique, Error, ReduceOp, Route, Transport, bf16, f16};
 
 fn sweep_every_size(transport: Transport) {
     for size in 1..=8 {
-        for (cases, wrong) in Meeting::new(size, transport)
-            .run(|mut clique| tightknit_agent::sweep(&mut clique).unwrap())
-        {
+        let meeting = Meeting::new(size, transport);
+        let reports = meeting.run(|mut clique| verify_all_operations(&mut clique).unwrap());
+        for SweepReport { cases, wrong_cases: wrong } in reports {
             assert!(cases > 900 && wrong.is_empty(), "{size} ranks: {wrong:#?}");
         }
     }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use support::ranks::*;
 use support::*;
+use tightknit_agent::verify_all_operations;
 use tightknit_client::{Allocation, env};
 use tightknit_collectives::{Clique, Error, JoinOptions, ReduceOp, Transport};
 use tightknit_topology::Topology;
@@ -191,7 +192,7 @@ fn auto_picks_for_each_pair_and_says_so() {
     let picked = on_threads(0..3, |rank| {
         let auto = JoinOptions::at_root(&meeting.address, "secret", rank, 3).unwrap();
         let mut clique = Clique::join(&if rank == 2 { meeting.options(2) } else { auto }).unwrap();
-        assert_eq!(tightknit_agent::sweep(&mut clique).unwrap().1, [""; 0]);
+        assert_eq!(verify_all_operations(&mut clique).unwrap().wrong_cases, [""; 0]);
         (clique.transport_to(0), clique.to_string())
     });
     assert_eq!(
