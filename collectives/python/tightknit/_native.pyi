@@ -1,3 +1,5 @@
+"""The types of the Rust module, whose source is in ../src."""
+
 from typing import final
 
 from ._arrays import Memory
@@ -10,7 +12,7 @@ class Clique:
     size: int
     generation: int
     transport: str
-    picked: str
+    description: str
     device: int | None
     nccl_id: bytes | None
     def __new__(cls, variables: dict[str, str]) -> Clique: ...
