@@ -99,7 +99,7 @@ def script(lines):
     """One shell runs them all, so that variables carry over. A lasting command must outlast it."""
     yield "set -euo pipefail; lasting=()"
     for number, line in enumerate(lines):
-        line = line.replace("cargo run --release --", "tightknit")
+        line = line.replace("cargo run --", "tightknit")
         yield f"echo {shlex.quote('$ ' + line)}"
         if sign := next((sign for start, sign in LASTING.items() if line.startswith(start)), None):
             yield f"{{ exec {line}\n}} >{number}.log 2>&1 & lasting+=($!)"

@@ -1,9 +1,6 @@
-//! Why an input was refused, and what was doubtful in one that was read.
+//! Why an input was refused.
 
-use std::fmt;
-
-use crate::link::{LinkType, MAX_NVLINKS};
-use crate::text::MAX_INPUT_BYTES;
+use crate::limits::{MAX_INPUT_BYTES, MAX_NVLINKS};
 
 /// Why a topology or a weight profile could not be read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -68,41 +65,6 @@ pub enum Error {
 impl Error {
     pub(crate) fn invalid(field: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::Invalid { field: field.into(), problem: problem.into() }
-    }
-}
-
-/// Something doubtful in an input that was read all the same. Show it to the user.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Warning {
-    text: String,
-    pub(crate) asymmetry: Option<Asymmetry>,
-}
-
-/// Two GPUs, and what each one's row says of their link.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Asymmetry {
-    pub gpus: [usize; 2],
-    pub cells: [LinkType; 2],
-}
-
-impl Warning {
-    pub(crate) fn new(text: impl Into<String>) -> Self {
-        Self { text: text.into(), asymmetry: None }
-    }
-
-    pub(crate) fn asymmetry(asymmetry: Asymmetry) -> Self {
-        let Asymmetry { gpus: [a, b], cells: [there, back] } = asymmetry;
-        let worse = there.max(back);
-        let text = format!(
-            "GPU{a} and GPU{b} disagree on their link ({there} and {back}); the worse one, {worse}, stands"
-        );
-        Self { text, asymmetry: Some(asymmetry) }
-    }
-}
-
-impl fmt::Display for Warning {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
     }
 }
 

@@ -6,8 +6,9 @@ use petgraph::graph::{NodeIndex, UnGraph};
 use petgraph::visit::EdgeRef;
 
 use crate::device::{Gpu, Nic, check_gpus, check_nics};
-use crate::error::{Asymmetry, Error, Warning};
+use crate::error::Error;
 use crate::link::{Label, LinkType};
+use crate::warning::{Asymmetry, Warning};
 use crate::weights::{Weights, microseconds_per_gigabyte};
 
 /// The most GPUs in one node.

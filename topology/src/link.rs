@@ -6,9 +6,7 @@ use std::num::NonZeroU8;
 use std::str::FromStr;
 
 use crate::error::{Error, excerpt};
-
-/// The most NVLinks between two GPUs. Default weights still differ at this count.
-pub(crate) const MAX_NVLINKS: u8 = 200;
+use crate::limits::MAX_NVLINKS;
 
 /// How two devices of one node are connected. The order runs from the best link to the worst.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -10,11 +10,13 @@ use quick_xml::Reader;
 use quick_xml::events::{BytesStart, Event};
 
 use crate::device::{Gpu, MAX_NICS, Nic};
-use crate::error::{Error, Warning, excerpt};
+use crate::error::{Error, excerpt};
 use crate::graph::{MAX_GPUS, Topology};
-use crate::link::{LinkType, MAX_NVLINKS};
+use crate::limits::MAX_NVLINKS;
+use crate::link::LinkType;
 use crate::pci::{Address, NvLinks, Place};
 use crate::text::REPLACED_BYTE;
+use crate::warning::Warning;
 use crate::{id_list, syntax};
 
 const MAX_DEPTH: usize = 32;

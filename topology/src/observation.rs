@@ -2,8 +2,8 @@
 //! kept out of the topology, which is stored and compared.
 
 use crate::driver_fault::DriverFault;
-use crate::error::Warning;
 use crate::read::Reading;
+use crate::warning::Warning;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Observation {

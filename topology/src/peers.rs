@@ -1,9 +1,10 @@
 //! What a P2P test found, and how it changes a topology's links.
 
 use crate::device::Gpu;
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::{LinkTest, Topology};
 use crate::link::LinkType;
+use crate::warning::Warning;
 
 /// The highest bandwidth that a test or a document may give.
 pub(crate) const MAX_MEGABYTES_PER_SECOND: u32 = 100_000_000;

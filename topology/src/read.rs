@@ -1,11 +1,12 @@
 //! Detects the format of a node's description, and hands it to that format's reader.
 
 use crate::document::Document;
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::Topology;
 use crate::observation::Observation;
 use crate::syntax::{self, Scalar};
 use crate::text::Text;
+use crate::warning::Warning;
 use crate::{domains, nccl_xml, smi, tolerant};
 
 /// A topology, and what was doubtful in its source.

@@ -1,9 +1,7 @@
 //! Turns bytes, however an editor or a terminal saved them, into plain lines.
 
 use crate::error::Error;
-
-/// The largest input that any reader takes.
-pub const MAX_INPUT_BYTES: usize = 8 << 20;
+use crate::limits::MAX_INPUT_BYTES;
 
 /// Stands in decoded text for a byte that was not UTF-8, such as a letter of a Western code page.
 pub const REPLACED_BYTE: char = char::REPLACEMENT_CHARACTER;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::{Error, Warning, excerpt};
+use crate::error::{Error, excerpt};
 use crate::link::{HADOOP_SAME_SOCKET, LinkType};
 use crate::syntax::{self, Scalar};
 use crate::text::Text;
+use crate::warning::Warning;
 
 /// The highest weight. The sum over all pairs of 128 GPUs then stays exact in a JSON number.
 const MAX_WEIGHT: u32 = 1_000_000_000;

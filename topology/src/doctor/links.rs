@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 
 use super::finding::{Check, Finding, Severity, distinct, listed, named};
 use super::twins::{twins, usable};
-use crate::error::Asymmetry;
 use crate::graph::Topology;
 use crate::read::Reading;
+use crate::warning::Asymmetry;
 
 pub(super) fn asymmetric(reading: &Reading) -> Option<Finding> {
     let pairs: Vec<Asymmetry> =

@@ -6,11 +6,12 @@ use serde::{Deserialize, Deserializer};
 
 use super::{Document, GpuEntry, Matrix, NicEntry};
 use crate::device::{Gpu, Nic};
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::{LinkTest, Topology, check_gpu_count};
 use crate::link::{Label, LinkType};
 use crate::peers::{MAX_MEGABYTES_PER_SECOND, worse_cell};
 use crate::syntax::Scalar;
+use crate::warning::Warning;
 use crate::weights::parse_weight;
 
 /// Drops the warnings. For input from people, use [`parse`](crate::parse).

@@ -13,9 +13,10 @@ use std::fmt;
 use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::syntax;
 use crate::text::Text;
+use crate::warning::Warning;
 use hostlist::ExpansionBudget;
 
 const MAX_DOMAINS: usize = 100_000;

@@ -1,8 +1,9 @@
 //! Slurm's `topology.conf`, for its tree and block plugins.
 
 use super::{Definition, Level, hostlist};
-use crate::error::{Error, Warning, excerpt};
+use crate::error::{Error, excerpt};
 use crate::text::{NOT_UTF8, REPLACED_BYTE};
+use crate::warning::Warning;
 
 pub(super) fn is_slurm(text: &str) -> bool {
     const NAME_KEYS: [&str; 3] = ["SwitchName", "BlockName", "RingName"];

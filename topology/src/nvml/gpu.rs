@@ -8,9 +8,9 @@ use nvml_wrapper_sys::bindings as sys;
 
 use super::raw;
 use crate::device::{Fabric, Gpu, Withheld};
-use crate::error::Warning;
 use crate::id_list;
 use crate::pci::{Address, NvLinks};
+use crate::warning::Warning;
 
 /// Above any GPU's count of NVLinks. NVML refuses the numbers that a GPU lacks.
 const NVLINKS_PROBED: u32 = 72;

@@ -15,12 +15,13 @@ use nvml_wrapper::enum_wrappers::device::TopologyLevel;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
 
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::{LinkTest, Topology, check_gpu_count};
 use crate::link::LinkType;
 use crate::observation::Observation;
 use crate::pci::NvLinks;
 use crate::read::Reading;
+use crate::warning::Warning;
 use gpu::DiscoveredGpu;
 use probe::Processes;
 
@@ -36,7 +37,10 @@ pub fn discover() -> Result<Reading, Error> {
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new()
         .name("nvml".into())
-        .spawn(move || sender.send(read_machine()))
+        .spawn(move || {
+            // The caller may have given up by now.
+            let _ = sender.send(read_machine());
+        })
         .map_err(|error| Error::Nvml(error.to_string()))?;
     let silence = Error::Nvml(format!("no answer within {} s", DEADLINE.as_secs()));
     receiver.recv_timeout(DEADLINE).unwrap_or(Err(silence))

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use crate::device::{MAX_NICS, Nic, is_identifier};
-use crate::error::Warning;
 use crate::link::LinkType;
 use crate::pci::{Address, Place};
+use crate::warning::Warning;
 
 /// For a container that has the host's `/sys` mounted elsewhere.
 const ROOT_VARIABLE: &str = "TIGHTKNIT_SYSFS";

@@ -8,8 +8,9 @@ use super::header::{Header, Title};
 use super::line::starts_with_digit;
 use super::row::Row;
 use crate::device::Gpu;
-use crate::error::{Warning, excerpt};
+use crate::error::excerpt;
 use crate::id_list;
+use crate::warning::Warning;
 
 /// A GPU for each row, with the affinities that can be read.
 pub(super) fn read(header: &Header, rows: &[Row], warnings: &mut Vec<Warning>) -> Vec<Gpu> {

@@ -8,8 +8,9 @@ use super::line::{self, Commas, Line, Section};
 use super::row::{self, Row};
 use crate::device::{Nic, is_identifier};
 use crate::dump::withheld_in_table;
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::Topology;
+use crate::warning::Warning;
 
 pub(super) fn read(section: Section, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
     let header = Header::find(section)?;

@@ -23,9 +23,10 @@ mod row;
 mod status;
 
 use crate::dump::SIMULATED_BANNER;
-use crate::error::{Error, Warning};
+use crate::error::Error;
 use crate::graph::Topology;
 use crate::peers::P2pTest;
+use crate::warning::Warning;
 use line::{Line, Section};
 
 /// Launchers print one copy a rank. Past this many, the input is a log and not a paste.

@@ -4,8 +4,9 @@ use super::header::Header;
 use super::line::{self, Commas, Line, Section, Word};
 use super::row::{self, RowOutline};
 use crate::device::Gpu;
-use crate::error::{Error, Warning, excerpt};
+use crate::error::{Error, excerpt};
 use crate::peers::P2pTest;
+use crate::warning::Warning;
 
 /// How many lines above a matrix's first row its command may stand.
 const MAX_COMMAND_DISTANCE: usize = 3;

@@ -1,8 +1,8 @@
 //! What runs beside a YARN NodeManager.
 //!
-//! - [`choose`] is the helper process that the plugin asks for GPUs. The plugin is the jar built
+//! - [`choose()`] is the helper process that the plugin asks for GPUs. The plugin is the jar built
 //!   from the folder above. The choice itself is left to `tightknit-scheduler`.
-//! - [`follow`] shows the NodeManager's assignments in the service.
+//! - [`follow()`] shows the NodeManager's assignments in the service.
 //!
 //! The crate serves the `tightknit` command. None of its items is public API.
 #![doc(hidden)]
