@@ -69,12 +69,13 @@ def test_a_graph_is_replayed_on_any_stream_and_outlives_the_clique(gpu_ranks):
     gpu_ranks(2, CAPTURED_SUM + script)
 
 
-def test_a_replay_that_waits_for_a_dead_rank_is_aborted(gpu_ranks):
-    script = """
+@pytest.mark.parametrize("way_out", ["os._exit(0)", "clique.set_timeout(1); raise SystemExit"])
+def test_a_replay_that_waits_for_a_rank_that_has_gone_is_aborted(gpu_ranks, way_out):
+    script = f"""
     clique.synchronize()
     clique.context().barrier("captured")
     if rank == 1:
-        os._exit(0)
+        {way_out}
     cuda.cuGraphLaunch(graph, stream)
     cuda.cuCtxSynchronize()
     with pytest.raises(tightknit.CliqueError, match="rank 1 exited"):

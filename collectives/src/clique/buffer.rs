@@ -23,7 +23,7 @@ impl Clique {
     /// A buffer that starts as a copy of `values`.
     pub fn buffer<T: Element>(&mut self, values: &[T]) -> Result<Buffer<T>, Error> {
         let len = values.len();
-        let Some(gpu) = self.optional_gpu() else {
+        let Some(gpu) = &self.gpu else {
             return Ok(Buffer { len, storage: Storage::Host(values.to_vec()) });
         };
         let memory = gpu.allocate(size_of_val(values))?;

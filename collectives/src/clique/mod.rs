@@ -6,7 +6,7 @@ mod operations;
 pub use buffer::Buffer;
 
 use std::fmt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -26,9 +26,8 @@ use crate::tree::Trees;
 ///
 /// If a rank dies, stalls or calls something else, the others get an error that names it.
 pub struct Clique {
-    /// `None` unless the clique runs NCCL. The mutex is never locked. It is there because `Gpu` is
-    /// not `Sync`, and programs share a `&Clique` between threads.
-    gpu: Mutex<Option<Gpu>>,
+    /// `None` unless the clique runs NCCL.
+    gpu: Option<Gpu>,
     data_plane: DataPlane,
     control: Arc<ControlPlane>,
     trees: Arc<Trees>,
@@ -66,7 +65,7 @@ impl Clique {
         let control = control::start(&options, control_links)?;
         let spin_policy = bootstrap::spin_policy(options.rank, &peers);
         let mut clique = Self {
-            gpu: Mutex::new(None),
+            gpu: None,
             data_plane: DataPlane::new(data_links, Arc::clone(&control), spin_policy),
             control,
             trees: Arc::new(bootstrap::trees(options.rank, &peers)),
@@ -103,7 +102,7 @@ impl Clique {
         };
         let barrier = || host::agree(&mut self.data_plane.channel(Call::JOIN));
         let gpu = Gpu::start(&nccl_id, ordinal, &self.control, barrier)?;
-        *self.optional_gpu() = Some(gpu);
+        self.gpu = Some(gpu);
         Ok(())
     }
 
@@ -166,7 +165,7 @@ impl Clique {
     /// Once a CUDA graph has captured an operation, it waits for all work on the GPU, since a graph
     /// can be replayed on any stream. Do not call it during a capture.
     pub fn synchronize(&mut self) -> Result<(), Error> {
-        match self.optional_gpu() {
+        match &mut self.gpu {
             Some(gpu) => gpu.synchronize(),
             None => self.control.check(&"synchronize"),
         }
@@ -182,15 +181,10 @@ impl Clique {
         Commands::open(&self.control)
     }
 
-    #[inline]
-    fn optional_gpu(&mut self) -> &mut Option<Gpu> {
-        self.gpu.get_mut().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn gpu(&mut self) -> Result<&mut Gpu, Error> {
         let problem = "this clique runs no NCCL, so it takes only host memory; \
                        join with TIGHTKNIT_TRANSPORT=nccl to see why";
-        self.optional_gpu().as_mut().ok_or_else(|| Error::Argument(problem.into()))
+        self.gpu.as_mut().ok_or_else(|| Error::Argument(problem.into()))
     }
 
     fn links_over(&self, transport: Transport) -> usize {
@@ -200,7 +194,7 @@ impl Clique {
 
 impl Drop for Clique {
     fn drop(&mut self) {
-        if let Some(gpu) = self.optional_gpu().take() {
+        if let Some(gpu) = self.gpu.take() {
             gpu.finish();
         }
         self.control.leave();

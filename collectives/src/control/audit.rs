@@ -77,6 +77,17 @@ impl ControlPlane {
         self.update(|state| state.adopt(failure));
     }
 
+    /// Ends the clique if another rank has left it. This is for a rank that replays CUDA graphs.
+    /// The audit does not see a replay, which would wait for the other rank for ever. That rank has
+    /// waited a whole timeout for this one before it left.
+    pub fn fail_if_rank_has_left(&self) {
+        let has_left = |peer: &Peer| peer.calls.peer_is_leaving && !peer.is_connected();
+        let left = self.lock().peers.iter().position(has_left);
+        if let Some(rank) = left {
+            self.update(|state| state.adopt(Failure::Gone(rank)));
+        }
+    }
+
     /// Says that this rank makes no more calls, and waits until the others' GPUs have all that it
     /// sent. NCCL's abort drops the sends that its network thread has yet to deliver.
     pub fn linger(&self) {

@@ -61,8 +61,8 @@ impl Communicator {
     }
 
     /// Starts without blocking, so that the wait can be watched. A non-blocking communicator starts
-    /// a thread for every later call, though. So where NCCL can revoke, and thus free a call that is
-    /// blocked, a blocking communicator is split off for the operations.
+    /// a thread for every later call, though. So where NCCL can revoke, and thus free a call that
+    /// is blocked, a blocking communicator is split off for the operations.
     fn connect(
         &self,
         id: &NcclId,

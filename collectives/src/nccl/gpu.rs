@@ -152,8 +152,7 @@ impl Gpu {
         }
         let device = &self.communicator.device;
         if self.watch.during(None, || device.synchronize_all()).is_ok() {
-            self.watch.tell_calls();
-            self.control.linger();
+            self.watch.linger();
         }
     }
 }

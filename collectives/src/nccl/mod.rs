@@ -46,7 +46,8 @@ unsafe fn text(message: *const c_char) -> String {
     unsafe { CStr::from_ptr(message) }.to_string_lossy().trim().to_owned()
 }
 
-/// Loads a library for the rest of the process. NCCL and CUDA keep threads that outlive our handles.
+/// Loads a library for the rest of the process, since NCCL and CUDA keep threads that outlive our
+/// handles.
 fn load_forever(path: &std::path::Path) -> Result<&'static Library, String> {
     // SAFETY: loading runs the library's initialisers, which is the point of asking for it.
     let library = unsafe { Library::new(path.as_os_str()) }.map_err(|error| {

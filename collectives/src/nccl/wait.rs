@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -41,8 +42,9 @@ pub(super) fn wait_for_gpu(
 /// A thread for work that may block inside NCCL for ever. It is waited for only up to a deadline,
 /// and is then left behind.
 pub(super) struct Background {
-    /// Nothing is sent. The channel closes when the work ends.
-    ended: mpsc::Receiver<()>,
+    /// Nothing is sent. The channel closes when the work ends. The mutex makes this `Sync`, which a
+    /// `Clique` must be.
+    ended: Mutex<mpsc::Receiver<()>>,
 }
 
 impl Background {
@@ -54,10 +56,11 @@ impl Background {
         };
         let thread = thread::Builder::new().name("tightknit-nccl".into()).spawn(body);
         thread.map_err(Error::host("start the clique's thread"))?;
-        Ok(Self { ended })
+        Ok(Self { ended: Mutex::new(ended) })
     }
 
     pub fn ends_within(&self, patience: Duration) -> bool {
-        self.ended.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
+        let ended = self.ended.lock().unwrap_or_else(PoisonError::into_inner);
+        ended.recv_timeout(patience) == Err(RecvTimeoutError::Disconnected)
     }
 }

@@ -1,7 +1,7 @@
 //! Watches the work on a GPU from beside it, so that queuing it costs next to nothing.
 //!
-//! A thread tells the other ranks what this one has called, checks what they have, and asks NCCL for
-//! errors. Once the clique has failed it aborts NCCL, so that even a program that waits for its
+//! A thread tells the other ranks what this one has called, checks what they have, and asks NCCL
+//! for errors. Once the clique has failed it aborts NCCL, so that even a program that waits for its
 //! stream by its own means comes back.
 
 use std::io::Write;
@@ -35,6 +35,8 @@ struct CallLog {
     has_queued_work: bool,
     /// Whether a CUDA graph has captured a call.
     is_captured: bool,
+    /// Whether this rank's GPU has done its last work.
+    is_leaving: bool,
 }
 
 impl CallLog {
@@ -131,9 +133,12 @@ impl Watch {
         control.check(&call)
     }
 
-    /// Tells the other ranks of this rank's latest calls without waiting for the next round.
-    pub fn tell_calls(&self) {
+    /// Once the GPU has done its last work, tells the other ranks of the last calls and waits until
+    /// they have all that this rank sent.
+    pub fn linger(&self) {
+        self.shared.log().is_leaving = true;
         self.shared.tell_calls();
+        self.shared.control.linger();
     }
 }
 
@@ -186,6 +191,7 @@ impl Shared {
             let log = self.log();
             let last_call = log.last.unwrap_or(Call::JOIN);
             let gpu_may_be_busy = log.gpu_may_be_busy();
+            let may_be_replaying = log.is_captured && !log.is_leaving;
             if log.is_inside && log.entries == entries_before {
                 time_inside += elapsed;
             } else {
@@ -195,6 +201,9 @@ impl Shared {
             drop(log);
 
             self.control.audit(elapsed, gpu_may_be_busy);
+            if may_be_replaying {
+                self.control.fail_if_rank_has_left();
+            }
             if let Err(error) = self.communicator.check() {
                 self.control.fail_unless_explained(error, &last_call);
             }

@@ -82,7 +82,8 @@ pub(super) fn fewer_nvlinks(node: &Topology) -> Vec<Finding> {
     let mut findings = Vec::new();
     for ((own, best_twin), gpus) in groups {
         let best = &counts[best_twin];
-        // Part of a cube mesh is uneven, a bridge takes two, and withheld GPUs take links with them.
+        // Part of a cube mesh is uneven, a bridge takes two GPUs, and a withheld GPU takes its
+        // links with it.
         let is_part_of_mesh =
             usable_count < 8 && best.peers() > 1 && best.0[0] <= 2 && own.peers() > 0;
         let is_odd_one_out = own.peers() == 0 && gpus.len() == 1 && best.peers() == 1;

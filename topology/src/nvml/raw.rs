@@ -1,4 +1,4 @@
-//! The calls that nvml-wrapper 0.13 lacks or gets wrong. Any of them may be absent in an old driver.
+//! The calls that nvml-wrapper 0.13 lacks or gets wrong. An old driver may lack any of them.
 #![allow(unsafe_code)]
 
 use nvml_wrapper::Device;
