@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use tightknit_client::{Client, Error as CallError, Work};
 
-use crate::backoff::{Backoff, FIRST_PAUSE};
+use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
 use crate::gpu_monitor::{GpuMonitor, Gpus};
 use crate::reporter::Reporter;
 use crate::tasks::{TaskConfig, Tasks};
 
 const LOOK_TIME: Duration = Duration::from_millis(250);
+const UNCHANGED_WORK_PAUSE: Duration = Duration::from_millis(100);
 const WORK_WAIT: Duration = Duration::from_secs(50);
 
 /// A node's agent.
@@ -73,12 +74,14 @@ impl Agent {
 }
 
 fn await_work(client: &Client, node: &str, works: &Sender<Work>) {
-    let (mut revision, mut backoff) = (None::<String>, Backoff::new());
+    let (mut revision, mut backoff) = (None::<String>, LoggingBackoff::new());
     loop {
         match client.work(node, revision.as_deref(), WORK_WAIT) {
-            Ok(work) if revision.as_ref() == Some(&work.revision) => thread::sleep(FIRST_PAUSE),
+            Ok(work) if revision.as_ref() == Some(&work.revision) => {
+                thread::sleep(UNCHANGED_WORK_PAUSE)
+            }
             Ok(work) => {
-                (revision, backoff) = (Some(work.revision.clone()), Backoff::new());
+                (revision, backoff) = (Some(work.revision.clone()), LoggingBackoff::new());
                 if works.send(work).is_err() {
                     return;
                 }
@@ -87,7 +90,7 @@ fn await_work(client: &Client, node: &str, works: &Sender<Work>) {
             Err(CallError::Refused(problem)) if problem.status == 404 => {
                 thread::sleep(2 * LOOK_TIME)
             }
-            Err(error) => thread::sleep(backoff.after("ask for work", &error)),
+            Err(error) => thread::sleep(backoff.pause_after("ask for work", &error)),
         }
     }
 }

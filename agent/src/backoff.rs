@@ -1,28 +1,38 @@
-//! How long to wait before a failed call is made again.
+//! The pauses of the agent's loops, which repeat a failed call for as long as the agent runs.
 
 use std::time::Duration;
 
 use tightknit_client::Error as CallError;
+use tightknit_client::shared::Backoff;
 
-pub(crate) const FIRST_PAUSE: Duration = Duration::from_millis(100);
-pub(crate) const LONGEST_PAUSE: Duration = Duration::from_secs(5);
-
-/// Pauses that double, with jitter so that the agents of a cluster do not all return at once.
-pub(crate) struct Backoff {
-    pause: Duration,
-    last_problem: Option<String>,
+/// The client's back-off, with a warning for each error that differs from the one before.
+pub(crate) struct LoggingBackoff {
+    backoff: Backoff,
+    last_error: Option<String>,
 }
 
-impl Backoff {
+impl LoggingBackoff {
     pub fn new() -> Self {
-        Self { pause: FIRST_PAUSE, last_problem: None }
+        Self { backoff: Backoff::background(), last_error: None }
     }
 
-    pub fn after(&mut self, action: &str, error: &CallError) -> Duration {
-        if self.last_problem.replace(error.to_string()) != self.last_problem {
+    /// How long to pause after `action` has failed with `error`.
+    pub fn pause_after(&mut self, action: &str, error: &CallError) -> Duration {
+        let error = error.to_string();
+        if self.last_error.as_ref() != Some(&error) {
             tracing::warn!("cannot {action}: {error}; trying again");
+            self.last_error = Some(error);
         }
-        self.pause = (2 * self.pause).min(LONGEST_PAUSE);
-        self.pause.mul_f64(0.5 + fastrand::f64() / 2.0)
+        self.backoff.next_pause()
+    }
+
+    pub fn longest_pause(&self) -> Duration {
+        self.backoff.longest_pause()
+    }
+
+    /// Starts afresh, as after a success.
+    pub fn reset(&mut self) {
+        self.backoff.reset();
+        self.last_error = None;
     }
 }

@@ -6,7 +6,7 @@ use tightknit_client::shared::random_token;
 use tightknit_client::{Client, Error as CallError, Fault, Report};
 use tightknit_topology::Topology;
 
-use crate::backoff::{Backoff, LONGEST_PAUSE};
+use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
 
 /// The service waits three times as long before it calls an agent silent.
@@ -23,7 +23,7 @@ pub struct Reporter {
     has_registered: bool,
     reported: Option<(Report, Instant)>,
     next_call: Instant,
-    backoff: Backoff,
+    backoff: LoggingBackoff,
 }
 
 impl Reporter {
@@ -39,7 +39,7 @@ impl Reporter {
             has_registered: false,
             reported: None,
             next_call: Instant::now(),
-            backoff: Backoff::new(),
+            backoff: LoggingBackoff::new(),
         })
     }
 
@@ -65,14 +65,14 @@ impl Reporter {
         });
         let Err(error) = outcome else {
             (self.reported, self.backoff) =
-                (Some((self.report.clone(), Instant::now())), Backoff::new());
+                (Some((self.report.clone(), Instant::now())), LoggingBackoff::new());
             return Ok(());
         };
         let problem = if let CallError::Refused(problem) = &error { Some(problem) } else { None };
         if let Some(problem) = problem.filter(|problem| {
             !self.has_registered && matches!(problem.status, 400 | 401 | 403 | 422)
         }) {
-            self.next_call = Instant::now() + LONGEST_PAUSE;
+            self.next_call = Instant::now() + self.backoff.longest_pause();
             return Err(AgentError::BadRequest(format!(
                 "cannot register node {}: {}",
                 self.node, problem.detail
@@ -82,7 +82,7 @@ impl Reporter {
         self.registered
             .take_if(|_| problem.is_some_and(|problem| matches!(problem.status, 404 | 409 | 422)));
         (self.reported, self.next_call) =
-            (None, Instant::now() + self.backoff.after("report", &error));
+            (None, Instant::now() + self.backoff.pause_after("report", &error));
         Ok(())
     }
 

@@ -17,12 +17,11 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use tightknit_client::env::RUN_ID;
 use tightknit_client::{Client, Error as CallError};
 
+use super::retry::retry_through_restart;
 use crate::error::AgentError;
 
 /// Freeing a large GPU context takes a killed process many seconds.
 const DYING_TIME: Duration = Duration::from_secs(120);
-/// Enough for the service to restart.
-const SERVICE_TIME: Duration = Duration::from_secs(30);
 
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Remains {
@@ -49,7 +48,7 @@ impl Remains {
         let Some((url, id)) = &self.allocation else { return Ok(()) };
         match Client::new(url)
             .map(|client| client.with_retry_time(Duration::ZERO))
-            .and_then(|client| persist(|| client.release(id), give_up))
+            .and_then(|client| retry_through_restart(|| client.release(id), give_up))
         {
             Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
             outcome => outcome.map_err(|error| {
@@ -87,31 +86,6 @@ impl Remains {
     }
 }
 
-/// Repeats a call that is safe to repeat, for as long as the service may be restarting.
-pub(super) fn persist<T>(
-    call: impl Fn() -> Result<T, CallError>,
-    mut give_up: impl FnMut() -> bool,
-) -> Result<T, CallError> {
-    let (since, mut is_first) = (Instant::now(), true);
-    loop {
-        let outcome = call();
-        let may_pass = match &outcome {
-            Err(CallError::Unreachable { .. }) => true,
-            Err(CallError::Refused(problem)) => problem.status >= 500,
-            _ => false,
-        };
-        if !may_pass || since.elapsed() >= SERVICE_TIME || give_up() {
-            return outcome;
-        }
-        if let Err(error) = outcome
-            && std::mem::take(&mut is_first)
-        {
-            let _ = writeln!(io::stderr(), "warning: {error}; trying again for {SERVICE_TIME:?}");
-        }
-        std::thread::sleep(Duration::from_millis(200));
-    }
-}
-
 /// The launcher's hold on its guard. Dropping it dismisses the guard.
 pub(super) struct Guard(Child);
 
@@ -146,4 +120,39 @@ pub fn run_guard() -> Result<(), AgentError> {
         .last()
         .unwrap_or_default()
         .clear(|| false)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::BufReader;
+    use std::net::{Ipv4Addr, TcpListener};
+
+    use super::*;
+
+    /// Answers one request with this status and body, and returns the request's first line.
+    fn answer(listener: &TcpListener, status: &str, body: &str) -> String {
+        let (mut stream, _) = listener.accept().unwrap();
+        let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+        let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+        let headers = format!("connection: close\r\ncontent-length: {}", body.len());
+        write!(stream, "HTTP/1.1 {status}\r\n{headers}\r\n\r\n{body}").unwrap();
+        head[0].clone()
+    }
+
+    #[test]
+    fn a_release_that_meets_a_busy_service_is_retried() {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let service = std::thread::spawn(move || {
+            let busy = r#"{"status": 429, "title": "Busy", "code": "busy", "detail": "try again"}"#;
+            let first = answer(&listener, "429 Too Many Requests", busy);
+            let second = answer(&listener, "204 No Content", "");
+            [first, second]
+        });
+
+        let allocation = (url, "1f".into());
+        let cleanup = Remains { allocation: Some(allocation), ..Remains::default() };
+        cleanup.clear(|| false).unwrap();
+        assert_eq!(service.join().unwrap(), ["DELETE /v1/allocations/1f HTTP/1.1"; 2]);
+    }
 }

@@ -14,13 +14,14 @@ use tightknit_client::{self as wire, AllocationRequest, Client, Container, Task,
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
-use super::cleanup::{Guard, Remains, persist};
+use super::cleanup::{Guard, Remains};
 use super::eligible::{Eligibility, Exclusion};
 use super::local_grant;
 use super::notice::NoticeWatch;
 use super::process::{Process, with_grant};
 use super::rank_env::{Master, Seat, seats};
 use super::relay::{Sink, relay};
+use super::retry::retry_through_restart;
 use super::supervise::{Ending, Inbox, ROUND, supervise};
 use super::visible::VisibleGpus;
 use crate::error::AgentError;
@@ -258,7 +259,7 @@ if matches!(&error, wire::Error::Refused(problem) if problem.status == 401 || pr
                 "{error}; check that {url} is the service's URL, with no path"
             ))
         })?;
-        let outcome = persist(|| client.allocate(&request, Some(key)), || false);
+        let outcome = retry_through_restart(|| client.allocate(&request, Some(key)), || false);
         outcome.map_err(|error| match error {
             wire::Error::Refused(problem) if problem.status == 409 => AgentError::NoFit(format!("on node {node}, {}", problem.detail)),
             wire::Error::Refused(problem) if problem.code == "not_found" => AgentError::BadRequest(format!(

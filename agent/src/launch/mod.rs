@@ -10,6 +10,7 @@ mod process;
 mod rank_env;
 mod relay;
 mod remote_run;
+mod retry;
 mod supervise;
 mod visible;
 

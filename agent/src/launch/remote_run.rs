@@ -11,11 +11,12 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
+use tightknit_client::shared::retry_transient;
 use tightknit_client::{
     Allocation, AllocationRequest, Client, Error as CallError, Exit, Launch, Outputs, State, Taken,
 };
 
-use super::cleanup::persist;
+use super::retry::retry_through_restart;
 use crate::error::AgentError;
 
 /// If this process is killed, the job is stopped this long after.
@@ -84,8 +85,10 @@ pub fn run_remotely(
             ))
         });
     // Agents hold the GPUs back for as long as any rank lives, and the lease ends it if this fails.
-    let released = match persist(|| client.release(&allocation.id), || signalled.load(Relaxed) != 0)
-    {
+    let released = match retry_through_restart(
+        || client.release(&allocation.id),
+        || signalled.load(Relaxed) != 0,
+    ) {
         Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
         released => released,
     };
@@ -181,35 +184,32 @@ fn follow(
     failure
 }
 
-/// Repeats a call through an outage.
-fn outlast<T>(call: impl Fn() -> Result<T, CallError>) -> Result<T, String> {
-    let (start, mut is_first) = (Instant::now(), true);
-    loop {
-        match call() {
-            Err(CallError::Refused(problem)) if problem.status == 404 => {
-                return Err(
-                    "the allocation has been released, or is not in a backup that was restored"
-                        .into(),
-                );
-            }
-            Err(CallError::Refused(problem)) if problem.status < 429 => return Err(problem.detail),
-            Err(error) if start.elapsed() >= OUTAGE_TIME => {
-                return Err(format!("{error}; the job stops when its lease runs out"));
-            }
-            Err(error) if std::mem::take(&mut is_first) => {
-                drop(writeln!(io::stderr(), "warning: {error}; the job goes on"))
-            }
-            Err(_) => thread::sleep(2 * ROUND),
-            Ok(answer) => return Ok(answer),
+/// Repeats a call through an outage of the service, and warns the user once. The error says why
+/// the run cannot go on.
+fn retry_through_outage<T>(call: impl FnMut() -> Result<T, CallError>) -> Result<T, String> {
+    let mut has_warned = false;
+    let outcome = retry_transient(OUTAGE_TIME, call, |error| {
+        if !has_warned {
+            has_warned = true;
+            let _ = writeln!(io::stderr(), "warning: {error}; the job goes on");
         }
-    }
+        true
+    });
+    outcome.map_err(|error| match &error {
+        CallError::Refused(problem) if problem.status == 404 => {
+            "the allocation has been released, or is not in a backup that was restored".into()
+        }
+        CallError::Refused(problem) if !error.is_transient() => problem.detail.clone(),
+        _ => format!("{error}; the job stops when its lease runs out"),
+    })
 }
 
 fn pass_output_on(client: &Client, id: &str, news: &SyncSender<News>) -> Result<(), String> {
     // For each stream, the node whose line has begun and not ended.
     let (mut taken, mut open_lines) = (Taken::default(), [None::<String>, None]);
     loop {
-        let Outputs { nodes, .. } = outlast(|| client.read_output(id, &taken, OUTPUT_WAIT))?;
+        let Outputs { nodes, .. } =
+            retry_through_outage(|| client.read_output(id, &taken, OUTPUT_WAIT))?;
         for (node, output) in nodes {
             let count = taken.taken.entry(node.clone()).or_default();
             for chunk in output
@@ -242,13 +242,13 @@ fn pass_output_on(client: &Client, id: &str, news: &SyncSender<News>) -> Result<
 }
 
 fn keep_renewing(client: &Client, id: &str, news: &SyncSender<News>) -> Result<(), String> {
-    let mut known = outlast(|| client.allocation(id))?;
+    let mut known = retry_through_outage(|| client.allocation(id))?;
     while news.send(News::Allocation(Box::new(known.clone()))).is_ok() {
         if known.state == State::Granted {
             // If this fails, the state that follows says why.
             let _ = client.renew(id);
         }
-        known = outlast(|| client.await_change(&known, RENEW_TIME))?;
+        known = retry_through_outage(|| client.await_change(&known, RENEW_TIME))?;
     }
     Ok(())
 }

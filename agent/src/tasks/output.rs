@@ -14,7 +14,7 @@ use base64::prelude::BASE64_STANDARD;
 use nix::poll::{PollFd, PollFlags, poll};
 use tightknit_client::{Chunk, Client, Error, Exit, Output};
 
-use crate::backoff::Backoff;
+use crate::backoff::LoggingBackoff;
 use crate::launch::LINE_PATIENCE_MS;
 
 const CHUNK_BYTES: usize = 16 << 10;
@@ -24,6 +24,7 @@ const MAX_OFFERED_BYTES: usize = 256 << 10;
 const MAX_OFFERED_CHUNKS: usize = 1024;
 /// With the pipes' own buffers, what the ranks can write during an outage before they must wait.
 const MAX_WAITING_CHUNKS: usize = 2048;
+const NOTHING_TAKEN_PAUSE: Duration = Duration::from_millis(100);
 const TAKE_WAIT: Duration = Duration::from_secs(5);
 
 /// Returns once the reader has had the exit, or the allocation is gone and the pipes have ended.
@@ -40,7 +41,7 @@ pub(super) fn upload(
         read_into(sender.clone(), stderr, true);
     }
     drop(sender);
-    let (mut output, mut backoff) = (Output::default(), Backoff::new());
+    let (mut output, mut backoff) = (Output::default(), LoggingBackoff::new());
     loop {
         if output.chunks.is_empty() && output.exit.is_none() {
             match chunks.recv() {
@@ -64,15 +65,15 @@ pub(super) fn upload(
                 }
                 let count = taken.saturating_sub(output.first).min(output.chunks.len() as u64);
                 output.chunks.drain(..count as usize);
-                (output.first, backoff) = (output.first + count, Backoff::new());
+                (output.first, backoff) = (output.first + count, LoggingBackoff::new());
                 if count == 0 {
-                    thread::sleep(crate::backoff::FIRST_PAUSE);
+                    thread::sleep(NOTHING_TAKEN_PAUSE);
                 }
             }
             Err(Error::Refused(problem)) if problem.status == 404 => {
                 return chunks.iter().for_each(drop);
             }
-            Err(error) => thread::sleep(backoff.after("send output", &error)),
+            Err(error) => thread::sleep(backoff.pause_after("send output", &error)),
         }
     }
 }
