@@ -1,23 +1,30 @@
-//! Timing an operation as nccl-tests does: calls back to back, and the result checked afterwards.
+//! Times an operation as nccl-tests does: calls back to back, and the result checked afterwards.
 
-use std::hint::black_box;
+mod memcpy;
+mod process;
+
 use std::time::{Duration, Instant};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
-use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 use tightknit_collectives::{Clique, Collective, DataType, Error, ReduceOp, Route};
 
-use crate::verify::PreparedOperation;
-use crate::verify::objects::ObjectCase;
-use crate::verify::tensors::TensorCase;
+use crate::verify::{ListLength, ObjectCase, PreparedOperation, TensorCase};
+use memcpy::Memcpy;
+pub use process::pin_to_cpu;
+pub use process::pin_to_cpu as pin; // TEMPORARY-ALIAS
+use process::{peak_memory, reset_peak_memory};
 
+/// By default a clique's ranks together move about this many bytes, in at most this many calls.
+const DEFAULT_TOTAL_BYTES: usize = 2 << 30;
+const DEFAULT_TOTAL_CALLS: usize = 20_000;
+/// The default is never fewer calls than this for each rank.
+const MIN_DEFAULT_ITERATIONS: usize = 20;
 /// On NCCL a call returns when it is queued, so this many are timed together.
 const CALLS_A_GPU_SAMPLE: usize = 20;
 /// A batch is long by itself, so few are timed.
 const BATCH_SAMPLES: usize = 3;
 
-/// What to time. A `usize` is the root.
+/// What to time.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operation {
@@ -27,11 +34,11 @@ pub enum Operation {
     SendReceive,
     /// A barrier.
     Barrier,
-    /// A gather of one object from each rank.
+    /// A gather of one object from each rank to this root.
     GatherObjects(usize),
     /// An allgather of one object from each rank.
     AllgatherObjects,
-    /// A broadcast of one object.
+    /// A broadcast of one object, by this route and from this root.
     BroadcastObject(Route, usize),
     /// A batch of `i32` sums, from so many sources to so many targets.
     Batch(usize, usize),
@@ -39,7 +46,7 @@ pub enum Operation {
     Memcpy,
 }
 
-/// How to time it.
+/// How to time an operation.
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Plan {
@@ -51,11 +58,11 @@ pub struct Plan {
     pub in_place: bool,
     /// Timed calls, or each source's messages in a batch; by default fewer for more bytes.
     pub iterations: Option<usize>,
-    /// As many before the timing; by default a tenth.
+    /// Untimed calls or messages before those; by default a tenth.
     pub warm_up: Option<usize>,
 }
 
-/// One size, as this rank saw it.
+/// The timing of one size, as this rank saw it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Measurement {
@@ -65,13 +72,13 @@ pub struct Measurement {
     pub moved_bytes: usize,
     /// Timed calls, or each source's messages in a batch.
     pub iterations: usize,
-    /// As many before the timing.
+    /// Untimed calls or messages before those.
     pub warm_up: usize,
     /// The median time of a call, or of a whole batch, in microseconds.
     pub median_us: f64,
     /// `moved_bytes` over that time, in GB/s.
     pub algbw_gb_per_s: f64,
-    /// That, scaled as nccl-tests does to what each link must carry.
+    /// `algbw_gb_per_s`, scaled as nccl-tests does to what each link must carry.
     pub busbw_gb_per_s: f64,
     /// For a sum of `f32` by allreduce on NCCL: the same time with NCCL called bare.
     pub bare_nccl_us: Option<f64>,
@@ -81,8 +88,21 @@ pub struct Measurement {
     pub verified: bool,
 }
 
+/// An operation that is ready to run.
+struct Workload {
+    operation: Box<dyn PreparedOperation>,
+    /// As [`Measurement::moved_bytes`].
+    moved_bytes: usize,
+}
+
+/// How the timed calls are grouped. Each sample is timed as a whole.
+struct Sampling {
+    samples: usize,
+    calls_per_sample: usize,
+}
+
 impl Plan {
-    /// On `f32`, out of place.
+    /// A plan on `f32`, out of place.
     pub fn new(operation: Operation) -> Self {
         Self {
             operation,
@@ -96,40 +116,39 @@ impl Plan {
     /// Times the operation on `bytes`. Every rank must call it.
     pub fn measure(&self, clique: &mut Clique, bytes: usize) -> Result<Measurement, Error> {
         let size = clique.size();
-        let iterations = self
-            .iterations
-            .unwrap_or(((2 << 30) / size / bytes.max(1)).min(20_000 / size).max(20))
-            .max(1);
+        let iterations = self.iterations.unwrap_or(default_iterations(size, bytes)).max(1);
         let warm_up = self.warm_up.unwrap_or(iterations.div_ceil(10));
-        let (mut exercise, moved_bytes) = self.prepare(clique, bytes, iterations)?;
+        let Workload { mut operation, moved_bytes } = self.prepare(clique, bytes, iterations)?;
         let is_on_gpu = clique.nccl_id().is_some()
             && matches!(self.operation, Operation::Collective(_) | Operation::SendReceive);
-        let (samples, calls) = match self.operation {
-            Operation::Batch(..) => (BATCH_SAMPLES, 1),
-            _ if is_on_gpu => (iterations.div_ceil(CALLS_A_GPU_SAMPLE), CALLS_A_GPU_SAMPLE),
-            _ => (iterations, 1),
-        };
+        let Sampling { samples, calls_per_sample } = self.sampling(iterations, is_on_gpu);
+        // `times` is filled before the peak is reset, so that it does not count towards the peak.
         let mut times = vec![Duration::MAX; samples];
         let memory_before = reset_peak_memory();
-        match self.operation {
-            Operation::Batch(..) => self.prepare(clique, bytes, warm_up)?.0.run(clique)?,
-            _ => (0..warm_up).try_for_each(|_| exercise.run(clique))?,
+
+        if let Operation::Batch(..) = self.operation {
+            self.prepare(clique, bytes, warm_up)?.operation.run(clique)?;
+        } else {
+            run_repeatedly(operation.as_mut(), clique, warm_up)?;
         }
         clique.synchronize()?;
         for time in &mut times {
-            let make_calls =
-                |clique: &mut Clique| (0..calls).try_for_each(|_| exercise.run(clique));
-            *time = time_calls(clique, is_on_gpu, make_calls)?;
+            *time = time_calls(clique, is_on_gpu, |clique| {
+                run_repeatedly(operation.as_mut(), clique, calls_per_sample)
+            })?;
         }
         let extra_memory_bytes =
             memory_before.and_then(|before| Some(peak_memory()?.saturating_sub(before)));
-        let is_right = exercise.verify(clique)?;
-        drop(exercise);
+        let is_right = operation.verify(clique)?;
+        drop(operation);
 
-        let median_us = median_us(times, calls);
+        let mut bare_nccl_us = None;
+        if is_on_gpu && self.is_plain_sum() {
+            bare_nccl_us = Some(time_bare_nccl(clique, moved_bytes, warm_up, samples)?);
+        }
+        let verified = clique.context("bench").barrier("verdict", is_right)?;
+        let median_us = median_us(times, calls_per_sample);
         let algbw_gb_per_s = moved_bytes as f64 / median_us.max(0.001) / 1e3;
-        let is_plain_sum = (self.operation, self.data_type, self.in_place)
-            == (Operation::Collective(Collective::Allreduce(ReduceOp::Sum)), DataType::F32, false);
         Ok(Measurement {
             bytes,
             moved_bytes,
@@ -138,59 +157,93 @@ impl Plan {
             median_us,
             algbw_gb_per_s,
             busbw_gb_per_s: algbw_gb_per_s * self.bus_factor(size as f64),
-            bare_nccl_us: (is_on_gpu && is_plain_sum)
-                .then(|| time_bare_nccl(clique, moved_bytes, warm_up, samples))
-                .transpose()?,
+            bare_nccl_us,
             extra_memory_bytes,
-            verified: clique.context("bench").barrier("verdict", is_right)?,
+            verified,
         })
     }
 
+    fn sampling(&self, iterations: usize, is_on_gpu: bool) -> Sampling {
+        if let Operation::Batch(..) = self.operation {
+            Sampling { samples: BATCH_SAMPLES, calls_per_sample: 1 }
+        } else if is_on_gpu {
+            let samples = iterations.div_ceil(CALLS_A_GPU_SAMPLE);
+            Sampling { samples, calls_per_sample: CALLS_A_GPU_SAMPLE }
+        } else {
+            Sampling { samples: iterations, calls_per_sample: 1 }
+        }
+    }
+
+    /// Whether this is the one operation that is also timed on bare NCCL.
+    fn is_plain_sum(&self) -> bool {
+        self.operation == Operation::Collective(Collective::Allreduce(ReduceOp::Sum))
+            && self.data_type == DataType::F32
+            && !self.in_place
+    }
+
+    /// Sets the operation up for `bytes`. In a batch, each source sends `messages` messages.
     fn prepare(
         &self,
         clique: &mut Clique,
         bytes: usize,
         messages: usize,
-    ) -> Result<(Box<dyn PreparedOperation>, usize), Error> {
+    ) -> Result<Workload, Error> {
         let size = clique.size();
-        let mut tensors = |collective: Option<Collective>| {
-            let unit = self.data_type.bytes()
-                * collective.map_or(1, |collective| collective.blocks_in_place(size));
-            let (count, in_place) = (bytes.div_ceil(unit), self.in_place && collective.is_some());
-            Ok((
-                TensorCase { collective, data_type: self.data_type, count, in_place }
-                    .prepare(clique)?,
-                count * unit,
-            ))
-        };
-        let (case, each, moved) = match self.operation {
-            Operation::Collective(collective) => return tensors(Some(collective)),
-            Operation::SendReceive => return tensors(None),
+        let mut object_bytes = bytes;
+        let mut moved_bytes = bytes;
+        if matches!(self.operation, Operation::GatherObjects(_) | Operation::AllgatherObjects) {
+            // `bytes` is the size of all ranks' objects together.
+            object_bytes = bytes.div_ceil(size);
+            moved_bytes = object_bytes * size;
+        }
+        let case = match self.operation {
+            Operation::Collective(collective) => {
+                return self.prepare_tensors(clique, Some(collective), bytes);
+            }
+            Operation::SendReceive => return self.prepare_tensors(clique, None, bytes),
             Operation::Memcpy => {
-                return Ok((Box::new(Memcpy::new(bytes)), bytes));
+                return Ok(Workload { operation: Box::new(Memcpy::new(bytes)), moved_bytes });
             }
-            Operation::Barrier => (ObjectCase::Barrier(None), 0, 0),
-            Operation::GatherObjects(root) => {
-                (ObjectCase::Gather(Some(root)), bytes.div_ceil(size), bytes.next_multiple_of(size))
+            Operation::Barrier => {
+                object_bytes = 0;
+                moved_bytes = 0;
+                ObjectCase::Barrier { objector: None }
             }
-            Operation::AllgatherObjects => {
-                (ObjectCase::Gather(None), bytes.div_ceil(size), bytes.next_multiple_of(size))
-            }
+            Operation::GatherObjects(root) => ObjectCase::Gather { root },
+            Operation::AllgatherObjects => ObjectCase::Allgather,
             Operation::BroadcastObject(route, root) => {
-                (ObjectCase::Broadcast { root, route, send_only: false }, bytes, bytes)
+                ObjectCase::Broadcast { root, route, send_only: false }
             }
             Operation::Batch(sources, targets) => {
-                let all =
-                    bytes.next_multiple_of(4).saturating_mul(sources).saturating_mul(messages);
-                (ObjectCase::Batch { sources, targets, messages }, bytes, all)
+                let message_bytes = bytes.next_multiple_of(size_of::<i32>());
+                moved_bytes = message_bytes.saturating_mul(sources).saturating_mul(messages);
+                ObjectCase::Batch { sources, targets, messages }
             }
         };
-        Ok((case.prepare(clique, each, false), moved))
+        Ok(Workload { operation: case.prepare(clique, object_bytes, ListLength::One), moved_bytes })
     }
 
+    /// `collective` is as in [`TensorCase`].
+    fn prepare_tensors(
+        &self,
+        clique: &mut Clique,
+        collective: Option<Collective>,
+        bytes: usize,
+    ) -> Result<Workload, Error> {
+        let blocks = collective.map_or(1, |collective| collective.blocks_in_place(clique.size()));
+        // The size of one element in every block.
+        let unit_bytes = self.data_type.bytes() * blocks;
+        let count = bytes.div_ceil(unit_bytes);
+        let in_place = self.in_place && collective.is_some();
+        let case = TensorCase { collective, data_type: self.data_type, count, in_place };
+        Ok(Workload { operation: case.prepare(clique)?, moved_bytes: count * unit_bytes })
+    }
+
+    /// The bus bandwidth over the algorithm bandwidth, as nccl-tests defines them.
     fn bus_factor(&self, size: f64) -> f64 {
         match self.operation {
             Operation::Collective(Collective::Allreduce(_)) => 2.0 * (size - 1.0) / size,
+            // The collectives whose array has a block for each rank.
             Operation::Collective(collective) if collective.blocks_in_place(2) == 2 => {
                 (size - 1.0) / size
             }
@@ -200,47 +253,20 @@ impl Plan {
     }
 }
 
-/// Keeps this thread, and those that it starts, on one processor, if each of `ranks` can have its own.
-pub fn pin_to_cpu(rank: usize, ranks: usize) {
-    let allowed = sched_getaffinity(Pid::from_raw(0)).unwrap_or_default();
-    let cpus = Vec::from_iter((0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)));
-    let mut own = CpuSet::new();
-    if ranks <= cpus.len() && cpus.get(rank).is_some_and(|&cpu| own.set(cpu).is_ok()) {
-        // Unpinned, the figures are only noisier.
-        let _ = sched_setaffinity(Pid::from_raw(0), &own);
-    }
+fn default_iterations(ranks: usize, bytes: usize) -> usize {
+    let by_bytes = DEFAULT_TOTAL_BYTES / ranks / bytes.max(1);
+    by_bytes.min(DEFAULT_TOTAL_CALLS / ranks).max(MIN_DEFAULT_ITERATIONS)
 }
 
-struct Memcpy {
-    memory: Vec<u8>,
-    bytes: usize,
-}
-
-impl Memcpy {
-    /// Both ends lie alike within a page: some processors copy far more slowly if they nearly do.
-    fn new(bytes: usize) -> Self {
-        Self { memory: vec![1; 2 * bytes.next_multiple_of(4096)], bytes }
+fn run_repeatedly(
+    operation: &mut dyn PreparedOperation,
+    clique: &mut Clique,
+    calls: usize,
+) -> Result<(), Error> {
+    for _ in 0..calls {
+        operation.run(clique)?;
     }
-
-    fn ends(&mut self) -> (&mut [u8], &mut [u8]) {
-        let (from, to) = self.memory.split_at_mut(self.bytes.next_multiple_of(4096));
-        (&mut from[..self.bytes], &mut to[..self.bytes])
-    }
-}
-
-impl PreparedOperation for Memcpy {
-    fn run(&mut self, _: &mut Clique) -> Result<(), Error> {
-        let (from, to) = black_box(self.ends());
-        to.copy_from_slice(from);
-        Ok(())
-    }
-
-    fn verify(&mut self, clique: &mut Clique) -> Result<bool, Error> {
-        self.ends().1.fill(2);
-        self.run(clique)?;
-        let (from, to) = self.ends();
-        Ok(from == to)
-    }
+    Ok(())
 }
 
 /// Times `make_calls`, and on a GPU the work that they queue. Our calls and bare ones both go
@@ -283,20 +309,8 @@ fn time_bare_nccl(
     Ok(median_us(times, CALLS_A_GPU_SAMPLE))
 }
 
+/// The median time of one call in microseconds, from samples of `calls` calls each.
 fn median_us(mut times: Vec<Duration>, calls: usize) -> f64 {
     times.sort_unstable();
     times[times.len() / 2].as_nanos() as f64 / 1e3 / calls as f64
 }
-
-fn reset_peak_memory() -> Option<usize> {
-    std::fs::write("/proc/self/clear_refs", "5").ok().and_then(|()| peak_memory())
-}
-
-fn peak_memory() -> Option<usize> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))?;
-    Some(kibibytes.trim().parse::<usize>().ok()? << 10)
-}
-
-pub use pin_to_cpu as pin; // TEMPORARY-ALIAS

@@ -5,13 +5,13 @@ use tightknit_collectives::{Clique, Error, ReduceOp};
 
 /// A prime, so that no clique size splits the data evenly. About 1 MiB.
 const VALUES: usize = 262_147;
-/// These keep the sums of the largest clique below 2²⁴, where `f32` is exact in any order.
-const SHARES: usize = 16;
+/// Ranks have this many different factors, and values repeat after `PERIOD`. The two limits
+/// keep the sums of the largest clique below 2²⁴, where `f32` is exact in any order.
+const FACTORS: usize = 16;
 const PERIOD: usize = 251;
 
 /// What one rank saw.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct RankReport {
     /// Its rank.
     pub rank: usize,
@@ -34,9 +34,9 @@ pub struct RankReport {
 
 /// Sums known values over the clique and checks each result. Every rank must call it.
 pub fn verify_allreduce(clique: &mut Clique) -> Result<RankReport, Error> {
-    let (rank, size) = (clique.rank(), clique.size());
-    let pattern = |factor: usize| (0..VALUES).map(move |at| (factor * (at % PERIOD + 1)) as f32);
-    let mut buffer = clique.buffer(&Vec::from_iter(pattern(rank % SHARES + 1)))?;
+    let rank = clique.rank();
+    let size = clique.size();
+    let mut buffer = clique.buffer(&pattern(factor_of(rank)))?;
     clique.allreduce(&mut buffer, ReduceOp::Sum)?;
     let data = clique.read(&buffer)?;
     Ok(RankReport {
@@ -47,6 +47,15 @@ pub fn verify_allreduce(clique: &mut Clique) -> Result<RankReport, Error> {
         picked: clique.to_string(),
         values: VALUES,
         first_sum: data[0],
-        verified: data.into_iter().eq(pattern((0..size).map(|rank| rank % SHARES + 1).sum())),
+        verified: data == pattern((0..size).map(factor_of).sum()),
     })
+}
+
+fn factor_of(rank: usize) -> usize {
+    rank % FACTORS + 1
+}
+
+/// The numbers from 1 to [`PERIOD`] over and over, each times `factor`.
+fn pattern(factor: usize) -> Vec<f32> {
+    (0..VALUES).map(|position| (factor * (position % PERIOD + 1)) as f32).collect()
 }
