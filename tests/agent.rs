@@ -11,22 +11,22 @@ use support::fakes::{Fakes, NVML};
 use support::*;
 use tightknit_client::{AllocationRequest, Node, State};
 
-fn started() -> Service {
+fn running_service() -> Service {
     let mut service = Service::stopped();
     service.start("");
     service
 }
 
-fn launcher(service: &Service, node: &str) -> Process {
-    launcher_with(service, node, "")
+fn launching_agent(service: &Service, node: &str) -> Process {
+    launching_agent_with(service, node, "")
 }
 
-fn launcher_with(service: &Service, node: &str, arguments: &str) -> Process {
+fn launching_agent_with(service: &Service, node: &str, arguments: &str) -> Process {
     let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
     service.agent(node, &format!("--launch-as {account} --allow-root {arguments}"))
 }
 
-fn remote(service: &Service, arguments: &str, script: &str) -> Process {
+fn run_remote(service: &Service, arguments: &str, script: &str) -> Process {
     Process::start(
         service.caller(&format!("run --remote {arguments} -- /bin/sh -c")).arg(script),
         "",
@@ -39,10 +39,11 @@ fn is_all_free(service: &Service) -> bool {
 
 #[test]
 fn a_faulty_gpu_leaves_the_pool_its_allocation_is_told_and_it_returns() {
-    let mut service = started();
+    let mut service = running_service();
     let state = service.data.path().join("state.yaml");
     let _agent = service.agent("a", &format!("--simulated-state {}", state.display()));
-    let (client, grant) = (service.client(), service.allocate(2));
+    let client = service.client();
+    let grant = service.allocate(2);
     fs::write(&state, "{faulty: [1, 2], busy: [0, 7]}").unwrap();
     let told = client.await_change(&grant, Duration::from_secs(60)).unwrap();
     assert_eq!(
@@ -67,7 +68,8 @@ fn a_faulty_gpu_leaves_the_pool_its_allocation_is_told_and_it_returns() {
 
 #[test]
 fn through_nvml_a_busy_a_lost_and_a_faulty_gpu_each_leave_the_pool() {
-    let (service, fakes) = (started(), Fakes::build(&[NVML]));
+    let service = running_service();
+    let fakes = Fakes::build(&[NVML]);
     let arguments =
         format!("agent --node a --probe-seconds 1 --service http://{}", service.address);
     let _agent = Process::start(&mut fakes.tightknit(&arguments, "fabric"), "");
@@ -98,10 +100,11 @@ fn through_nvml_a_busy_a_lost_and_a_faulty_gpu_each_leave_the_pool() {
 
 #[test]
 fn an_expired_allocation_is_released_only_when_its_gpus_are_idle() {
-    let service = started();
+    let service = running_service();
     let state = service.data.path().join("state.yaml");
     let _agent = service.agent("a", &format!("--simulated-state {}", state.display()));
-    let (client, mut request) = (service.client(), AllocationRequest::new(2));
+    let client = service.client();
+    let mut request = AllocationRequest::new(2);
     request.ttl_seconds = Some(1);
     let id = client.allocate(&request, None).unwrap().id;
     fs::write(&state, "busy: [1]").unwrap();
@@ -117,7 +120,7 @@ fn an_expired_allocation_is_released_only_when_its_gpus_are_idle() {
 
 #[test]
 fn a_node_whose_allocated_gpu_was_swapped_comes_back_once_the_lease_ends() {
-    let service = started();
+    let service = running_service();
     service.call(
         "PUT",
         "/v1/nodes/a",
@@ -132,10 +135,10 @@ fn a_node_whose_allocated_gpu_was_swapped_comes_back_once_the_lease_ends() {
 
 #[test]
 fn ranks_that_ignore_a_stop_are_killed_after_the_agents_own_limit() {
-    let service = started();
-    let _agent = launcher_with(&service, "a", "--max-grace-seconds 1");
+    let service = running_service();
+    let _agent = launching_agent_with(&service, "a", "--max-grace-seconds 1");
     let job =
-        remote(&service, "--gpus 1 --grace-seconds 86400", "trap '' TERM; echo up; sleep 600");
+        run_remote(&service, "--gpus 1 --grace-seconds 86400", "trap '' TERM; echo up; sleep 600");
     eventually(|| job.output().contains("up"));
     service.cli("nodes drain a", "").succeeded();
     job.finish().failed(143, "node a is being drained");
@@ -164,9 +167,9 @@ fn an_agent_may_start_before_its_service_and_outlasts_a_new_one() {
 
 #[test]
 fn ranks_start_only_where_the_operator_allows_it_and_never_as_root_by_default() {
-    let service = started();
+    let service = running_service();
     let _agent = service.agent("a", "");
-    remote(&service, "--gpus 1", "true").finish().failed(1, "1 has no agent that starts ranks");
+    run_remote(&service, "--gpus 1", "true").finish().failed(1, "1 has no agent that starts ranks");
     let launch = service.call(
         "PUT",
         &format!("/v1/allocations/{}/launch", service.allocate(1).id),
@@ -183,30 +186,33 @@ fn ranks_start_only_where_the_operator_allows_it_and_never_as_root_by_default() 
 #[test]
 #[ignore = "needs root; tests/agents/run runs it"]
 fn ranks_run_under_their_account_without_the_agents_token() {
-    let service = started();
+    let service = running_service();
     let mut command = service.caller("agent --node a --topology - --launch-as nobody");
     let _agent = Process::start(command.env("TIGHTKNIT_TOKEN", "the-agents-own"), PAIRS);
     eventually(|| service.client().node("a").is_ok_and(|node| node.launcher));
     let output =
-        remote(&service, "--gpus 1 --directory /", "id -un; id -G; env").finish().succeeded();
+        run_remote(&service, "--gpus 1 --directory /", "id -un; id -G; env").finish().succeeded();
     assert!(
         output.starts_with("[0] nobody\n[0] 65534\n") && !output.contains("the-agents-own"),
         "{output}"
     );
     let _owners = service.agent("b", "--launch-as-owner");
-    remote(&service, "--gpus 1 --node b", "true").finish().failed(1, "the service needs tokens");
+    run_remote(&service, "--gpus 1 --node b", "true")
+        .finish()
+        .failed(1, "the service needs tokens");
 }
 
 #[test]
 fn a_job_on_two_nodes_gets_torchruns_variables_and_verifies_an_allreduce() {
-    let service = started();
-    let _agents = ["a", "b"].map(|node| launcher(&service, node));
+    let service = running_service();
+    let _agents = ["a", "b"].map(|node| launching_agent(&service, node));
     let script = format!(
         "echo at $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $WORD; exec {} rank",
         env!("CARGO_BIN_EXE_tightknit")
     );
-    let output =
-        remote(&service, "--gpus 3 --containers 3 --env WORD=$(id)", &script).finish().succeeded();
+    let output = run_remote(&service, "--gpus 3 --containers 3 --env WORD=$(id)", &script)
+        .finish()
+        .succeeded();
     for rank in 0..9 {
         assert!(
             output.contains(&format!("[{rank}] at {rank} {} {} 9 $(id)\n", rank % 3, rank / 3)),
@@ -219,14 +225,15 @@ fn a_job_on_two_nodes_gets_torchruns_variables_and_verifies_an_allreduce() {
 
 #[test]
 fn output_arrives_whole_and_once_through_restarts_of_the_service() {
-    let mut service = started();
-    let _agents = ["a", "b"].map(|node| launcher(&service, node));
+    let mut service = running_service();
+    let _agents = ["a", "b"].map(|node| launching_agent(&service, node));
     let go = service.data.path().join("go");
     let script = format!(
-        "[ $LOCAL_RANK = 0 ] || exit 0; seq 50000; until [ -e {} ]; do sleep 0.05; done; seq 50001 100000",
+        "[ $LOCAL_RANK = 0 ] || exit 0; seq 50000; until [ -e {} ]; do sleep 0.05; done; \
+         seq 50001 100000",
         go.display()
     );
-    let job = remote(&service, "--gpus 5 --containers 2", &script);
+    let job = run_remote(&service, "--gpus 5 --containers 2", &script);
     eventually(|| !job.output().is_empty());
     service.stop(Signal::SIGKILL);
     service.start("");
@@ -247,16 +254,17 @@ fn output_arrives_whole_and_once_through_restarts_of_the_service() {
 
 #[test]
 fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
-    let service = started();
-    let (_first, mut second) = (launcher(&service, "a"), launcher(&service, "b"));
+    let service = running_service();
+    let _first = launching_agent(&service, "a");
+    let mut second = launching_agent(&service, "b");
     let running = || {
         eventually(|| is_all_free(&service));
-        let job = remote(&service, "--gpus 5 --containers 2", "echo up; exec sleep 600");
+        let job = run_remote(&service, "--gpus 5 --containers 2", "echo up; exec sleep 600");
         eventually(|| job.output().matches("up").count() == 10);
         job
     };
     let failing =
-        remote(&service, "--gpus 5 --containers 2", "[ $RANK = 7 ] && exit 42; exec sleep 600");
+        run_remote(&service, "--gpus 5 --containers 2", "[ $RANK = 7 ] && exit 42; exec sleep 600");
     failing.finish().failed(42, "rank 7 on GPU").failed(42, "on node b");
 
     let job = running();
@@ -269,21 +277,21 @@ fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
 
     let job = running();
     drop(second);
-    second = launcher(&service, "b");
+    second = launching_agent(&service, "b");
     job.finish().failed(1, "on node b, the agent has been restarted");
 
     let job = running();
     second.signal(Signal::SIGTERM);
     job.finish().failed(143, "on node b");
     second.finish().succeeded();
-    remote(&service, "--gpus 1 --node a --directory /no/such", "true")
+    run_remote(&service, "--gpus 1 --node a --directory /no/such", "true")
         .finish()
         .failed(2, "a folder that every node has");
 }
 
 #[test]
 fn a_restart_of_the_agent_forgets_no_fault_that_the_driver_reports() {
-    let service = started();
+    let service = running_service();
     let fakes = Fakes::build(&[NVML]).with_own_uuids();
     let client = service.client();
     let arguments =

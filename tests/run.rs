@@ -19,10 +19,8 @@ struct Machine(TempDir);
 impl Machine {
     /// The first socket has this test's first processor alone.
     fn new() -> Self {
-        let (machine, mut mesh) = (
-            Self(TempDir::new().unwrap()),
-            serde_json::to_value(Topology::simulated_mesh()).unwrap(),
-        );
+        let machine = Self(TempDir::new().unwrap());
+        let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
         for gpu in 0..8 {
             let own_mark = fastrand::u32(2000..60_000);
             mesh["gpus"][gpu]["cpu_affinity"] =
@@ -48,11 +46,13 @@ impl Machine {
         run(&mut self.command(arguments, script), "")
     }
 
-    /// Starts ranks that run `script` and then linger with a child and a daemon, and returns all their ids.
+    /// Starts ranks that run `script` and then linger with a child and a daemon. Returns the
+    /// launcher, and the ids of all those processes.
     fn start(&self, arguments: &str, ranks: usize, script: &str) -> (Process, Vec<String>) {
         let name = fastrand::u64(..);
         let linger = format!(
-            "{script}\nsleep 600 & child=$!; setsid sleep 600 & echo $$ $child $! >>{name}; while :; do wait; sleep 0.1; done"
+            "{script}\nsleep 600 & child=$!; setsid sleep 600 & echo $$ $child $! >>{name}; \
+             while :; do wait; sleep 0.1; done"
         );
         let process = Process::start(&mut self.command(arguments, &linger), "");
         let ids = || {
@@ -92,7 +92,8 @@ fn lines(text: &str) -> Vec<&str> {
 #[test]
 fn each_rank_gets_torchruns_variables_and_its_place_in_the_ring() {
     let machine = Machine::new();
-    let shown = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK $TIGHTKNIT_GPUS $CUDA_VISIBLE_DEVICES $MASTER_ADDR";
+    let shown = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $GROUP_RANK \
+                 $TIGHTKNIT_GPUS $CUDA_VISIBLE_DEVICES $MASTER_ADDR";
     let ring =
         tightknit_scheduler::Solver::new(&Topology::simulated_mesh()).ring("0-7".parse().unwrap());
     let expected = (0..8).map(|rank| {
@@ -142,7 +143,9 @@ fn output_keeps_its_stream_and_its_lines_and_input_goes_to_rank_0() {
 #[test]
 fn one_failure_stops_all_and_gives_its_code() {
     let machine = Machine::new();
-    let (job, processes) = machine.start("--gpus 3 --grace-seconds 1", 3, "trap '' TERM; [ $RANK != 1 ] || trap 'exit 7' USR1; [ $RANK = 1 ] || trap 'echo passed on' USR1");
+    let script = "trap '' TERM; [ $RANK != 1 ] || trap 'exit 7' USR1; \
+                  [ $RANK = 1 ] || trap 'echo passed on' USR1";
+    let (job, processes) = machine.start("--gpus 3 --grace-seconds 1", 3, script);
     job.signal(Signal::SIGUSR1);
     let outcome = job.finish().failed(7, "rank 1 on GPU");
     assert_eq!(lines(&outcome.stdout), ["[0] passed on", "[2] passed on"]);
@@ -179,7 +182,8 @@ fn a_signal_reaches_the_ranks_and_they_decide_the_code() {
 #[test]
 fn ranks_save_their_work_although_the_same_ctrl_c_ends_the_reader() {
     let machine = Machine::new();
-    let script = "trap 'seq 99999; seq 99999 && touch saved; exit' INT; touch ready; while :; do sleep 0.1; done";
+    let script = "trap 'seq 99999; seq 99999 && touch saved; exit' INT; touch ready; \
+                  while :; do sleep 0.1; done";
     let mut job = machine
         .command("--gpus 1", script)
         .stdout(std::process::Stdio::piped())
@@ -216,7 +220,8 @@ fn two_runs_never_share_a_gpu_and_a_killed_one_leaves_nothing() {
 
 #[test]
 fn with_a_service_it_takes_its_own_node_and_always_releases() {
-    let (machine, service) = (Machine::new(), Service::with_node());
+    let machine = Machine::new();
+    let service = Service::with_node();
     service
         .client()
         .register_node("worse", &Topology::from_links(4, |_, _| "SYS".parse().unwrap()).unwrap())
@@ -247,9 +252,9 @@ fn with_a_service_it_takes_its_own_node_and_always_releases() {
 #[test]
 fn real_gpus_with_processes_are_skipped() {
     let fakes = Fakes::build(&[NVML]);
-    (0..7)
-        .filter(|&gpu| gpu != 2)
-        .for_each(|gpu| fs::write(fakes.path(&format!("busy-{gpu}")), "").unwrap());
+    for gpu in [0, 1, 3, 4, 5, 6] {
+        fs::write(fakes.path(&format!("busy-{gpu}")), "").unwrap();
+    }
     let job = |gpus| {
         run(
             fakes

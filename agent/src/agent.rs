@@ -1,9 +1,9 @@
-//! The agent: registers its node, reports on it, and starts the ranks that the service gives it.
+//! The agent's main loop: registers its node, reports on it, and runs the tasks that it is given.
 //!
-//! One thread waits on the service for work, one watches the GPUs' health, and the main loop turns
+//! One thread long-polls the service for work, and another watches the GPUs. The main loop turns
 //! what they bring into processes and reports.
 
-use std::sync::mpsc::{self, Sender};
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread;
 use std::time::Duration;
 
@@ -13,59 +13,63 @@ use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
 use crate::gpu_monitor::{GpuMonitor, Gpus};
 use crate::reporter::Reporter;
-use crate::tasks::{TaskConfig, Tasks};
+use crate::tasks::{TaskConfig, TaskManager};
 
-const LOOK_TIME: Duration = Duration::from_millis(250);
+/// How often the main loop polls the GPUs while no new work comes.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long the service may hold a request for work open.
+const WORK_LONG_POLL: Duration = Duration::from_secs(50);
+/// The pause after a long poll that brought no change, in case it returned at once.
 const UNCHANGED_WORK_PAUSE: Duration = Duration::from_millis(100);
-const WORK_WAIT: Duration = Duration::from_secs(50);
+/// The pause before asking again for the work of a node that the service does not know yet.
+const UNREGISTERED_PAUSE: Duration = Duration::from_millis(500);
 
 /// A node's agent.
-#[non_exhaustive]
 pub struct Agent {
-    /// The node's name at the service.
-    pub node: String,
-    /// Its GPUs.
-    pub gpus: Gpus,
-    /// With this, it starts ranks.
-    pub launching: Option<TaskConfig>,
     client: Client,
+    /// The node's name at the service.
+    node: String,
+    gpus: Gpus,
+    /// `None` for an agent that only reports.
+    pub launching: Option<TaskConfig>, // TEMPORARY-ALIAS
 }
 
 impl Agent {
-    /// One that only reports.
+    /// An agent that only reports.
     pub fn new(client: Client, node: &str, gpus: Gpus) -> Self {
         Self { client, node: node.into(), gpus, launching: None }
     }
 
-    /// Makes the agent start ranks, if there is a `task_config`.
+    /// Makes the agent start ranks too, if there is a `task_config`.
     pub fn with_task_config(mut self, task_config: Option<TaskConfig>) -> Self {
         self.launching = task_config;
         self
     }
 
-    /// Runs until `should_stop` says so, and then stops the ranks that it started. It outlasts any
-    /// outage of the service, but not a first registration that is refused for good.
+    /// Runs until `should_stop` says so, and then stops the ranks that the agent started.
+    ///
+    /// The agent outlasts any outage of the service. It fails if its first registration is refused
+    /// for good.
     pub fn run(self, should_stop: impl Fn() -> bool) -> Result<(), AgentError> {
-        let Self { client, node, gpus, launching } = self;
-        let (mut senses, mut reporter) = (GpuMonitor::start(gpus)?, Reporter::new(client, &node)?);
-        let mut tasks = Tasks::new(&reporter.client, &node, &reporter.report.instance, launching)?;
-        let (sender, works) = mpsc::channel();
-        let (own_client, own_node) = (reporter.client.clone(), node.clone());
-        thread::Builder::new()
-            .name("work".into())
-            .spawn(move || await_work(&own_client, &own_node, &sender))
-            .map_err(AgentError::host("start a thread"))?;
+        let mut monitor = GpuMonitor::start(self.gpus)?;
+        let mut reporter = Reporter::new(self.client, &self.node)?;
+        let client = reporter.client().clone();
+        let instance = &reporter.report.instance;
+        let mut tasks = TaskManager::new(&client, &self.node, instance, self.launching)?;
+        let new_work = start_polling_for_work(client, self.node)?;
 
         while !should_stop() {
-            if let Ok(work) = works.recv_timeout(LOOK_TIME) {
-                tasks.follow(&work.tasks, senses.topology());
+            if let Ok(work) = new_work.recv_timeout(POLL_INTERVAL) {
+                tasks.reconcile(&work.tasks, monitor.topology());
                 reporter.report.endings = work.endings;
             }
-            // The look comes after the work, so it is later than every ending that the report names.
-            let status = senses.look(tasks.busy_gpus());
+            // The GPUs are polled after the work is taken in, so the status is later than every
+            // release that `report.endings` counts.
+            tasks.reap();
+            let status = monitor.poll_with_busy(&tasks.busy_gpus());
             reporter.report.faults = status.faults;
             reporter.report.busy = status.busy;
-            reporter.tell_with_address(senses.topology(), || tasks.address())?;
+            reporter.send_with_address_if_due(monitor.topology(), || tasks.launch_address())?;
         }
         tracing::info!("stopping, and so are the ranks that it started");
         tasks.stop_all();
@@ -73,22 +77,35 @@ impl Agent {
     }
 }
 
-fn await_work(client: &Client, node: &str, works: &Sender<Work>) {
-    let (mut revision, mut backoff) = (None::<String>, LoggingBackoff::new());
+/// Starts the thread that passes on each new revision of the node's work.
+fn start_polling_for_work(client: Client, node: String) -> Result<Receiver<Work>, AgentError> {
+    let (sender, receiver) = mpsc::channel();
+    thread::Builder::new()
+        .name("work".into())
+        .spawn(move || poll_for_work(&client, &node, &sender))
+        .map_err(AgentError::host("start a thread"))?;
+    Ok(receiver)
+}
+
+fn poll_for_work(client: &Client, node: &str, new_work: &Sender<Work>) {
+    let mut revision: Option<String> = None;
+    let mut backoff = LoggingBackoff::new();
     loop {
-        match client.work(node, revision.as_deref(), WORK_WAIT) {
+        match client.work(node, revision.as_deref(), WORK_LONG_POLL) {
             Ok(work) if revision.as_ref() == Some(&work.revision) => {
-                thread::sleep(UNCHANGED_WORK_PAUSE)
+                thread::sleep(UNCHANGED_WORK_PAUSE);
             }
             Ok(work) => {
-                (revision, backoff) = (Some(work.revision.clone()), LoggingBackoff::new());
-                if works.send(work).is_err() {
+                revision = Some(work.revision.clone());
+                backoff.reset();
+                if new_work.send(work).is_err() {
+                    // The main loop has ended.
                     return;
                 }
             }
-            // The node is about to be registered.
+            // The main loop is about to register the node.
             Err(CallError::Refused(problem)) if problem.status == 404 => {
-                thread::sleep(2 * LOOK_TIME)
+                thread::sleep(UNREGISTERED_PAUSE);
             }
             Err(error) => thread::sleep(backoff.pause_after("ask for work", &error)),
         }

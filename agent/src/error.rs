@@ -1,32 +1,44 @@
-use tightknit_client as wire;
+//! The error of the agent and of a run.
 
-/// Why a job did not run, or was not cleared away.
+use tightknit_client::Error as CallError;
+
+/// Why the agent cannot go on, or why a run did not start or was not cleaned up.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the messages explain the variants and their fields")]
 pub enum AgentError {
+    /// The GPUs that were asked for are not to be had.
     #[error("no fit: {0}")]
     NoFit(String),
+    /// The input or the usage is wrong.
     #[error("{0}")]
     BadRequest(String),
+    /// This machine or the service failed.
     #[error("cannot {action}: {problem}")]
-    #[non_exhaustive]
-    Host { action: &'static str, problem: String },
+    Host {
+        /// What was tried, such as `lock the GPUs`.
+        action: &'static str,
+        /// What went wrong.
+        problem: String,
+    },
 }
 
 impl AgentError {
-    /// Sorts the service's answer into no fit, bad input and all else.
-    pub(crate) fn refusal(action: &'static str) -> impl Fn(wire::Error) -> Self {
+    /// A converter for `map_err` that sorts a failed call to the service into no fit, bad input and
+    /// all else.
+    pub(crate) fn service(action: &'static str) -> impl Fn(CallError) -> Self {
         move |error| match error {
-            wire::Error::Refused(problem) if problem.status == 409 => Self::NoFit(problem.detail),
-            wire::Error::Refused(problem) if problem.status < 429 => {
-                Self::BadRequest(problem.detail)
-            }
-            other => Self::host(action)(other),
+            CallError::Refused(problem) if problem.status == 409 => Self::NoFit(problem.detail),
+            CallError::Refused(problem) if problem.status < 429 => Self::BadRequest(problem.detail),
+            other => Self::cannot(action, other),
         }
     }
 
+    /// A converter for `map_err` that makes any error a [`Self::Host`].
     pub(crate) fn host<E: ToString>(action: &'static str) -> impl Fn(E) -> Self {
-        move |error| Self::Host { action, problem: error.to_string() }
+        move |error| Self::cannot(action, error)
+    }
+
+    /// A [`Self::Host`].
+    pub(crate) fn cannot(action: &'static str, problem: impl ToString) -> Self {
+        Self::Host { action, problem: problem.to_string() }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the service told of one node, through any outage of either.
+//! Registers one node with the service and keeps reporting on it, through any outage.
 
 use std::time::{Duration, Instant};
 
@@ -9,94 +9,122 @@ use tightknit_topology::Topology;
 use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
 
-/// The service waits three times as long before it calls an agent silent.
-const REPORT_TIME: Duration = Duration::from_secs(10);
-const CALL_TIME: Duration = Duration::from_secs(8);
+/// How often an unchanged report is sent again. The service waits three times as long before it
+/// calls an agent silent.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(10);
+const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 
 /// Registers a node and reports on it.
 pub struct Reporter {
-    /// What is to be told next.
+    /// The report that is sent next.
     pub report: Report,
-    pub(crate) client: Client,
+    client: Client,
     node: String,
-    registered: Option<Topology>,
-    has_registered: bool,
-    reported: Option<(Report, Instant)>,
-    next_call: Instant,
+    /// The topology that the service is believed to have. `None` if the node must be registered.
+    registered_topology: Option<Topology>,
+    has_ever_registered: bool,
+    /// `None` before the first report, and after a failure.
+    last_sent: Option<SentReport>,
+    /// No call is made before this time.
+    next_attempt: Instant,
     backoff: LoggingBackoff,
 }
 
+struct SentReport {
+    report: Report,
+    sent_at: Instant,
+}
+
 impl Reporter {
-    /// One for the node of this name.
+    /// A reporter for the node of this name.
     pub fn new(client: Client, node: &str) -> Result<Self, AgentError> {
         let mut report = Report::default();
         report.instance = random_token().map_err(AgentError::host("get random bytes"))?;
         Ok(Self {
             report,
-            client: client.with_timeout(CALL_TIME).with_retry_time(Duration::ZERO),
+            client: client.with_timeout(CALL_TIMEOUT).with_retry_time(Duration::ZERO),
             node: node.into(),
-            registered: None,
-            has_registered: false,
-            reported: None,
-            next_call: Instant::now(),
+            registered_topology: None,
+            has_ever_registered: false,
+            last_sent: None,
+            next_attempt: Instant::now(),
             backoff: LoggingBackoff::new(),
         })
     }
 
-    /// Sends the report if it is news or due. Call it at least every few seconds. It fails only
-    /// while a first registration is refused for good.
-    pub fn send_if_due(&mut self, topology: &Topology) -> Result<(), AgentError> {
-        self.tell_with_address(topology, || None)
+    /// The client, with a short timeout and no retries of its own.
+    pub(crate) fn client(&self) -> &Client {
+        &self.client
     }
 
-    pub(crate) fn tell_with_address(
+    /// Sends the report if it has changed or a heartbeat is due. Call this at least every few
+    /// seconds. It fails only while the first registration is refused for good.
+    pub fn send_if_due(&mut self, topology: &Topology) -> Result<(), AgentError> {
+        self.send_with_address_if_due(topology, || None)
+    }
+
+    /// As [`Self::send_if_due`], for an agent that may start ranks. `launch_address` is called only
+    /// when a report is sent, because it may have to resolve the service's name.
+    pub(crate) fn send_with_address_if_due(
         &mut self,
         topology: &Topology,
-        address: impl FnOnce() -> Option<String>,
+        launch_address: impl FnOnce() -> Option<String>,
     ) -> Result<(), AgentError> {
-        let is_told =
-            |(last, time): &(Report, Instant)| *last == self.report && time.elapsed() < REPORT_TIME;
-        if self.reported.as_ref().is_some_and(is_told) || Instant::now() < self.next_call {
+        if !self.is_due() {
             return Ok(());
         }
-        let outcome = self.register(topology).and_then(|()| {
-            self.report.launch_address = address();
-            self.client.report(&self.node, &self.report)
-        });
-        let Err(error) = outcome else {
-            (self.reported, self.backoff) =
-                (Some((self.report.clone(), Instant::now())), LoggingBackoff::new());
-            return Ok(());
-        };
-        let problem = if let CallError::Refused(problem) = &error { Some(problem) } else { None };
-        if let Some(problem) = problem.filter(|problem| {
-            !self.has_registered && matches!(problem.status, 400 | 401 | 403 | 422)
-        }) {
-            self.next_call = Instant::now() + self.backoff.longest_pause();
-            return Err(AgentError::BadRequest(format!(
-                "cannot register node {}: {}",
-                self.node, problem.detail
-            )));
+        if let Err(error) = self.register(topology) {
+            return self.handle_failure(&error);
         }
-        // The service may have lost the node, or have another topology under its name.
-        self.registered
-            .take_if(|_| problem.is_some_and(|problem| matches!(problem.status, 404 | 409 | 422)));
-        (self.reported, self.next_call) =
-            (None, Instant::now() + self.backoff.pause_after("report", &error));
+        self.report.launch_address = launch_address();
+        if let Err(error) = self.client.report(&self.node, &self.report) {
+            return self.handle_failure(&error);
+        }
+        self.last_sent = Some(SentReport { report: self.report.clone(), sent_at: Instant::now() });
+        self.backoff.reset();
         Ok(())
     }
 
+    fn is_due(&self) -> bool {
+        if Instant::now() < self.next_attempt {
+            return false;
+        }
+        let Some(last) = &self.last_sent else { return true };
+        last.report != self.report || last.sent_at.elapsed() >= HEARTBEAT_INTERVAL
+    }
+
+    /// Schedules the next attempt. Fails if the first registration is refused for good.
+    fn handle_failure(&mut self, error: &CallError) -> Result<(), AgentError> {
+        if let CallError::Refused(problem) = error {
+            if !self.has_ever_registered && matches!(problem.status, 400 | 401 | 403 | 422) {
+                self.next_attempt = Instant::now() + self.backoff.longest_pause();
+                let message = format!("cannot register node {}: {}", self.node, problem.detail);
+                return Err(AgentError::BadRequest(message));
+            }
+            // The service may have lost the node, or have another topology under its name.
+            if matches!(problem.status, 404 | 409 | 422) {
+                self.registered_topology = None;
+            }
+        }
+        self.last_sent = None;
+        self.next_attempt = Instant::now() + self.backoff.pause_after("report", error);
+        Ok(())
+    }
+
+    /// Registers the node, unless the service has this topology already.
     fn register(&mut self, topology: &Topology) -> Result<(), CallError> {
-        if self.registered.as_ref() == Some(topology) {
+        if self.registered_topology.as_ref() == Some(topology) {
             return Ok(());
         }
         if let Err(error) = self.client.enlist_node(&self.node, topology) {
             if matches!(&error, CallError::Refused(problem) if problem.code == "gpu_in_use") {
+                // If this fails too, the next attempt repeats it.
                 let _ = self.report_changed_gpus();
             }
             return Err(error);
         }
-        if !self.has_registered || self.registered.is_some() {
+        let topology_has_changed = self.registered_topology.is_some();
+        if !self.has_ever_registered || topology_has_changed {
             tracing::info!(
                 node = self.node,
                 gpus = topology.gpu_count(),
@@ -104,17 +132,24 @@ impl Reporter {
                 "registered"
             );
         }
-        (self.registered, self.has_registered) = (Some(topology.clone()), true);
+        self.registered_topology = Some(topology.clone());
+        self.has_ever_registered = true;
         Ok(())
     }
 
-    /// The service's indices are not this machine's any more, so it can only be told of all or none.
-    /// That lets it release what has expired, after which the new topology is taken.
+    /// Reports on a node whose new topology is refused because an allocation holds an old GPU.
+    ///
+    /// The service's GPU indices no longer match this machine's, so all GPUs are called faulty, and
+    /// either all or none busy. That lets the service release the allocations that have expired,
+    /// after which it accepts the new topology.
     fn report_changed_gpus(&self) -> Result<(), CallError> {
-        let (all, mut report) = (0..self.client.node(&self.node)?.gpu_count, self.report.clone());
+        let old_gpus = 0..self.client.node(&self.node)?.gpu_count;
+        let mut report = self.report.clone();
         report.faults =
-            all.clone().map(|gpu| Fault::new(gpu, "the node's GPUs have changed")).collect();
-        report.busy = all.filter(|_| !self.report.busy.is_empty()).collect();
+            old_gpus.clone().map(|gpu| Fault::new(gpu, "the node's GPUs have changed")).collect();
+        if !report.busy.is_empty() {
+            report.busy = old_gpus.collect();
+        }
         report.tenants.clear();
         self.client.report(&self.node, &report)
     }

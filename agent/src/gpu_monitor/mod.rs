@@ -1,245 +1,141 @@
-//! What the agent knows of its GPUs: their links, their health, and which have processes.
+//! What the agent knows of its GPUs: their topology, which are faulty, and which are busy.
 
+mod driver;
 pub mod health;
 mod processes;
+mod simulated;
+mod snapshot;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::Duration;
 
-use nvml_wrapper::Nvml;
-use serde::Deserialize;
 use tightknit_client::Fault;
-use tightknit_client::shared::read_credentials;
-use tightknit_topology::{Topology, shared};
+use tightknit_topology::Topology;
 
 use crate::error::AgentError;
 use crate::gpu_locks::locked_gpus;
-use health::{GpuHealth, HealthState, HealthWatcher, XidClasses};
+use driver::DriverPoller;
+use health::XidClasses;
 pub(crate) use processes::ProcessScan;
+use snapshot::GpuSnapshot;
 
-const PROCESS_TIME: Duration = Duration::from_millis(500);
-/// A driver that has not answered for this long vouches for no GPU.
-const DRIVER_TIME: Duration = Duration::from_secs(20);
-/// MIG mode and lost GPUs change the topology.
-const DISCOVERY_TIME: Duration = Duration::from_secs(60);
+/// A fault's reason is cut to this length.
 const MAX_REASON_CHARS: usize = 60;
 
-/// A node's GPUs.
+/// Which GPUs a node has.
 #[derive(Debug)]
-#[non_exhaustive]
 pub enum Gpus {
     /// This machine's, with the classes of their Xids and the time between two probes.
     Real(XidClasses, Duration),
-    /// Simulated ones. While the file exists, it makes some faulty or busy, as in `{faulty: [1], busy: [2]}`.
+    /// Simulated ones, with the path of their state file.
     Simulated(Topology, Option<PathBuf>),
 }
 
 impl Gpus {
-    /// This machine's GPUs.
+    /// This machine's GPUs. Each is probed once every `probe_interval`.
     pub fn real(xid_classes: XidClasses, probe_interval: Duration) -> Self {
         Self::Real(xid_classes, probe_interval)
     }
 
-    /// Simulated GPUs.
+    /// Simulated GPUs. While `state_file` exists, it makes some of them faulty or busy, as in
+    /// `{faulty: [1], busy: [2]}`.
     pub fn simulated(topology: Topology, state_file: Option<PathBuf>) -> Self {
         Self::Simulated(topology, state_file)
     }
 }
 
 /// The GPUs that cannot be handed out.
+#[derive(Debug)]
 pub struct GpuStatus {
-    /// The faulty GPUs.
+    /// The faulty GPUs, by index, each with its reason.
     pub faults: Vec<Fault>,
-    /// The busy GPUs.
+    /// The GPUs that have a process or are locked by a run, by index.
     pub busy: Vec<usize>,
 }
 
-#[derive(Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct SimulatedState {
-    faulty: Vec<usize>,
-    busy: Vec<usize>,
-}
-
-/// What the driver said, asked on a thread of its own because a wedged one never returns.
-#[derive(Clone)]
-struct GpuSnapshot {
-    asked: Instant,
-    topology: Topology,
-    faults: BTreeMap<usize, String>,
-    busy: Vec<usize>,
-}
-
-/// Keeps watch on a node's GPUs.
+/// Watches a node's GPUs.
 pub struct GpuMonitor {
-    sight: GpuSnapshot,
+    backend: Backend,
+    snapshot: GpuSnapshot,
+    /// The faults of the last poll, so that only changes are logged.
     last_faults: Vec<Fault>,
-    source: Source,
 }
 
-enum Source {
-    Driver(Receiver<GpuSnapshot>),
-    File(Option<PathBuf>),
+enum Backend {
+    Driver(DriverPoller),
+    Simulated { state_file: Option<PathBuf> },
 }
 
 impl GpuMonitor {
-    /// Starts to watch.
+    /// Starts to watch. Real GPUs are discovered first.
     pub fn start(gpus: Gpus) -> Result<Self, AgentError> {
-        let unseen = |topology| GpuSnapshot {
-            asked: Instant::now(),
-            topology,
-            faults: BTreeMap::new(),
-            busy: Vec::new(),
-        };
         match gpus {
-            Gpus::Simulated(topology, file) => Ok(Self {
-                sight: unseen(topology.into_simulated()),
-                source: Source::File(file),
-                last_faults: Vec::new(),
-            }),
-            Gpus::Real(classes, probe_interval) => {
-                let hint =
-                    "to simulate GPUs, pass any `nvidia-smi topo -m` output as --topology FILE";
-                let reading = tightknit_topology::discover()
-                    .map_err(|error| AgentError::BadRequest(format!("{error}; {hint}")))?;
-                reading.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-                let (sight, (sender, sights)) = (unseen(reading.topology), mpsc::sync_channel(0));
-                let first = sight.clone();
-                let watch = move || watch_driver(first, &classes, probe_interval, &sender);
-                thread::Builder::new()
-                    .name("driver".into())
-                    .spawn(watch)
+            Gpus::Real(xid_classes, probe_interval) => {
+                let topology = discover()?;
+                let poller = DriverPoller::start(topology.clone(), xid_classes, probe_interval)
                     .map_err(AgentError::host("start a thread"))?;
-                Ok(Self { sight, source: Source::Driver(sights), last_faults: Vec::new() })
+                Ok(Self::new(Backend::Driver(poller), topology))
+            }
+            Gpus::Simulated(topology, state_file) => {
+                Ok(Self::new(Backend::Simulated { state_file }, topology.into_simulated()))
             }
         }
     }
 
-    /// The GPUs and their links as of the last look.
+    fn new(backend: Backend, topology: Topology) -> Self {
+        Self { backend, snapshot: GpuSnapshot::new(topology), last_faults: Vec::new() }
+    }
+
+    /// The GPUs and their links as of the last poll.
     pub fn topology(&self) -> &Topology {
-        &self.sight.topology
+        &self.snapshot.topology
     }
 
-    /// Asks for the GPUs' status.
+    /// The GPUs' status, from a check that begins after this call does.
     pub fn poll(&mut self) -> GpuStatus {
-        self.look(Vec::new())
+        self.poll_with_busy(&[])
     }
 
-    /// The faulty GPUs and the busy ones, from a look that begins now. `own` have the agent's ranks.
-    pub fn look(&mut self, own: Vec<usize>) -> GpuStatus {
-        let (start, all) = (Instant::now(), 0..self.sight.topology.gpu_count());
-        match &self.source {
-            Source::Driver(sights) => {
-                // Once it is known to be wedged, it is not waited for again.
-                let patience = if self.sight.asked.elapsed() > DRIVER_TIME {
-                    PROCESS_TIME
-                } else {
-                    DRIVER_TIME
-                };
-                match std::iter::from_fn(|| sights.recv_timeout(patience).ok())
-                    .find(|sight| sight.asked >= start)
-                {
-                    Some(sight) => self.sight = sight,
-                    None => {
-                        self.sight.faults = all
-                            .clone()
-                            .map(|gpu| (gpu, "the driver does not answer".into()))
-                            .collect();
-                        self.sight.busy = all.collect();
-                    }
-                }
+    /// As [`Self::poll`], but `known_busy` count as busy whatever the driver says.
+    pub(crate) fn poll_with_busy(&mut self, known_busy: &[usize]) -> GpuStatus {
+        match &self.backend {
+            Backend::Driver(poller) => poller.refresh(&mut self.snapshot),
+            Backend::Simulated { state_file } => {
+                simulated::refresh(state_file.as_deref(), &mut self.snapshot);
             }
-            Source::File(path) => match simulated_state(path.as_deref()) {
-                Ok(SimulatedState { faulty, busy }) => {
-                    self.sight.faults =
-                        faulty.into_iter().map(|gpu| (gpu, "a simulated fault".into())).collect();
-                    self.sight.busy = busy;
-                }
-                Err(problem) => self.sight.faults = all.map(|gpu| (gpu, problem.clone())).collect(),
-            },
         }
-        let GpuSnapshot { topology, faults, busy, .. } = &self.sight;
-        let exists = |gpu: &usize| *gpu < topology.gpu_count();
-        let short = |reason: &String| {
-            String::from_iter(reason.chars().filter(|c| !c.is_control()).take(MAX_REASON_CHARS))
-        };
-        let faults = faults
-            .iter()
-            .filter(|(gpu, _)| exists(gpu))
-            .map(|(&gpu, reason)| Fault::new(gpu, short(reason)));
-        let busy = busy.iter().copied().chain(own).chain(locked_gpus(topology)).filter(exists);
-        let faults = Vec::from_iter(faults);
+        let gpu_count = self.topology().gpu_count();
+
+        let mut faults = Vec::new();
+        for (&gpu, reason) in self.snapshot.faults.range(..gpu_count) {
+            faults.push(Fault::new(gpu, shortened(reason)));
+        }
         if faults != self.last_faults {
             tracing::warn!(?faults, "the faulty GPUs have changed");
             self.last_faults.clone_from(&faults);
         }
-        GpuStatus { faults, busy: Vec::from_iter(BTreeSet::from_iter(busy)) }
+
+        let mut busy = BTreeSet::new();
+        busy.extend(&self.snapshot.busy);
+        busy.extend(known_busy);
+        busy.extend(locked_gpus(self.topology()));
+        GpuStatus { faults, busy: busy.range(..gpu_count).copied().collect() }
     }
 }
 
-fn simulated_state(path: Option<&Path>) -> Result<SimulatedState, String> {
-    let Some(path) = path.filter(|path| path.exists()) else {
-        return Ok(SimulatedState::default());
-    };
-    let state = shared::document::<Option<SimulatedState>>(
-        &read_credentials(path).map_err(|error| error.to_string())?,
-    );
-    state.map(Option::unwrap_or_default).map_err(|error| format!("--simulated-state: {error}"))
+fn discover() -> Result<Topology, AgentError> {
+    let reading = tightknit_topology::discover().map_err(|error| {
+        AgentError::BadRequest(format!(
+            "{error}; to simulate GPUs, pass any `nvidia-smi topo -m` output as --topology FILE"
+        ))
+    })?;
+    for warning in &reading.warnings {
+        tracing::warn!("{warning}");
+    }
+    Ok(reading.topology)
 }
 
-fn watch_driver(
-    mut sight: GpuSnapshot,
-    classes: &XidClasses,
-    probe_interval: Duration,
-    sights: &mpsc::SyncSender<GpuSnapshot>,
-) {
-    let (mut watcher, mut nvml, mut discovered) = (None, None, Instant::now());
-    let mut health = BTreeMap::<usize, GpuHealth>::new();
-    let mut last_doubts = Vec::new();
-    loop {
-        sight.asked = Instant::now();
-        if discovered.elapsed() > DISCOVERY_TIME {
-            let reading =
-                tightknit_topology::discover().inspect_err(|error| tracing::warn!("{error}"));
-            (sight.topology, discovered) =
-                (reading.map_or(sight.topology, |reading| reading.topology), Instant::now());
-        }
-        let running = watcher
-            .take()
-            .map_or_else(|| HealthWatcher::start(classes.clone(), probe_interval), Ok);
-        let all = 0..sight.topology.gpu_count();
-        match running.and_then(|running| Ok((running.poll()?, running))) {
-            Ok((changes, running)) => {
-                watcher = Some(running);
-                // A new watcher knows nothing of the hardware Xids that an earlier one saw.
-                for change in changes {
-                    if !health.get(&change.gpu).is_some_and(|known| known.is_latched) {
-                        health.insert(change.gpu, change);
-                    }
-                }
-                let unwell = health.values().filter(|gpu| gpu.state != HealthState::Healthy);
-                sight.faults = unwell.map(|gpu| (gpu.gpu, gpu.reason.clone())).collect();
-            }
-            Err(error) => {
-                sight.faults = all.clone().map(|gpu| (gpu, error.to_string())).collect();
-                thread::sleep(PROCESS_TIME);
-            }
-        }
-        nvml = nvml.filter(|_| watcher.is_some()).or_else(|| Nvml::init().ok());
-        sight.busy = all.collect();
-        if let Some(nvml) = &nvml {
-            let scan = ProcessScan::of(nvml, &sight.topology);
-            sight.busy = (scan.busy | scan.unanswered).iter().collect();
-            for doubt in scan.doubts.iter().filter(|&doubt| !last_doubts.contains(doubt)) {
-                tracing::warn!("{doubt}");
-            }
-            last_doubts = scan.doubts;
-        }
-        if sights.send(sight.clone()).is_err() {
-            return;
-        }
-    }
+fn shortened(reason: &str) -> String {
+    reason.chars().filter(|character| !character.is_control()).take(MAX_REASON_CHARS).collect()
 }

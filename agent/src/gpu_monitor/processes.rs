@@ -12,8 +12,8 @@ pub(crate) struct ProcessScan {
     pub busy: GpuSet,
     /// The GPUs that could not be asked. They count as busy.
     pub unanswered: GpuSet,
-    /// A sentence for each GPU whose processes are not known, whichever way it counts.
-    pub doubts: Vec<String>,
+    /// A warning for each GPU whose processes are not known, whichever way it counts.
+    pub warnings: Vec<String>,
 }
 
 impl ProcessScan {
@@ -32,13 +32,13 @@ impl ProcessScan {
                 Processes::None => {}
                 Processes::Some => scan.busy |= this_gpu,
                 // Counting such a GPU as busy would keep it from every job for good.
-                Processes::Unsupported => scan.doubts.push(format!(
+                Processes::Unsupported => scan.warnings.push(format!(
                     "the driver does not list the processes of GPU{index}, so it counts as idle \
                      unless Tightknit started a job on it"
                 )),
                 Processes::Failed(error) => {
                     scan.unanswered |= this_gpu;
-                    scan.doubts.push(format!(
+                    scan.warnings.push(format!(
                         "the processes of GPU{index} cannot be listed ({error}), so it counts as \
                          busy"
                     ));

@@ -1,4 +1,4 @@
-//! Ranks whose output is their result.
+//! Runs ranks whose output is their result, such as those of a check or a benchmark.
 
 use std::fmt;
 use std::io::{self, Read};
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use tightknit_client::{Container, env};
 
-use super::process::{Process, with_grant};
+use super::process::{Process, set_grant_env};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 /// How much of the end of a rank's output is kept.
@@ -42,17 +42,13 @@ impl fmt::Display for LastOutput {
 
 /// Why the ranks did not all succeed. By then none of them is running.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 #[allow(missing_docs, reason = "the messages explain the variants and their fields")]
 pub enum LaunchError {
     #[error("cannot run the rank of GPU {gpu}: {cause}")]
-    #[non_exhaustive]
     Process { gpu: usize, cause: io::Error },
     #[error("the rank of GPU {gpu} ended with {status}{output}")]
-    #[non_exhaustive]
     Failed { gpu: usize, status: ExitStatus, output: LastOutput },
     #[error("the rank of GPU {gpu} did not finish within {timeout:?}{output}")]
-    #[non_exhaustive]
     TimedOut { gpu: usize, timeout: Duration, output: LastOutput },
 }
 
@@ -69,7 +65,8 @@ pub fn run_ranks(
     let mut ranks = Vec::new();
     for (local_index, &gpu) in container.gpus.iter().enumerate() {
         let mut command = command();
-        with_grant(&mut command, &container.env).env(env::LOCAL_RANK, local_index.to_string());
+        set_grant_env(&mut command, &container.env);
+        command.env(env::LOCAL_RANK, local_index.to_string());
         let rank =
             Rank::start(gpu, command).map_err(|cause| LaunchError::Process { gpu, cause })?;
         ranks.push(rank);
@@ -111,7 +108,7 @@ impl Rank {
     fn start(gpu: usize, mut command: Command) -> io::Result<Self> {
         let mut process =
             Process::start(command.stdin(Stdio::null()).stdout(Stdio::piped()), None)?;
-        let stdout = process.child.stdout.take().expect("it was asked for");
+        let stdout = process.child.stdout.take().expect("standard output is piped");
         let (sender, output) = mpsc::channel();
         thread::Builder::new().spawn(move || sender.send(tail(stdout)))?;
         Ok(Self { gpu, process, output })
@@ -119,20 +116,19 @@ impl Rank {
 
     /// The output ends only once all that the rank started is gone too.
     fn kill_and_take_output(&self) -> String {
-        self.process.signal(Signal::SIGKILL);
+        self.process.signal_group(Signal::SIGKILL);
         self.output.recv_timeout(OUTPUT_GRACE).unwrap_or_default()
     }
 }
 
+/// Reads `source` to its end, and returns the last [`KEPT_OUTPUT_BYTES`].
 fn tail(mut source: impl Read) -> String {
     let mut kept = Vec::new();
-    while source
-        .by_ref()
-        .take(KEPT_OUTPUT_BYTES as u64)
-        .read_to_end(&mut kept)
-        .is_ok_and(|read| read > 0)
-    {
+    loop {
+        let read = source.by_ref().take(KEPT_OUTPUT_BYTES as u64).read_to_end(&mut kept);
+        if matches!(read, Ok(0) | Err(_)) {
+            return String::from_utf8_lossy(&kept).into_owned();
+        }
         kept.drain(..kept.len().saturating_sub(KEPT_OUTPUT_BYTES));
     }
-    String::from_utf8_lossy(&kept).into_owned()
 }

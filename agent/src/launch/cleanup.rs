@@ -1,125 +1,199 @@
-//! What a job leaves to be cleared: its processes, and then its allocation.
+//! Cleans up after a run: kills its processes, and then releases its allocation.
 //!
-//! The launcher clears it. In case the launcher is killed, it keeps a *guard* informed: a process
-//! that does the same once the pipe from the launcher ends.
+//! The launcher does this itself. In case the launcher is killed, it keeps a *guard* up to date: a
+//! process that does the same cleanup once its pipe from the launcher ends.
 
 use std::fs;
 use std::io::{self, BufRead, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
-use tightknit_client::env::RUN_ID;
-use tightknit_client::{Client, Error as CallError};
+use tightknit_client::{Client, Error as CallError, env};
 
+use super::inbox::STOP_SIGNALS;
 use super::retry::retry_through_restart;
 use crate::error::AgentError;
 
-/// Freeing a large GPU context takes a killed process many seconds.
-const DYING_TIME: Duration = Duration::from_secs(120);
+/// How long killed processes may take to die. Freeing a large GPU context takes many seconds.
+const KILL_TIMEOUT: Duration = Duration::from_secs(120);
+const KILL_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
+/// What a run leaves to be cleaned up.
 #[derive(Default, Serialize, Deserialize)]
-pub(super) struct Remains {
+pub(super) struct Cleanup {
     pub run_id: String,
-    pub groups: Vec<i32>,
-    /// The service's URL and the allocation's id.
-    pub allocation: Option<(String, String)>,
+    /// The process group of each rank that has been started.
+    pub process_groups: Vec<i32>,
+    pub allocation: Option<ServiceAllocation>,
 }
 
-impl Remains {
-    /// `give_up` is asked while the service does not answer.
-    pub fn clear(&self, give_up: impl FnMut() -> bool) -> Result<(), AgentError> {
-        let since = Instant::now();
-        while let living @ [first, ..] = &self.processes()[..] {
-            if since.elapsed() >= DYING_TIME {
-                let kept =
-                    self.allocation.as_ref().map(|(_, id)| format!(", so allocation {id} is kept"));
-                let problem = format!("process {first} does not die{}", kept.unwrap_or_default());
-                return Err(AgentError::host("stop the job")(problem));
+impl Cleanup {
+    /// Kills the run's processes, and releases the allocation once all are gone. `should_give_up`
+    /// is asked while the service does not answer.
+    pub fn run(&self, should_give_up: impl FnMut() -> bool) -> Result<(), AgentError> {
+        self.kill_processes()?;
+        match &self.allocation {
+            Some(allocation) => allocation.release(should_give_up),
+            None => Ok(()),
+        }
+    }
+
+    fn kill_processes(&self) -> Result<(), AgentError> {
+        let start = Instant::now();
+        loop {
+            let processes = self.live_processes();
+            let Some(first) = processes.first() else { return Ok(()) };
+            if start.elapsed() >= KILL_TIMEOUT {
+                let mut problem = format!("process {first} does not die");
+                if let Some(allocation) = &self.allocation {
+                    problem += &format!(", so allocation {} is kept", allocation.id);
+                }
+                return Err(AgentError::cannot("stop the job", problem));
             }
-            living.iter().for_each(|&process| _ = kill(process, Signal::SIGKILL));
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        let Some((url, id)) = &self.allocation else { return Ok(()) };
-        match Client::new(url)
-            .map(|client| client.with_retry_time(Duration::ZERO))
-            .and_then(|client| retry_through_restart(|| client.release(id), give_up))
-        {
-            Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
-            outcome => outcome.map_err(|error| {
-                AgentError::host("release the GPUs")(format!(
-                    "{error}; later, run `tightknit release {id} --service {url}`"
-                ))
-            }),
+            for process in processes {
+                let _ = kill(process, Signal::SIGKILL);
+            }
+            thread::sleep(KILL_POLL_INTERVAL);
         }
     }
 
-    fn processes(&self) -> Vec<Pid> {
-        let marker = format!("{RUN_ID}={}", self.run_id);
-        let is_ours = |&process: &i32| {
-            let stat = fs::read(format!("/proc/{process}/stat")).unwrap_or_default();
-            // The fields follow the name, which may hold anything.
-            let fields = String::from_utf8_lossy(
-                stat.rsplit(|&byte| byte == b')').next().unwrap_or_default(),
-            )
-            .into_owned();
-            let fields = Vec::from_iter(fields.split_whitespace());
-            let [state, _, group, ..] = fields[..] else { return false };
-            // A zombie whose threads have all ended holds nothing.
-            let is_over =
-                matches!(state, "Z" | "X") && fields.get(17).is_none_or(|&threads| threads == "1");
-            let is_marked = || {
-                let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-                environment.split(|&byte| byte == 0).any(|variable| variable == marker.as_bytes())
-            };
-            !is_over
-                && (group.parse().is_ok_and(|group| self.groups.contains(&group)) || is_marked())
-        };
-        let all = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let all = all.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-        all.filter(|_| !self.groups.is_empty()).filter(is_ours).map(Pid::from_raw).collect()
+    /// The processes that are in a rank's group, or that have left it and still have the run's id
+    /// in their environment.
+    fn live_processes(&self) -> Vec<Pid> {
+        if self.process_groups.is_empty() {
+            return Vec::new();
+        }
+        let marker = format!("{}={}", env::RUN_ID, self.run_id);
+        let mut processes = Vec::new();
+        for process in all_processes() {
+            let Some(group) = group_if_alive(process) else { continue };
+            if self.process_groups.contains(&group) || has_variable(process, &marker) {
+                processes.push(process);
+            }
+        }
+        processes
     }
 }
 
-/// The launcher's hold on its guard. Dropping it dismisses the guard.
-pub(super) struct Guard(Child);
+fn all_processes() -> Vec<Pid> {
+    let Ok(entries) = fs::read_dir("/proc") else { return Vec::new() };
+    let numbers = entries.flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    numbers.map(Pid::from_raw).collect()
+}
+
+/// The process group of a process. `None` if the process is gone, or is a zombie whose threads have
+/// all ended, and so holds nothing.
+fn group_if_alive(process: Pid) -> Option<i32> {
+    // The positions of the fields of /proc/PID/stat, counted from the one after the name.
+    const STATE: usize = 0;
+    const GROUP: usize = 2;
+    const THREADS: usize = 17;
+
+    let stat = fs::read(format!("/proc/{process}/stat")).ok()?;
+    // The name is in parentheses, and may hold any bytes.
+    let after_name = stat.rsplit(|&byte| byte == b')').next()?;
+    let fields: Vec<&str> = str::from_utf8(after_name).ok()?.split_whitespace().collect();
+    let is_zombie = matches!(*fields.get(STATE)?, "Z" | "X");
+    let has_other_threads = fields.get(THREADS).is_some_and(|&threads| threads != "1");
+    if is_zombie && !has_other_threads {
+        return None;
+    }
+    fields.get(GROUP)?.parse().ok()
+}
+
+/// Whether the environment of a process has this `NAME=value`.
+fn has_variable(process: Pid, assignment: &str) -> bool {
+    let environment = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
+    environment.split(|&byte| byte == 0).any(|variable| variable == assignment.as_bytes())
+}
+
+/// An allocation that a run holds at a service.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ServiceAllocation {
+    pub url: String,
+    pub id: String,
+}
+
+impl ServiceAllocation {
+    pub fn new(url: &str, id: String) -> Self {
+        Self { url: url.trim().trim_end_matches('/').into(), id }
+    }
+
+    fn release(&self, should_give_up: impl FnMut() -> bool) -> Result<(), AgentError> {
+        let Self { url, id } = self;
+        let explain = |error: CallError| {
+            let problem = format!("{error}; later, run `tightknit release {id} --service {url}`");
+            AgentError::cannot("release the GPUs", problem)
+        };
+        let client = Client::new(url).map_err(explain)?.with_retry_time(Duration::ZERO);
+        release(&client, id, should_give_up).map_err(explain)
+    }
+}
+
+/// Releases an allocation, even if the service is restarting. One that is gone counts as released.
+pub(super) fn release(
+    client: &Client,
+    id: &str,
+    should_give_up: impl FnMut() -> bool,
+) -> Result<(), CallError> {
+    match retry_through_restart(|| client.release(id), should_give_up) {
+        Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
+        outcome => outcome,
+    }
+}
+
+/// The launcher's handle on its guard. Dropping the handle kills the guard before it cleans up.
+pub(super) struct Guard {
+    child: Child,
+}
 
 impl Guard {
     pub fn start(mut command: Command) -> io::Result<Self> {
-        // In a group of its own, so that what is sent to the launcher's spares it.
-        command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).spawn().map(Self)
+        // The guard has a process group of its own, so that signals to the launcher's miss it.
+        let child = command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).spawn()?;
+        Ok(Self { child })
     }
 
-    pub fn inform(&mut self, remains: &Remains) {
-        let line = serde_json::to_string(remains).expect("it has no maps") + "\n";
-        // If the guard has been killed, the job is no worse off than without one.
-        let _ = self.0.stdin.as_mut().map(|pipe| pipe.write_all(line.as_bytes()));
+    /// Sends the guard the whole of `cleanup`, as a line of JSON.
+    pub fn update(&mut self, cleanup: &Cleanup) {
+        let line = serde_json::to_string(cleanup).expect("strings and numbers serialize") + "\n";
+        if let Some(pipe) = &mut self.child.stdin {
+            // If the guard has been killed, the run is no worse off than without one.
+            let _ = pipe.write_all(line.as_bytes());
+        }
     }
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+        if self.child.kill().is_ok() {
+            let _ = self.child.wait();
+        }
     }
 }
 
-/// All that the guard of a [`LocalRun`](super::LocalRun) does. It reads standard input.
+/// The main function of the guard of a [`LocalRun`](crate::LocalRun). It reads standard input to
+/// its end, and then does the last cleanup that it was sent.
 pub fn run_guard() -> Result<(), AgentError> {
-    for signal in [SIGHUP, SIGINT, SIGQUIT, SIGTERM] {
-        signal_hook::flag::register(signal, Arc::default())
+    // The guard must outlive the launcher, so it catches these signals and does nothing.
+    for signal in STOP_SIGNALS {
+        signal_hook::flag::register(signal as i32, Arc::default())
             .map_err(AgentError::host("catch signals"))?;
     }
-    let lines = io::stdin().lock().lines().map_while(Result::ok);
-    lines
-        .filter_map(|line| serde_json::from_str::<Remains>(&line).ok())
-        .last()
-        .unwrap_or_default()
-        .clear(|| false)
+    let mut cleanup = Cleanup::default();
+    for line in io::stdin().lock().lines().map_while(Result::ok) {
+        // The last line is cut short if the launcher was killed while writing it.
+        if let Ok(update) = serde_json::from_str(&line) {
+            cleanup = update;
+        }
+    }
+    cleanup.run(|| false)
 }
 
 #[cfg(test)]
@@ -143,16 +217,16 @@ mod tests {
     fn a_release_that_meets_a_busy_service_is_retried() {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let service = std::thread::spawn(move || {
+        let service = thread::spawn(move || {
             let busy = r#"{"status": 429, "title": "Busy", "code": "busy", "detail": "try again"}"#;
             let first = answer(&listener, "429 Too Many Requests", busy);
             let second = answer(&listener, "204 No Content", "");
             [first, second]
         });
 
-        let allocation = (url, "1f".into());
-        let cleanup = Remains { allocation: Some(allocation), ..Remains::default() };
-        cleanup.clear(|| false).unwrap();
+        let allocation = ServiceAllocation::new(&url, "1f".into());
+        let cleanup = Cleanup { allocation: Some(allocation), ..Cleanup::default() };
+        cleanup.run(|| false).unwrap();
         assert_eq!(service.join().unwrap(), ["DELETE /v1/allocations/1f HTTP/1.1"; 2]);
     }
 }

@@ -10,7 +10,7 @@ use tightknit_topology::{Reading, Topology};
 
 use super::eligible::{Eligibility, Exclusion};
 use crate::error::AgentError;
-use crate::gpu_locks::{Lock, await_turn, lock_name};
+use crate::gpu_locks::Lock;
 use crate::gpu_monitor::ProcessScan;
 
 /// Locks the best free set for `request`, whose own `free` is ignored.
@@ -18,16 +18,16 @@ pub(super) fn claim(
     topology: &Topology,
     request: Request,
     eligibility: Eligibility,
-) -> Result<(Container, Vec<Lock>), AgentError> {
+) -> Result<LocalGrant, AgentError> {
     let cannot_lock = AgentError::host("lock the GPUs");
     let processes = scan_processes(topology)?;
     let solver = Solver::new(topology);
 
     // Every lock that is free is taken, and those of the GPUs that are not chosen are dropped.
-    let _turn = await_turn().map_err(&cannot_lock)?;
+    let _selection = Lock::await_selection().map_err(&cannot_lock)?;
     let mut locks = Vec::new();
     for gpu in 0..topology.gpu_count() {
-        locks.push(Lock::take(&lock_name(topology, gpu)).map_err(&cannot_lock)?);
+        locks.push(Lock::try_gpu(topology, gpu).map_err(&cannot_lock)?);
     }
     let held_by_others = (0..locks.len()).filter(|&gpu| locks[gpu].is_none());
     let held_by_others = GpuSet::from_indices(held_by_others).unwrap_or_default();
@@ -42,10 +42,11 @@ pub(super) fn claim(
     devices.ring = solver.ring(gpus);
     devices.simulated = topology.is_simulated();
     devices.uuids = gpus.iter().map(|gpu| topology.gpu(gpu)?.uuid.clone()).collect();
-    let mut container = self_hosted(&devices).map_err(AgentError::host("get random bytes"))?;
+    let mut container =
+        self_hosted_container(&devices).map_err(AgentError::host("get random bytes"))?;
     let link_weights = devices.link_weights(|a, b| solver.weight(a, b));
     container.env.insert(env::LINK_WEIGHTS.into(), link_weights);
-    Ok((container, kept_locks))
+    Ok(LocalGrant { container, locks: kept_locks })
 }
 
 fn scan_processes(topology: &Topology) -> Result<ProcessScan, AgentError> {
@@ -95,60 +96,66 @@ fn choose(
     }
 }
 
-/// Locks real GPUs that a service granted, since a run with no service does not ask it.
-pub(super) fn claim_granted(topology: &Topology, gpus: &[usize]) -> Result<Vec<Lock>, AgentError> {
+/// Locks the real GPUs that a service granted, to keep off them the runs that ask no service.
+pub(super) fn lock_granted(
+    topology: &Topology,
+    containers: &[Container],
+) -> Result<Vec<Lock>, AgentError> {
+    let real_containers = containers.iter().filter(|container| !container.simulated);
+    let gpus: Vec<usize> = real_containers.flat_map(|container| container.gpus.clone()).collect();
+    if topology.is_simulated() || gpus.is_empty() {
+        return Ok(Vec::new());
+    }
     let cannot_lock = AgentError::host("lock the GPUs");
-    let _turn = await_turn().map_err(&cannot_lock)?;
-    let take = |&gpu: &usize| match Lock::take(&lock_name(topology, gpu)).map_err(&cannot_lock)? {
-        Some(lock) => lock.make_inheritable().map_err(&cannot_lock),
-        None => Err(AgentError::NoFit(format!(
-            "the service granted GPU {gpu}, which a run that did not ask it holds"
-        ))),
-    };
-    gpus.iter().map(take).collect()
+    let _selection = Lock::await_selection().map_err(&cannot_lock)?;
+    let mut locks = Vec::new();
+    for gpu in gpus {
+        let Some(lock) = Lock::try_gpu(topology, gpu).map_err(&cannot_lock)? else {
+            return Err(AgentError::NoFit(format!(
+                "the service granted GPU {gpu}, which a run that did not ask it holds"
+            )));
+        };
+        locks.push(lock.make_inheritable().map_err(&cannot_lock)?);
+    }
+    Ok(locks)
 }
 
-/// A container whose rank 0 hosts its clique. It holds its GPUs until it is dropped.
-#[non_exhaustive]
+/// A container whose rank 0 hosts its clique. The grant holds its GPUs until it is dropped.
 pub struct LocalGrant {
     /// What to start the ranks with.
     pub container: Container,
-    _locks: Vec<Lock>,
+    pub(super) locks: Vec<Lock>,
 }
 
 impl LocalGrant {
     /// The cheapest `gpus` free GPUs of this machine.
     pub fn claim(machine: &Reading, gpus: usize) -> Result<Self, AgentError> {
         let request = Request::new(gpus, GpuSet::EMPTY);
-        let (container, locks) = claim(&machine.topology, request, Eligibility::of(machine))?;
-        Ok(Self { container, _locks: locks })
+        claim(&machine.topology, request, Eligibility::of(machine))
     }
 
-    /// As many simulated GPUs as `ranks`, which nobody else needs.
+    /// As many simulated GPUs as `ranks`. They need no locks.
     pub fn simulated(ranks: usize) -> Result<Self, AgentError> {
         let mut devices = env::Devices::default();
-        (devices.gpus, devices.ring, devices.simulated) =
-            ((0..ranks).collect(), (0..ranks).collect(), true);
-        Ok(Self {
-            container: self_hosted(&devices).map_err(AgentError::host("get random bytes"))?,
-            _locks: Vec::new(),
-        })
+        devices.gpus = (0..ranks).collect();
+        devices.ring = (0..ranks).collect();
+        devices.simulated = true;
+        let container =
+            self_hosted_container(&devices).map_err(AgentError::host("get random bytes"))?;
+        Ok(Self { container, locks: Vec::new() })
     }
 }
 
-fn self_hosted(devices: &env::Devices) -> io::Result<Container> {
-    let clique = [
-        (env::ROOT, format!("@tightknit/{}", random_token()?)),
-        (env::CLIQUE_SIZE, devices.gpus.len().to_string()),
-        (env::CLIQUE_SECRET, random_token()?),
-    ];
+/// A container of these devices whose ranks meet at rank 0, on an abstract Unix socket.
+fn self_hosted_container(devices: &env::Devices) -> io::Result<Container> {
     let mut container = Container::default();
-    (container.gpus, container.simulated) = (devices.gpus.clone(), devices.simulated);
-    container.env = devices
-        .variables()
-        .into_iter()
-        .chain(clique)
-        .map(|(name, value)| (name.into(), value))
-        .collect();
+    container.gpus = devices.gpus.clone();
+    container.simulated = devices.simulated;
+    for (name, value) in devices.variables() {
+        container.env.insert(name.into(), value);
+    }
+    container.env.insert(env::ROOT.into(), format!("@tightknit/{}", random_token()?));
+    container.env.insert(env::CLIQUE_SIZE.into(), devices.gpus.len().to_string());
+    container.env.insert(env::CLIQUE_SECRET.into(), random_token()?);
     Ok(container)
 }

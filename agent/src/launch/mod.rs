@@ -1,8 +1,16 @@
-//! A process for each GPU of a container, from its start to the last trace of it.
+//! Runs a process for each GPU, from the allocation to the release.
+//!
+//! There are three ways in:
+//! - [`LocalRun`] runs a user's command on this machine. It gets GPUs from `local_grant` or
+//!   `service_grant`, and hands the ranks to a `launcher`.
+//! - [`run_remotely`] has the nodes' agents run a command, each as a `LocalRun` of its own.
+//! - [`run_ranks`] runs our own checks and benchmarks, and returns their output.
 
 mod capture;
 mod cleanup;
 mod eligible;
+mod inbox;
+mod launcher;
 mod local_grant;
 mod local_run;
 mod notice;
@@ -10,7 +18,9 @@ mod process;
 mod rank_env;
 mod relay;
 mod remote_run;
+mod remote_watch;
 mod retry;
+mod service_grant;
 mod supervise;
 mod visible;
 
@@ -18,9 +28,11 @@ pub use capture::{LastOutput, LaunchError, run_ranks};
 pub use cleanup::run_guard;
 pub use eligible::{Eligibility, Exclusion};
 pub use local_grant::LocalGrant;
-pub use local_run::{GpuSource, LocalRun, request_for};
-pub(crate) use process::die_with_parent;
-pub(crate) use relay::LINE_PATIENCE_MS;
+pub use local_run::{GpuSource, LocalRun};
+pub(crate) use process::{die_with_parent, shell_exit_code};
+pub(crate) use relay::PARTIAL_LINE_TIMEOUT_MS;
 pub use remote_run::{RemoteFailure, run_remotely};
+pub(crate) use remote_watch::EXIT_TAKEN;
+pub use service_grant::request_for;
 pub use supervise::Ending;
 pub use visible::VisibleGpus;

@@ -1,21 +1,25 @@
-//! One rank's process, in a session of its own. What it starts can be signalled with it, and no
-//! terminal can stop it for asking a question.
+//! One rank's process, in a session of its own.
+//!
+//! The session lets a signal reach all that the rank starts, and keeps a terminal from suspending a
+//! rank that reads from it.
 
 use std::collections::BTreeMap;
 use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill, killpg};
-
-use nix::unistd::Pid;
+use nix::unistd::{Pid, getpid, getppid, setsid};
 use tightknit_client::env;
 
-/// What an outer grant or torchrun may have left, and would mislead the ranks.
-const INHERITED: [&str; 6] = [
+/// Variables that an outer grant or torchrun may have left, and that would mislead the ranks.
+const STALE_VARIABLES: [&str; 6] = [
     env::ROOT,
     env::LINK_WEIGHTS,
     env::CLIQUE,
@@ -23,27 +27,47 @@ const INHERITED: [&str; 6] = [
     env::CUDA_DEVICE,
     "TORCHELASTIC_USE_AGENT_STORE",
 ];
+/// How long a killed process is waited for. One that is stuck in the driver may never die.
+const REAP_TIMEOUT: Duration = Duration::from_secs(1);
+const REAP_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-pub(super) fn with_grant<'a>(
-    command: &'a mut Command,
-    variables: &BTreeMap<String, String>,
-) -> &'a mut Command {
-    INHERITED.iter().fold(command, |command, name| command.env_remove(name)).envs(variables)
+/// Gives a command the variables of its grant, in place of any that an outer grant left.
+pub(super) fn set_grant_env(command: &mut Command, variables: &BTreeMap<String, String>) {
+    for name in STALE_VARIABLES {
+        command.env_remove(name);
+    }
+    command.envs(variables);
 }
 
-/// Gives the process a session of its own, and has it killed when the thread that starts it ends.
+/// The exit code as a shell gives it: the process's own, or 128 plus the number of its signal.
+pub(crate) fn shell_exit_code(status: ExitStatus) -> u8 {
+    match status.code() {
+        Some(code) => code as u8,
+        None => status.signal().map_or(1, signal_exit_code),
+    }
+}
+
+/// The exit code that a shell gives a process that this signal ended.
+pub(super) fn signal_exit_code(signal: i32) -> u8 {
+    (128 + signal) as u8
+}
+
+/// Has the command's process killed when the thread that starts it ends. The process also gets a
+/// session of its own, and is pinned to `cpus` if those are given.
 #[allow(unsafe_code)]
 pub(crate) fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &mut Command {
-    let parent = nix::unistd::getpid();
+    let parent = getpid();
     let prepare = move || {
-        nix::unistd::setsid()?;
-        // Running anywhere is better than not running.
-        let _ = cpus.map(|cpus| sched_setaffinity(Pid::from_raw(0), &cpus));
-        nix::sys::prctl::set_pdeathsig(Signal::SIGKILL)?;
+        setsid()?;
+        if let Some(cpus) = &cpus {
+            // Running anywhere is better than not running.
+            let _ = sched_setaffinity(Pid::from_raw(0), cpus);
+        }
+        set_pdeathsig(Signal::SIGKILL)?;
         // The parent may have died before the signal was armed. An error would have nobody to
         // go to, and the standard library would abort aloud.
-        if nix::unistd::getppid() != parent {
-            kill(nix::unistd::getpid(), Signal::SIGKILL)?;
+        if getppid() != parent {
+            kill(getpid(), Signal::SIGKILL)?;
         }
         Ok(())
     };
@@ -51,55 +75,61 @@ pub(crate) fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &m
     unsafe { command.pre_exec(prepare) }
 }
 
-/// Killed when it is dropped, and when the thread that started it ends.
+/// A process that is killed when this is dropped, and when the thread that started it ends.
 pub(super) struct Process {
     pub child: Child,
 }
 
 impl Process {
     pub fn start(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
-        die_with_parent(command, cpus).spawn().map(|child| Self { child })
+        let child = die_with_parent(command, cpus).spawn()?;
+        Ok(Self { child })
     }
 
+    /// The id of the process's group, which is the process's own id.
     pub fn group(&self) -> i32 {
         self.child.id() as i32
     }
 
-    pub fn signal(&self, signal: Signal) {
+    /// Signals the process, and those of its descendants that are still in its group.
+    pub fn signal_group(&self, signal: Signal) {
         let _ = killpg(Pid::from_raw(self.group()), signal);
     }
 
-    pub fn signal_alone(&self, signal: Signal) {
+    /// Signals the process alone.
+    pub fn signal_leader(&self, signal: Signal) {
         let _ = kill(Pid::from_raw(self.group()), signal);
     }
 
-    /// How it ended, if it has. It is not reaped, so that no other process can get its number.
+    /// How the process ended, if it has. It is not reaped, so that no other process can get its id.
     #[allow(unsafe_code)]
     pub fn status(&self) -> io::Result<Option<ExitStatus>> {
         let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-        // SAFETY: zeros are a valid `siginfo_t`, and `waitid` leaves them or fills in a child's
-        // fields. nix's wrapper would fail on a real-time signal.
-        let (code, process, status) = unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            Errno::result(libc::waitid(libc::P_PID, self.child.id(), &mut info, flags))?;
-            (info.si_code, info.si_pid(), info.si_status())
-        };
-        Ok((process != 0).then(|| {
-            ExitStatus::from_raw(if code == libc::CLD_EXITED { status << 8 } else { status })
-        }))
+        // SAFETY: zeros are a valid `siginfo_t`.
+        let mut info: libc::siginfo_t = unsafe { std::mem::zeroed() };
+        // SAFETY: `info` is valid for writes. (nix's wrapper would fail on a real-time signal.)
+        Errno::result(unsafe { libc::waitid(libc::P_PID, self.child.id(), &mut info, flags) })?;
+        // SAFETY: `waitid` has left the zeros, or has filled in the fields of a child.
+        let is_running = unsafe { info.si_pid() } == 0;
+        if is_running {
+            return Ok(None);
+        }
+        // SAFETY: `waitid` has filled in the fields of a child.
+        let code_or_signal = unsafe { info.si_status() };
+        // A wait status has an exit code in its second byte, and a signal in its first.
+        let has_exited = info.si_code == libc::CLD_EXITED;
+        let wait_status = if has_exited { code_or_signal << 8 } else { code_or_signal };
+        Ok(Some(ExitStatus::from_raw(wait_status)))
     }
 }
 
 impl Drop for Process {
     fn drop(&mut self) {
-        self.signal(Signal::SIGKILL);
+        self.signal_group(Signal::SIGKILL);
         let _ = self.child.kill();
-        // One that is stuck in a driver cannot be waited for without a limit.
-        for _ in 0..1000 {
-            if !matches!(self.child.try_wait(), Ok(None)) {
-                break;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(1));
+        let start = Instant::now();
+        while matches!(self.child.try_wait(), Ok(None)) && start.elapsed() < REAP_TIMEOUT {
+            thread::sleep(REAP_POLL_INTERVAL);
         }
     }
 }

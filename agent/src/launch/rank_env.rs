@@ -1,4 +1,4 @@
-//! What each rank of a job is started with: its environment, torchrun's included, and its processors.
+//! What each rank is started with: its environment, torchrun's variables included, and its CPUs.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -9,115 +9,156 @@ use nix::unistd::Pid;
 use tightknit_client::{Container, Task, env};
 use tightknit_topology::Topology;
 
-pub(super) struct Seat {
+/// A task's master port is in this range, below the ports that Linux hands out.
+const FIRST_TASK_PORT: u16 = 20_000;
+const TASK_PORTS: u64 = 10_000;
+
+type Variables = BTreeMap<String, String>;
+
+/// How to start one rank.
+pub(super) struct RankSpec {
     pub rank: usize,
     pub gpu: usize,
-    pub env: BTreeMap<String, String>,
+    pub env: Variables,
+    /// The CPUs to pin the rank to, if any.
     pub cpus: Option<CpuSet>,
 }
 
-/// Where rank 0 opens PyTorch's store.
+/// `MASTER_ADDR` and `MASTER_PORT`: where rank 0 opens PyTorch's store.
 pub(super) struct Master {
     address: String,
     port: u16,
 }
 
 impl Master {
-    /// Rank 0 opens the port itself, so all that can be done is to find one that is free now.
-    pub fn local() -> io::Result<Self> {
+    /// For ranks that are all on this machine. Rank 0 opens the port itself, so all that can be
+    /// done is to find one that is free at present.
+    pub fn on_loopback() -> io::Result<Self> {
         let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?.port();
         Ok(Self { address: Ipv4Addr::LOCALHOST.to_string(), port })
     }
 
-    /// Every node works out the same port from the allocation's id, below those that Linux hands out.
-    pub fn of(task: &Task) -> Self {
-        let number = u64::from_str_radix(&task.allocation, 16).unwrap_or(0);
-        Self { address: task.first_address.clone(), port: 20_000 + (number % 10_000) as u16 }
+    /// For the ranks of a task. Every node works out the same port from the allocation's id.
+    pub fn of_task(task: &Task) -> Self {
+        let allocation = u64::from_str_radix(&task.allocation, 16).unwrap_or(0);
+        let port = FIRST_TASK_PORT + (allocation % TASK_PORTS) as u16;
+        Self { address: task.first_address.clone(), port }
     }
 }
 
-/// The seats by rank, dealt into groups of `per_group`, each of which sees only its own GPUs.
+/// How a run's ranks are laid out on its GPUs.
 ///
-/// Scripts for torchrun take `LOCAL_RANK` to count up with `RANK`, so the GPUs are listed in the
-/// order of their ranks.
-pub(super) fn seats(
-    container: &Container,
-    per_group: usize,
-    run_id: &str,
-    topology: Option<&Topology>,
-    master: &Master,
-) -> Vec<Seat> {
-    let items = |name: &str| Some(container.env.get(name)?.split(',').collect::<Vec<_>>());
-    let ranks = items(env::RANKS).unwrap_or_default();
-    let mut order = Vec::from_iter(0..container.gpus.len());
-    order.sort_by_key(|&local| ranks.get(local).and_then(|rank| rank.parse::<usize>().ok()));
-    let first_rank = ranks.iter().filter_map(|rank| rank.parse().ok()).min().unwrap_or(0);
-    let size = container
-        .env
-        .get(env::CLIQUE_SIZE)
-        .and_then(|size| size.parse().ok())
-        .unwrap_or(order.len());
-    let groups = usize::div_ceil(size, per_group);
+/// The ranks are dealt into groups, each of which sees only its own GPUs. A group is what the user
+/// asked for as a container, and what torchrun calls a node.
+pub(super) struct RankLayout<'a> {
+    pub gpus_per_group: usize,
+    pub run_id: String,
+    /// This machine's topology. Without it, the ranks are not pinned.
+    pub topology: Option<&'a Topology>,
+    pub master: Master,
+}
 
-    let seat = |(place, &local): (usize, &usize)| {
-        let (rank, mut env) = (first_rank + place, container.env.clone());
-        for &name in env::BY_LOCAL_INDEX {
-            let Some(items) = items(name) else { continue };
-            let own = order
-                .iter()
-                .skip(place / per_group * per_group)
-                .take(per_group)
-                .filter_map(|&local| items.get(local).copied());
-            env.insert(name.into(), own.collect::<Vec<_>>().join(","));
+impl RankLayout<'_> {
+    /// The ranks of a granted container, in ascending order.
+    ///
+    /// Scripts for torchrun expect `LOCAL_RANK` to count up with `RANK`, so each group's GPUs are
+    /// listed in the order of their ranks.
+    pub fn ranks_of(&self, container: &Container) -> Vec<RankSpec> {
+        // A GPU's local index is its position in the container's lists.
+        let granted_ranks = list_variable(container, env::RANKS).unwrap_or_default();
+        let granted_rank = |local_index: usize| granted_ranks.get(local_index)?.parse().ok();
+        let mut local_indices: Vec<usize> = (0..container.gpus.len()).collect();
+        local_indices.sort_by_key(|&local_index| granted_rank(local_index));
+
+        let first_rank: usize =
+            (0..granted_ranks.len()).filter_map(granted_rank).min().unwrap_or(0);
+        let clique_size = container.env.get(env::CLIQUE_SIZE).and_then(|size| size.parse().ok());
+        let world_size = clique_size.unwrap_or(container.gpus.len());
+
+        let mut ranks = Vec::new();
+        for group in local_indices.chunks(self.gpus_per_group) {
+            let group_env = group_env(container, group);
+            for &local_index in group {
+                let rank = first_rank + ranks.len();
+                let gpu = container.gpus[local_index];
+                let mut env = group_env.clone();
+                self.add_torchrun_variables(&mut env, rank, world_size);
+                add_torchrun_defaults(&mut env, world_size);
+                let cpus = self.topology.and_then(|topology| cpus_near(topology, gpu));
+                ranks.push(RankSpec { rank, gpu, env, cpus });
+            }
         }
+        ranks
+    }
+
+    fn add_torchrun_variables(&self, variables: &mut Variables, rank: usize, world_size: usize) {
         let numbers = [
             (env::RANK, rank),
-            (env::WORLD_SIZE, size),
-            (env::LOCAL_RANK, rank % per_group),
-            ("LOCAL_WORLD_SIZE", per_group),
-            ("GROUP_RANK", rank / per_group),
-            ("GROUP_WORLD_SIZE", groups),
+            (env::WORLD_SIZE, world_size),
+            (env::LOCAL_RANK, rank % self.gpus_per_group),
+            ("LOCAL_WORLD_SIZE", self.gpus_per_group),
+            ("GROUP_RANK", rank / self.gpus_per_group),
+            ("GROUP_WORLD_SIZE", world_size.div_ceil(self.gpus_per_group)),
             ("ROLE_RANK", rank),
-            ("ROLE_WORLD_SIZE", size),
-            ("MASTER_PORT", master.port.into()),
+            ("ROLE_WORLD_SIZE", world_size),
+            ("MASTER_PORT", self.master.port.into()),
             ("TORCHELASTIC_RESTART_COUNT", 0),
             ("TORCHELASTIC_MAX_RESTARTS", 0),
         ];
-        let texts = [
-            ("MASTER_ADDR", master.address.as_str()),
-            ("ROLE_NAME", "default"),
-            ("TORCHELASTIC_RUN_ID", container.env.get(env::CLIQUE).map_or(run_id, String::as_str)),
-        ];
-        // As under torchrun: output comes as it is printed, ranks do not each start a thread a core,
-        // and PyTorch ends a rank whose NCCL has failed.
-        let defaults = [
-            ("PYTHONUNBUFFERED", true),
-            ("OMP_NUM_THREADS", size > 1),
-            ("TORCH_NCCL_ASYNC_ERROR_HANDLING", true),
-        ];
-        let defaults = defaults
-            .into_iter()
-            .filter(|&(name, applies)| applies && std::env::var_os(name).is_none());
-        env.extend(numbers.map(|(name, number)| (name.into(), number.to_string())));
-        env.extend(
-            texts
-                .into_iter()
-                .chain(defaults.map(|(name, _)| (name, "1")))
-                .map(|(name, text)| (name.into(), text.into())),
-        );
-        let gpu = container.gpus[local];
-        Seat { rank, gpu, env, cpus: topology.and_then(|topology| near_cpus(topology, gpu)) }
-    };
-    order.iter().enumerate().map(seat).collect()
+        for (name, number) in numbers {
+            variables.insert(name.into(), number.to_string());
+        }
+        // The clique's name is the same on all nodes, and this machine's run id is not.
+        let run_id = variables.get(env::CLIQUE).unwrap_or(&self.run_id).clone();
+        variables.insert("TORCHELASTIC_RUN_ID".into(), run_id);
+        variables.insert("MASTER_ADDR".into(), self.master.address.clone());
+        variables.insert("ROLE_NAME".into(), "default".into());
+    }
 }
 
-/// The processors near a GPU that this process may use, if there are any.
-fn near_cpus(topology: &Topology, gpu: usize) -> Option<CpuSet> {
-    let (gpu, allowed) = (topology.gpu(gpu)?, sched_getaffinity(Pid::from_raw(0)).ok()?);
-    let near =
-        (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true) && gpu.is_near_cpu(cpu));
-    near.fold(None, |cpus: Option<CpuSet>, cpu| {
-        let mut cpus = cpus.unwrap_or_default();
-        cpus.set(cpu).ok().map(|()| cpus)
-    })
+/// The container's variables, with each list by local index cut down to the GPUs of one group.
+fn group_env(container: &Container, local_indices: &[usize]) -> Variables {
+    let mut variables = container.env.clone();
+    for &name in env::BY_LOCAL_INDEX {
+        let Some(items) = list_variable(container, name) else { continue };
+        let group_items: Vec<&str> =
+            local_indices.iter().filter_map(|&index| items.get(index).copied()).collect();
+        variables.insert(name.into(), group_items.join(","));
+    }
+    variables
+}
+
+/// The items of one of the container's comma-separated variables.
+fn list_variable<'a>(container: &'a Container, name: &str) -> Option<Vec<&'a str>> {
+    Some(container.env.get(name)?.split(',').collect())
+}
+
+/// Sets to 1 what torchrun does, unless the user has set the variable.
+fn add_torchrun_defaults(variables: &mut Variables, world_size: usize) {
+    let mut set_default = |name: &str| {
+        if std::env::var_os(name).is_none() {
+            variables.insert(name.into(), "1".into());
+        }
+    };
+    // Output comes as it is printed.
+    set_default("PYTHONUNBUFFERED");
+    // PyTorch ends a rank whose NCCL has failed.
+    set_default("TORCH_NCCL_ASYNC_ERROR_HANDLING");
+    if world_size > 1 {
+        // The ranks do not each start a thread for every core.
+        set_default("OMP_NUM_THREADS");
+    }
+}
+
+/// The CPUs near a GPU that this process may use, if there are any.
+fn cpus_near(topology: &Topology, gpu: usize) -> Option<CpuSet> {
+    let gpu = topology.gpu(gpu)?;
+    let allowed = sched_getaffinity(Pid::from_raw(0)).ok()?;
+    let mut near = CpuSet::new();
+    for cpu in 0..CpuSet::count() {
+        if allowed.is_set(cpu) == Ok(true) && gpu.is_near_cpu(cpu) {
+            near.set(cpu).ok()?;
+        }
+    }
+    if near == CpuSet::new() { None } else { Some(near) }
 }

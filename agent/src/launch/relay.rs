@@ -1,94 +1,213 @@
-//! Passes the ranks' output on, line by line, each line behind its rank.
+//! Passes the ranks' output on to ours, line by line, with the rank's number before each line.
 
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Stderr, Stdout, Write};
 use std::os::fd::AsFd;
+use std::process::{ChildStderr, ChildStdout};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-/// How long the start of a line, such as a progress bar, waits for its end.
-pub(crate) const LINE_PATIENCE_MS: u16 = 250;
-const MAX_HELD_BYTES: usize = 1 << 20;
-/// More than a pipe holds, so that only a process that escaped its job is cut off.
+/// How long the start of a line, such as a progress bar, is held back for its end.
+pub(crate) const PARTIAL_LINE_TIMEOUT_MS: u16 = 250;
+/// The start of a line is held back only while it is shorter than this.
+const MAX_PARTIAL_LINE_BYTES: usize = 1 << 20;
+const READ_BYTES: usize = 64 << 10;
+/// How much is read from a pipe after the run has ended. This is more than a pipe holds, so only a
+/// process that escaped the cleanup is cut off.
 const MAX_BYTES_AFTER_END: usize = 2 << 20;
+const FINISH_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// The threads that relay a run's output: one for each stream of each rank.
+pub(super) struct Relays {
+    stdout: Arc<Mutex<SharedOutput<Stdout>>>,
+    stderr: Arc<Mutex<SharedOutput<Stderr>>>,
+    flags: RunFlags,
+    threads: Vec<JoinHandle<io::Result<()>>>,
+}
+
+/// What the relays know of their run.
+#[derive(Clone)]
+struct RunFlags {
+    was_told_to_stop: Arc<AtomicBool>,
+    has_ended: Arc<AtomicBool>,
+}
+
+impl Relays {
+    /// `was_told_to_stop` must be set when a signal asks the run to stop.
+    pub fn new(was_told_to_stop: Arc<AtomicBool>) -> Self {
+        Self {
+            stdout: Arc::new(Mutex::new(SharedOutput::new(io::stdout()))),
+            stderr: Arc::new(Mutex::new(SharedOutput::new(io::stderr()))),
+            flags: RunFlags { was_told_to_stop, has_ended: Arc::default() },
+            threads: Vec::new(),
+        }
+    }
+
+    /// Starts to relay both streams of a rank.
+    pub fn start(
+        &mut self,
+        rank: usize,
+        stdout: ChildStdout,
+        stderr: ChildStderr,
+    ) -> io::Result<()> {
+        self.start_thread(rank, stdout, Arc::clone(&self.stdout))?;
+        self.start_thread(rank, stderr, Arc::clone(&self.stderr))
+    }
+
+    fn start_thread(
+        &mut self,
+        rank: usize,
+        pipe: impl Read + AsFd + Send + 'static,
+        output: Arc<Mutex<SharedOutput<impl Write + Send + 'static>>>,
+    ) -> io::Result<()> {
+        let flags = self.flags.clone();
+        let thread = thread::Builder::new().spawn(move || relay(rank, pipe, &output, &flags))?;
+        self.threads.push(thread);
+        Ok(())
+    }
+
+    /// Waits until the last output of an ended run is written, or `should_give_up` says so. A
+    /// reader that has gone is not an error.
+    pub fn finish(self, mut should_give_up: impl FnMut() -> bool) -> io::Result<()> {
+        self.flags.has_ended.store(true, Relaxed);
+        while !self.threads.iter().all(JoinHandle::is_finished) {
+            if should_give_up() {
+                return Ok(());
+            }
+            thread::sleep(FINISH_POLL_INTERVAL);
+        }
+        for thread in self.threads {
+            if let Ok(Err(error)) = thread.join()
+                && error.kind() != ErrorKind::BrokenPipe
+            {
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Copies one stream of one rank until the pipe ends.
+///
+/// If the output fails, the pipe is closed, as it would be by a reader that left. That is not so
+/// once the run was told to stop: the same Ctrl-C ends a `tee`, and the ranks must get to save
+/// their work.
+fn relay(
+    rank: usize,
+    mut pipe: impl Read + AsFd,
+    output: &Mutex<SharedOutput<impl Write>>,
+    flags: &RunFlags,
+) -> io::Result<()> {
+    let mut pending = Vec::new();
+    let mut buffer = vec![0; READ_BYTES];
+    let mut bytes_after_end = 0;
+    while bytes_after_end < MAX_BYTES_AFTER_END {
+        let run_has_ended = flags.has_ended.load(Relaxed);
+        let length = match read_with_timeout(&mut pipe, &mut buffer)? {
+            ReadOutcome::Interrupted => continue,
+            ReadOutcome::End => break,
+            ReadOutcome::TimedOut if run_has_ended => break,
+            ReadOutcome::TimedOut => pending.len(),
+            ReadOutcome::Bytes(count) => {
+                if run_has_ended {
+                    bytes_after_end += count;
+                }
+                pending.extend_from_slice(&buffer[..count]);
+                length_to_write(&pending)
+            }
+        };
+        let written = lock(output).write(rank, &pending[..length]);
+        pending.drain(..length);
+        if !flags.was_told_to_stop.load(Relaxed) {
+            written?;
+        }
+    }
+    let mut output = lock(output);
+    output.write(rank, &pending)?;
+    output.end_line(rank)
+}
+
+enum ReadOutcome {
+    Bytes(usize),
+    TimedOut,
+    Interrupted,
+    End,
+}
+
+fn read_with_timeout(pipe: &mut (impl Read + AsFd), buffer: &mut [u8]) -> io::Result<ReadOutcome> {
+    match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], PARTIAL_LINE_TIMEOUT_MS) {
+        Ok(0) => return Ok(ReadOutcome::TimedOut),
+        Ok(_) => {}
+        Err(_) => return Ok(ReadOutcome::Interrupted),
+    }
+    match pipe.read(buffer) {
+        Ok(0) => Ok(ReadOutcome::End),
+        Ok(count) => Ok(ReadOutcome::Bytes(count)),
+        Err(error) if error.kind() == ErrorKind::Interrupted => Ok(ReadOutcome::Interrupted),
+        Err(error) => Err(error),
+    }
+}
+
+/// How much of `pending` to write at once: its whole lines, or all if too much is held back.
+fn length_to_write(pending: &[u8]) -> usize {
+    if pending.len() >= MAX_PARTIAL_LINE_BYTES {
+        return pending.len();
+    }
+    // A carriage return at the very end may be the first half of a line's end.
+    let text = pending.strip_suffix(b"\r").unwrap_or(pending);
+    let last_line_end = text.iter().rposition(|byte| matches!(byte, b'\r' | b'\n'));
+    last_line_end.map_or(0, |position| position + 1)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// An output that several ranks share.
-pub(super) struct Sink<W> {
+struct SharedOutput<W> {
     writer: W,
     /// The rank whose line has begun and not ended.
     open_line: Option<usize>,
 }
 
-impl<W: Write> Sink<W> {
-    pub fn new(writer: W) -> Mutex<Self> {
-        Mutex::new(Self { writer, open_line: None })
+impl<W: Write> SharedOutput<W> {
+    fn new(writer: W) -> Self {
+        Self { writer, open_line: None }
     }
 
+    /// Writes text with `[rank] ` before each line. Another rank's open line is ended first.
     fn write(&mut self, rank: usize, text: &[u8]) -> io::Result<()> {
-        let mut lines = Vec::new();
-        lines.extend(
-            self.open_line.take_if(|owner| *owner != rank && !text.is_empty()).map(|_| b'\n'),
-        );
-        for (at, &byte) in text.iter().enumerate() {
-            if self.open_line.replace(rank).is_none() {
-                write!(lines, "[{rank}] ")?;
-            }
-            lines.push(byte);
-            self.open_line
-                .take_if(|_| byte == b'\n' || byte == b'\r' && text.get(at + 1) != Some(&b'\n'));
+        let mut labelled = Vec::new();
+        if !text.is_empty() && self.open_line.is_some_and(|owner| owner != rank) {
+            labelled.push(b'\n');
+            self.open_line = None;
         }
-        self.writer.write_all(&lines).and_then(|()| self.writer.flush())
+        for (position, &byte) in text.iter().enumerate() {
+            if self.open_line.is_none() {
+                write!(labelled, "[{rank}] ")?;
+                self.open_line = Some(rank);
+            }
+            labelled.push(byte);
+            // A progress bar ends its lines with a carriage return alone.
+            let is_lone_return = byte == b'\r' && text.get(position + 1) != Some(&b'\n');
+            if byte == b'\n' || is_lone_return {
+                self.open_line = None;
+            }
+        }
+        self.writer.write_all(&labelled)?;
+        self.writer.flush()
     }
 
     fn end_line(&mut self, rank: usize) -> io::Result<()> {
-        if self.open_line == Some(rank) { self.write(rank, b"\n") } else { Ok(()) }
-    }
-}
-
-/// Runs until the pipe ends. If the sink fails it closes the pipe, as a reader that left would. Not so
-/// once the job `was_told_to_end`: the same Ctrl-C ends `tee`, and the ranks must get to save their work.
-pub(super) fn relay(
-    rank: usize,
-    mut pipe: impl Read + AsFd,
-    sink: &Mutex<Sink<impl Write>>,
-    job_has_ended: &AtomicBool,
-    was_told_to_end: &AtomicBool,
-) -> io::Result<()> {
-    let sink = || sink.lock().unwrap_or_else(PoisonError::into_inner);
-    let (mut held, mut chunk, mut bytes_after_end) = (Vec::new(), vec![0; 64 << 10], 0);
-    while bytes_after_end < MAX_BYTES_AFTER_END {
-        let has_ended = job_has_ended.load(Relaxed);
-        let complete =
-            match poll(&mut [PollFd::new(pipe.as_fd(), PollFlags::POLLIN)], LINE_PATIENCE_MS) {
-                Ok(0) if has_ended => break,
-                Ok(0) => held.len(),
-                Err(_) => continue,
-                Ok(_) => match pipe.read(&mut chunk) {
-                    Ok(0) => break,
-                    Err(error) if error.kind() == ErrorKind::Interrupted => continue,
-                    read => {
-                        let read = &chunk[..read?];
-                        bytes_after_end += if has_ended { read.len() } else { 0 };
-                        held.extend_from_slice(read);
-                        if held.len() >= MAX_HELD_BYTES { held.len() } else { whole_lines(&held) }
-                    }
-                },
-            };
-        let written = sink().write(rank, held.drain(..complete).as_slice());
-        if !was_told_to_end.load(Relaxed) {
-            written?;
+        if self.open_line == Some(rank) {
+            self.write(rank, b"\n")?;
         }
+        Ok(())
     }
-    let mut sink = sink();
-    sink.write(rank, &held).and_then(|()| sink.end_line(rank))
-}
-
-/// The length of the complete lines. A carriage return at the very end may be half of a line's end.
-fn whole_lines(text: &[u8]) -> usize {
-    let text = text.strip_suffix(b"\r").unwrap_or(text);
-    text.iter().rposition(|byte| b"\r\n".contains(byte)).map_or(0, |last| last + 1)
 }
 
 #[cfg(test)]
@@ -97,13 +216,13 @@ mod tests {
 
     #[test]
     fn no_line_mixes_two_ranks() {
-        let mut sink = Sink::new(Vec::new()).into_inner().unwrap();
+        let mut output = SharedOutput::new(Vec::new());
         for (rank, text) in [(0, "a\r\nb"), (1, ""), (0, "c\n10%\r20%"), (1, "\nd\n"), (0, "!")] {
-            sink.write(rank, text.as_bytes()).unwrap();
+            output.write(rank, text.as_bytes()).unwrap();
         }
-        sink.end_line(0).unwrap();
+        output.end_line(0).unwrap();
         assert_eq!(
-            String::from_utf8(sink.writer).unwrap(),
+            String::from_utf8(output.writer).unwrap(),
             "[0] a\r\n[0] bc\n[0] 10%\r[0] 20%\n[1] \n[1] d\n[0] !\n"
         );
     }

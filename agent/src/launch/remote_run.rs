@@ -1,254 +1,229 @@
-//! A job whose ranks the nodes' agents start: allocates, launches, passes the output on, and releases.
+//! A run whose ranks the nodes' agents start: allocates, launches, follows the nodes, and releases.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::thread;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
 use signal_hook::consts::{SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use tightknit_client::shared::retry_transient;
-use tightknit_client::{
-    Allocation, AllocationRequest, Client, Error as CallError, Exit, Launch, Outputs, State, Taken,
-};
+use tightknit_client::{Allocation, AllocationRequest, Client, Exit, Launch};
 
-use super::retry::retry_through_restart;
+use super::cleanup;
+use super::process::signal_exit_code;
+use super::remote_watch::{self, Update};
 use crate::error::AgentError;
 
-/// If this process is killed, the job is stopped this long after.
+/// The allocation's lease. If this process is killed, the ranks are stopped this long after.
 const LEASE_SECONDS: u32 = 60;
-const RENEW_TIME: Duration = Duration::from_secs(5);
-const OUTPUT_WAIT: Duration = Duration::from_secs(5);
-const ROUND: Duration = Duration::from_millis(100);
-/// After one node has failed, the others get this long to say why themselves.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-/// On top of the ranks' grace, for the agents to report their end.
-const REPORT_TIME: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// After one node has failed, the others get this long to report the failure themselves.
+const FAILURE_REPORT_TIME: Duration = Duration::from_secs(1);
+/// The time, on top of the ranks' grace, that the agents get to report the ranks' end.
+const EXIT_REPORT_TIME: Duration = Duration::from_secs(15);
 const DEFAULT_GRACE_SECONDS: u32 = 30;
-/// A job outlives an outage of the service, but nobody waits for ever.
-const OUTAGE_TIME: Duration = Duration::from_secs(600);
 
-/// How a job on several nodes ended, if not well.
+/// How a remote run failed.
 #[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct RemoteFailure {
-    /// As a shell gives it.
+    /// The exit code, as a shell gives it.
     pub code: u8,
     /// The first thing that went wrong.
     pub cause: String,
 }
 
-enum News {
-    Exit(String, Exit),
-    Allocation(Box<Allocation>),
-    Lost(String),
-}
-
-/// Runs `launch` on the GPUs that `request` is granted, on nodes whose agents start ranks. It takes
-/// over this process's signals and output.
+/// Runs `launch` on the GPUs that `request` is granted, on nodes whose agents start ranks. Returns
+/// `None` if every rank succeeded.
+///
+/// The run takes over this process's signals and output.
 pub fn run_remotely(
     client: &Client,
     mut request: AllocationRequest,
     launch: &Launch,
-    granted: impl FnOnce(&Allocation),
+    on_grant: impl FnOnce(&Allocation),
 ) -> Result<Option<RemoteFailure>, AgentError> {
-    let signalled = Arc::new(AtomicUsize::new(0));
-    for signal in [SIGINT, SIGQUIT, SIGTERM] {
-        signal_hook::flag::register_usize(signal, Arc::clone(&signalled), signal as usize)
-            .map_err(AgentError::host("catch signals"))?;
-    }
-    // They cannot be passed on, and must not end the job.
-    for signal in [SIGUSR1, SIGUSR2] {
-        signal_hook::flag::register(signal, Arc::default())
-            .map_err(AgentError::host("catch signals"))?;
-    }
+    let stop_signal = StopSignal::catch().map_err(AgentError::host("catch signals"))?;
     request.require.get_or_insert_default().launcher = true;
     request.ttl_seconds = Some(LEASE_SECONDS);
-    let allocation = client.allocate(&request, None).map_err(AgentError::refusal("allocate"))?;
-    granted(&allocation);
-    let outcome = client
-        .launch(&allocation.id, launch)
-        .map_err(AgentError::refusal("launch"))
-        .and_then(|()| {
-            let grace =
-                Duration::from_secs(launch.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS).into());
-            Ok(follow(
-                client,
-                &allocation,
-                &start_watching(client, &allocation.id)?,
-                &signalled,
-                grace,
-            ))
-        });
-    // Agents hold the GPUs back for as long as any rank lives, and the lease ends it if this fails.
-    let released = match retry_through_restart(
-        || client.release(&allocation.id),
-        || signalled.load(Relaxed) != 0,
-    ) {
-        Err(CallError::Refused(problem)) if problem.status == 404 => Ok(()),
-        released => released,
-    };
-    outcome.and_then(|failure| {
-        released
-            .map(|()| failure)
-            .map_err(AgentError::host("release the GPUs before their lease ends"))
-    })
+    let allocation = client.allocate(&request, None).map_err(AgentError::service("allocate"))?;
+    on_grant(&allocation);
+
+    let outcome = launch_and_follow(client, &allocation, launch, &stop_signal);
+    // Releasing is safe while ranks still run, since their agents hold the GPUs back. If the
+    // release fails, the lease ends the allocation.
+    let released = cleanup::release(client, &allocation.id, || stop_signal.is_pending());
+    let failure = outcome?;
+    released.map_err(AgentError::host("release the GPUs before their lease ends"))?;
+    Ok(failure)
 }
 
-fn start_watching(client: &Client, id: &str) -> Result<Receiver<News>, AgentError> {
-    let (sender, news) = mpsc::sync_channel(64);
-    for watch in [pass_output_on, keep_renewing] {
-        let (client, id, sender) = (client.clone(), id.to_owned(), sender.clone());
-        let run =
-            move || watch(&client, &id, &sender).map_err(|cause| sender.send(News::Lost(cause)));
-        thread::Builder::new().spawn(run).map_err(AgentError::host("start a thread"))?;
-    }
-    Ok(news)
-}
-
-fn follow(
+fn launch_and_follow(
     client: &Client,
     allocation: &Allocation,
-    news: &Receiver<News>,
-    signalled: &AtomicUsize,
+    launch: &Launch,
+    stop_signal: &StopSignal,
+) -> Result<Option<RemoteFailure>, AgentError> {
+    client.launch(&allocation.id, launch).map_err(AgentError::service("launch"))?;
+    let updates =
+        remote_watch::start(client, &allocation.id).map_err(AgentError::host("start a thread"))?;
+    let grace_seconds = launch.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
+    let run = RemoteRun {
+        client,
+        allocation_id: &allocation.id,
+        grace: Duration::from_secs(grace_seconds.into()),
+        running_nodes: allocation.containers.iter().map(|each| each.node.clone()).collect(),
+        phase: Phase::Running,
+        failure: None,
+        shown_faults: BTreeSet::new(),
+    };
+    Ok(run.follow(&updates, stop_signal))
+}
+
+/// The latest signal that asked the run to stop.
+struct StopSignal {
+    /// The signal's number, or 0 if none is pending.
+    number: Arc<AtomicUsize>,
+}
+
+impl StopSignal {
+    fn catch() -> io::Result<Self> {
+        let number = Arc::new(AtomicUsize::new(0));
+        for signal in [SIGINT, SIGQUIT, SIGTERM] {
+            signal_hook::flag::register_usize(signal, Arc::clone(&number), signal as usize)?;
+        }
+        // These signals cannot be passed on to the ranks, and must not end the run.
+        for signal in [SIGUSR1, SIGUSR2] {
+            signal_hook::flag::register(signal, Arc::default())?;
+        }
+        Ok(Self { number })
+    }
+
+    fn is_pending(&self) -> bool {
+        self.number.load(Relaxed) != 0
+    }
+
+    fn take(&self) -> Option<i32> {
+        match self.number.swap(0, Relaxed) {
+            0 => None,
+            signal => Some(signal as i32),
+        }
+    }
+}
+
+/// A run that has been launched.
+struct RemoteRun<'a> {
+    client: &'a Client,
+    allocation_id: &'a str,
     grace: Duration,
-) -> Option<RemoteFailure> {
-    let mut running =
-        BTreeSet::from_iter(allocation.containers.iter().map(|container| container.node.clone()));
-    let (mut failure, mut stop_at, mut give_up_at, mut told) =
-        (None, None, None::<Instant>, BTreeSet::new());
-    while !running.is_empty() {
-        let mut fail = |code: u8, cause: String, pause: Duration| {
-            failure.get_or_insert(RemoteFailure { code, cause });
-            stop_at.get_or_insert(Instant::now() + pause);
+    /// The nodes whose exit is still awaited.
+    running_nodes: BTreeSet<String>,
+    phase: Phase,
+    /// The first failure.
+    failure: Option<RemoteFailure>,
+    /// The faults of which the user has been warned.
+    shown_faults: BTreeSet<String>,
+}
+
+enum Phase {
+    Running,
+    /// Something has failed, and the ranks are about to be stopped.
+    Failed {
+        stop_at: Instant,
+    },
+    /// The agents have been told to stop the ranks.
+    Stopping {
+        give_up_at: Instant,
+    },
+}
+
+impl RemoteRun<'_> {
+    /// Returns when every node has exited, or when the rest is left to the agents.
+    fn follow(
+        mut self,
+        updates: &Receiver<Update>,
+        stop_signal: &StopSignal,
+    ) -> Option<RemoteFailure> {
+        while !self.running_nodes.is_empty() {
+            match updates.recv_timeout(POLL_INTERVAL) {
+                Ok(Update::NodeExited { node, exit }) => self.handle_exit(&node, exit),
+                Ok(Update::Allocation(allocation)) => self.handle_allocation(*allocation),
+                Ok(Update::WatchFailed { cause }) => {
+                    self.fail(1, cause, Duration::ZERO);
+                    return self.failure;
+                }
+                Err(_) => {}
+            }
+            if let Some(signal) = stop_signal.take() {
+                // A second Ctrl-C leaves the rest to the agents.
+                if signal == SIGINT && matches!(self.phase, Phase::Stopping { .. }) {
+                    break;
+                }
+                let cause = "the job was told to stop".into();
+                self.fail(signal_exit_code(signal), cause, Duration::ZERO);
+            }
+            match self.phase {
+                Phase::Failed { stop_at } if stop_at <= Instant::now() => self.stop_ranks(),
+                Phase::Stopping { give_up_at } if give_up_at <= Instant::now() => break,
+                _ => {}
+            }
+        }
+        if !self.running_nodes.is_empty() {
+            let _ = writeln!(
+                io::stderr(),
+                "warning: some ranks still run; their agents kill them when their grace ends"
+            );
+        }
+        self.failure
+    }
+
+    fn handle_exit(&mut self, node: &str, exit: Exit) {
+        let was_running = self.running_nodes.remove(node);
+        let code = exit.code;
+        if was_running && code != 0 {
+            let problem = exit.problem.unwrap_or(format!("the ranks ended with code {code}"));
+            self.fail(code, format!("on node {node}, {problem}"), FAILURE_REPORT_TIME);
+        }
+    }
+
+    fn handle_allocation(&mut self, allocation: Allocation) {
+        for fault in &allocation.faults {
+            if self.shown_faults.insert(fault.clone()) {
+                let _ = writeln!(io::stderr(), "warning: {fault}");
+            }
+        }
+        // A silent agent is among the allocation's faults, and will never report an exit.
+        if !allocation.faults.is_empty() {
+            for node in self.silent_nodes() {
+                self.fail(1, format!("the agent of node {node} is silent"), Duration::ZERO);
+                self.running_nodes.remove(&node);
+            }
+        }
+        // An allocation has a reason once it has been given notice or has ended.
+        if let Some(reason) = allocation.reason {
+            self.fail(signal_exit_code(SIGTERM), reason, Duration::ZERO);
+        }
+    }
+
+    fn silent_nodes(&self) -> Vec<String> {
+        let is_silent = |name: &str| {
+            self.client.node(name).is_ok_and(|node| node.agent.as_deref() == Some("silent"))
         };
-        match news.recv_timeout(ROUND) {
-            Ok(News::Exit(node, Exit { code, problem, .. }))
-                if running.remove(&node) && code != 0 =>
-            {
-                fail(
-                    code,
-                    format!(
-                        "on node {node}, {}",
-                        problem.unwrap_or(format!("the ranks ended with code {code}"))
-                    ),
-                    LAST_WORDS,
-                );
-            }
-            Ok(News::Allocation(now)) => {
-                for fault in now.faults.iter().filter(|&fault| told.insert(fault.clone())) {
-                    let _ = writeln!(io::stderr(), "warning: {fault}");
-                }
-                let is_silent = |node: &&String| {
-                    client.node(node).is_ok_and(|node| node.agent.as_deref() == Some("silent"))
-                };
-                for node in Vec::from_iter(
-                    running.iter().filter(|_| !now.faults.is_empty()).filter(is_silent).cloned(),
-                ) {
-                    fail(1, format!("the agent of node {node} is silent"), Duration::ZERO);
-                    running.remove(&node);
-                }
-                now.reason
-                    .into_iter()
-                    .for_each(|reason| fail(128 + SIGTERM as u8, reason, Duration::ZERO));
-            }
-            Ok(News::Lost(cause)) => return failure.or(Some(RemoteFailure { code: 1, cause })),
-            Ok(News::Exit(..))
-            | Err(RecvTimeoutError::Timeout | RecvTimeoutError::Disconnected) => {}
-        }
-        match signalled.swap(0, Relaxed) {
-            0 => {}
-            // A second Ctrl-C leaves the rest to the agents.
-            signal if give_up_at.is_some() && signal == SIGINT as usize => break,
-            signal => fail(128 + signal as u8, "the job was told to stop".into(), Duration::ZERO),
-        }
-        match give_up_at {
-            None if stop_at.is_some_and(|at| at <= Instant::now()) => {
-                let _ = client.stop_launch(&allocation.id);
-                give_up_at = Some(Instant::now() + grace + REPORT_TIME);
-            }
-            Some(at) if at <= Instant::now() => break,
-            _ => {}
-        }
+        self.running_nodes.iter().filter(|name| is_silent(name)).cloned().collect()
     }
-    if !running.is_empty() {
-        let _ = writeln!(
-            io::stderr(),
-            "warning: some ranks still run; their agents kill them when their grace ends"
-        );
-    }
-    failure
-}
 
-/// Repeats a call through an outage of the service, and warns the user once. The error says why
-/// the run cannot go on.
-fn retry_through_outage<T>(call: impl FnMut() -> Result<T, CallError>) -> Result<T, String> {
-    let mut has_warned = false;
-    let outcome = retry_transient(OUTAGE_TIME, call, |error| {
-        if !has_warned {
-            has_warned = true;
-            let _ = writeln!(io::stderr(), "warning: {error}; the job goes on");
-        }
-        true
-    });
-    outcome.map_err(|error| match &error {
-        CallError::Refused(problem) if problem.status == 404 => {
-            "the allocation has been released, or is not in a backup that was restored".into()
-        }
-        CallError::Refused(problem) if !error.is_transient() => problem.detail.clone(),
-        _ => format!("{error}; the job stops when its lease runs out"),
-    })
-}
-
-fn pass_output_on(client: &Client, id: &str, news: &SyncSender<News>) -> Result<(), String> {
-    // For each stream, the node whose line has begun and not ended.
-    let (mut taken, mut open_lines) = (Taken::default(), [None::<String>, None]);
-    loop {
-        let Outputs { nodes, .. } =
-            retry_through_outage(|| client.read_output(id, &taken, OUTPUT_WAIT))?;
-        for (node, output) in nodes {
-            let count = taken.taken.entry(node.clone()).or_default();
-            for chunk in output
-                .chunks
-                .iter()
-                .skip(count.saturating_sub(output.first).try_into().unwrap_or(usize::MAX))
-            {
-                let (mut bytes, open_line) = (
-                    BASE64_STANDARD.decode(&chunk.base64).unwrap_or_default(),
-                    &mut open_lines[usize::from(chunk.stderr)],
-                );
-                if open_line.take().is_some_and(|other| other != node) {
-                    bytes.insert(0, b'\n');
-                }
-                *open_line = (!bytes.ends_with(b"\n")).then(|| node.clone());
-                let written = match chunk.stderr {
-                    true => io::stderr().write_all(&bytes),
-                    false => io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush()),
-                };
-                written.map_err(|error| format!("cannot write the ranks' output: {error}"))?;
-            }
-            *count = if output.exit.is_some() { u64::MAX } else { output.end().max(*count) };
-            output
-                .exit
-                .map(|exit| news.send(News::Exit(node, exit)))
-                .transpose()
-                .map_err(|error| error.to_string())?;
+    /// Records the run's first failure, and has the ranks stopped after `delay`.
+    fn fail(&mut self, code: u8, cause: String, delay: Duration) {
+        if self.failure.is_none() {
+            self.failure = Some(RemoteFailure { code, cause });
+            self.phase = Phase::Failed { stop_at: Instant::now() + delay };
         }
     }
-}
 
-fn keep_renewing(client: &Client, id: &str, news: &SyncSender<News>) -> Result<(), String> {
-    let mut known = retry_through_outage(|| client.allocation(id))?;
-    while news.send(News::Allocation(Box::new(known.clone()))).is_ok() {
-        if known.state == State::Granted {
-            // If this fails, the state that follows says why.
-            let _ = client.renew(id);
-        }
-        known = retry_through_outage(|| client.await_change(&known, RENEW_TIME))?;
+    fn stop_ranks(&mut self) {
+        // If this call fails, the release stops the ranks.
+        let _ = self.client.stop_launch(self.allocation_id);
+        self.phase = Phase::Stopping { give_up_at: Instant::now() + self.grace + EXIT_REPORT_TIME };
     }
-    Ok(())
 }

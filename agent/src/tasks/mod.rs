@@ -1,277 +1,234 @@
-//! The jobs that the agent has started. Each is a process of our own, under the job's account, which
-//! starts and supervises the node's ranks as `tightknit run` does.
+//! The agent's tasks: starts a launcher for each that the service lists, and stops and reaps it.
 
 mod account;
+mod config;
 mod launcher;
 mod output;
 
-use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
-use std::net::{SocketAddr, ToSocketAddrs, UdpSocket};
-use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
+use std::collections::HashMap;
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::process::Child;
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tightknit_client::{Client, Exit, Task, env};
+use tightknit_client::{Client, Exit, Task};
 use tightknit_topology::Topology;
 
-pub use account::Account;
-use launcher::LaunchSpec;
-pub use launcher::run_task;
-
 use crate::error::AgentError;
-use crate::launch::die_with_parent;
+use crate::launch::shell_exit_code;
+pub use account::Account;
+pub use config::TaskConfig;
+pub use launcher::run_task;
+use output::{OutputPipes, Uploader};
 
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-const DEFAULT_MAX_GRACE: Duration = Duration::from_secs(120);
-/// When the agent stops: the default grace, and then time to pass on the last output.
-const STOP_TIME: Duration = Duration::from_secs(35);
+/// How long an agent that is stopping waits in all: the ranks' default grace, and a little more.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(35);
+/// How long it waits for the last output to be uploaded, once all launchers have ended.
+const LAST_UPLOAD_TIMEOUT: Duration = Duration::from_millis(3500);
+const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
-/// How an agent starts ranks.
-#[non_exhaustive]
-pub struct TaskConfig {
-    /// Whose they are.
-    pub account: Account,
-    /// Where other nodes reach them, if not at this machine's address on the route to the service.
-    pub address: Option<String>,
-    /// The authority of the service's certificate, for the ranks.
-    pub ca_file: Option<PathBuf>,
-    /// The longest that ranks may take once they are told to stop, whatever their job asks for.
-    pub max_grace: Duration,
-    /// Makes a process that calls `run_task`.
-    launcher: fn() -> Command,
-}
-
-impl TaskConfig {
-    /// `launcher` must make a command whose process calls `run_task`.
-    pub fn new(account: Account, launcher: fn() -> Command) -> Self {
-        Self { account, address: None, ca_file: None, max_grace: DEFAULT_MAX_GRACE, launcher }
-    }
-}
-
-/// A task that this agent has seen. It is kept until the service forgets it, so that it starts once.
-struct Started {
-    gpus: Vec<usize>,
-    /// `None` once it has ended.
-    launcher: Option<Child>,
-    told_to_stop: Option<Instant>,
-    is_wanted: bool,
-    exit: Sender<Exit>,
-    upload: Option<JoinHandle<()>>,
-}
-
-pub(crate) struct Tasks {
+/// All tasks of one agent.
+pub(crate) struct TaskManager {
     client: Client,
     node: String,
+    /// The random id of this agent process. A task names the instance that is to run it.
     instance: String,
-    launching: Option<TaskConfig>,
-    started: HashMap<String, Started>,
+    /// `None` for an agent that starts no ranks.
+    config: Option<TaskConfig>,
+    /// By the id of their allocation.
+    tasks: HashMap<String, TrackedTask>,
 }
 
-impl Tasks {
+impl TaskManager {
     pub fn new(
         client: &Client,
         node: &str,
         instance: &str,
-        launching: Option<TaskConfig>,
+        config: Option<TaskConfig>,
     ) -> Result<Self, AgentError> {
-        launching
-            .iter()
-            .try_for_each(|launching| launching.account.check())
-            .map_err(AgentError::BadRequest)?;
+        if let Some(config) = &config {
+            config.account.check().map_err(AgentError::BadRequest)?;
+        }
         Ok(Self {
             client: client.clone(),
             node: node.into(),
             instance: instance.into(),
-            launching,
-            started: HashMap::new(),
+            config,
+            tasks: HashMap::new(),
         })
     }
 
-    /// `None` if it starts no ranks.
-    pub fn address(&mut self) -> Option<String> {
-        let launching = self.launching.as_mut()?;
-        launching.address = launching.address.take().or_else(|| {
-            let service =
-                self.client.address().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)?;
-            // Connecting a UDP socket picks the route, and sends nothing.
-            let probe =
-                UdpSocket::bind(if service.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
-            probe
-                .connect(service)
-                .and_then(|()| probe.local_addr())
-                .ok()
-                .map(|own| own.ip().to_string())
-        });
-        launching.address.clone()
+    /// Where other nodes reach this node's ranks. `None` if the agent starts no ranks.
+    pub fn launch_address(&mut self) -> Option<String> {
+        let config = self.config.as_mut()?;
+        if config.address.is_none() {
+            config.address = own_address_towards(&self.client).map(|address| address.to_string());
+        }
+        config.address.clone()
     }
 
-    /// Starts the tasks that are new, and stops those that should not run.
-    pub fn follow(&mut self, tasks: &[Task], topology: &Topology) {
-        for task in tasks {
-            if !self.started.contains_key(&task.allocation) {
-                let started = self.start(task, topology);
-                self.started.insert(task.allocation.clone(), started);
+    /// Starts the listed tasks that are new, and stops those that are unlisted or marked to stop.
+    pub fn reconcile(&mut self, listed_tasks: &[Task], topology: &Topology) {
+        for task in listed_tasks {
+            if !self.tasks.contains_key(&task.allocation) {
+                let tracked = self.start(task, topology);
+                self.tasks.insert(task.allocation.clone(), tracked);
             }
         }
-        for (id, started) in &mut self.started {
-            let task = tasks.iter().find(|task| task.allocation == *id);
-            started.is_wanted = task.is_some();
-            if task.is_none_or(|task| task.stop) {
-                started.stop();
+        for (allocation, tracked) in &mut self.tasks {
+            let listed = listed_tasks.iter().find(|task| task.allocation == *allocation);
+            tracked.is_listed = listed.is_some();
+            if listed.is_none_or(|task| task.stop) {
+                tracked.stop();
             }
         }
     }
 
-    /// The GPUs of the launchers that still run.
-    pub fn busy_gpus(&mut self) -> Vec<usize> {
-        let max_grace =
-            self.launching.as_ref().map_or(Duration::ZERO, |launching| launching.max_grace);
-        for (id, started) in &mut self.started {
-            if started.told_to_stop.is_some_and(|told| told.elapsed() > max_grace) {
-                // Its ranks die with it, and its guard clears away what they started.
-                let _ = started.launcher.as_mut().map(Child::kill);
-            }
-            if let Some(status) =
-                started.launcher.as_mut().and_then(|launcher| launcher.try_wait().ok()?)
-            {
-                let code =
-                    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1);
-                tracing::info!(allocation = id, code, "ended");
-                let _ = started.exit.send(exit(code as u8, None));
-                started.launcher = None;
-            }
+    /// Kills the launchers whose grace is over, collects those that have ended, and forgets the
+    /// ended tasks that the service has forgotten.
+    pub fn reap(&mut self) {
+        let max_grace = self.config.as_ref().map_or(Duration::ZERO, |config| config.max_grace);
+        for (allocation, tracked) in &mut self.tasks {
+            tracked.reap(allocation, max_grace);
         }
-        self.started.retain(|_, started| started.is_wanted || started.launcher.is_some());
-        self.started
-            .values()
-            .filter(|started| started.launcher.is_some())
-            .flat_map(|started| started.gpus.clone())
-            .collect()
+        self.tasks.retain(|_, tracked| tracked.is_listed || tracked.is_running());
     }
 
+    /// The GPUs of the launchers that were still running at the last [`Self::reap`].
+    pub fn busy_gpus(&self) -> Vec<usize> {
+        let running = self.tasks.values().filter(|tracked| tracked.is_running());
+        running.flat_map(|tracked| tracked.gpus.iter().copied()).collect()
+    }
+
+    /// Stops every task, and waits for the launchers to end and for their output to be uploaded.
     pub fn stop_all(&mut self) {
-        self.started.values_mut().for_each(Started::stop);
-        let (start, mut quiet_since) = (Instant::now(), Instant::now());
-        let is_uploading =
-            |started: &Started| started.upload.as_ref().is_some_and(|upload| !upload.is_finished());
-        while start.elapsed() < STOP_TIME {
-            if !self.busy_gpus().is_empty() {
-                quiet_since = Instant::now();
-            } else if !self.started.values().any(is_uploading)
-                || quiet_since.elapsed() > STOP_TIME / 10
-            {
-                return;
+        for tracked in self.tasks.values_mut() {
+            tracked.stop();
+        }
+        let start = Instant::now();
+        let mut last_seen_busy = start;
+        while start.elapsed() < SHUTDOWN_TIMEOUT {
+            self.reap();
+            if self.busy_gpus().is_empty() {
+                let is_uploading = self.tasks.values().any(TrackedTask::is_uploading);
+                if !is_uploading || last_seen_busy.elapsed() > LAST_UPLOAD_TIMEOUT {
+                    return;
+                }
+            } else {
+                last_seen_busy = Instant::now();
             }
-            thread::sleep(Duration::from_millis(20));
+            thread::sleep(SHUTDOWN_POLL_INTERVAL);
         }
     }
 
-    fn start(&self, task: &Task, topology: &Topology) -> Started {
-        let (sender, exits) = mpsc::channel();
-        let mut launcher = self.spawn(task, topology).inspect_err(|problem| {
-            tracing::warn!(allocation = task.allocation, "not started: {problem}");
-            let _ = sender.send(exit(1, Some(problem.clone())));
-        });
-        let pipes = launcher
-            .as_mut()
-            .ok()
-            .and_then(|launcher| launcher.stdout.take().zip(launcher.stderr.take()));
-        let (client, node, id) = (self.client.clone(), self.node.clone(), task.allocation.clone());
-        let upload = thread::Builder::new()
-            .spawn(move || output::upload(&client, &node, &id, pipes, &exits))
-            .ok();
-        let gpus = task.containers.iter().flat_map(|container| container.gpus.clone()).collect();
-        Started {
-            gpus,
-            launcher: launcher.ok(),
-            told_to_stop: None,
-            is_wanted: true,
-            exit: sender,
-            upload,
+    /// Starts a task's launcher and its uploader. If the launcher does not start, the uploader
+    /// passes on an exit that says why.
+    fn start(&self, task: &Task, topology: &Topology) -> TrackedTask {
+        let (exit_sender, exit_receiver) = mpsc::channel();
+        let mut launcher = match self.spawn_launcher(task, topology) {
+            Ok(launcher) => Some(launcher),
+            Err(problem) => {
+                tracing::warn!(allocation = task.allocation, "not started: {problem}");
+                let _ = exit_sender.send(exit(1, Some(problem)));
+                None
+            }
+        };
+        let pipes = launcher.as_mut().and_then(OutputPipes::take_from);
+        let uploader = Uploader {
+            client: self.client.clone(),
+            node: self.node.clone(),
+            allocation: task.allocation.clone(),
+        };
+        let uploader = thread::Builder::new().spawn(move || uploader.run(pipes, &exit_receiver));
+        TrackedTask {
+            gpus: task.containers.iter().flat_map(|container| container.gpus.clone()).collect(),
+            launcher,
+            stop_requested_at: None,
+            is_listed: true,
+            exit_sender,
+            uploader: uploader.ok(),
         }
     }
 
-    fn spawn(&self, task: &Task, topology: &Topology) -> Result<Child, String> {
-        let launching = self.launching.as_ref().filter(|_| task.instance == self.instance);
-        let launching = launching.ok_or("the agent has been restarted, which ended its ranks")?;
+    fn spawn_launcher(&self, task: &Task, topology: &Topology) -> Result<Child, String> {
+        let config = match &self.config {
+            Some(config) if task.instance == self.instance => config,
+            _ => return Err("the agent has been restarted, which ended its ranks".into()),
+        };
         if task.stop {
             return Err("the job was stopped before its ranks had started".into());
         }
-        let (user, mut task) = (launching.account.user(task.owner.as_deref())?, task.clone());
-        // The agent's own way to the service is known to work from here. Its token stays its own.
-        let own = [
-            (env::URL, Some(self.client.url())),
-            (
-                env::ADDRESS,
-                launching
-                    .address
-                    .clone()
-                    .filter(|address| address.parse::<std::net::IpAddr>().is_ok()),
-            ),
-        ];
-        for container in &mut task.containers {
-            container.env.extend(
-                own.iter().filter_map(|(name, value)| Some((name.to_string(), value.clone()?))),
-            );
-        }
-        let inherited = ["PATH", "LANG", "LD_LIBRARY_PATH"];
-
-        let mut variables = BTreeMap::from([
-            ("PATH", DEFAULT_PATH.into()),
-            ("HOME", user.dir.clone().into_os_string()),
-        ]);
-        variables.extend(["USER", "LOGNAME"].map(|name| (name, user.name.clone().into())));
-        variables
-            .extend(inherited.into_iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
-
-        variables.extend(launching.ca_file.clone().map(|path| (env::CA_FILE, path.into())));
-
-        let mut command = (launching.launcher)();
-        command
-            .env_clear()
-            .envs(variables)
-            .current_dir("/")
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-
-        let mut launcher = die_with_parent(&mut command, None)
-            .spawn()
-            .map_err(|error| format!("cannot start the ranks: {error}"))?;
-        tracing::info!(allocation = task.allocation, account = user.name, "started");
-        let order = serde_json::to_vec(&LaunchSpec {
-            task,
-            topology: topology.clone(),
-            account: user.name,
-        })
-        .unwrap_or_default();
-        // It may be more than a pipe holds.
-        let _ = launcher
-            .stdin
-            .take()
-            .map(|mut pipe| thread::Builder::new().spawn(move || pipe.write_all(&order)));
-        Ok(launcher)
+        launcher::spawn(config, task, topology, &self.client.url())
     }
 }
 
-impl Started {
+/// A task that this agent has seen. It is kept until the service forgets it, so that it starts only
+/// once.
+struct TrackedTask {
+    gpus: Vec<usize>,
+    /// `None` once the launcher has ended, or if it never started.
+    launcher: Option<Child>,
+    stop_requested_at: Option<Instant>,
+    /// Whether the service's latest work lists the task.
+    is_listed: bool,
+    /// Hands the launcher's exit to the uploader.
+    exit_sender: Sender<Exit>,
+    uploader: Option<JoinHandle<()>>,
+}
+
+impl TrackedTask {
+    fn is_running(&self) -> bool {
+        self.launcher.is_some()
+    }
+
+    fn is_uploading(&self) -> bool {
+        self.uploader.as_ref().is_some_and(|uploader| !uploader.is_finished())
+    }
+
+    /// Asks the launcher to stop, unless it has been asked already.
     fn stop(&mut self) {
-        if let Some(launcher) = self.launcher.as_ref().filter(|_| self.told_to_stop.is_none()) {
-            self.told_to_stop = Some(Instant::now());
-            let _ = [Signal::SIGTERM, Signal::SIGCONT]
-                .map(|signal| kill(Pid::from_raw(launcher.id() as i32), signal));
+        let Some(launcher) = &self.launcher else { return };
+        if self.stop_requested_at.is_some() {
+            return;
+        }
+        self.stop_requested_at = Some(Instant::now());
+        let pid = Pid::from_raw(launcher.id() as i32);
+        let _ = kill(pid, Signal::SIGTERM);
+        // A suspended launcher must run in order to see the signal.
+        let _ = kill(pid, Signal::SIGCONT);
+    }
+
+    fn reap(&mut self, allocation: &str, max_grace: Duration) {
+        let Some(launcher) = &mut self.launcher else { return };
+        if self.stop_requested_at.is_some_and(|requested| requested.elapsed() > max_grace) {
+            // The ranks die with their launcher, and its guard kills what they started.
+            let _ = launcher.kill();
+        }
+        if let Ok(Some(status)) = launcher.try_wait() {
+            let code = shell_exit_code(status);
+            tracing::info!(allocation, code, "ended");
+            let _ = self.exit_sender.send(exit(code, None));
+            self.launcher = None;
         }
     }
 }
 
 fn exit(code: u8, problem: Option<String>) -> Exit {
     let mut exit = Exit::default();
-    (exit.code, exit.problem) = (code, problem);
+    exit.code = code;
+    exit.problem = problem;
     exit
+}
+
+/// This machine's address on the route to the service. IPv4 is preferred.
+fn own_address_towards(client: &Client) -> Option<IpAddr> {
+    let service = client.address().to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6)?;
+    let any_address = if service.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
+    let socket = UdpSocket::bind(any_address).ok()?;
+    // Connecting a UDP socket picks the route, and sends nothing.
+    socket.connect(service).ok()?;
+    Some(socket.local_addr().ok()?.ip())
 }

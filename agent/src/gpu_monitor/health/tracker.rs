@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 use tightknit_topology::probe::DriverFault;
 
-use super::XidClass;
+use super::xid::XidClass;
 
 /// Whether a GPU may be handed out.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]

@@ -1,4 +1,4 @@
-//! Feeds each GPU's tracker from NVML, on a thread of its own because a wedged driver never returns.
+//! Feeds each GPU's tracker from NVML, on a thread of its own because a hung driver never returns.
 
 use std::sync::mpsc;
 use std::thread;
@@ -10,10 +10,10 @@ use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
 use tightknit_topology::probe;
 
-use super::tracker::{HealthTracker, ProbeOutcome};
-use super::{GpuHealth, HealthState, XidClasses};
+use super::tracker::{GpuHealth, HealthState, HealthTracker, ProbeOutcome};
+use super::xid::XidClasses;
 
-const ROUND: Duration = Duration::from_millis(100);
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const DRIVER_DEADLINE: Duration = Duration::from_secs(60);
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// So that a storm of events on one GPU cannot starve the others.
@@ -50,7 +50,8 @@ impl HealthWatcher {
         Ok(Self { rounds })
     }
 
-    /// The changes of the next tenth of a second, often none. The first call gives every GPU's state.
+    /// The changes of the next tenth of a second, often none. The first call gives the state of
+    /// every GPU.
     pub fn poll(&self) -> Result<Vec<GpuHealth>, WatchError> {
         let silence = |_| {
             WatchError(format!(
@@ -82,7 +83,7 @@ fn watch(
             // The watcher has been dropped.
             return Ok(());
         }
-        thread::sleep(ROUND);
+        thread::sleep(ROUND_PAUSE);
     }
 }
 
@@ -127,7 +128,7 @@ struct WatchedGpu<'a> {
     nvml: &'a Nvml,
     index: u32,
     uuid: Option<String>,
-    /// Each GPU has a set of its own, since a failure spoils a whole set and must cost only one GPU.
+    /// Each GPU has its own set, since a failure spoils a whole set and must cost only one GPU.
     events: Option<EventSet<'a>>,
     tracker: HealthTracker,
 }

@@ -1,0 +1,40 @@
+//! Snapshots of simulated GPUs, from the file of `--simulated-state`.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use tightknit_client::shared::read_credentials;
+use tightknit_topology::shared::document;
+
+use super::snapshot::GpuSnapshot;
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct SimulatedState {
+    faulty: Vec<usize>,
+    busy: Vec<usize>,
+}
+
+/// Updates `snapshot` from the state file. A file that cannot be read makes every GPU faulty.
+pub(super) fn refresh(state_file: Option<&Path>, snapshot: &mut GpuSnapshot) {
+    match read_state(state_file) {
+        Ok(state) => {
+            snapshot.faults =
+                state.faulty.into_iter().map(|gpu| (gpu, "a simulated fault".into())).collect();
+            snapshot.busy = state.busy;
+        }
+        Err(problem) => snapshot.mark_all_faulty(&problem),
+    }
+}
+
+/// A missing or empty file says that all GPUs are healthy and idle.
+fn read_state(state_file: Option<&Path>) -> Result<SimulatedState, String> {
+    let Some(path) = state_file.filter(|path| path.exists()) else {
+        return Ok(SimulatedState::default());
+    };
+    // The reader of credentials suits any small file: it limits the size.
+    let content = read_credentials(path).map_err(|error| error.to_string())?;
+    let state: Option<SimulatedState> =
+        document(&content).map_err(|error| format!("--simulated-state: {error}"))?;
+    Ok(state.unwrap_or_default())
+}

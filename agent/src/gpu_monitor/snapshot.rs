@@ -1,0 +1,32 @@
+//! The state of a node's GPUs at one time.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use tightknit_topology::Topology;
+
+/// The outcome of one check of all GPUs.
+#[derive(Clone)]
+pub(super) struct GpuSnapshot {
+    /// When the check began.
+    pub started_at: Instant,
+    pub topology: Topology,
+    /// The reason for each faulty GPU, by index.
+    pub faults: BTreeMap<usize, String>,
+    pub busy: Vec<usize>,
+}
+
+impl GpuSnapshot {
+    /// A snapshot in which no GPU is faulty or busy.
+    pub fn new(topology: Topology) -> Self {
+        Self { started_at: Instant::now(), topology, faults: BTreeMap::new(), busy: Vec::new() }
+    }
+
+    pub fn mark_all_faulty(&mut self, reason: &str) {
+        self.faults = (0..self.topology.gpu_count()).map(|gpu| (gpu, reason.into())).collect();
+    }
+
+    pub fn mark_all_busy(&mut self) {
+        self.busy = (0..self.topology.gpu_count()).collect();
+    }
+}
