@@ -31,18 +31,18 @@ pub struct Agent {
     node: String,
     gpus: Gpus,
     /// `None` for an agent that only reports.
-    pub launching: Option<TaskConfig>, // TEMPORARY-ALIAS
+    task_config: Option<TaskConfig>,
 }
 
 impl Agent {
     /// An agent that only reports.
     pub fn new(client: Client, node: &str, gpus: Gpus) -> Self {
-        Self { client, node: node.into(), gpus, launching: None }
+        Self { client, node: node.into(), gpus, task_config: None }
     }
 
     /// Makes the agent start ranks too, if there is a `task_config`.
     pub fn with_task_config(mut self, task_config: Option<TaskConfig>) -> Self {
-        self.launching = task_config;
+        self.task_config = task_config;
         self
     }
 
@@ -55,7 +55,7 @@ impl Agent {
         let mut reporter = Reporter::new(self.client, &self.node)?;
         let client = reporter.client().clone();
         let instance = &reporter.report.instance;
-        let mut tasks = TaskManager::new(&client, &self.node, instance, self.launching)?;
+        let mut tasks = TaskManager::new(&client, &self.node, instance, self.task_config)?;
         let new_work = start_polling_for_work(client, self.node)?;
 
         while !should_stop() {

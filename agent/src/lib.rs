@@ -27,7 +27,6 @@ mod error;
 mod gpu_locks;
 mod gpu_monitor;
 mod launch;
-mod old_names; // TEMPORARY-ALIAS
 mod reporter;
 mod tasks;
 mod verify;
@@ -39,7 +38,6 @@ pub use launch::{
     Eligibility, Ending, Exclusion, GpuSource, LastOutput, LaunchError, LocalGrant, LocalRun,
     RemoteFailure, VisibleGpus, request_for, run_guard, run_ranks, run_remotely,
 };
-pub use old_names::*; // TEMPORARY-ALIAS
 pub use tasks::{Account, TaskConfig, run_task};
 pub use verify::{RankReport, SweepReport, verify_all_operations, verify_allreduce};
 

@@ -11,7 +11,6 @@ use tightknit_collectives::{Clique, Collective, DataType, Error, ReduceOp, Route
 use crate::verify::{ListLength, ObjectCase, PreparedOperation, TensorCase};
 use memcpy::Memcpy;
 pub use process::pin_to_cpu;
-pub use process::pin_to_cpu as pin; // TEMPORARY-ALIAS
 use process::{peak_memory, reset_peak_memory};
 
 /// By default a clique's ranks together move about this many bytes, in at most this many calls.

@@ -26,22 +26,32 @@ const MAX_REASON_CHARS: usize = 60;
 /// Which GPUs a node has.
 #[derive(Debug)]
 pub enum Gpus {
-    /// This machine's, with the classes of their Xids and the time between two probes.
-    Real(XidClasses, Duration),
-    /// Simulated ones, with the path of their state file.
-    Simulated(Topology, Option<PathBuf>),
+    /// This machine's.
+    Real {
+        /// What each Xid means for its GPU.
+        xid_classes: XidClasses,
+        /// The time between two probes of a GPU.
+        probe_interval: Duration,
+    },
+    /// Simulated ones.
+    Simulated {
+        /// The GPUs and their links.
+        topology: Topology,
+        /// The file that says which are faulty or busy.
+        state_file: Option<PathBuf>,
+    },
 }
 
 impl Gpus {
     /// This machine's GPUs. Each is probed once every `probe_interval`.
     pub fn real(xid_classes: XidClasses, probe_interval: Duration) -> Self {
-        Self::Real(xid_classes, probe_interval)
+        Self::Real { xid_classes, probe_interval }
     }
 
     /// Simulated GPUs. While `state_file` exists, it makes some of them faulty or busy, as in
     /// `{faulty: [1], busy: [2]}`.
     pub fn simulated(topology: Topology, state_file: Option<PathBuf>) -> Self {
-        Self::Simulated(topology, state_file)
+        Self::Simulated { topology, state_file }
     }
 }
 
@@ -71,13 +81,13 @@ impl GpuMonitor {
     /// Starts to watch. Real GPUs are discovered first.
     pub fn start(gpus: Gpus) -> Result<Self, AgentError> {
         match gpus {
-            Gpus::Real(xid_classes, probe_interval) => {
+            Gpus::Real { xid_classes, probe_interval } => {
                 let topology = discover()?;
                 let poller = DriverPoller::start(topology.clone(), xid_classes, probe_interval)
                     .map_err(AgentError::host("start a thread"))?;
                 Ok(Self::new(Backend::Driver(poller), topology))
             }
-            Gpus::Simulated(topology, state_file) => {
+            Gpus::Simulated { topology, state_file } => {
                 Ok(Self::new(Backend::Simulated { state_file }, topology.into_simulated()))
             }
         }

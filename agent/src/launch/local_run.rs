@@ -79,9 +79,9 @@ pub struct LocalRun {
 
 impl LocalRun {
     /// One container of the cheapest `gpus` GPUs.
-    pub fn new(source: impl Into<GpuSource>, gpus: usize) -> Self {
+    pub fn new(source: GpuSource, gpus: usize) -> Self {
         Self {
-            source: source.into(), // TEMPORARY-ALIAS
+            source,
             gpus,
             containers: 1,
             policy: Policy::Pack,

@@ -7,5 +7,3 @@ mod xid;
 pub use tracker::{GpuHealth, HealthState};
 pub use watcher::{HealthWatcher, WatchError};
 pub use xid::{XidClass, XidClasses};
-
-pub use HealthWatcher as Watcher; // TEMPORARY-ALIAS

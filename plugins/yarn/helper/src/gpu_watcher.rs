@@ -72,8 +72,8 @@ impl Source {
     fn open(gpus: Gpus) -> Result<Self, Error> {
         // Only real GPUs have a probe interval, and only for those can nvidia-smi stand in.
         let probe_interval = match gpus {
-            Gpus::Real(_, interval) => Some(interval),
-            _ => None,
+            Gpus::Real { probe_interval, .. } => Some(probe_interval),
+            Gpus::Simulated { .. } => None,
         };
         let monitor_error = match GpuMonitor::start(gpus) {
             Ok(monitor) => return Ok(Self::Monitor(Box::new(monitor))),
