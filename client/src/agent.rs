@@ -58,7 +58,7 @@ impl Fault {
 pub struct Work {
     /// Changes whenever the other fields do. Pass it as `after` to wait for a change.
     pub revision: String,
-    /// How many allocations have ended on the node.
+    /// Rises each time that GPUs of the node are held back, as when an allocation ends.
     pub endings: u64,
     /// The tasks that should be on the node. The agent must stop any other that it started.
     pub tasks: Vec<Task>,

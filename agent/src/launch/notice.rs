@@ -1,5 +1,5 @@
-//! Stops a run whose allocation has been given notice or has ended, since its GPUs are due to
-//! another allocation.
+//! Stops a local run whose allocation has been given notice or has ended, since its GPUs are due to
+//! another allocation. A remote run watches for that in `remote_run`.
 
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};

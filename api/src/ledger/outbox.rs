@@ -1,8 +1,9 @@
-//! What a change of state sends out: records for the store, events, and wake-ups for long polls.
+//! What a change of state sends out: records for the store, events for the journal, and wake-ups
+//! for long polls.
 
 use std::time::Duration;
 
-use tightknit_client::Event;
+use tightknit_client::Event as JournalEvent;
 use tightknit_client::shared::EventKind;
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
 
@@ -39,12 +40,17 @@ impl Outbox {
     }
 
     /// Adds an event to the journal, and returns it so that the caller can fill in more.
-    pub fn event(&mut self, kind: EventKind, stamp: Stamp) -> &mut Event {
+    pub fn event(&mut self, kind: EventKind, stamp: Stamp) -> &mut JournalEvent {
         self.journal.add(kind, stamp.now, stamp.context)
     }
 
     /// Adds an event about a node.
-    pub fn node_event(&mut self, kind: EventKind, name: &NodeName, stamp: Stamp) -> &mut Event {
+    pub fn node_event(
+        &mut self,
+        kind: EventKind,
+        name: &NodeName,
+        stamp: Stamp,
+    ) -> &mut JournalEvent {
         let event = self.event(kind, stamp);
         event.node = Some(name.to_string());
         event
@@ -56,7 +62,7 @@ impl Outbox {
         kind: EventKind,
         id: &AllocationId,
         stamp: Stamp,
-    ) -> &mut Event {
+    ) -> &mut JournalEvent {
         self.wake(Topic::Allocation(id.clone()));
         let event = self.event(kind, stamp);
         event.allocation = Some(id.to_string());

@@ -1,4 +1,5 @@
 //! Turns each event of the core into records for the store, events for the journal, and wake-ups.
+//! It also ends the clique and stops the launch of an allocation that is no longer granted.
 //!
 //! A core event says what something is now, not what has changed. The recorder sees each event just
 //! before the core applies it, and finds the change by comparing the event with the cluster.
@@ -82,6 +83,7 @@ impl Recorder<'_> {
             _ => None,
         };
 
+        // This is what makes agents kill the ranks of a preempted or expired allocation.
         if allocation.state != State::Granted {
             self.cliques.remove(id, &mut self.outbox.changes);
             self.launches.stop(id, self.outbox);

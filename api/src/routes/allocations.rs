@@ -102,7 +102,7 @@ pub(super) async fn allocate(
     Ok((status, location, Json(allocation)).into_response())
 }
 
-/// An allocation. Only its owner and admins get its secret
+/// An allocation. Only its user and admins get its secret
 ///
 /// With `wait_seconds`, the reply waits while the revision equals `after`. Without `after`, it
 /// waits while the allocation is queued.

@@ -37,8 +37,9 @@ pub enum Command {
     Renew(AllocationId),
     /// Ends an allocation, granted or pending. Repeating the command does nothing.
     Release(AllocationId),
-    /// Fires the timers that are due: of leases, run limits, notices, hold-outs and agents. Send
-    /// it at [`Cluster::poll_deadline`](super::Cluster::poll_deadline).
+    /// Fires the timers that are due: of leases, run limits, notices, hold-outs and agents. It
+    /// also lets a search for victims go on. Send it at
+    /// [`Cluster::poll_deadline`](super::Cluster::poll_deadline).
     Tick,
     /// Starts every lease and notice afresh after recovery, so that downtime counts against none.
     Resume,

@@ -27,8 +27,8 @@
 //! 3. `placement` finds the best nodes, and each node's solver the best GPUs.
 //! 4. The result is one [`Event::Allocation`]: granted, or else queued. A request that cannot wait
 //!    gets a [`Refusal`] from `explain` instead.
-//! 5. After each later command, the scheduling cycle in `admission::cycle` sees whether a queued
-//!    allocation can be granted. If none can, `admission::preemption` searches for victims.
+//! 5. After this and each later command, the scheduling cycle in `admission::cycle` sees whether a
+//!    queued allocation can be granted. If none can, `admission::preemption` searches for victims.
 //!
 //! # Recovery
 //!

@@ -1,4 +1,4 @@
-//! Places several containers of one size on one node.
+//! Places one or more containers of one size on one node.
 //!
 //! The best set for all of them together is tried first. Only if that set cannot be cut into
 //! containers that each meet the requirement are the containers searched for one by one.

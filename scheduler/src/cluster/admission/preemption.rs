@@ -6,13 +6,16 @@
 //!    allocations that others might have to make way for.
 //! 2. For the first of them, `victims` finds the cheapest victims that free a good set of GPUs.
 //! 3. The victims get notice, and the allocation gets a nomination for those GPUs. From then on
-//!    it is a *nominee*, and no other allocation is granted the GPUs.
+//!    it is a *nominee*, and the GPUs are kept for it.
 //! 4. The victims leave. A victim's user releases it, or else its notice runs out and the next tick
-//!    makes it `Preempted`. It keeps its GPUs until it is released: by its user, or by reports that
-//!    show all its GPUs idle.
+//!    makes it `Preempted`. The core kills nothing: the service then has agents stop the ranks that
+//!    they launched, and other processes are left to whoever started them. A victim keeps its GPUs
+//!    until it is released: by its user, or by reports that show all its GPUs idle.
 //! 5. Once all victims are released and none of the GPUs is held back, `advance_nominations` marks
 //!    the nomination as cleared.
-//! 6. The next cycle grants the nominee, before any other allocation sees the GPUs.
+//! 6. The next cycle places the nominee afresh, with the cleared GPUs to choose from. A higher
+//!    priority that has come to its queue meanwhile is granted in its place. If neither fits any
+//!    more, the nomination is dropped.
 //!
 //! If the nominee fits elsewhere in the meantime, it is granted there. Its nomination goes, as it
 //! does if the nominee is released or one of the nodes changes. The next search then withdraws the
@@ -184,7 +187,7 @@ impl AdmissionView<'_> {
             let nominee = self.allocations.live(sequence);
             // 6. Grant the nominee.
             if nomination.is_cleared() {
-                return Some(self.grant_cleared_gpus(limits, nominee));
+                return Some(self.grant_nominee(limits, nominee));
             }
             // 5. Mark the nomination as cleared.
             if nomination.victims.is_empty() && !self.has_held_back_gpus(nomination) {
@@ -202,7 +205,7 @@ impl AdmissionView<'_> {
     }
 
     /// Grants a nominee whose GPUs are cleared, or drops the nomination if that cannot be done.
-    fn grant_cleared_gpus(&self, limits: &Limits, nominee: &Allocation) -> Step {
+    fn grant_nominee(&self, limits: &Limits, nominee: &Allocation) -> Step {
         let entry = self.entry_of(nominee);
         // The cluster may have shrunk, and the queue's maximum with it.
         if limits.have_room_for_nominee(&entry) {

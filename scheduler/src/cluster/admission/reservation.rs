@@ -10,7 +10,7 @@ use crate::resources::Availability;
 /// Nodes that together hold an allocation. Sets compare by their fields, in order.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct NodeSet {
-    /// The primary rank of the node that is ready last.
+    /// The primary sort key of the node that is ready last.
     last_ready: u64,
     /// The sum of the nodes' tie-breaks, which grow with how crowded a node is.
     crowding: u64,
@@ -95,11 +95,11 @@ impl AdmissionView<'_> {
 /// The best nodes below a vertex, as many as hold the `wanted` containers.
 fn best_nodes(scores: &ScoreTree, vertex: usize, mut wanted: usize) -> Option<NodeSet> {
     let mut set = NodeSet { last_ready: 0, crowding: 0, counts: Vec::new() };
-    for node in scores.ranked_below(vertex) {
+    for node in scores.sorted_below(vertex) {
         let containers = node.room.min(wanted);
         set.counts.push(NodeCount { node: node.id, containers });
-        set.last_ready = node.rank.primary;
-        set.crowding += u64::from(node.rank.tie_break);
+        set.last_ready = node.sort_key.primary;
+        set.crowding += u64::from(node.sort_key.tie_break);
         wanted -= containers;
         if wanted == 0 {
             return Some(set);

@@ -13,7 +13,8 @@ use super::view::AdmissionView;
 use crate::GpuSet;
 use crate::cluster::model::{Allocation, Node, NodeId};
 use crate::cluster::placement::{
-    Candidate, NodeQuery, NodeScore, PlacementQuery, PreemptionCost, Rank, ScoreTree, UnfitReason,
+    Candidate, NodeQuery, NodeScore, PlacementQuery, PreemptionCost, ScoreTree, SortKey,
+    UnfitReason,
 };
 use crate::resources::Availability;
 
@@ -93,7 +94,7 @@ impl<'a> VictimSearch<'a> {
 
     fn select_for(&self, candidate: &Candidate) -> Option<Selection<'a>> {
         let node_query = &candidate.node_query;
-        // 1. Rank each node by what it would cost to clear as much of it as can be.
+        // 1. Score each node by what it would cost to clear as much of it as can be.
         let shape = self.view.inventory.domain_tree_for(&self.query);
         let scores = ScoreTree::new(shape, true, |id| self.score_node(id, node_query));
 
@@ -115,8 +116,8 @@ impl<'a> VictimSearch<'a> {
         let containers = containers.ok_or(UnfitReason::TooFewFreeGpus)?;
         let simulated = self.view.inventory[id].simulated;
         let Selection { is_worse_than_ideal, cost, .. } = selection;
-        let rank = Rank::for_preemption(simulated, is_worse_than_ideal, cost, containers);
-        Ok(NodeScore { containers, rank })
+        let sort_key = SortKey::for_preemption(simulated, is_worse_than_ideal, cost, containers);
+        Ok(NodeScore { containers, sort_key })
     }
 
     fn clear_nodes_below(
@@ -127,7 +128,7 @@ impl<'a> VictimSearch<'a> {
     ) -> Option<Selection<'a>> {
         let mut selection = Selection::default();
         let mut wanted = self.query.containers;
-        for node in scores.ranked_below(vertex) {
+        for node in scores.sorted_below(vertex) {
             wanted -= self.clear_node(node.id, node_query, wanted, &mut selection).unwrap_or(0);
             if wanted == 0 {
                 return Some(selection);

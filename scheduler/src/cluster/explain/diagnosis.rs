@@ -146,7 +146,7 @@ fn most_room_below(by_family: &[Arc<ScoreTree>], vertex: usize) -> usize {
 }
 
 fn node_shortage(by_family: &[Arc<ScoreTree>], total: usize, containers: usize) -> NodeShortage {
-    let nodes = by_family.iter().flat_map(|scores| scores.ranked_below(ROOT));
+    let nodes = by_family.iter().flat_map(|scores| scores.sorted_below(ROOT));
     let most = nodes.map(|node| node.room).max().unwrap_or(0);
     if most < containers {
         NodeShortage::TooSmall { total, most }

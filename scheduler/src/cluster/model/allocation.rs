@@ -92,7 +92,7 @@ impl Allocation {
 
     /// This allocation once it is released.
     pub(in crate::cluster) fn released(&self, release_sequence: u64, now: Duration) -> Self {
-        let had_ended = matches!(self.state, State::Expired | State::Preempted);
+        let was_expired_or_preempted = matches!(self.state, State::Expired | State::Preempted);
         Self {
             id: self.id.clone(),
             spec: self.spec.without_node_filter(),
@@ -100,7 +100,7 @@ impl Allocation {
             containers: Vec::new(),
             release_sequence: Some(release_sequence),
             released_ms: Some(millis(now)),
-            ended_as: had_ended.then_some(self.state),
+            ended_as: was_expired_or_preempted.then_some(self.state),
             placement: self.placement.clone(),
             notice: None,
             ..*self

@@ -22,7 +22,7 @@ pub enum State {
     Expired,
     /// Its notice ran out. It too keeps its GPUs until released.
     Preempted,
-    /// Ended, and remembered only so that a repeated request gets the same answer.
+    /// Without GPUs, and remembered only so that a repeated request gets the same answer.
     Released,
 }
 

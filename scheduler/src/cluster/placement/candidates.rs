@@ -27,7 +27,7 @@ impl Candidate {
         let Some(tier) = self.tier else { return vec![ROOT] };
         let mut domains: Vec<_> = scores.domains_with_room(tier, containers).collect();
         domains.sort_by_key(|domain| {
-            (Reverse(domain.free_gpus()), scores.best_rank_below(domain.vertex))
+            (Reverse(domain.free_gpus()), scores.best_sort_key_below(domain.vertex))
         });
         domains.iter().take(MAX_TRIED_DOMAINS).map(|domain| domain.vertex).collect()
     }

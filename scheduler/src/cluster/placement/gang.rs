@@ -155,9 +155,9 @@ impl<'a> GangSearch<'a> {
                 Some(node) => self.node_score(node, wanted),
                 None => self.score_of(&in_member),
             };
-            let rank = (score, member);
-            if best.as_ref().is_none_or(|(best_rank, _)| rank < *best_rank) {
-                best = Some((rank, in_member));
+            let sort_key = (score, member);
+            if best.as_ref().is_none_or(|(best_sort_key, _)| sort_key < *best_sort_key) {
+                best = Some((sort_key, in_member));
             }
         }
         if let Some((_, in_member)) = best {

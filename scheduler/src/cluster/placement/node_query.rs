@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::rank::{Rank, Readiness, cost_key};
+use super::sort_key::{Readiness, SortKey, cost_key};
 use crate::cluster::model::{Closure, Conditions, Model, Node, NodeCapacity, NodeFilter, Owner};
 use crate::resources::{Availability, Hindrance};
 use crate::solver::{JointPlacement, JointRequest};
@@ -63,7 +63,7 @@ impl GpuFamily {
 pub(crate) struct NodeScore {
     /// How many containers the node holds.
     pub containers: usize,
-    pub rank: Rank,
+    pub sort_key: SortKey,
 }
 
 /// The answer of a node that does not fit. The order is that in which messages list the reasons.
@@ -307,12 +307,15 @@ impl NodeQuery {
     ) -> Result<NodeScore, UnfitReason> {
         let Question::HoldsAll { containers, .. } = self.question else {
             let containers = self.count_containers(node, available)?;
-            return Ok(NodeScore { containers, rank: Rank::UNRANKED });
+            return Ok(NodeScore { containers, sort_key: SortKey::UNRANKED });
         };
         let placement = self.place(node, available, containers)?;
         let fragmentation = node.solver.fragmentation(&placement, free);
         let cost_key = cost_key(self.policy, placement.cost);
-        Ok(NodeScore { containers, rank: Rank::for_grant(node.simulated, cost_key, fragmentation) })
+        Ok(NodeScore {
+            containers,
+            sort_key: SortKey::for_grant(node.simulated, cost_key, fragmentation),
+        })
     }
 
     /// Scores the GPUs `in_service` by how soon they are free.
@@ -331,7 +334,7 @@ impl NodeQuery {
             wanted_gpus,
             holders: node.holders.len(),
         };
-        Ok(NodeScore { containers, rank: Rank::for_reservation(node.simulated, readiness) })
+        Ok(NodeScore { containers, sort_key: SortKey::for_reservation(node.simulated, readiness) })
     }
 
     /// When the GPUs `in_service` of a node will hold some containers at the latest; `None` if an

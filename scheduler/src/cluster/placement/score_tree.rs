@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::domain_tree::{Domain, DomainTree, ROOT};
 use super::node_query::{NodeScore, UnfitReason};
-use super::rank::Rank;
+use super::sort_key::SortKey;
 use crate::cluster::model::{Level, NodeId};
 
 /// Every node's answer to one question. A vertex's *room* is how many containers the nodes below it
@@ -19,7 +19,7 @@ pub(crate) struct ScoreTree {
     /// By vertex.
     unfit_reasons: Vec<Option<UnfitReason>>,
     unfit_counts: BTreeMap<UnfitReason, usize>,
-    /// Whether, of two nodes of equal rank, the one in fuller domains goes first.
+    /// Whether, of two nodes with equal sort keys, the one in fuller domains goes first.
     packs_domains: bool,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct ScoreTree {
 /// order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Summary {
-    rank: Rank,
+    sort_key: SortKey,
     free_gpus: FreeGpusAround,
     /// The best node's vertex.
     leaf: u32,
@@ -43,7 +43,7 @@ struct FreeGpusAround {
 }
 
 const NO_ROOM: Summary = Summary {
-    rank: Rank::WORST,
+    sort_key: SortKey::WORST,
     free_gpus: FreeGpusAround { nvlink_domain: 0, rack: 0, spine: 0 },
     leaf: u32::MAX,
     room: 0,
@@ -55,7 +55,7 @@ pub(crate) struct ScoredNode {
     pub id: NodeId,
     /// How many containers the node holds.
     pub room: usize,
-    pub rank: Rank,
+    pub sort_key: SortKey,
 }
 
 /// The second best node.
@@ -121,8 +121,8 @@ impl ScoreTree {
             }
         }
         self.summaries[vertex] = match answer {
-            Ok(NodeScore { containers, rank }) => {
-                Summary { rank, leaf: vertex as u32, room: containers as u32, ..NO_ROOM }
+            Ok(NodeScore { containers, sort_key }) => {
+                Summary { sort_key, leaf: vertex as u32, room: containers as u32, ..NO_ROOM }
             }
             Err(_) => NO_ROOM,
         };
@@ -167,8 +167,8 @@ impl ScoreTree {
         self.summaries[vertex].room as usize
     }
 
-    pub fn best_rank_below(&self, vertex: usize) -> Rank {
-        self.summaries[vertex].rank
+    pub fn best_sort_key_below(&self, vertex: usize) -> SortKey {
+        self.summaries[vertex].sort_key
     }
 
     pub(super) fn children_with_room(&self, vertex: usize) -> impl Iterator<Item = usize> {
@@ -217,7 +217,7 @@ impl ScoreTree {
         }
         let leaf = summary.leaf as usize;
         let id = self.shape.node_at(leaf)?;
-        Some(ScoredNode { id, room: self.room_below(leaf), rank: summary.rank })
+        Some(ScoredNode { id, room: self.room_below(leaf), sort_key: summary.sort_key })
     }
 
     pub(super) fn best(&self) -> Option<ScoredNode> {
@@ -242,12 +242,13 @@ impl ScoreTree {
             }
             vertex = parent;
         }
-        let is_tied = second.rank == beaten_by.rank && second.free_gpus == beaten_by.free_gpus;
+        let is_tied =
+            second.sort_key == beaten_by.sort_key && second.free_gpus == beaten_by.free_gpus;
         Some(SecondBest { node: self.node_of(second)?, is_tied })
     }
 
     /// The nodes below a vertex that fit, best first.
-    pub fn ranked_below(&self, vertex: usize) -> impl Iterator<Item = ScoredNode> {
+    pub fn sorted_below(&self, vertex: usize) -> impl Iterator<Item = ScoredNode> {
         let mut unvisited = BinaryHeap::from([Reverse((self.summaries[vertex], vertex))]);
         std::iter::from_fn(move || {
             while let Some(Reverse((summary, vertex))) = unvisited.pop() {

@@ -11,7 +11,7 @@ use super::gang::{GangSearch, Split};
 use super::inventory::{FloorScope, IdealPlacement, Inventory};
 use super::node_query::NodeQuery;
 use super::query::{Ideal, PlacementQuery};
-use super::rank::cost_key;
+use super::sort_key::cost_key;
 use crate::cluster::model::{Cost, Level, LostOn, NodeId, RunnerUp};
 use crate::resources::Availability;
 use crate::solver::{JointPlacement, JointRequest};
@@ -157,12 +157,12 @@ impl Inventory {
         let mut placement = self.placement_of(SmallVec::from([part]));
 
         if let Some(second) = scores.second_best() {
-            let rank = second.node.rank;
-            let cost = rank.cost(node_query.policy);
-            let lost_on = if rank.is_simulated() != best.rank.is_simulated() {
+            let sort_key = second.node.sort_key;
+            let cost = sort_key.cost(node_query.policy);
+            let lost_on = if sort_key.is_simulated() != best.sort_key.is_simulated() {
                 LostOn::Simulated
             } else {
-                lost_on(best.rank.cost(node_query.policy), cost, second.is_tied)
+                lost_on(best.sort_key.cost(node_query.policy), cost, second.is_tied)
             };
             let place = Some(Arc::clone(&self[second.node.id].name.0));
             placement.runner_up = Some(RunnerUp { place, cost, lost_on });
@@ -296,12 +296,12 @@ impl Inventory {
         policy: Policy,
     ) -> ClusterPlacement {
         // By cost, then the fuller nodes, then the fewer nodes.
-        let rank = |placement: &ClusterPlacement| {
+        let sort_key = |placement: &ClusterPlacement| {
             let parts = &placement.parts;
             let free_gpus: usize = parts.iter().map(|part| self[part.node].free().len()).sum();
             (cost_key(policy, placement.cost.value), free_gpus, parts.len())
         };
-        let order = rank(&other).cmp(&rank(&one));
+        let order = sort_key(&other).cmp(&sort_key(&one));
         let mut best = one;
         let mut second = other;
         if order.is_lt() {

@@ -1,7 +1,7 @@
 //! The order among nodes that all fit.
 //!
-//! Three searches rank nodes, each by criteria of its own. So that one index serves all three,
-//! each packs its criteria into a [`Rank`], the weightiest into the highest bits. No other file
+//! Three searches sort nodes, each by criteria of its own. So that one index serves all three,
+//! each packs its criteria into a [`SortKey`], the weightiest into the highest bits. No other file
 //! knows those bits.
 
 use std::time::Duration;
@@ -15,10 +15,10 @@ const SIMULATED: u64 = 1 << 63;
 /// The highest `primary` of a real node.
 const MAX_KEY: u64 = SIMULATED - 1;
 
-/// A node's place in an order. Lower is better. Ranks compare by their fields, in order.
+/// A node's place in an order. Lower is better. Keys compare by their fields, in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C, packed(4))] // Without padding, a vertex of a score tree takes 32 bytes.
-pub(crate) struct Rank {
+pub(crate) struct SortKey {
     pub primary: u64,
     pub tie_break: u32,
 }
@@ -72,8 +72,8 @@ impl VictimClass {
     }
 }
 
-impl Rank {
-    /// The rank of every node in a search that needs no order.
+impl SortKey {
+    /// The key of every node in a search that needs no order.
     pub(super) const UNRANKED: Self = Self { primary: 0, tie_break: 0 };
     pub(super) const WORST: Self = Self { primary: u64::MAX, tie_break: u32::MAX };
 
@@ -113,7 +113,7 @@ impl Rank {
         self.primary & SIMULATED != 0
     }
 
-    /// The cost in a rank [for a grant](Self::for_grant) under this policy.
+    /// The cost in a key [for a grant](Self::for_grant) under this policy.
     pub(super) fn cost(self, policy: Policy) -> u64 {
         cost_key(policy, self.primary & MAX_KEY)
     }
