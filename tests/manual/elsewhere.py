@@ -13,7 +13,7 @@ ELSEWHERE = [
     ),
     ("tightknit serve --listen 0.0.0.0:7450 --peer-url", "tests/faults", "--etcd-password-file"),
     ("mvn -f plugins/yarn/pom.xml package", "tests/yarn/run", "-f plugins/yarn/pom.xml"),
-    ("tightknit yarn follow", "plugins/yarn/src/test", '"yarn", "follow"'),
+    ("tightknit yarn follow", "plugins/yarn/src/test", '"follow",'),
     ("yarn jar", "plugins/yarn/src/test", "examples/yarn/ranks.sh"),
     ("helm install tightknit", "tests/kubernetes", 'helm("install", "mode=audit")'),
     ("helm upgrade --install", "tests/kubernetes", '"upgrade --install"'),
