@@ -63,6 +63,7 @@ def send(port: int, calls: list[Call]) -> None:
 
     def send_in_order(share: list[Call]) -> None:
         headers = {"Content-Type": "application/json"}
+        server: http.client.HTTPConnection
         if port == API_SERVER_PORT:
             server = http.client.HTTPSConnection("127.0.0.1", port, timeout=600, context=UNCHECKED)
             headers["Authorization"] = f"Bearer {token}"
