@@ -1,6 +1,6 @@
 //! A real service on loopback for one test, and ways to call it.
 
-use std::net::{Ipv4Addr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, TcpListener};
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -58,7 +58,9 @@ impl Service {
     /// Starts the service, and waits until it listens.
     pub fn start(&mut self, arguments: &str) {
         let mut process = Process::start(&mut self.command(arguments), "");
-        eventually(|| TcpStream::connect(&self.address).is_ok() || process.has_ended());
+        // A connection would prove nothing: until it execs, a child that another test has forked
+        // still holds the listener that found this port.
+        eventually(|| process.log().contains("listening on") || process.has_ended());
         assert!(!process.has_ended(), "{:#?}", process.finish());
         self.process = Some(process);
     }
