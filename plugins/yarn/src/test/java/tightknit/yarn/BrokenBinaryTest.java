@@ -99,8 +99,10 @@ final class BrokenBinaryTest extends Fixture {
   @Test
   void theFallbackTakesAGpuThatWasFailedOnlyIfItMust() throws Exception {
     Machine machine = measured();
-    machine.site.set(
-        Settings.BINARY, machine.script("last", THEN_ASKED + "echo 2 4,5 0,2 fine").toString());
+    // The script ends only at the next question. If it ended at once, the plugin could close its
+    // pipes before the answer is read.
+    String script = THEN_ASKED + "echo 2 4,5 0,2 fine; read -r _";
+    machine.site.set(Settings.BINARY, machine.script("last", script).toString());
     GpuPlugin plugin = start(machine);
     assertEquals("4,5", ids(plugin.allocateDevices(plugin.getDevices(), 2, PACK)));
     Set<Device> free = only(plugin.getDevices(), 0b1111);
