@@ -19,7 +19,8 @@ impl Cluster {
         match event {
             Event::Node(name, topology) => {
                 self.drop_plans_on(&name);
-                self.inventory.register(name, topology);
+                self.inventory.register(name.clone(), topology);
+                self.quotas.recount_models_on(&name, &self.allocations, &self.inventory);
                 self.quotas.resize(self.inventory.quota_gpus());
             }
             Event::NodeSettings(name, settings) => self.set_node_settings(&name, settings),
@@ -96,7 +97,7 @@ impl Cluster {
         let mut quotas = Quotas::new(queues, self.inventory.quota_gpus());
         let mut pending = PendingQueue::default();
         for allocation in self.allocations.live_from(0) {
-            quotas.add_allocation(allocation);
+            quotas.add_allocation(allocation, &self.inventory);
             if allocation.state == State::Queued {
                 let holds_out = self.pending.holds_out(allocation, &self.quotas);
                 pending.insert(allocation, &quotas, holds_out);
@@ -135,7 +136,7 @@ impl Cluster {
             let holds_out = allocation.hold_out_end().is_some();
             self.pending.insert(&allocation, &self.quotas, holds_out);
         }
-        self.quotas.add_allocation(&allocation);
+        self.quotas.add_allocation(&allocation, &self.inventory);
         self.timers.start(&allocation);
         self.allocations.insert(allocation);
     }

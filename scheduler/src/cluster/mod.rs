@@ -51,7 +51,7 @@ mod state;
 mod timers;
 mod words;
 
-pub use admission::QueueStatus;
+pub use admission::{ModelLimit, QueueStatus};
 pub use check::BrokenInvariant;
 pub use command::Command;
 pub use event::{Event, OpaquePlanChange};
@@ -59,8 +59,8 @@ pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{
     Agent, Allocation, AllocationId, AllocationSpec, Cause, Conditions, Container, Cost,
     ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission, NodeCapacity,
-    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Queues, Refusal,
-    Report, RunnerUp, State, Tenant,
+    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Queues,
+    RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
 pub use state::Cluster;
 pub use words::{counted, listed};

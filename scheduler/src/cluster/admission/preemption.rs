@@ -72,13 +72,29 @@ impl<'a> AdmissionView<'a> {
         for preemptor in preemptors.iter().skip(cursor.failures).take(searches_left) {
             // 2. Search for victims.
             cursor.searches += 1;
-            if let Some(preemption) = VictimSearch::new(self, limits, preemptor).run() {
+            let spec = &self.allocation_of(preemptor).spec;
+            if let Some(preemption) = VictimSearch::new(self, limits, preemptor, spec).run() {
                 // 3. Give notice, and nominate.
                 return Some(self.nominate(preemptor, preemption, grace_seconds, cursor));
             }
             cursor.failures += 1;
         }
         Some(self.rest(cursor, preemptors.len()))
+    }
+
+    /// The victims of a queued allocation, if a search for them were made now.
+    pub fn victims_of(&self, allocation: &Allocation) -> Vec<&'a Allocation> {
+        let entry = self.entry_of(allocation);
+        let limits = Limits::new(self);
+        if self.quotas.settings.grace_seconds().is_none()
+            || self.pending.holds_out(allocation, self.quotas)
+            || limits.always_passed(&entry).is_some()
+        {
+            return Vec::new();
+        }
+        let preemption = VictimSearch::new(self, &limits, &entry, &allocation.spec).run();
+        let victims = preemption.into_iter().flat_map(|preemption| preemption.victims);
+        victims.map(|sequence| self.allocations.live(sequence)).collect()
     }
 
     fn searches_between_rests(&self) -> usize {

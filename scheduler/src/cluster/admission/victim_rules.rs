@@ -1,7 +1,7 @@
 //! Which allocations one preemptor may take as victims, and what each costs.
 
 use super::entry::PendingEntry;
-use super::quotas::QueueId;
+use super::quotas::{Guarantee, QueueId};
 use super::view::AdmissionView;
 use crate::GpuSet;
 use crate::cluster::model::{Allocation, Cause, State, millis};
@@ -76,17 +76,16 @@ impl<'a> VictimRules<'a> {
             return true;
         }
         let quotas = self.view.quotas;
-        let own_path = &quotas[self.preemptor.queue].path;
-        let victims_path = &quotas[victim.queue].path;
-        let common = own_path.iter().zip(victims_path).take_while(|(a, b)| a == b).count();
-
-        let is_owed = |&queue: &QueueId| quotas.is_within_guarantee(queue, self.preemptor.gpus);
-        own_path[common..].iter().all(is_owed)
-            && victims_path[common..].iter().all(|&queue| self.borrows(queue, victim, taken))
+        let PendingEntry { queue: own, gpus, .. } = *self.preemptor;
+        let is_owed = |claim: &Guarantee| quotas[claim.queue].stays_within(claim.gpus, gpus);
+        let borrows = |lender: &Guarantee| self.borrows(*lender, victim, taken);
+        quotas.claim_path(own, victim.queue).iter().all(is_owed)
+            && quotas.lender_path(own, victim.queue).iter().all(borrows)
     }
 
     /// Whether a queue around a victim is beyond its guarantee, even without the victims `taken`.
-    fn borrows(&self, id: QueueId, victim: &Victim, taken: &[Victim]) -> bool {
+    fn borrows(&self, guarantee: Guarantee, victim: &Victim, taken: &[Victim]) -> bool {
+        let id = guarantee.queue;
         let quotas = self.view.quotas;
         // The queue's nominations do not count: they are no reason to take what it holds.
         let mut held = quotas[id].held_without_notice();
@@ -99,7 +98,7 @@ impl<'a> VictimRules<'a> {
                 taken_gpus += other.total_gpus();
             }
         }
-        held > quotas[id].status.guaranteed + taken_gpus
+        held > guarantee.gpus + taken_gpus
     }
 }
 

@@ -11,7 +11,7 @@ use super::limits::{Limit, Limits};
 use super::victim_rules::{Victim, VictimRules};
 use super::view::AdmissionView;
 use crate::GpuSet;
-use crate::cluster::model::{Allocation, Node, NodeId};
+use crate::cluster::model::{Allocation, AllocationSpec, Node, NodeId};
 use crate::cluster::placement::{
     Candidate, NodeQuery, NodeScore, PlacementQuery, PreemptionCost, ScoreTree, SortKey,
     UnfitReason,
@@ -69,12 +69,13 @@ impl<'a> VictimSearch<'a> {
         view: &'a AdmissionView<'a>,
         limits: &'a Limits<'a>,
         preemptor: &'a PendingEntry<'a>,
+        spec: &AllocationSpec,
     ) -> Self {
         Self {
             view,
             limits,
             rules: VictimRules { view, preemptor },
-            query: PlacementQuery::of(&view.allocation_of(preemptor).spec),
+            query: PlacementQuery::of(spec),
             availability: view.availability_for(preemptor, view.reserved_for().as_ref(), false),
         }
     }

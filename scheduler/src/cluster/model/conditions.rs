@@ -36,7 +36,7 @@ impl Conditions {
     pub(super) fn check(&self) -> Result<(), Refusal> {
         if let Some(model) = &self.model {
             check_text("`model`", model)?;
-            if words(model).next().is_none() {
+            if !is_model_name(model) {
                 return Err(Refusal::Invalid("`model` is empty; give a name such as H100".into()));
             }
         }
@@ -45,9 +45,7 @@ impl Conditions {
 
     /// Whether a GPU of this model meets the condition on models.
     pub(crate) fn admits_model(&self, model: Option<&str>) -> bool {
-        let Some(wanted) = &self.model else { return true };
-        let model = model.unwrap_or_default();
-        (0..words(model).count()).any(|skipped| starts_with(words(model).skip(skipped), wanted))
+        self.model.as_ref().is_none_or(|wanted| is_of_model(model, wanted))
     }
 
     /// Each condition that is set, by itself and with the name of its field. Preferences are
@@ -66,6 +64,17 @@ impl Conditions {
     }
 
     pub(in crate::cluster) const LEVEL_FIELD: &str = "level";
+}
+
+/// Whether a text has any word that a model's name could have.
+pub(super) fn is_model_name(text: &str) -> bool {
+    words(text).next().is_some()
+}
+
+/// Whether the name of a GPU's model has the words of `wanted`, in a row and in any case.
+pub(crate) fn is_of_model(model: Option<&str>, wanted: &str) -> bool {
+    let model = model.unwrap_or_default();
+    (0..words(model).count()).any(|skipped| starts_with(words(model).skip(skipped), wanted))
 }
 
 fn words(name: &str) -> impl Iterator<Item = &str> {

@@ -7,7 +7,7 @@
 //!   it: its [`State`], its [`Container`]s, and its [`PlacementInfo`].
 //! - A node is its topology, its [`NodeSettings`] from an operator, and its [`Health`] from an
 //!   agent. Its [`Owner`] is who hands out its GPUs.
-//! - [`Queues`] is the operator's tree of queues.
+//! - [`Queues`] is the operator's tree of queues. [`RecentUsage`] is what one of them has used.
 //! - A [`Refusal`] is why a command changed nothing.
 
 mod allocation;
@@ -15,6 +15,7 @@ mod allocation_table;
 mod conditions;
 mod external_gang;
 mod health;
+mod integer;
 mod limits;
 mod names;
 mod node;
@@ -23,6 +24,7 @@ mod owner;
 mod placement_info;
 mod queue_file;
 mod queues;
+mod recent_usage;
 mod refusal;
 mod spec;
 mod state;
@@ -31,6 +33,7 @@ mod text;
 pub(super) use allocation::millis;
 pub use allocation::{Allocation, Cause, Notice};
 pub(super) use allocation_table::AllocationTable;
+pub(super) use conditions::is_of_model;
 pub use conditions::{Conditions, Level};
 pub use external_gang::{ExternalGang, Member, NodeCapacity, NodeFilter};
 pub(super) use health::AGENT_TIMEOUT;
@@ -47,6 +50,7 @@ pub(crate) use placement_info::gpus_by_node;
 pub use placement_info::{Container, Cost, LostOn, PlacementInfo, RunnerUp};
 pub use queues::Queues;
 pub(super) use queues::{Amount, DEFAULT_QUEUE, QueueSettings};
+pub use recent_usage::RecentUsage;
 pub use refusal::{HandoverObstacle, Refusal};
 pub use spec::AllocationSpec;
 pub use state::State;

@@ -1,23 +1,33 @@
 //! Reads the file of queues, and checks that its quotas add up.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use tightknit_topology::Error;
 use tightknit_topology::shared::{self, Located, excerpt, invalid};
 
+use super::conditions::is_model_name;
+use super::integer::Integer;
 use super::limits::{MAX_QUEUE_DEPTH, MAX_QUEUES};
 use super::queues::{Amount, DEFAULT_GRACE_SECONDS, QueueSettings, Queues, WHOLE};
 
 const MAX_QUEUE_NAME_BYTES: usize = 64;
 const MAX_AMOUNT_GPUS: usize = 100_000_000;
+/// How many models one queue may limit.
+const MAX_MODEL_LIMITS: usize = 32;
+const MAX_MODEL_NAME_BYTES: usize = 64;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Document {
     preemption: Option<bool>,
-    grace_seconds: Option<u32>,
+    grace_seconds: Option<Integer>,
+    backfill_seconds: Option<Integer>,
+    usage_half_life_seconds: Option<Integer>,
     queues: Vec<Entry>,
 }
 
@@ -30,6 +40,10 @@ struct Entry {
     maximum: Option<Located>,
     user_limit: Option<Located>,
     preemptible: Option<bool>,
+    max_run_seconds: Option<Integer>,
+    max_priority: Option<Integer>,
+    model_limits: Option<BTreeMap<String, Integer>>,
+    usage_half_life_seconds: Option<Integer>,
     queues: Option<Vec<Entry>>,
 }
 
@@ -60,9 +74,17 @@ fn read_document(document: Document) -> Result<Queues, Error> {
         guaranteed: Some(Amount::BasisPoints(WHOLE)),
         maximum: Some(Amount::BasisPoints(WHOLE)),
     };
+    let seconds = |field: &str, value: Option<Integer>| {
+        let seconds = value.map(|value| value.within(0..=u32::MAX)).transpose();
+        seconds.map_err(|problem| invalid(field, format!("it {problem}")))
+    };
+    let grace_seconds = seconds("grace_seconds", document.grace_seconds)?;
+    let half_life = seconds("usage_half_life_seconds", document.usage_half_life_seconds)?;
     Ok(Queues {
         preemption: document.preemption.unwrap_or(true),
-        grace_seconds: document.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
+        grace_seconds: grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
+        backfill_seconds: seconds("backfill_seconds", document.backfill_seconds)?,
+        usage_half_life_seconds: half_life,
         queues: read_siblings(&document.queues, cluster, &mut HashSet::new())?,
     })
 }
@@ -130,6 +152,14 @@ fn read_siblings(
             maximum,
             user_limit: entry.amount("user_limit", &entry.user_limit)?,
             preemptible: entry.preemptible,
+            max_run_seconds: entry.integer(
+                "max_run_seconds",
+                entry.max_run_seconds,
+                1..=u32::MAX,
+            )?,
+            max_priority: entry.integer("max_priority", entry.max_priority, i32::MIN..=i32::MAX)?,
+            model_limits: entry.model_limits()?,
+            usage_half_life_seconds: entry.half_life()?,
             queues: read_siblings(children, bounds, names)?,
         });
     }
@@ -154,6 +184,50 @@ impl Entry {
         );
         Err(self.error(value, problem))
     }
+
+    fn integer<T: TryFrom<i64> + PartialOrd + Display>(
+        &self,
+        field: &str,
+        value: Option<Integer>,
+        range: RangeInclusive<T>,
+    ) -> Result<Option<T>, Error> {
+        let number = value.map(|value| value.within(range)).transpose();
+        number.map_err(|problem| self.error(&self.name, format!("`{field}` {problem}")))
+    }
+
+    fn half_life(&self) -> Result<Option<u32>, Error> {
+        self.integer("usage_half_life_seconds", self.usage_half_life_seconds, 0..=u32::MAX)
+    }
+
+    fn model_limits(&self) -> Result<BTreeMap<Arc<str>, usize>, Error> {
+        let mut limits = BTreeMap::new();
+        for (model, gpus) in self.model_limits.iter().flatten() {
+            let gpus = read_model_limit(model, *gpus, limits.len());
+            let gpus = gpus.map_err(|problem| self.error(&self.name, problem))?;
+            limits.insert(model.as_str().into(), gpus);
+        }
+        Ok(limits)
+    }
+}
+
+/// Checks one entry of a queue's `model_limits`, which has `earlier` ones before it.
+fn read_model_limit(model: &str, gpus: Integer, earlier: usize) -> Result<usize, String> {
+    if earlier >= MAX_MODEL_LIMITS {
+        return Err(format!(
+            "`model_limits` has over {MAX_MODEL_LIMITS} models, which is the limit"
+        ));
+    }
+    if !is_model_name(model)
+        || model.len() > MAX_MODEL_NAME_BYTES
+        || model.contains(char::is_control)
+    {
+        return Err(format!(
+            "`{}` in `model_limits` is not a model; \
+             give one line of up to {MAX_MODEL_NAME_BYTES} bytes, such as `H100`",
+            excerpt(model)
+        ));
+    }
+    gpus.within(0..=MAX_AMOUNT_GPUS).map_err(|problem| format!("the limit of `{model}` {problem}"))
 }
 
 /// Checks the name of a queue at some depth, and adds it to the `names` in use.

@@ -1,11 +1,13 @@
 //! The tree of queues, as an operator sets it. `queue_file` reads and checks it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Serialize, Serializer};
 
 pub(in crate::cluster) const DEFAULT_QUEUE: &str = "default";
 pub(super) const DEFAULT_GRACE_SECONDS: u32 = 60;
+const DEFAULT_BACKFILL_SECONDS: u32 = 900;
 /// 100 %, in basis points.
 pub(super) const WHOLE: usize = 10_000;
 
@@ -15,18 +17,33 @@ pub(super) const WHOLE: usize = 10_000;
 pub struct Queues {
     pub(super) preemption: bool,
     pub(super) grace_seconds: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) backfill_seconds: Option<u32>,
+    /// The half-life of the queues that neither set one nor inherit one from a parent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(in crate::cluster) usage_half_life_seconds: Option<u32>,
     /// The queues at the top of the tree.
     pub(in crate::cluster) queues: Vec<QueueSettings>,
 }
 
 /// One queue. Its amounts are parts of those of its parent.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub(in crate::cluster) struct QueueSettings {
     pub name: Arc<str>,
     pub guaranteed: Option<Amount>,
     pub maximum: Option<Amount>,
     pub user_limit: Option<Amount>,
     pub preemptible: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_run_seconds: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_priority: Option<i32>,
+    /// The most GPUs of each model, by words of the model's name.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub model_limits: BTreeMap<Arc<str>, usize>,
+    /// 0 turns off what the queue would inherit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub usage_half_life_seconds: Option<u32>,
     /// The queue's children.
     pub queues: Vec<QueueSettings>,
 }
@@ -66,12 +83,15 @@ impl Default for Queues {
         let only = QueueSettings {
             name: DEFAULT_QUEUE.into(),
             guaranteed: Some(Amount::BasisPoints(WHOLE)),
-            maximum: None,
-            user_limit: None,
-            preemptible: None,
-            queues: Vec::new(),
+            ..QueueSettings::default()
         };
-        Self { preemption: false, grace_seconds: DEFAULT_GRACE_SECONDS, queues: vec![only] }
+        Self {
+            preemption: false,
+            grace_seconds: DEFAULT_GRACE_SECONDS,
+            backfill_seconds: None,
+            usage_half_life_seconds: None,
+            queues: vec![only],
+        }
     }
 }
 
@@ -79,5 +99,11 @@ impl Queues {
     /// How long a preempted allocation has to leave; `None` if preemption is off.
     pub fn grace_seconds(&self) -> Option<u32> {
         self.preemption.then_some(self.grace_seconds)
+    }
+
+    /// The longest run limit with which a job may use the idle GPUs of a reservation whose start
+    /// is unknown. At 0 no job may.
+    pub fn backfill_seconds(&self) -> u32 {
+        self.backfill_seconds.unwrap_or(DEFAULT_BACKFILL_SECONDS)
     }
 }

@@ -51,6 +51,9 @@ pub struct AllocationSpec {
     /// How long after its grant the allocation expires, however it is renewed.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_run_seconds: Option<u32>,
+    /// Whether `max_run_seconds` is the limit of the queue, because the request named none.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub run_limit_from_queue: bool,
     /// Whether to join the pending queue when nothing fits now.
     pub wait: bool,
     /// How long the allocation waits for an ideal set before it takes the best there is.
@@ -86,6 +89,7 @@ impl AllocationSpec {
             priority: 0,
             ttl_seconds: None,
             max_run_seconds: None,
+            run_limit_from_queue: false,
             wait: false,
             hold_out_seconds: None,
             external_gang: None,
@@ -116,9 +120,18 @@ impl AllocationSpec {
     }
 
     /// Whether both specs ask for the same. Their node filters may differ, since a filter changes
-    /// while its gang waits.
+    /// while its gang waits. A run limit that came from the queue was not asked for.
     pub fn repeats(&self, other: &Self) -> bool {
-        self.without_node_filter() == other.without_node_filter()
+        self.as_asked() == other.as_asked()
+    }
+
+    fn as_asked(&self) -> Self {
+        let mut spec = self.without_node_filter();
+        if spec.run_limit_from_queue {
+            spec.run_limit_from_queue = false;
+            spec.max_run_seconds = None;
+        }
+        spec
     }
 
     /// A copy with an empty node filter. A filter can name every node, and matters only while its

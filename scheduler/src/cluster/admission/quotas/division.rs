@@ -1,0 +1,118 @@
+//! Builds the tree of queues from the operator's settings, and divides a cluster's GPUs among them.
+
+use std::sync::Arc;
+
+use super::accounts::Accounts;
+use super::models::ModelLimit;
+use super::{Queue, QueueId, QueueIds, QueueStatus, Quotas};
+use crate::cluster::model::{Amount, QueueSettings};
+
+/// What a queue hands down to its children. Amounts are GPUs, not yet rounded.
+struct Inherited {
+    guaranteed: f64,
+    maximum: f64,
+    user_limit: Option<Amount>,
+    limited: QueueIds,
+}
+
+impl Quotas {
+    /// Adds some siblings and the queues in them, with all that the cluster's size does not affect.
+    pub(super) fn add_queues(&mut self, siblings: &[QueueSettings], parent: Option<QueueId>) {
+        let mut cluster = Queue::default();
+        cluster.status.preemptible = true;
+        cluster.status.usage_half_life_seconds = self.settings.usage_half_life_seconds;
+
+        for settings in siblings {
+            let id = self.queues.len();
+            let queue = new_queue(id, settings, parent.map_or(&cluster, |parent| &self[parent]));
+            self.counts_usage |= queue.accounts.is_some();
+            self.queues.push(queue);
+            self.by_name.insert(Arc::clone(&settings.name), id);
+            self.add_queues(&settings.queues, Some(id));
+        }
+    }
+
+    /// Works out every quota for a cluster of this many GPUs.
+    pub fn resize(&mut self, gpus: usize) {
+        let cluster = Inherited {
+            guaranteed: gpus as f64,
+            maximum: gpus as f64,
+            user_limit: None,
+            limited: QueueIds::new(),
+        };
+        let settings = Arc::clone(&self.settings);
+        self.divide(&settings.queues, &cluster);
+        self.share_spare_guarantees();
+        for id in 0..self.queues.len() {
+            self.refresh(id);
+        }
+    }
+
+    fn divide(&mut self, siblings: &[QueueSettings], parent: &Inherited) {
+        let asked = |queue: &QueueSettings| {
+            queue.guaranteed.map_or(0.0, |amount| amount.of(parent.guaranteed))
+        };
+        // In a cluster too small for the guarantees, each queue gets the same part of its own.
+        let all_asked: f64 = siblings.iter().map(asked).sum();
+        let scale = (parent.guaranteed / all_asked).min(1.0);
+
+        for settings in siblings {
+            let maximum = match settings.maximum {
+                Some(amount) => amount.of(parent.maximum).min(parent.maximum),
+                None => parent.maximum,
+            };
+            let guaranteed = (asked(settings) * scale).min(maximum);
+            let user_limit = settings.user_limit.or(parent.user_limit);
+            let id = self.by_name[&settings.name];
+            let mut limited = parent.limited.clone();
+            if whole_gpus(maximum) < whole_gpus(parent.maximum) {
+                limited.insert(0, id);
+            }
+
+            let queue = &mut self.queues[id];
+            queue.status.guaranteed = whole_gpus(guaranteed);
+            queue.status.maximum = whole_gpus(maximum);
+            queue.status.user_limit = user_limit.map(|amount| whole_gpus(amount.of(maximum)));
+            queue.limited = limited.clone();
+            self.divide(&settings.queues, &Inherited { guaranteed, maximum, user_limit, limited });
+        }
+    }
+}
+
+/// A queue with its own settings, and else its parent's. The parent of a queue at the top of the
+/// tree has an empty path.
+fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
+    let inherited = &parent.status;
+    let half_life = settings.usage_half_life_seconds.or(inherited.usage_half_life_seconds);
+    let model_limits = settings.model_limits.iter().map(|(model, &maximum)| ModelLimit {
+        queue: id,
+        model: Arc::clone(model),
+        used: 0,
+        maximum,
+    });
+    let status = QueueStatus {
+        name: Arc::clone(&settings.name),
+        parent: (!parent.path.is_empty()).then(|| Arc::clone(&inherited.name)),
+        is_leaf: settings.queues.is_empty(),
+        model_limits: model_limits.collect(),
+        max_run_seconds: settings.max_run_seconds.or(inherited.max_run_seconds),
+        max_priority: settings.max_priority.or(inherited.max_priority),
+        usage_half_life_seconds: half_life.filter(|&seconds| seconds > 0),
+        preemptible: settings.preemptible.unwrap_or(inherited.preemptible),
+        ..QueueStatus::default()
+    };
+
+    let mut path = parent.path.clone();
+    path.push(id);
+    let mut limiting_models = parent.limiting_models.clone();
+    if !status.model_limits.is_empty() {
+        limiting_models.insert(0, id);
+    }
+    let accounts = status.usage_half_life_seconds.map(Accounts::new);
+    Queue { status, path, limiting_models, accounts, ..Queue::default() }
+}
+
+/// Rounds down, but not what is whole up to the error of floating point.
+fn whole_gpus(gpus: f64) -> usize {
+    (gpus + 1e-6) as usize
+}

@@ -1,0 +1,107 @@
+//! The limits on how many GPUs of a model a queue may hold.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{QueueId, Quotas};
+use crate::cluster::model::{Allocation, AllocationTable, Model, NodeName, is_of_model};
+use crate::cluster::placement::Inventory;
+
+/// A queue's limit on the GPUs of one model, for itself and the queues in it together.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct ModelLimit {
+    pub(crate) queue: QueueId,
+    /// Words of the model's name, as in [`Conditions::model`](crate::cluster::Conditions::model).
+    pub model: Arc<str>,
+    /// How many GPUs of the model the queue's allocations hold.
+    pub used: usize,
+    /// The most GPUs of the model that they may hold.
+    pub maximum: usize,
+}
+
+impl ModelLimit {
+    /// Whether the GPUs of a model count against the limit.
+    pub(crate) fn covers(&self, model: &Model) -> bool {
+        is_of_model(model.as_deref(), &self.model)
+    }
+}
+
+/// What each allocation counts against the limits, by its sequence number. It is kept because a
+/// node can be registered with other models while its GPUs are held.
+pub(super) type ModelCharges = FxHashMap<u64, SmallVec<[Charge; 1]>>;
+
+/// Some GPUs that count against one limit.
+#[derive(Debug)]
+pub(super) struct Charge {
+    queue: QueueId,
+    /// The limit's position among those of the queue.
+    position: usize,
+    gpus: usize,
+}
+
+impl Quotas {
+    /// The limits on a leaf's path that this many more GPUs would pass, innermost first.
+    #[allow(dead_code)]
+    pub fn barred_models(&self, leaf: QueueId, more_gpus: usize) -> Vec<ModelLimit> {
+        let queues = self[leaf].limiting_models.iter();
+        let limits = queues.flat_map(|&queue| &self[queue].status.model_limits);
+        limits.filter(|limit| limit.used + more_gpus > limit.maximum).cloned().collect()
+    }
+
+    /// Counts the allocations on a node again, after it has been registered with a new topology.
+    pub fn recount_models_on(
+        &mut self,
+        name: &NodeName,
+        allocations: &AllocationTable,
+        inventory: &Inventory,
+    ) {
+        let Some(node) = inventory.get(name) else { return };
+        for holder in &node.holders {
+            let allocation = &allocations[&holder.id];
+            self.refund_models(allocation);
+            self.charge_models(allocation, inventory);
+        }
+    }
+
+    pub(super) fn charge_models(&mut self, allocation: &Allocation, inventory: &Inventory) {
+        if allocation.held_containers().is_empty() {
+            return;
+        }
+        let leaf = self.queue_of(&allocation.spec);
+        let mut charges = SmallVec::new();
+        for index in 0..self[leaf].limiting_models.len() {
+            let queue = self[leaf].limiting_models[index];
+            let limits = &mut self.queues[queue].status.model_limits;
+            for (position, limit) in limits.iter_mut().enumerate() {
+                let gpus = gpus_under(limit, allocation, inventory);
+                if gpus > 0 {
+                    limit.used += gpus;
+                    charges.push(Charge { queue, position, gpus });
+                }
+            }
+        }
+        if !charges.is_empty() {
+            self.model_charges.insert(allocation.sequence, charges);
+        }
+    }
+
+    pub(super) fn refund_models(&mut self, allocation: &Allocation) {
+        let Some(charges) = self.model_charges.remove(&allocation.sequence) else { return };
+        for Charge { queue, position, gpus } in charges {
+            self.queues[queue].status.model_limits[position].used -= gpus;
+        }
+    }
+}
+
+/// How many of an allocation's GPUs count against a limit.
+fn gpus_under(limit: &ModelLimit, allocation: &Allocation, inventory: &Inventory) -> usize {
+    let mut count = 0;
+    for (name, gpus) in allocation.held_gpus() {
+        if let Some(node) = inventory.get(name) {
+            count += (gpus & node.gpus_of_models(|model| limit.covers(model))).len();
+        }
+    }
+    count
+}

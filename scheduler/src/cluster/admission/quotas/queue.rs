@@ -1,0 +1,142 @@
+//! One queue: its quota in GPUs, and what its allocations hold and ask for.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::accounts::Accounts;
+use super::guarantees::Spare;
+use super::models::ModelLimit;
+use super::order::FairShare;
+use super::{QueueId, QueueIds, User};
+use crate::cluster::multiset::Multiset;
+
+/// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
+#[derive(Debug, Clone, Default)]
+pub struct QueueStatus {
+    /// The queue's name.
+    pub name: Arc<str>,
+    /// The name of the queue's parent.
+    pub parent: Option<Arc<str>>,
+    /// Whether the queue holds allocations, and not queues.
+    pub is_leaf: bool,
+    /// What the queue can always get back.
+    pub guaranteed: usize,
+    /// The most that the queue can get back: its own guarantee, and all that the queues around it
+    /// have given to none of their children.
+    pub claimable: usize,
+    /// The most that the queue may hold.
+    pub maximum: usize,
+    /// The most that one user may hold in the queue.
+    pub user_limit: Option<usize>,
+    /// The queue's own limits on models. Those of the queues around it apply too.
+    pub model_limits: Vec<ModelLimit>,
+    /// The longest run limit that a request may have, and the one that it gets if it names none.
+    pub max_run_seconds: Option<u32>,
+    /// The highest priority that a request may have.
+    pub max_priority: Option<i32>,
+    /// The half-life of the queue's usage; `None` if past usage does not count.
+    pub usage_half_life_seconds: Option<u32>,
+    /// Whether the queue's allocations can be preempted.
+    pub preemptible: bool,
+    /// What the queue's allocations hold.
+    pub held: usize,
+    /// What the queue's pending allocations ask for.
+    pub waiting_gpus: usize,
+    /// How many allocations are pending in the queue.
+    pub waiting: usize,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Queue {
+    pub status: QueueStatus,
+    /// The queues from the top of the tree down to this one.
+    pub path: QueueIds,
+    /// The queues on `path` whose maximum is below that of their parent, innermost first.
+    pub limited: QueueIds,
+    /// Rises with each change to what the queue holds, who is pending in it, or its recent usage.
+    pub version: u64,
+    /// The queues on `path` that limit models, innermost first.
+    pub(super) limiting_models: QueueIds,
+    /// The GPUs of the queue's allocations that have a nomination.
+    pub(super) nominated: usize,
+    /// The GPUs that the queue holds under notice.
+    pub(super) leaving: usize,
+    /// It is kept only where users have a limit.
+    pub(super) by_user: FxHashMap<User, UserCounts>,
+    /// The priorities of the allocations that hold GPUs.
+    pub(super) priorities: Multiset<i32>,
+    /// How the queue's children share what it has given to none of them.
+    pub(super) spare: Spare,
+    /// Whether the queue counts among its parent's [`Spare::contenders`].
+    pub(super) contends: bool,
+    /// The queue's guarantee, plus an equal part of its parent's spare, in GPUs that are not
+    /// rounded. It is the measure of the queue's use in the order of service.
+    pub(super) weight: f64,
+    pub(super) fair_share: FairShare,
+    /// The recent usage of the queue and its users, if that counts.
+    pub(super) accounts: Option<Accounts>,
+}
+
+/// The GPUs of one user in one queue.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(super) struct UserCounts {
+    pub held: usize,
+    pub nominated: usize,
+}
+
+impl Queue {
+    pub(super) fn parent(&self) -> Option<QueueId> {
+        self.path.iter().rev().nth(1).copied()
+    }
+
+    /// What counts against the queue's maximum.
+    pub fn used(&self) -> usize {
+        self.status.held + self.nominated
+    }
+
+    /// The part of [`Self::used`] that nominees are yet to get.
+    #[allow(dead_code)]
+    pub fn nominated(&self) -> usize {
+        self.nominated
+    }
+
+    /// What the queue holds that has no notice.
+    pub fn held_without_notice(&self) -> usize {
+        self.status.held - self.leaving
+    }
+
+    /// What counts against a user's limit; 0 where users have none.
+    pub fn used_by(&self, user: &User) -> usize {
+        self.by_user.get(user).map_or(0, |counts| counts.held + counts.nominated)
+    }
+
+    /// The part of [`Self::used_by`] that the user's nominees are yet to get.
+    #[allow(dead_code)]
+    pub fn nominated_for(&self, user: &User) -> usize {
+        self.by_user.get(user).map_or(0, |counts| counts.nominated)
+    }
+
+    /// The lowest priority among the allocations that hold GPUs.
+    pub fn lowest_priority(&self) -> Option<i32> {
+        self.priorities.lowest().copied()
+    }
+
+    /// Whether the queue stays within a guarantee with this many more GPUs, once its allocations
+    /// with notice have left.
+    pub fn stays_within(&self, guarantee: usize, more_gpus: usize) -> bool {
+        self.held_without_notice() + self.nominated + more_gpus <= guarantee
+    }
+
+    /// Whether the queue's pending allocations of one priority go by [`Self::rank_of`] their users.
+    #[allow(dead_code)]
+    pub fn orders_users(&self) -> bool {
+        self.status.is_leaf && self.accounts.is_some()
+    }
+
+    /// A user's place by recent usage. A lower rank is served first, and no usage is rank 0.
+    #[allow(dead_code)]
+    pub fn rank_of(&self, user: &User) -> i32 {
+        self.accounts.as_ref().map_or(0, |accounts| accounts.rank_of(user))
+    }
+}
