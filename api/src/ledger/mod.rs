@@ -83,6 +83,10 @@ impl Ledger {
         if let Some(queues) = stored.queues {
             cluster.apply(Event::Queues(Arc::new(queues)));
         }
+        // The allocations, which come later, add what they have used since these records.
+        for (queue, usage) in stored.queue_usage {
+            cluster.apply(Event::RecentUsage(queue.into(), Some(Arc::new(usage))));
+        }
         cluster.apply(Event::Domains(stored.domains.map(Arc::new)));
         for (name, topology) in stored.nodes {
             cluster.apply(Event::Node(name, Arc::new(topology)));

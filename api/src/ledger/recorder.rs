@@ -48,6 +48,9 @@ impl Recorder<'_> {
                 self.outbox.event(EventKind::QueuesReplaced, self.stamp);
                 self.outbox.store(Change::queues(queues));
             }
+            Event::RecentUsage(queue, usage) => {
+                self.outbox.store(Change::queue_usage(queue, usage.as_deref()));
+            }
             Event::Allocation(allocation) => self.record_allocation(cluster, allocation),
             Event::Forgotten(id) => {
                 self.keys.remove(id);

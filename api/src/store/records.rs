@@ -1,7 +1,7 @@
 //! The stored format: which keys there are, and the JSON under each.
 //!
-//! Every later version must read what this one writes; `format-1.json` beside this file pins it
-//! down. `migrations` says which changes need a new format.
+//! Every later version must read what this one writes; `format-N.json` beside this file pins each
+//! format down. `migrations` says which changes need a new format.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tightknit_client::{Event, Launch};
 use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
-    Allocation, AllocationId, Health, NodeName, NodeSettings, Queues,
+    Allocation, AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
 };
 use tightknit_topology::shared::tolerant;
 use tightknit_topology::{Domains, Topology};
@@ -20,7 +20,7 @@ use super::backend::Change;
 use super::error::StoreError;
 
 /// The format that this version writes.
-pub(super) const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 
 // Keys that hold one record each.
 pub(super) const FORMAT_KEY: &str = "format";
@@ -31,6 +31,7 @@ pub(super) const DOMAINS_KEY: &str = "settings/domains";
 pub(super) const NODE: &str = "node";
 pub(super) const NODE_SETTINGS: &str = "node-settings";
 pub(super) const NODE_HEALTH: &str = "node-health";
+pub(super) const QUEUE_USAGE: &str = "queue-usage";
 pub(super) const ALLOCATION: &str = "allocation";
 pub(super) const LAUNCH: &str = "launch";
 pub(super) const CLIQUE: &str = "clique";
@@ -122,6 +123,10 @@ impl Change {
 
     pub fn queues(queues: &Queues) -> Self {
         Self::put(QUEUES_KEY.into(), queues)
+    }
+
+    pub fn queue_usage(queue: &str, usage: Option<&RecentUsage>) -> Self {
+        Self::put_or_remove(format!("{QUEUE_USAGE}/{queue}"), usage)
     }
 
     pub fn domains(domains: Option<&Domains>) -> Self {

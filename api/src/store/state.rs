@@ -1,7 +1,7 @@
 //! Reads a store's entries back into records.
 
 use tightknit_collectives::Generation;
-use tightknit_scheduler::cluster::{AllocationId, Health, NodeName, NodeSettings, Queues};
+use tightknit_scheduler::cluster::{AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage};
 use tightknit_topology::{Domains, Topology};
 
 use super::backend::Entries;
@@ -17,6 +17,8 @@ pub(crate) struct StoredState {
     pub launches: Vec<(AllocationId, LaunchRecord)>,
     pub journal: Vec<Segment>,
     pub queues: Option<Queues>,
+    /// By the name of the queue.
+    pub queue_usage: Vec<(String, RecentUsage)>,
     pub domains: Option<Domains>,
     pub allocations: Vec<AllocationRecord>,
     /// The latest generation of each allocation's clique.
@@ -51,6 +53,7 @@ impl StoredState {
             records::NODE => self.nodes.push((node_name()?, decode(key, json)?)),
             records::NODE_SETTINGS => self.node_settings.push((node_name()?, decode(key, json)?)),
             records::NODE_HEALTH => self.node_health.push((node_name()?, decode(key, json)?)),
+            records::QUEUE_USAGE => self.queue_usage.push((name.into(), decode(key, json)?)),
             records::ALLOCATION => self.allocations.push(decode(key, json)?),
             records::LAUNCH => self.launches.push((allocation_id(), decode(key, json)?)),
             records::CLIQUE => self.cliques.push((allocation_id(), decode(key, json)?)),
@@ -79,8 +82,16 @@ mod tests {
 
     type Records = Map<String, Value>;
 
-    fn fixture() -> Records {
+    fn format_1() -> Records {
         serde_json::from_str(include_str!("format-1.json")).unwrap()
+    }
+
+    /// A store of the current format. A format's file has only the records that are new in it.
+    fn fixture() -> Records {
+        let new_in_format_2: Records = serde_json::from_str(include_str!("format-2.json")).unwrap();
+        let mut records = format_1();
+        records.extend(new_in_format_2);
+        records
     }
 
     fn read(records: Records) -> Result<StoredState, StoreError> {
@@ -101,6 +112,9 @@ mod tests {
         }
         for (name, settings) in &state.node_settings {
             changes.push(Change::node_settings(name, Some(settings)));
+        }
+        for (queue, usage) in &state.queue_usage {
+            changes.push(Change::queue_usage(queue, Some(usage)));
         }
         for record in &state.allocations {
             changes.push(Change::allocation(&record.allocation.id, Some(record)));
@@ -123,14 +137,21 @@ mod tests {
     }
 
     #[test]
-    fn format_1_reads_whole_and_is_written_unchanged() {
+    fn format_1_reads_whole_and_only_its_number_changes() {
+        let mut migrated = format_1();
+        migrated.insert(records::FORMAT_KEY.into(), json!(2));
+        assert_eq!(write(&read(format_1()).unwrap()), migrated);
+    }
+
+    #[test]
+    fn format_2_reads_whole_and_is_written_unchanged() {
         assert_eq!(write(&read(fixture()).unwrap()), fixture());
     }
 
     /// Adds a field to each struct under `json`. Objects that are maps or enums get none.
     fn add_unknown_fields(json: &mut Value) {
-        const NOT_STRUCTS: [&str; 8] =
-            ["admission", "cause", "env", "faults", "held_back", "instances", "labels", "offer"];
+        const NOT_STRUCTS: [&str; 10] =
+            ["admission", "cause", "env", "faults", "held_back", "instances", "labels", "model_limits", "offer", "users"];
         match json {
             Value::Array(items) => {
                 for item in items {
@@ -165,9 +186,10 @@ mod tests {
     #[test]
     fn a_newer_or_damaged_store_is_refused() {
         for (key, value, message) in [
-            ("format", json!(2), "run a newer Tightknit"),
+            ("format", json!(records::FORMAT + 1), "run a newer Tightknit"),
             ("format", json!(0), "damaged (format"),
             ("node/a", json!({"links": []}), "damaged (node/a"),
+            ("queue-usage/a", json!({"as_of_ms": 1, "gpu_ms": -1}), "damaged (queue-usage/a"),
             ("queue/a", json!({}), "unknown key"),
         ] {
             let mut records = fixture();

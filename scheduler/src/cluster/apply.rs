@@ -36,6 +36,9 @@ impl Cluster {
                 self.inventory.set_domains(domains);
             }
             Event::Queues(queues) => self.set_queues(queues),
+            Event::RecentUsage(queue, Some(usage)) => self.quotas.set_recent_usage(&queue, &usage),
+            // The queue's accounts went when the queues were replaced.
+            Event::RecentUsage(_, None) => {}
             Event::Allocation(allocation) => self.replace_allocation(allocation),
             Event::Forgotten(id) => {
                 self.remove_allocation(&id);

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tightknit_topology::{Domains, Topology};
 
-use super::admission::{PlanChange, Step};
+use super::admission::{PlanChange, Step, UsageRecord};
 use super::model::{
-    AGENT_TIMEOUT, Allocation, AllocationId, Health, NodeName, NodeSettings, Queues,
+    AGENT_TIMEOUT, Allocation, AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
 };
 
 /// A change of state. Each event replaces what it names as a whole, so the last one is all that
@@ -30,6 +30,8 @@ pub enum Event {
     Domains(Option<Arc<Domains>>),
     /// These are the queues.
     Queues(Arc<Queues>),
+    /// A queue has this recent usage; `None` if the queue is gone or no longer counts its usage.
+    RecentUsage(Arc<str>, Option<Arc<RecentUsage>>),
     /// An allocation stands like this.
     Allocation(Allocation),
     /// A released allocation is no longer remembered.
@@ -52,6 +54,10 @@ pub struct OpaquePlanChange(pub(super) PlanChange);
 impl Event {
     pub(super) fn plan(change: PlanChange) -> Self {
         Self::Plan(OpaquePlanChange(change))
+    }
+
+    pub(super) fn recent_usage((queue, usage): UsageRecord) -> Self {
+        Self::RecentUsage(queue, usage)
     }
 
     pub(super) fn heartbeat(node: NodeName, now: Duration) -> Self {

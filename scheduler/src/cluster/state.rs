@@ -9,7 +9,7 @@ use tightknit_topology::{Domains, Topology, Weights};
 use super::admission::{AdmissionView, PendingQueue, Plan, PlanEditor, QueueStatus, Quotas};
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
-    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, State,
+    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, RecentUsage, State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
@@ -60,7 +60,8 @@ impl Cluster {
     pub fn poll_deadline(&self) -> Option<Duration> {
         // The deadline does not depend on the view's time.
         let victim_search = self.admission_view(Duration::ZERO).next_victim_search();
-        self.timers.next_deadline().into_iter().chain(victim_search).min()
+        let usage_update = self.quotas.next_usage_update();
+        [self.timers.next_deadline(), victim_search, usage_update].into_iter().flatten().min()
     }
 }
 
@@ -115,6 +116,16 @@ impl Cluster {
     /// The queues as they stand, each before its children.
     pub fn queues(&self) -> impl Iterator<Item = &QueueStatus> {
         self.quotas.iter().map(|queue| &queue.status)
+    }
+
+    /// The recent usage of a queue and its users; `None` unless a queue of this name counts it.
+    pub fn recent_usage(&self, queue: &str, now: Duration) -> Option<RecentUsage> {
+        self.quotas.recent_usage(queue, now)
+    }
+
+    /// The total of [`Self::recent_usage`], without the pass over the queue's users.
+    pub fn recent_gpu_time(&self, queue: &str, now: Duration) -> Option<Duration> {
+        self.quotas.recent_gpu_time(queue, now)
     }
 
     /// How many GPUs the queues share: those that are not withheld, on nodes that take allocations.

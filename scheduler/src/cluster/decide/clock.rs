@@ -36,6 +36,9 @@ impl Cluster {
         for timer in due {
             self.fire(timer, &mut events);
         }
+
+        // 4. Bring the queues' recent usage up to date.
+        events.extend(self.quotas.due_usage_records(now).into_iter().map(Event::recent_usage));
         events
     }
 

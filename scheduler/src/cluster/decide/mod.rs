@@ -28,7 +28,7 @@ impl Cluster {
             Command::Confirm(name) => self.confirm(&name, now),
             Command::ForgetAgent(name) => self.forget_agent(&name, now),
             Command::SetDomains(domains) => self.replace_domains(domains),
-            Command::SetQueues(queues) => self.replace_queues(queues),
+            Command::SetQueues(queues) => self.replace_queues(queues, now),
             Command::Allocate(id, spec) => self.allocate(id, spec, now),
             Command::SetNodeFilter(id, filter) => self.replace_node_filter(&id, filter),
             Command::Renew(id) => self.renew(id, now),

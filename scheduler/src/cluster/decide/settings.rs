@@ -1,6 +1,7 @@
 //! The commands that replace the domains or the queues.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tightknit_topology::Domains;
 
@@ -26,7 +27,7 @@ impl Cluster {
         Ok(vec![Event::Domains(domains)])
     }
 
-    pub(super) fn replace_queues(&self, queues: Arc<Queues>) -> Result<Vec<Event>, Refusal> {
+    pub(super) fn replace_queues(&self, queues: Arc<Queues>, now: Duration) -> Result<Vec<Event>, Refusal> {
         if self.quotas.settings == queues {
             return Ok(Vec::new());
         }
@@ -37,6 +38,10 @@ impl Cluster {
                 return Err(Refusal::QueueInUse { queue, allocation: allocation.id.clone() });
             }
         }
-        Ok(vec![Event::Queues(queues)])
+        // New queues start with empty accounts, so the usage so far follows them as records.
+        let usage = self.quotas.usage_records_for(&new_quotas, now);
+        let mut events = vec![Event::Queues(queues)];
+        events.extend(usage.into_iter().map(Event::recent_usage));
+        Ok(events)
     }
 }

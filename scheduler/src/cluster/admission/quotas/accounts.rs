@@ -73,6 +73,13 @@ impl Account {
         old + self.gpus as f64 * half_life.accrued(elapsed_ms)
     }
 
+    /// The usage at a time in whole GPU-milliseconds; `None` if it is too little to count.
+    fn stored_usage_at(&self, time_ms: u64, half_life: HalfLife) -> Option<u64> {
+        let gpu_ms = self.usage_at(time_ms, half_life);
+        // Rounding down would add up, over the thousands of updates in a long half-life.
+        (gpu_ms >= MIN_GPU_MS).then_some(gpu_ms.round() as u64)
+    }
+
     /// Counts a change, which may lie before the account's own time.
     fn count(&mut self, change: HeldChange, half_life: HalfLife) {
         if change.time_ms > self.time_ms {
@@ -166,18 +173,18 @@ impl Accounts {
         is_reranked
     }
 
+    /// The usage of the queue as a whole at a time.
+    pub fn gpu_ms_at(&self, time_ms: u64) -> u64 {
+        self.queue.stored_usage_at(time_ms, self.half_life).unwrap_or(0)
+    }
+
     /// The usage at a time, as it is stored.
     pub fn record_at(&self, time_ms: u64) -> RecentUsage {
         // A clock that has been set back must not count some time twice.
         let as_of_ms = time_ms.max(self.queue.time_ms);
-        let usage_of = |account: &Account| {
-            let gpu_ms = account.usage_at(as_of_ms, self.half_life);
-            (gpu_ms >= MIN_GPU_MS).then_some(gpu_ms as u64)
-        };
-
         let mut users: Vec<(Arc<str>, u64)> = Vec::with_capacity(self.users.len());
         for (user, account) in &self.users {
-            if let Some(gpu_ms) = usage_of(account) {
+            if let Some(gpu_ms) = account.stored_usage_at(as_of_ms, self.half_life) {
                 users.push((user.clone().unwrap_or_default(), gpu_ms));
             }
         }
@@ -187,7 +194,7 @@ impl Accounts {
             });
             users.truncate(MAX_USERS);
         }
-        let gpu_ms = usage_of(&self.queue).unwrap_or(0);
+        let gpu_ms = self.gpu_ms_at(as_of_ms);
         RecentUsage { as_of_ms, gpu_ms, users: users.into_iter().collect() }
     }
 

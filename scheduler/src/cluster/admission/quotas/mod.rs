@@ -33,6 +33,7 @@ use models::ModelCharges;
 pub use models::ModelLimit;
 pub(crate) use queue::Queue;
 pub use queue::QueueStatus;
+pub(crate) use usage::UsageRecord;
 use usage::UsageUpdates;
 
 /// A queue's position in [`Quotas`].

@@ -19,6 +19,8 @@ use crate::cluster::model::{Allocation, RecentUsage, State, millis};
 const UPDATES_PER_HALF_LIFE: u64 = 60;
 const MIN_UPDATE_PERIOD_MS: u64 = 250;
 const MAX_UPDATE_PERIOD_MS: u64 = 60_000;
+/// A tick takes no further queue once it has updated this many accounts, so that it stays short.
+const ACCOUNTS_PER_TICK: usize = 2000;
 
 /// A queue's name with its new record; `None` if its usage no longer counts.
 pub(crate) type UsageRecord = (Arc<str>, Option<Arc<RecentUsage>>);
@@ -41,12 +43,19 @@ fn next_update_ms(accounts: &Accounts) -> u64 {
 }
 
 /// Reading usage, and deciding on updates.
-#[allow(dead_code)]
 impl Quotas {
     /// The usage of a queue and its users at a time; `None` if the queue's usage does not count.
     pub fn recent_usage(&self, queue: &str, now: Duration) -> Option<RecentUsage> {
-        let accounts = self[*self.by_name.get(queue)?].accounts.as_ref()?;
-        Some(accounts.record_at(millis(now)))
+        Some(self.accounts_of(queue)?.record_at(millis(now)))
+    }
+
+    /// The usage of a queue as a whole; `None` if it does not count.
+    pub fn recent_gpu_time(&self, queue: &str, now: Duration) -> Option<Duration> {
+        Some(Duration::from_millis(self.accounts_of(queue)?.gpu_ms_at(millis(now))))
+    }
+
+    fn accounts_of(&self, queue: &str) -> Option<&Accounts> {
+        self[*self.by_name.get(queue)?].accounts.as_ref()
     }
 
     /// When a tick is next needed for an update.
@@ -57,14 +66,23 @@ impl Quotas {
         is_needed.then(|| Duration::from_millis(due_ms))
     }
 
-    /// The records of the updates that are due.
+    /// The records of the updates that are due. If they are many, some stay due for the next tick.
     pub fn due_usage_records(&self, now: Duration) -> Vec<UsageRecord> {
         if self.next_usage_update().is_none() {
             return Vec::new();
         }
-        let due = self.usage_updates.due_ms.range(..=(millis(now), QueueId::MAX));
-        let names = due.map(|&(_, id)| &self[id].status.name);
-        names.map(|name| (Arc::clone(name), self.recent_usage(name, now).map(Arc::new))).collect()
+        let mut records = Vec::new();
+        let mut updated_accounts = 0;
+        for &(_, id) in self.usage_updates.due_ms.range(..=(millis(now), QueueId::MAX)) {
+            let Some(accounts) = &self[id].accounts else { continue };
+            let record = accounts.record_at(millis(now));
+            updated_accounts += 1 + record.users.len();
+            records.push((Arc::clone(&self[id].status.name), Some(Arc::new(record))));
+            if updated_accounts >= ACCOUNTS_PER_TICK {
+                break;
+            }
+        }
+        records
     }
 
     /// The records that carry usage over to `new` queues, by name. A queue that starts to count its
@@ -82,7 +100,7 @@ impl Quotas {
         }
         for queue in self.iter().filter(|queue| queue.accounts.is_some()) {
             let name = &queue.status.name;
-            if new.by_name.get(name).is_none_or(|&id| new[id].accounts.is_none()) {
+            if new.accounts_of(name).is_none() {
                 records.push((Arc::clone(name), None));
             }
         }
@@ -91,9 +109,9 @@ impl Quotas {
 }
 
 /// Changing usage.
-#[allow(dead_code)]
 impl Quotas {
     /// The users whose [rank](super::Queue::rank_of) has changed since the last call.
+    #[allow(dead_code)]
     pub fn take_reranked_users(&mut self) -> Vec<(QueueId, User)> {
         std::mem::take(&mut self.usage_updates.reranked).into_iter().collect()
     }
