@@ -40,6 +40,9 @@ function whereabouts({ containers, place }) {
   return [counted(containers.length, "container"), place && ` in ${place}`];
 }
 
+const victim = ({ id, queue, user, total_gpus }) =>
+  el("div", link("job", id), `: ${counted(total_gpus, "GPU")} in queue ${queue}`, user && `, of ${user}`);
+
 /** Of a reply of `explain` or a dry run. */
 export function account(job) {
   const { containers, runner_up: rival } = job;
@@ -57,6 +60,7 @@ export function account(job) {
     ]);
   const grounds = facts({
     [job.state === "queued" ? "Why it waits" : "Note"]: job.reason && why(job),
+    "Would preempt": job.would_preempt?.victims.map(victim),
     Faults: job.faults?.map((fault) => el("div", fault)),
     GPUs: number(job.total_gpus),
     User: job.user,

@@ -180,6 +180,9 @@ pub struct Allocation {
     /// The next best placement at the same level. Given by `explain` and dry runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub runner_up: Option<RunnerUp>,
+    /// Whom the allocation would preempt. Given by a dry run that would wait, if it has victims.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub would_preempt: Option<Preemption>,
     /// The pods of a Kubernetes gang, one for each container.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub pods: Vec<Pod>,
@@ -201,6 +204,35 @@ pub struct RunnerUp {
     pub cost: u64,
     /// Why the placement was not chosen, in words.
     pub lost_because: String,
+}
+
+/// The allocations that would make way for a request, and the GPUs that it would then get.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Preemption {
+    /// The allocations that would get notice, oldest first.
+    pub victims: Vec<Victim>,
+    /// Where the request would run once they have left. Each `env` is empty.
+    pub containers: Vec<Container>,
+}
+
+/// An allocation that would be preempted.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Victim {
+    /// The allocation's id.
+    pub id: String,
+    /// The allocation's queue.
+    pub queue: String,
+    /// The user that the allocation counts against.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user: Option<String>,
+    /// The priority within its queue.
+    pub priority: i32,
+    /// The number of GPUs that it would lose, over all containers.
+    pub total_gpus: usize,
 }
 
 /// A share of one node, granted to an allocation.

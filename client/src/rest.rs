@@ -147,6 +147,7 @@ impl Client {
     }
 
     /// What [`Self::allocate`] would answer now, with an explanation. Nothing is allocated.
+    /// A request that waits also learns [whom it would preempt](Allocation::would_preempt).
     pub fn dry_run(&self, request: &AllocationRequest) -> Result<Allocation, Error> {
         self.fetch(Call::new(Method::POST, "allocations?dry_run=true").json(request))
     }

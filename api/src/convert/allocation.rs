@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, env};
 use tightknit_scheduler::cluster::{
-    Allocation, Cluster, Container, ExplainedRunnerUp, NodeName, State,
+    Allocation, Cluster, Container, ExplainedRunnerUp, NodeName, Preemption, State,
 };
 
 /// How an allocation's ranks reach their clique.
@@ -84,6 +84,33 @@ pub(crate) fn explained(
     view
 }
 
+/// What a request would come to: its explained allocation, and whom that would preempt.
+pub(crate) fn dry_run(cluster: &Cluster, allocation: &Allocation, now: Duration) -> wire::Allocation {
+    let mut view = explained(cluster, allocation, now);
+    let found = cluster.would_preempt(allocation, now);
+    view.would_preempt = found.map(|found| preemption(cluster, &found));
+    view
+}
+
+fn preemption(cluster: &Cluster, preemption: &Preemption) -> wire::Preemption {
+    let victims = preemption.victims.iter().filter_map(|id| cluster.allocation(id));
+    let mut view = wire::Preemption::default();
+    view.victims = victims.map(victim).collect();
+    view.containers = preemption.placement.iter().map(container_without_env).collect();
+    view
+}
+
+fn victim(allocation: &Allocation) -> wire::Victim {
+    let spec = &allocation.spec;
+    let mut view = wire::Victim::default();
+    view.id = allocation.id.to_string();
+    view.queue = spec.queue_name().into();
+    view.user = spec.user.as_deref().map(String::from);
+    view.priority = spec.priority;
+    view.total_gpus = spec.total_gpus();
+    view
+}
+
 /// An allocation's containers: all of them, or those on the node `only_on`.
 pub(crate) fn containers(
     cluster: &Cluster,
@@ -107,10 +134,7 @@ pub(crate) fn containers(
         if only_on.is_some_and(|node| *node != container.node) {
             continue;
         }
-        let mut view = wire::Container::default();
-        view.node = container.node.to_string();
-        view.gpus = container.gpus.iter().collect();
-        view.simulated = container.simulated;
+        let mut view = container_without_env(container);
         if let Some(clique_variables) = &clique_variables {
             let first_rank = index * allocation.spec.gpus;
             view.env = device_variables(cluster, container, first_rank);
@@ -121,6 +145,14 @@ pub(crate) fn containers(
         views.push(view);
     }
     views
+}
+
+fn container_without_env(container: &Container) -> wire::Container {
+    let mut view = wire::Container::default();
+    view.node = container.node.to_string();
+    view.gpus = container.gpus.iter().collect();
+    view.simulated = container.simulated;
+    view
 }
 
 /// The size of an allocation's clique: one rank for each GPU. The grant tells the ranks this size,

@@ -33,7 +33,7 @@ const MAX_KEY_BYTES: usize = 255;
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
 pub(super) struct CreateQuery {
-    /// Answers without allocating.
+    /// Answers without allocating. A request with `wait` also learns whom it would preempt.
     #[serde(default)]
     dry_run: bool,
 }
@@ -291,7 +291,7 @@ fn dry_run(
     let Some(Event::Allocation(allocation)) = events.first() else {
         return Err(Problem::unavailable("the request led to no allocation"));
     };
-    Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
+    Ok(convert::allocation::dry_run(&ledger.cluster, allocation, ledger.now))
 }
 
 /// The request's idempotency key as it is stored. A user's key is prefixed with the user's name, so

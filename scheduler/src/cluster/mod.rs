@@ -59,7 +59,7 @@ pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{
     Agent, Allocation, AllocationId, AllocationSpec, Cause, Conditions, Container, Cost,
     ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission, NodeCapacity,
-    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Queues,
+    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Preemption, Queues,
     RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
 pub use state::Cluster;

@@ -158,15 +158,6 @@ impl Cluster {
         })
     }
 
-    /// The allocations that a queued one would preempt, oldest first. It need not have joined.
-    pub fn would_preempt(&self, allocation: &Allocation, now: Duration) -> Vec<AllocationId> {
-        if allocation.state != State::Queued {
-            return Vec::new();
-        }
-        let victims = self.admission_view(now).victims_of(allocation);
-        victims.into_iter().map(|victim| victim.id.clone()).collect()
-    }
-
     /// Why a grant is where it is. For a grant of one container, this searches its node again.
     pub fn explain_placement(&self, allocation: &Allocation) -> Option<PlacementExplanation> {
         explain::explain_placement(&self.inventory, allocation)

@@ -73,7 +73,7 @@ pub struct Args {
     /// Repeating the command with the same key gives the same allocation
     #[arg(long, value_name = "TEXT", conflicts_with = "dry_run")]
     key: Option<String>,
-    /// Say what would happen, and allocate nothing
+    /// Say what would happen, and allocate nothing; with --wait, also whom it would preempt
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]

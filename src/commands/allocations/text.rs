@@ -1,13 +1,13 @@
 //! Describes an allocation in words.
 
-use tightknit_client::{Allocation, Container, RunnerUp};
+use tightknit_client::{Allocation, Container, RunnerUp, Victim};
 use tightknit_topology::shared::aligned;
 
 use crate::failure::Failure;
 use crate::output::{self, Format, counted, json_name, node_and_gpus};
 
-/// The table lists this many containers and counts the rest. JSON lists them all.
-const MAX_LISTED_CONTAINERS: usize = 32;
+/// The table lists this many containers or victims and counts the rest. JSON lists them all.
+const MAX_LISTED: usize = 32;
 
 pub(super) fn print(allocation: &Allocation, format: Format) -> Result<(), Failure> {
     match format {
@@ -32,6 +32,16 @@ impl Facts {
             self.add(heading, value);
         }
     }
+
+    /// Adds a row for each item, with the heading beside the first.
+    fn add_list<T>(&mut self, heading: &str, items: &[T], describe: impl Fn(&T) -> String) {
+        for (index, item) in items.iter().take(MAX_LISTED).enumerate() {
+            self.add(if index == 0 { heading } else { "" }, describe(item));
+        }
+        if items.len() > MAX_LISTED {
+            self.add("", format!("and {} more", items.len() - MAX_LISTED));
+        }
+    }
 }
 
 fn fact_table(allocation: &Allocation) -> String {
@@ -39,17 +49,19 @@ fn fact_table(allocation: &Allocation) -> String {
     let id = if allocation.id.is_empty() { "none; this is a dry run" } else { &allocation.id };
     facts.add("Allocation", id);
     facts.add("State", json_name(allocation.state));
-    facts.add("Queue", queue_and_user(allocation));
+    facts.add("Queue", queue_and_user(&allocation.queue, allocation.priority, allocation.user.as_deref()));
     facts.add_if_known("Pods", pods(allocation));
     facts.add_if_known("Lease", allocation.ttl_seconds.map(|seconds| format!("{seconds} s")));
     facts.add("GPUs", gpu_count(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
     facts.add_if_known("Cost", cost(allocation));
-    for (index, line) in container_lines(&allocation.containers).into_iter().enumerate() {
-        facts.add(if index == 0 { "Where" } else { "" }, line);
-    }
+    facts.add_list("Where", &allocation.containers, container);
     facts.add_if_known("In line", allocation.position.map(|position| format!("number {position}")));
     facts.add_if_known("Reason", allocation.reason.as_ref());
+    if let Some(preemption) = &allocation.would_preempt {
+        facts.add_list("Would preempt", &preemption.victims, victim);
+        facts.add_list("Would run on", &preemption.containers, container);
+    }
     if !allocation.faults.is_empty() {
         facts.add("Faults", allocation.faults.join("; "));
     }
@@ -58,9 +70,9 @@ fn fact_table(allocation: &Allocation) -> String {
     aligned(&facts.rows)
 }
 
-fn queue_and_user(allocation: &Allocation) -> String {
-    let mut text = format!("{}, priority {}", allocation.queue, allocation.priority);
-    if let Some(user) = &allocation.user {
+fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
+    let mut text = format!("{queue}, priority {priority}");
+    if let Some(user) = user {
         text += &format!(", user {user}");
     }
     text
@@ -77,15 +89,13 @@ fn cost(allocation: &Allocation) -> Option<String> {
     Some(text)
 }
 
-fn container_lines(containers: &[Container]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for container in containers.iter().take(MAX_LISTED_CONTAINERS) {
-        lines.push(node_and_gpus(&container.node, &container.gpus));
-    }
-    if containers.len() > MAX_LISTED_CONTAINERS {
-        lines.push(format!("and {} more", containers.len() - MAX_LISTED_CONTAINERS));
-    }
-    lines
+fn container(container: &Container) -> String {
+    node_and_gpus(&container.node, &container.gpus)
+}
+
+fn victim(victim: &Victim) -> String {
+    let owner = queue_and_user(&victim.queue, victim.priority, victim.user.as_deref());
+    format!("{} ({} in queue {owner})", victim.id, counted(victim.total_gpus, "GPU"))
 }
 
 fn runner_up(runner_up: &RunnerUp) -> String {

@@ -30,9 +30,12 @@ use super::plan::{Nomination, PlanChange, SearchCursor};
 use super::step::Step;
 use super::victims::{Preemption, VictimSearch};
 use super::view::AdmissionView;
-use crate::cluster::model::{Allocation, Cause, Notice, State};
+use crate::Request;
+use crate::cluster::model::{self, Allocation, Cause, Cost, Notice, State};
 use crate::cluster::placement::PlacementQuery;
+use crate::cluster::state::Cluster;
 use crate::resources::Availability;
+use crate::solver::JointRequest;
 
 /// A search for victims looks at every node, so searches are rationed: after about this many
 /// nodes, they rest for [`REST`].
@@ -80,21 +83,6 @@ impl<'a> AdmissionView<'a> {
             cursor.failures += 1;
         }
         Some(self.rest(cursor, preemptors.len()))
-    }
-
-    /// The victims of a queued allocation, if a search for them were made now.
-    pub fn victims_of(&self, allocation: &Allocation) -> Vec<&'a Allocation> {
-        let entry = self.entry_of(allocation);
-        let limits = Limits::new(self);
-        if self.quotas.settings.grace_seconds().is_none()
-            || self.pending.holds_out(allocation, self.quotas)
-            || limits.always_passed(&entry).is_some()
-        {
-            return Vec::new();
-        }
-        let preemption = VictimSearch::new(self, &limits, &entry, &allocation.spec).run();
-        let victims = preemption.into_iter().flat_map(|preemption| preemption.victims);
-        victims.map(|sequence| self.allocations.live(sequence)).collect()
     }
 
     fn searches_between_rests(&self) -> usize {
@@ -264,5 +252,37 @@ impl AdmissionView<'_> {
             return None;
         }
         self.grant(nominee, availability)
+    }
+}
+
+impl Cluster {
+    /// What a search for victims would find for a queued allocation now; `None` if it would
+    /// preempt nothing. The allocation need not have joined the pending queue.
+    pub fn would_preempt(&self, allocation: &Allocation, now: Duration) -> Option<model::Preemption> {
+        let view = self.admission_view(now);
+        let entry = view.entry_of(allocation);
+        let limits = Limits::new(&view);
+        if allocation.state != State::Queued
+            || view.quotas.settings.grace_seconds().is_none()
+            || view.pending.holds_out(allocation, view.quotas)
+            || limits.always_passed(&entry).is_some()
+        {
+            return None;
+        }
+        let spec = &allocation.spec;
+        let found = VictimSearch::new(&view, &limits, &entry, spec).run()?;
+
+        let mut placement = Vec::new();
+        for (id, gpus) in found.gpus {
+            let node = &view.inventory[id];
+            let each = Request { policy: spec.policy, require: spec.require, ..Request::new(spec.gpus, gpus) };
+            let request = JointRequest { each, containers: gpus.len() / spec.gpus, linked: false };
+            for set in node.solver.container_sets(&request) {
+                let value = node.solver.cost(set);
+                placement.push(node.container(set, Cost { value, optimal: false, lower_bound: 0 }));
+            }
+        }
+        let victims = found.victims.iter().map(|&victim| view.allocations.live(victim).id.clone());
+        Some(model::Preemption { victims: victims.collect(), placement })
     }
 }
