@@ -162,6 +162,9 @@ pub struct Allocation {
     /// The length of the lease, which restarts at the grant and at each renewal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u32>,
+    /// How long after its grant the allocation expires: the request's limit, or else its queue's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_run_seconds: Option<u32>,
     /// The position in the queue, from 1, while the allocation waits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,

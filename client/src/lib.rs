@@ -55,7 +55,7 @@ pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredN
 pub use owner::{GangRequest, Room};
 pub use owner::{Owner, Pod, Tenant};
 pub use problem::Problem;
-pub use queue::{Queue, QueueList};
+pub use queue::{ModelLimit, Queue, QueueList, QueueUsage, UserUsage};
 pub use rest::Client;
 
 /// What the project's other crates share with this one. It is no part of the public interface.

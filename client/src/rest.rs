@@ -18,7 +18,7 @@ use crate::transport::Transport;
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
     GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
-    Outputs, QueueList, Report, Room, Taken, Work,
+    Outputs, QueueList, QueueUsage, Report, Room, Taken, Work,
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -107,6 +107,11 @@ impl Client {
     /// The queues' limits and use.
     pub fn queues(&self) -> Result<QueueList, Error> {
         self.fetch(Call::new(Method::GET, "queues"))
+    }
+
+    /// The recent usage of a queue and its users. The queue must have a half-life.
+    pub fn queue_usage(&self, name: &str) -> Result<QueueUsage, Error> {
+        self.fetch(Call::new(Method::GET, format!("queues/{}/usage", escaped(name))))
     }
 
     /// Replaces the queues with those of a YAML file. If the file is refused, the old queues stay.

@@ -1,9 +1,9 @@
-//! `tightknit queues`: shows, replaces or checks the tree of queues.
+//! `tightknit queues`: shows, replaces or checks the tree of queues, or shows a queue's usage.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use tightknit_client::{Queue, QueueList};
+use tightknit_client::{Queue, QueueList, QueueUsage};
 
 use crate::args::ServiceArgs;
 use crate::failure::Failure;
@@ -35,6 +35,11 @@ enum Action {
         /// A YAML tree of queues; `-` is standard input
         file: PathBuf,
     },
+    /// Show what each user of a queue has lately used, heaviest first
+    Usage {
+        /// A queue that has a `usage_half_life_seconds`
+        queue: String,
+    },
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
@@ -43,6 +48,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         Action::List => print_queues(&args.service.client()?.queues()?, format),
         Action::Load { file } => load(&args.service, &file),
         Action::Check { file } => check(&file, format),
+        Action::Usage { queue } => print_usage(&args.service.client()?.queue_usage(&queue)?, format),
     }
 }
 
@@ -59,6 +65,29 @@ fn check(file: &Path, format: Format) -> Result<(), Failure> {
         Format::Table => output::line("The file is valid."),
         Format::Json => output::json(&queues),
     }
+}
+
+fn print_usage(usage: &QueueUsage, format: Format) -> Result<(), Failure> {
+    match format {
+        Format::Table => output::print(usage_table(usage)),
+        Format::Json => output::json(usage),
+    }
+}
+
+fn usage_table(usage: &QueueUsage) -> String {
+    let total = format!("The queue's recent usage is {} GPU-hours.\n", hours(usage.recent_gpu_seconds));
+    if usage.users.is_empty() {
+        return total;
+    }
+    let mut rows = Vec::new();
+    for user in &usage.users {
+        rows.push([optional_cell(user.user.as_ref()), hours(user.recent_gpu_seconds)]);
+    }
+    format!("{}\n{total}", output::table(["USER", "GPU-HOURS"], rows))
+}
+
+fn hours(seconds: u64) -> String {
+    format!("{:.2}", seconds as f64 / 3600.0)
 }
 
 fn print_queues(list: &QueueList, format: Format) -> Result<(), Failure> {
@@ -83,7 +112,14 @@ fn table(list: &QueueList) -> String {
         Some(seconds) => format!("Preemption gives {seconds} s of notice"),
         None => "Preemption is off".into(),
     };
-    format!("{table}\nAmounts are GPUs, of {} in the cluster. {preemption}.\n", list.gpus)
+    let mut text = format!("{table}\nAmounts are GPUs, of {} in the cluster. {preemption}.\n", list.gpus);
+    if list.backfill_seconds > 0 {
+        text += &format!(
+            "Jobs of up to {} s may backfill a reservation whose start is unknown.\n",
+            list.backfill_seconds
+        );
+    }
+    text
 }
 
 fn row(queue: &Queue, depth: usize) -> [String; 8] {
@@ -92,7 +128,6 @@ fn row(queue: &Queue, depth: usize) -> [String; 8] {
         0 => "-".into(),
         jobs => format!("{}, {}", counted(jobs, "job"), counted(queue.waiting_gpus, "GPU")),
     };
-    let note = if queue.preemptible { "" } else { "never preempted" };
     [
         "  ".repeat(depth) + &queue.name,
         queue.guaranteed.to_string(),
@@ -101,6 +136,30 @@ fn row(queue: &Queue, depth: usize) -> [String; 8] {
         queue.held.to_string(),
         borrowed.to_string(),
         waiting,
-        note.into(),
+        notes(queue).join("; "),
     ]
+}
+
+/// The settings that few queues have, and so get no column.
+fn notes(queue: &Queue) -> Vec<String> {
+    let mut notes = Vec::new();
+    if !queue.preemptible {
+        notes.push("never preempted".into());
+    }
+    if queue.claimable > queue.guaranteed {
+        notes.push(format!("can claim up to {}", queue.claimable));
+    }
+    for limit in &queue.model_limits {
+        notes.push(format!("{} of {} {}", limit.held, limit.maximum, limit.model));
+    }
+    if let Some(seconds) = queue.max_run_seconds {
+        notes.push(format!("runs up to {seconds} s"));
+    }
+    if let Some(priority) = queue.max_priority {
+        notes.push(format!("priority up to {priority}"));
+    }
+    if let Some(seconds) = queue.recent_gpu_seconds {
+        notes.push(format!("{} GPU-hours lately", hours(seconds)));
+    }
+    notes
 }

@@ -7,6 +7,11 @@ import tightknit
 from conftest import BUILD, ROOT
 
 
+def put(url, body):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    direct.open(urllib.request.Request(url, body, method="PUT"))
+
+
 @pytest.fixture
 def url(tmp_path):
     command = [BUILD / "tightknit", "serve", "--listen", "127.0.0.1:0", "--data-dir", tmp_path]
@@ -15,9 +20,7 @@ def url(tmp_path):
             url = next(
                 found[0] for line in service.stderr if (found := re.search(r"http://[\d.:]+", line))
             )
-            topology = (ROOT / "examples/pairs.txt").read_bytes()
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            direct.open(urllib.request.Request(f"{url}/v1/nodes/a", topology, method="PUT"))
+            put(f"{url}/v1/nodes/a", (ROOT / "examples/pairs.txt").read_bytes())
             yield url
         finally:
             service.kill()
@@ -39,6 +42,21 @@ def test_an_allocation_from_its_grant_to_its_release(url):
     client.release(grant.id)
     assert [each.id for each in client.allocations()] == waiting
     assert client.allocation(waiting[0]).state == "granted"
+
+
+def test_the_queues_and_a_dry_run_that_would_preempt(url):
+    put(f"{url}/v1/queues", b"queues: [{name: a, max_run_seconds: 600, model_limits: {H100: 2}}]")
+    client = tightknit.Client(url)
+    low = client.allocate(4, queue="a", user="ann")
+    assert (low.max_run_seconds, low.would_preempt) == (600, None)
+
+    preemption = client.allocate(4, queue="a", priority=1, wait=True, dry_run=True).would_preempt
+    assert preemption.victims == [tightknit.Victim(low.id, "a", "ann", 0, 4)]
+    assert [container.gpus for container in preemption.containers] == [[0, 1, 2, 3]]
+
+    [queue] = client.queues()
+    assert (queue.name, queue.held, queue.waiting, queue.max_priority) == ("a", 4, 0, None)
+    assert queue.model_limits == [tightknit.ModelLimit("H100", maximum=2, held=0)]
 
 
 def test_a_clique_by_name(url):

@@ -33,6 +33,7 @@ pub(crate) fn to_wire(
     view.priority = spec.priority;
     view.total_gpus = spec.total_gpus();
     view.ttl_seconds = spec.ttl_seconds;
+    view.max_run_seconds = spec.max_run_seconds;
     view.faults = cluster.explain_faults(allocation);
 
     let notice_due_ms = allocation.notice.as_ref().map(|notice| notice.due_ms);

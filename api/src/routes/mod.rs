@@ -53,6 +53,7 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(agents::work))
         .routes(routes!(agents::offer_output))
         .routes(routes!(settings::show_queues, settings::set_queues))
+        .routes(routes!(settings::show_queue_usage))
         .routes(routes!(settings::show_domains, settings::set_domains, settings::remove_domains))
         .routes(routes!(allocations::create, allocations::list))
         .routes(routes!(allocations::show, allocations::release))

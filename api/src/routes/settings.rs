@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
-use tightknit_client::{LoadedDomains, QueueList};
+use tightknit_client::{LoadedDomains, QueueList, QueueUsage};
 use tightknit_scheduler::cluster::{Command, Queues};
 use tightknit_topology::Domains;
 
 use super::app::App;
 use super::body;
+use super::extract::PathParam;
 use crate::auth::Caller;
 use crate::convert;
 use crate::ledger::Ledger;
@@ -29,7 +30,36 @@ pub(super) async fn show_queues(
     caller: Caller,
 ) -> Result<Json<QueueList>, Problem> {
     caller.may_read()?;
-    app.writer.call(|ledger| Ok(convert::queue::list(&ledger.cluster))).await.map(Json)
+    app.writer.call(|ledger| Ok(convert::queue::list(&ledger.cluster, ledger.now))).await.map(Json)
+}
+
+/// The recent usage of a queue that has a half-life, and of its users
+#[utoipa::path(
+    get,
+    path = "/v1/queues/{name}/usage",
+    params(("name" = String, Path)),
+    responses((status = 200, description = "The usage, after decay", body = QueueUsage)),
+)]
+pub(super) async fn show_queue_usage(
+    State(app): State<Arc<App>>,
+    caller: Caller,
+    name: PathParam,
+) -> Result<Json<QueueUsage>, Problem> {
+    caller.may_read()?;
+    let Path(name) = name?;
+    let read = move |ledger: &mut Ledger| {
+        let cluster = &ledger.cluster;
+        if !cluster.queues().any(|queue| *queue.name == name) {
+            return Err(Problem::not_found("no queue has this name; list the queues to see theirs"));
+        }
+        cluster.recent_usage(&name, ledger.now).ok_or_else(|| {
+            Problem::not_found(format!(
+                "queue {name} does not count its usage; give it a `usage_half_life_seconds`"
+            ))
+        })
+    };
+    let usage = app.writer.call(read).await?;
+    Ok(Json(convert::queue::usage(usage)))
 }
 
 /// Replaces the queues
@@ -52,7 +82,7 @@ pub(super) async fn set_queues(
     let queues = body::file(body, Queues::parse).await?;
     let replace = |ledger: &mut Ledger| {
         ledger.execute(Command::SetQueues(Arc::new(queues)))?;
-        Ok(convert::queue::list(&ledger.cluster))
+        Ok(convert::queue::list(&ledger.cluster, ledger.now))
     };
     app.writer.call(replace).await.map(Json)
 }

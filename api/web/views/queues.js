@@ -65,9 +65,19 @@ function queueTable(list) {
   );
 }
 
-const standing = ({ held, guaranteed, maximum, user_limit, preemptible }) => [
+const standing = ({ held, guaranteed, claimable, maximum, user_limit, preemptible, ...optional }) => [
   held > guaranteed ? badge(`borrows ${number(held - guaranteed)}`, "warn") : badge("within its guarantee", "good"),
   held > 0 && held >= maximum && badge("at its maximum", "bad"),
   user_limit !== null && badge(`${number(user_limit)} a user`),
   !preemptible && badge("never preempted"),
+  claimable > guaranteed && badge(`can claim up to ${number(claimable)}`),
+  ...optionalLimits(optional),
+];
+
+/** Badges for the fields that a queue has only where they are set. */
+const optionalLimits = ({ model_limits = [], max_run_seconds, max_priority, recent_gpu_seconds }) => [
+  ...model_limits.map(({ model, held, maximum }) => badge(`${number(held)} of ${number(maximum)} ${model}`)),
+  max_run_seconds !== undefined && badge(`runs up to ${number(max_run_seconds)} s`),
+  max_priority !== undefined && badge(`priority up to ${max_priority}`),
+  recent_gpu_seconds !== undefined && badge(`${number(Math.round(recent_gpu_seconds / 3600))} GPU-hours lately`),
 ];

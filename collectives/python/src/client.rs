@@ -1,9 +1,9 @@
-//! The allocation calls, with JSON on Python's side.
+//! The calls about allocations and queues, with JSON on Python's side.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde::Serialize;
-use tightknit_client::Error;
+use tightknit_client::{AllocationRequest, Error};
 
 use crate::arguments::parse_timeout;
 use crate::errors::service_exception;
@@ -20,6 +20,13 @@ fn call_for_json<T: Serialize + Send>(
     Ok(serde_json::to_string(&reply).expect("wire types have only string keys"))
 }
 
+fn parse_request(request: &str) -> PyResult<AllocationRequest> {
+    // Text that is not JSON becomes null, which the next step refuses.
+    let json: serde_json::Value = serde_json::from_str(request).unwrap_or_default();
+    serde_path_to_error::deserialize(json)
+        .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))
+}
+
 #[pymethods]
 impl Client {
     #[new]
@@ -34,11 +41,17 @@ impl Client {
         request: &str,
         idempotency_key: Option<&str>,
     ) -> PyResult<String> {
-        // Text that is not JSON becomes null, which the next step refuses.
-        let json: serde_json::Value = serde_json::from_str(request).unwrap_or_default();
-        let request = serde_path_to_error::deserialize(json)
-            .map_err(|error| PyValueError::new_err(format!("bad request: {error}")))?;
+        let request = parse_request(request)?;
         call_for_json(py, || self.0.allocate(&request, idempotency_key))
+    }
+
+    fn dry_run(&self, py: Python<'_>, request: &str) -> PyResult<String> {
+        let request = parse_request(request)?;
+        call_for_json(py, || self.0.dry_run(&request))
+    }
+
+    fn queues(&self, py: Python<'_>) -> PyResult<String> {
+        call_for_json(py, || self.0.queues())
     }
 
     fn allocation(&self, py: Python<'_>, id: &str) -> PyResult<String> {

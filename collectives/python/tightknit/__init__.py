@@ -7,7 +7,7 @@ Start a script with `tightknit run --gpus K -- python train.py`:
 """
 
 from ._arrays import Array, Op
-from .client import Allocation, Client, Container
+from .client import Allocation, Client, Container, ModelLimit, Preemption, Queue, Victim
 from .clique import Clique, join
 from .errors import CliqueError, ServiceError
 from .keyed import Batch, Commands, Context, Source
@@ -22,8 +22,12 @@ __all__ = [
     "Commands",
     "Container",
     "Context",
+    "ModelLimit",
     "Op",
+    "Preemption",
+    "Queue",
     "ServiceError",
     "Source",
+    "Victim",
     "join",
 ]

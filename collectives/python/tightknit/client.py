@@ -1,4 +1,4 @@
-"""The service's allocation calls."""
+"""The service's calls about allocations and queues."""
 
 import json
 import operator
@@ -24,6 +24,25 @@ class Container:
 
 
 @dataclass(frozen=True)
+class Victim:
+    """An allocation that would be preempted."""
+
+    id: str
+    queue: str
+    user: str | None
+    priority: int
+    total_gpus: int
+
+
+@dataclass(frozen=True)
+class Preemption:
+    """Whom a request would preempt, and where it would then run."""
+
+    victims: list[Victim]
+    containers: list[Container]
+
+
+@dataclass(frozen=True)
 class Allocation:
     """`state` is "queued", "granted", "expired", "preempted" or "released".
 
@@ -42,17 +61,67 @@ class Allocation:
     position: int | None = None
     notice_seconds: int | None = None
     ttl_seconds: int | None = None
+    max_run_seconds: int | None = None
+    would_preempt: Preemption | None = None
+
+
+@dataclass(frozen=True)
+class ModelLimit:
+    """A queue's limit on the GPUs of one model."""
+
+    model: str
+    maximum: int
+    held: int
+
+
+@dataclass(frozen=True)
+class Queue:
+    """A queue's limits and use. Amounts are GPUs, and include those of child queues."""
+
+    name: str
+    parent: str | None
+    guaranteed: int
+    claimable: int
+    maximum: int
+    user_limit: int | None
+    model_limits: list[ModelLimit]
+    max_run_seconds: int | None
+    max_priority: int | None
+    usage_half_life_seconds: int | None
+    recent_gpu_seconds: int | None
+    preemptible: bool
+    held: int
+    waiting: int
+    waiting_gpus: int
+
+
+def _known_fields(kind: type[Any], reply: Any) -> dict[str, Any]:
+    """The fields of a dataclass in a reply. Others are ignored, so a newer service can add some."""
+    return {known.name: reply.get(known.name) for known in fields(kind)}
+
+
+def _containers(items: Any) -> list[Container]:
+    return [Container(**_known_fields(Container, item)) for item in items]
+
+
+def _preemption(reply: Any) -> Preemption:
+    victims = [Victim(**_known_fields(Victim, item)) for item in reply["victims"]]
+    return Preemption(victims, _containers(reply["containers"]))
 
 
 def _allocation(reply: Any) -> Allocation:
-    containers = [
-        Container(item["node"], item["gpus"], item["simulated"], item["env"])
-        for item in reply["containers"]
-    ]
-    # Fields of the reply that `Allocation` lacks are ignored, so a newer service can add some.
-    values = {known.name: reply.get(known.name) for known in fields(Allocation)}
-    values["containers"] = containers
+    values = _known_fields(Allocation, reply)
+    values["containers"] = _containers(reply["containers"])
+    if "would_preempt" in reply:
+        values["would_preempt"] = _preemption(reply["would_preempt"])
     return Allocation(**values)
+
+
+def _queue(reply: Any) -> Queue:
+    values = _known_fields(Queue, reply)
+    limits = reply.get("model_limits", [])
+    values["model_limits"] = [ModelLimit(**_known_fields(ModelLimit, item)) for item in limits]
+    return Queue(**values)
 
 
 class Client:
@@ -80,8 +149,13 @@ class Client:
         wait: bool = False,
         hold_out_seconds: int | None = None,
         idempotency_key: str | None = None,
+        dry_run: bool = False,
     ) -> Allocation:
-        """Asks for GPUs. With `wait`, one that does not fit now is queued, and not refused."""
+        """Asks for GPUs. With `wait`, one that does not fit now is queued, and not refused.
+
+        With `dry_run` nothing is allocated, and a request that would wait has `would_preempt` if it
+        would have victims.
+        """
         request = {
             "gpus": gpus,
             "containers": containers,
@@ -100,6 +174,8 @@ class Client:
         }
         # `operator.index` lets NumPy's integers pass as numbers.
         body = json.dumps(request, default=operator.index)
+        if dry_run:
+            return _allocation(json.loads(self._native.dry_run(body)))
         return _allocation(json.loads(self._native.allocate(body, idempotency_key)))
 
     def allocation(self, allocation_id: str) -> Allocation:
@@ -122,3 +198,7 @@ class Client:
     def release(self, allocation_id: str) -> None:
         """Ends an allocation. Repeating it is safe."""
         self._native.release(allocation_id)
+
+    def queues(self) -> list[Queue]:
+        """The queues, each before its children."""
+        return [_queue(item) for item in json.loads(self._native.queues())["items"]]

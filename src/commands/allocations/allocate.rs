@@ -64,7 +64,7 @@ pub struct Args {
     /// Wait in the queue this long for an ideal set, and then take the best there is
     #[arg(long, value_name = "SECONDS")]
     hold_out_seconds: Option<u32>,
-    /// Expire this long after the grant; only such a job can backfill
+    /// Expire this long after the grant; only such a job can backfill [default: the queue's limit]
     #[arg(long, value_name = "SECONDS")]
     max_run_seconds: Option<u32>,
     /// Expire unless renewed this often

@@ -52,6 +52,7 @@ fn fact_table(allocation: &Allocation) -> String {
     facts.add("Queue", queue_and_user(&allocation.queue, allocation.priority, allocation.user.as_deref()));
     facts.add_if_known("Pods", pods(allocation));
     facts.add_if_known("Lease", allocation.ttl_seconds.map(|seconds| format!("{seconds} s")));
+    facts.add_if_known("Run limit", allocation.max_run_seconds.map(|seconds| format!("{seconds} s")));
     facts.add("GPUs", gpu_count(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
     facts.add_if_known("Cost", cost(allocation));

@@ -45,9 +45,13 @@ impl Quotas {
     /// The limits on a leaf's path that this many more GPUs would pass, innermost first.
     #[allow(dead_code)]
     pub fn barred_models(&self, leaf: QueueId, more_gpus: usize) -> Vec<ModelLimit> {
-        let queues = self[leaf].limiting_models.iter();
-        let limits = queues.flat_map(|&queue| &self[queue].status.model_limits);
+        let limits = self.model_limits_on(leaf);
         limits.filter(|limit| limit.used + more_gpus > limit.maximum).cloned().collect()
+    }
+
+    /// The limits on a leaf's path, innermost first.
+    pub(super) fn model_limits_on(&self, leaf: QueueId) -> impl Iterator<Item = &ModelLimit> {
+        self[leaf].limiting_models.iter().flat_map(|&queue| &self[queue].status.model_limits)
     }
 
     /// Counts the allocations on a node again, after it has been registered with a new topology.

@@ -3,13 +3,15 @@
 use tightknit_topology::shared::excerpt;
 
 use super::{QueueId, Quotas};
-use crate::cluster::model::{AllocationSpec, DEFAULT_QUEUE, Refusal};
-use crate::cluster::words::listed;
+use crate::cluster::model::{AllocationSpec, DEFAULT_QUEUE, Refusal, is_of_model};
+use crate::cluster::words::{counted, listed};
 
 impl Quotas {
     /// Checks a new request against its queue, and gives it the queue's run limit if it names none.
     pub fn accept_request(&self, mut spec: AllocationSpec) -> Result<AllocationSpec, Refusal> {
-        let queue = &self[self.named_queue(&spec)?].status;
+        let leaf = self.named_queue(&spec)?;
+        self.check_required_model(leaf, &spec)?;
+        let queue = &self[leaf].status;
         let name = &queue.name;
 
         let priority = spec.priority;
@@ -37,6 +39,28 @@ impl Quotas {
             }
         }
         Ok(spec)
+    }
+
+    /// Refuses a request that requires a model, and by itself is over a limit on that model.
+    fn check_required_model(&self, leaf: QueueId, spec: &AllocationSpec) -> Result<(), Refusal> {
+        let Some(required) = spec.needs.as_ref().and_then(|needs| needs.model.as_deref()) else {
+            return Ok(());
+        };
+        let gpus = spec.total_gpus();
+        for limit in self.model_limits_on(leaf) {
+            // Every GPU whose name has the required words then has the limit's words too.
+            if gpus > limit.maximum && is_of_model(Some(required), &limit.model) {
+                let reason = format!(
+                    "it asks for {} of model {}, and queue {} may have {}",
+                    counted(gpus, "GPU"),
+                    limit.model,
+                    self[limit.queue].status.name,
+                    limit.maximum
+                );
+                return Err(if spec.wait { Refusal::NeverFits(reason) } else { Refusal::OverLimit(reason) });
+            }
+        }
+        Ok(())
     }
 
     /// The queue that a new request names, by its name or its path. It must take allocations.
