@@ -31,12 +31,6 @@ fn allocate(service: &Service, arguments: &str) -> (String, Value) {
     (allocation["id"].as_str().unwrap().into(), allocation)
 }
 
-#[track_caller]
-fn assert_has(text: &str, parts: &[&str]) {
-    let squeezed = Vec::from_iter(text.split_whitespace()).join(" ");
-    assert!(parts.iter().all(|part| squeezed.contains(part)), "wanted {parts:?} in\n{text}");
-}
-
 #[test]
 fn a_gang_lands_in_one_rack_with_one_clique_and_says_why() {
     let service = two_racks();

@@ -23,7 +23,8 @@ const CALLERS: [(char, &str); 6] = [
     ('m', "b --role node"),
     ('A', "root --role admin"),
 ];
-const QUEUES: &str = "queues: [{name: research, queues: [{name: vision}]}, {name: default}]";
+const QUEUES: &str = "queues: [{name: research, queues: [{name: vision}]}, {name: default}, \
+                      {name: a, usage_half_life_seconds: 60}]";
 
 struct Secured {
     service: Service,
@@ -86,6 +87,7 @@ fn every_route_lets_in_exactly_its_roles() {
         ("GET /v1/events", "", readers),
         ("GET /v1/audit", "", readers),
         ("GET /v1/queues", "", readers),
+        ("GET /v1/queues/{name}/usage", "", readers),
         ("PUT /v1/queues", QUEUES, "A"),
         ("PUT /v1/domains", "SwitchName=r Nodes=a\n\n", "A"),
         ("GET /v1/domains", "", readers),

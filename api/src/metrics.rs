@@ -134,10 +134,12 @@ fn latency_histogram() -> Histogram {
 }
 
 /// The gauges of the cluster's nodes, GPUs and queues. Only the leader has them.
-pub(crate) fn of_cluster(cluster: &Cluster) -> Registry {
+pub(crate) fn of_cluster(cluster: &Cluster, now: Duration) -> Registry {
     let mut registry = Registry::with_prefix(PREFIX);
     register_node_gauges(&mut registry, cluster);
     register_queue_gauges(&mut registry, cluster);
+    register_model_gauges(&mut registry, cluster);
+    register_usage_gauges(&mut registry, cluster, now);
     registry
 }
 
@@ -213,12 +215,41 @@ fn register_queue_gauges(registry: &mut Registry, cluster: &Cluster) {
         registry.register(name, help, gauges("queue", amounts));
     };
     register("queue_guaranteed_gpus", "A queue's guarantee", |queue| queue.guaranteed);
+    register("queue_claimable_gpus", "Its guarantee with the spare of its parents", |queue| {
+        queue.claimable
+    });
     register("queue_maximum_gpus", "A queue's maximum", |queue| queue.maximum);
     register("queue_held_gpus", "GPUs that a queue holds", |queue| queue.held);
     register("queue_waiting_gpus", "GPUs that its waiting allocations ask for", |queue| {
         queue.waiting_gpus
     });
     register("queue_waiting_allocations", "Allocations that wait in it", |queue| queue.waiting);
+}
+
+/// The gauges of each limit on a model, a parent queue's too.
+fn register_model_gauges(registry: &mut Registry, cluster: &Cluster) {
+    let maximum = Family::<Labels<2>, Gauge>::default();
+    let held = Family::<Labels<2>, Gauge>::default();
+    for queue in cluster.queues() {
+        for limit in &queue.model_limits {
+            let labels = [("queue", queue.name.to_string()), ("model", limit.model.to_string())];
+            maximum.get_or_create(&labels).set(limit.maximum as i64);
+            held.get_or_create(&labels).set(limit.used as i64);
+        }
+    }
+    registry.register("queue_model_maximum_gpus", "A queue's limit on a model", maximum);
+    registry.register("queue_model_held_gpus", "GPUs that count against that limit", held);
+}
+
+fn register_usage_gauges(registry: &mut Registry, cluster: &Cluster, now: Duration) {
+    let mut usage = Vec::new();
+    for queue in cluster.queues().filter(|queue| queue.is_leaf) {
+        if let Some(time) = cluster.recent_gpu_time(&queue.name, now) {
+            usage.push((&*queue.name, time.as_secs() as usize));
+        }
+    }
+    let help = "A queue's recent usage, after decay";
+    registry.register("queue_recent_gpu_seconds", help, gauges("queue", usage));
 }
 
 /// A family with one gauge for each value of one label.

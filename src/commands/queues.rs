@@ -48,7 +48,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
         Action::List => print_queues(&args.service.client()?.queues()?, format),
         Action::Load { file } => load(&args.service, &file),
         Action::Check { file } => check(&file, format),
-        Action::Usage { queue } => print_usage(&args.service.client()?.queue_usage(&queue)?, format),
+        Action::Usage { queue } => {
+            print_usage(&args.service.client()?.queue_usage(&queue)?, format)
+        }
     }
 }
 
@@ -75,7 +77,8 @@ fn print_usage(usage: &QueueUsage, format: Format) -> Result<(), Failure> {
 }
 
 fn usage_table(usage: &QueueUsage) -> String {
-    let total = format!("The queue's recent usage is {} GPU-hours.\n", hours(usage.recent_gpu_seconds));
+    let total =
+        format!("The queue's recent usage is {} GPU-hours.\n", hours(usage.recent_gpu_seconds));
     if usage.users.is_empty() {
         return total;
     }
@@ -112,7 +115,8 @@ fn table(list: &QueueList) -> String {
         Some(seconds) => format!("Preemption gives {seconds} s of notice"),
         None => "Preemption is off".into(),
     };
-    let mut text = format!("{table}\nAmounts are GPUs, of {} in the cluster. {preemption}.\n", list.gpus);
+    let mut text =
+        format!("{table}\nAmounts are GPUs, of {} in the cluster. {preemption}.\n", list.gpus);
     if list.backfill_seconds > 0 {
         text += &format!(
             "Jobs of up to {} s may backfill a reservation whose start is unknown.\n",

@@ -179,3 +179,10 @@ pub fn eventually(mut condition: impl FnMut() -> bool) {
         thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// Checks that a text has each part, where any run of white space counts as one space.
+#[track_caller]
+pub fn assert_has(text: &str, parts: &[&str]) {
+    let squeezed = Vec::from_iter(text.split_whitespace()).join(" ");
+    assert!(parts.iter().all(|part| squeezed.contains(part)), "wanted {parts:?} in\n{text}");
+}

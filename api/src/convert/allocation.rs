@@ -86,7 +86,11 @@ pub(crate) fn explained(
 }
 
 /// What a request would come to: its explained allocation, and whom that would preempt.
-pub(crate) fn dry_run(cluster: &Cluster, allocation: &Allocation, now: Duration) -> wire::Allocation {
+pub(crate) fn dry_run(
+    cluster: &Cluster,
+    allocation: &Allocation,
+    now: Duration,
+) -> wire::Allocation {
     let mut view = explained(cluster, allocation, now);
     let found = cluster.would_preempt(allocation, now);
     view.would_preempt = found.map(|found| preemption(cluster, &found));

@@ -58,7 +58,9 @@ pub(super) async fn metrics(
     caller: Caller,
 ) -> Result<impl IntoResponse, Problem> {
     caller.may_read()?;
-    let outcome = read_if_leader(&app, |ledger| crate::metrics::of_cluster(&ledger.cluster)).await;
+    let outcome =
+        read_if_leader(&app, |ledger| crate::metrics::of_cluster(&ledger.cluster, ledger.now))
+            .await;
     app.metrics.ready.set(outcome.is_ok().into());
     let cluster_metrics = outcome.unwrap_or(None);
     app.metrics.leader.set(cluster_metrics.is_some().into());

@@ -50,7 +50,9 @@ pub(super) async fn show_queue_usage(
     let read = move |ledger: &mut Ledger| {
         let cluster = &ledger.cluster;
         if !cluster.queues().any(|queue| *queue.name == name) {
-            return Err(Problem::not_found("no queue has this name; list the queues to see theirs"));
+            return Err(Problem::not_found(
+                "no queue has this name; list the queues to see theirs",
+            ));
         }
         cluster.recent_usage(&name, ledger.now).ok_or_else(|| {
             Problem::not_found(format!(

@@ -1,7 +1,9 @@
 //! Reads a store's entries back into records.
 
 use tightknit_collectives::Generation;
-use tightknit_scheduler::cluster::{AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage};
+use tightknit_scheduler::cluster::{
+    AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
+};
 use tightknit_topology::{Domains, Topology};
 
 use super::backend::Entries;
@@ -150,8 +152,18 @@ mod tests {
 
     /// Adds a field to each struct under `json`. Objects that are maps or enums get none.
     fn add_unknown_fields(json: &mut Value) {
-        const NOT_STRUCTS: [&str; 10] =
-            ["admission", "cause", "env", "faults", "held_back", "instances", "labels", "model_limits", "offer", "users"];
+        const NOT_STRUCTS: [&str; 10] = [
+            "admission",
+            "cause",
+            "env",
+            "faults",
+            "held_back",
+            "instances",
+            "labels",
+            "model_limits",
+            "offer",
+            "users",
+        ];
         match json {
             Value::Array(items) => {
                 for item in items {

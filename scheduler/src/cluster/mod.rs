@@ -35,6 +35,8 @@
 //! Apply the last stored event of the queues, the domains, each node, its settings and its health,
 //! and then of each allocation. Then call [`Cluster::check`], and handle [`Command::Resume`].
 //! Nothing is placed again, so a new version cannot move a running job.
+//!
+//! Apply each queue's last [`Event::RecentUsage`] after the queues and before the allocations.
 
 mod admission;
 mod apply;
@@ -59,8 +61,8 @@ pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{
     Agent, Allocation, AllocationId, AllocationSpec, Cause, Conditions, Container, Cost,
     ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission, NodeCapacity,
-    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Preemption, Queues,
-    RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
+    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Preemption,
+    Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
 pub use state::Cluster;
 pub use words::{counted, listed};

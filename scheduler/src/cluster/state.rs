@@ -9,7 +9,8 @@ use tightknit_topology::{Domains, Topology, Weights};
 use super::admission::{AdmissionView, PendingQueue, Plan, PlanEditor, QueueStatus, Quotas};
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
-    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, RecentUsage, State,
+    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, RecentUsage,
+    State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;

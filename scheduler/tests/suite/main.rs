@@ -9,6 +9,8 @@ mod histories;
 mod large_machines;
 mod owners;
 mod queues;
+mod quotas;
+mod recent_usage;
 mod ring;
 mod rules;
 mod support;

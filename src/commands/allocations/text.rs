@@ -49,10 +49,16 @@ fn fact_table(allocation: &Allocation) -> String {
     let id = if allocation.id.is_empty() { "none; this is a dry run" } else { &allocation.id };
     facts.add("Allocation", id);
     facts.add("State", json_name(allocation.state));
-    facts.add("Queue", queue_and_user(&allocation.queue, allocation.priority, allocation.user.as_deref()));
+    facts.add(
+        "Queue",
+        queue_and_user(&allocation.queue, allocation.priority, allocation.user.as_deref()),
+    );
     facts.add_if_known("Pods", pods(allocation));
     facts.add_if_known("Lease", allocation.ttl_seconds.map(|seconds| format!("{seconds} s")));
-    facts.add_if_known("Run limit", allocation.max_run_seconds.map(|seconds| format!("{seconds} s")));
+    facts.add_if_known(
+        "Run limit",
+        allocation.max_run_seconds.map(|seconds| format!("{seconds} s")),
+    );
     facts.add("GPUs", gpu_count(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
     facts.add_if_known("Cost", cost(allocation));

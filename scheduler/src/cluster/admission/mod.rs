@@ -44,7 +44,7 @@ pub(super) use limits::{Excess, Limit, Limits};
 pub(super) use pending::PendingQueue;
 pub(super) use plan::{Nomination, Plan, PlanChange, Reservation};
 pub(super) use plan_editor::PlanEditor;
-pub(super) use quotas::{Quotas, UsageRecord};
 pub use quotas::{ModelLimit, QueueStatus};
+pub(super) use quotas::{Quotas, UsageRecord};
 pub(super) use step::Step;
 pub(super) use view::AdmissionView;

@@ -258,7 +258,11 @@ impl AdmissionView<'_> {
 impl Cluster {
     /// What a search for victims would find for a queued allocation now; `None` if it would
     /// preempt nothing. The allocation need not have joined the pending queue.
-    pub fn would_preempt(&self, allocation: &Allocation, now: Duration) -> Option<model::Preemption> {
+    pub fn would_preempt(
+        &self,
+        allocation: &Allocation,
+        now: Duration,
+    ) -> Option<model::Preemption> {
         let view = self.admission_view(now);
         let entry = view.entry_of(allocation);
         let limits = Limits::new(&view);
@@ -275,7 +279,11 @@ impl Cluster {
         let mut placement = Vec::new();
         for (id, gpus) in found.gpus {
             let node = &view.inventory[id];
-            let each = Request { policy: spec.policy, require: spec.require, ..Request::new(spec.gpus, gpus) };
+            let each = Request {
+                policy: spec.policy,
+                require: spec.require,
+                ..Request::new(spec.gpus, gpus)
+            };
             let request = JointRequest { each, containers: gpus.len() / spec.gpus, linked: false };
             for set in node.solver.container_sets(&request) {
                 let value = node.solver.cost(set);

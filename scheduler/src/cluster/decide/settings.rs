@@ -27,7 +27,11 @@ impl Cluster {
         Ok(vec![Event::Domains(domains)])
     }
 
-    pub(super) fn replace_queues(&self, queues: Arc<Queues>, now: Duration) -> Result<Vec<Event>, Refusal> {
+    pub(super) fn replace_queues(
+        &self,
+        queues: Arc<Queues>,
+        now: Duration,
+    ) -> Result<Vec<Event>, Refusal> {
         if self.quotas.settings == queues {
             return Ok(Vec::new());
         }

@@ -57,7 +57,11 @@ impl Quotas {
                     self[limit.queue].status.name,
                     limit.maximum
                 );
-                return Err(if spec.wait { Refusal::NeverFits(reason) } else { Refusal::OverLimit(reason) });
+                return Err(if spec.wait {
+                    Refusal::NeverFits(reason)
+                } else {
+                    Refusal::OverLimit(reason)
+                });
             }
         }
         Ok(())
