@@ -30,6 +30,7 @@ fn backfill_seconds_is_read_and_defaults_to_900() {
         ("backfill_seconds: 0", 0),
         ("backfill_seconds: 120", 120),
         ("backfill_seconds: '120'", 120),
+        ("backfill_seconds: 120.0", 120),
     ] {
         let driver = eight(&format!("{line}\nqueues: [{{name: a}}]"));
         assert_eq!(driver.cluster.queue_settings().backfill_seconds(), seconds, "{line}");

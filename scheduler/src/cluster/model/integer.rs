@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::de::{self, Deserialize, Deserializer, Unexpected, Visitor};
 
-/// A whole number, with or without quotes: templates often write `"120"` for `120`.
+/// A whole number, which templates often write as `"120"` or `120.0`.
 #[derive(Clone, Copy)]
 pub(super) struct Integer(i64);
 
@@ -43,6 +43,11 @@ impl Visitor<'_> for IntegerVisitor {
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<i64, E> {
         number.try_into().map_err(|_| E::custom(format!("{number} is too large")))
+    }
+
+    fn visit_f64<E: de::Error>(self, number: f64) -> Result<i64, E> {
+        // A whole number prints without a point.
+        number.to_string().parse().map_err(|_| E::invalid_value(Unexpected::Float(number), &self))
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<i64, E> {
