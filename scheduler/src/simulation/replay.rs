@@ -44,7 +44,8 @@ impl<'a> Simulation<'a> {
         let mut submitted = 0;
         loop {
             let end = replay.ends.peek().map(|Reverse(end)| end.time);
-            let deadline = replay.cluster.poll_deadline();
+            // A job that fills the cluster never ends, not even at its queue's run limit.
+            let deadline = replay.cluster.poll_deadline().filter(|_| self.jobs.are_timed());
             let arrival = self.jobs.jobs.get(submitted).map(|job| job.submit);
             let Some(next) = [end, deadline, arrival].into_iter().flatten().min() else { break };
             replay.now = replay.now.max(next);

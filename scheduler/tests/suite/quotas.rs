@@ -5,6 +5,7 @@ use crate::support::*;
 use proptest::prelude::*;
 use tightknit_scheduler::cluster::State::{Expired, Granted, Queued};
 use tightknit_scheduler::cluster::{Command, Event, Preemption, Queues, Refusal};
+use tightknit_scheduler::simulation::{Fleet, Jobs, Machines, Rule, Simulation};
 
 /// One node of eight GPUs, on which all sets of a size are equally good.
 pub fn eight(queues: &str) -> Driver {
@@ -198,6 +199,20 @@ fn a_queues_run_limit_ends_a_job_and_is_no_part_of_its_request() {
     assert_eq!(driver.state("job"), Granted);
     driver.pass(1);
     assert_eq!(driver.state("job"), Expired);
+}
+
+#[test]
+fn a_queues_run_limit_ends_simulated_jobs_unless_they_fill_the_cluster() {
+    let fleet = Fleet::parse(b"name,gpus,model\na,8,V100\n", &Machines::default()).unwrap();
+    let simulate = |jobs: &Jobs| {
+        let mut simulation = Simulation::new(&fleet, jobs);
+        let queues = parse("queues: [{name: default, max_run_seconds: 10}]").unwrap();
+        simulation.queues = Some(queues.into());
+        simulation.run(Rule::Tightknit, |_| {})
+    };
+    let jobs = Jobs::parse(b"submit,duration,gpus\n0,100,4\n0,100,4\n").unwrap();
+    assert_eq!(simulate(&jobs).makespan_seconds.round(), 10.0);
+    assert!(simulate(&jobs.into_filling()).utilisation > 0.99);
 }
 
 const H100: &str = r#", "needs": {"model": "H100"}"#;
