@@ -109,6 +109,26 @@ def test_a_paused_leader_commits_nothing(cluster: Cluster) -> None:
     assert history.tenures
 
 
+def test_recent_usage_outlasts_a_failover(cluster: Cluster) -> None:
+    api = cluster.api()
+
+    def usage() -> int:
+        (user,) = api.call("GET", "/v1/queues/default/usage")[1]["users"] or [{}]
+        return int(user.get("recent_gpu_seconds", 0))
+
+    queues = {"queues": [{"name": "default", "usage_half_life_seconds": 604800}]}
+    api.call("PUT", "/v1/nodes/a", node())
+    api.call("PUT", "/v1/queues", queues)
+    _, grant = api.call("POST", "/v1/allocations", {"gpus": 8, "user": "ann"}, "job")
+    eventually(lambda: usage() >= 8)
+    api.call("DELETE", f"/v1/allocations/{grant['id']}")
+    # A new file puts the usage into the queue's own record, so the next leader must read that.
+    api.call("PUT", "/v1/queues", queues | {"grace_seconds": 1})
+    before = usage()
+    kill(cluster.replicas[cluster.leader()])
+    assert before - 1 <= usage() <= before
+
+
 def tightknit(cluster: Cluster, *arguments: object) -> subprocess.CompletedProcess[str]:
     command = [BINARY, *map(str, arguments)]
     return subprocess.run(
