@@ -1,6 +1,6 @@
 //! The cliques whose rendezvous the service hosts: those of allocations, and those formed by name.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use tightknit_client::{JoinReply, JoinRequest};
@@ -16,6 +16,8 @@ const MAX_NAMED_CLIQUES: usize = 100_000;
 /// A named clique that no rank has asked for in this time is forgotten, which frees its name for
 /// another size and secret. Members that join again later bring their generation with them.
 const NAME_LIFETIME: Duration = Duration::from_secs(600);
+/// The most idle names that one request forgets, beside its own.
+const MAX_FORGOTTEN_AT_ONCE: usize = 16;
 
 /// The outcome of one request to join.
 pub(crate) struct Joined {
@@ -26,8 +28,8 @@ pub(crate) struct Joined {
 
 #[derive(Default)]
 pub(super) struct Cliques {
-    of_allocations: HashMap<AllocationId, HostedClique>,
-    named: HashMap<String, NamedClique>,
+    of_allocations: BTreeMap<AllocationId, HostedClique>,
+    named: BTreeMap<String, NamedClique>,
     /// The keys of `named`, ordered by `last_used`.
     names_by_age: BTreeSet<(Duration, String)>,
 }
@@ -118,7 +120,8 @@ impl Cliques {
         changes: &mut Vec<Change>,
     ) -> Result<Joined, Problem> {
         check_name(&name)?;
-        self.forget_idle_names(now, changes);
+        self.forget_if_idle(&name, now, changes);
+        self.forget_oldest_idle_names(now, changes);
         // An attempt that formed no clique does not bind the name to its size and secret.
         let is_bound = self.named.get(&name).is_some_and(|clique| clique.hosted.is_in_use(now));
         if !is_bound {
@@ -152,15 +155,25 @@ impl Cliques {
         self.names_by_age.insert((now, name));
     }
 
-    fn forget_idle_names(&mut self, now: Duration, changes: &mut Vec<Change>) {
-        while let Some((last_used, name)) = self.names_by_age.first() {
-            if now < *last_used + NAME_LIFETIME {
+    fn forget_oldest_idle_names(&mut self, now: Duration, changes: &mut Vec<Change>) {
+        for _ in 0..MAX_FORGOTTEN_AT_ONCE {
+            let Some((_, oldest)) = self.names_by_age.first().cloned() else { return };
+            if !self.forget_if_idle(&oldest, now, changes) {
                 return;
             }
-            self.named.remove(name);
-            changes.push(Change::named_clique_removed(name));
-            self.names_by_age.pop_first();
         }
+    }
+
+    /// Forgets a name whose lifetime has passed. Returns whether it had.
+    fn forget_if_idle(&mut self, name: &str, now: Duration, changes: &mut Vec<Change>) -> bool {
+        let Some(&NamedClique { last_used, .. }) = self.named.get(name) else { return false };
+        if now < last_used + NAME_LIFETIME {
+            return false;
+        }
+        self.named.remove(name);
+        self.names_by_age.remove(&(last_used, name.to_owned()));
+        changes.push(Change::named_clique_removed(name));
+        true
     }
 }
 
@@ -177,6 +190,24 @@ fn check_name(name: &str) -> Result<(), Problem> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn one_request_forgets_only_a_few_idle_names_and_always_its_own() {
+        let mut cliques = Cliques::default();
+        let mut join = |name: usize, secret: &str, now| {
+            let mut request = JoinRequest::default();
+            request.secret = secret.into();
+            request.size = 1;
+            request.attempt = secret.into();
+            let mut changes = Vec::new();
+            cliques.join_named(name.to_string(), request, now, &mut changes).unwrap();
+            changes.iter().filter(|change| change.value.is_none()).count()
+        };
+        for name in 100..200 {
+            join(name, "old", Duration::ZERO);
+        }
+        assert_eq!(join(199, "new", NAME_LIFETIME), 1 + MAX_FORGOTTEN_AT_ONCE);
+    }
 
     #[test]
     fn a_name_is_bound_while_it_is_in_use_and_then_free() {

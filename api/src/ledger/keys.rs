@@ -1,6 +1,6 @@
 //! The secret and the idempotency key of each allocation, which the core does not know.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tightknit_scheduler::cluster::AllocationId;
@@ -15,8 +15,8 @@ pub(crate) struct AllocationKeys {
 /// Has an entry for every allocation that the core remembers.
 #[derive(Default)]
 pub(super) struct KeyIndex {
-    by_allocation: HashMap<AllocationId, AllocationKeys>,
-    by_idempotency_key: HashMap<Arc<str>, AllocationId>,
+    by_allocation: BTreeMap<AllocationId, AllocationKeys>,
+    by_idempotency_key: BTreeMap<Arc<str>, AllocationId>,
 }
 
 impl KeyIndex {

@@ -1,6 +1,6 @@
 //! The commands that agents start on allocations. An allocation has at most one launch.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use tightknit_client::{Launch, Output, Outputs, Taken};
 use tightknit_scheduler::cluster::{Allocation, AllocationId, Cluster, NodeName, Refusal, State};
@@ -13,7 +13,7 @@ use crate::problem::Problem;
 use crate::store::{Change, LaunchRecord};
 
 pub(super) struct Launches {
-    by_allocation: HashMap<AllocationId, ActiveLaunch>,
+    by_allocation: BTreeMap<AllocationId, ActiveLaunch>,
 }
 
 struct ActiveLaunch {
@@ -33,7 +33,7 @@ impl ActiveLaunch {
 
 impl Launches {
     pub fn recover(records: Vec<(AllocationId, LaunchRecord)>) -> Self {
-        let mut by_allocation = HashMap::new();
+        let mut by_allocation = BTreeMap::new();
         for (id, record) in records {
             by_allocation.insert(id, ActiveLaunch::new(record));
         }

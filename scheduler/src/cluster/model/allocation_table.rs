@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 use std::ops::Index;
 
-use rustc_hash::FxHashMap;
-
 use super::allocation::Allocation;
 use super::names::AllocationId;
+use super::sharded_map::ShardedMap;
 
 /// The allocations that are *live*, which is to say not released, and those lately released.
 #[derive(Debug, Default)]
 pub(crate) struct AllocationTable {
-    by_id: FxHashMap<AllocationId, Box<Allocation>>,
+    by_id: ShardedMap<AllocationId, Box<Allocation>>,
     /// By sequence number.
     live: BTreeMap<u64, AllocationId>,
     /// By release sequence number.
@@ -24,7 +23,7 @@ impl Index<&AllocationId> for AllocationTable {
     type Output = Allocation;
 
     fn index(&self, id: &AllocationId) -> &Allocation {
-        &self.by_id[id]
+        self.get(id).expect("an index has only the ids of this table")
     }
 }
 

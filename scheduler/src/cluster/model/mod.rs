@@ -27,6 +27,7 @@ mod queue_file;
 mod queues;
 mod recent_usage;
 mod refusal;
+mod sharded_map;
 mod spec;
 mod state;
 mod text;
