@@ -270,19 +270,35 @@ fn a_backup_from_a_newer_version_is_refused_and_the_store_is_kept() {
     assert_eq!(service.client().allocation(&kept.id).unwrap().state, State::Granted);
 }
 
-/// `tests/stores/README.md` says what the store holds.
-#[test]
-fn a_store_of_format_1_opens_whole() {
+/// Starts a service on a store of `tests/stores`, whose README says what each holds, and checks its
+/// answers. Returns the service, and the expected answers by path.
+fn open_stored(format: u32) -> (Service, serde_json::Map<String, Value>) {
+    let stem = format!("{}/tests/stores/format-{format}", env!("CARGO_MANIFEST_DIR"));
     let mut service = Service::stopped();
-    let archive = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stores/format-1.tar.gz");
     let mut unpack = std::process::Command::new("tar");
-    run(unpack.args(["-xzf", archive, "-C"]).arg(service.data.path()), "").succeeded();
+    unpack.args(["-xzf", &format!("{stem}.tar.gz"), "-C"]).arg(service.data.path());
+    run(&mut unpack, "").succeeded();
     service.start("--advertise-url http://scheduler.example");
-    let expected: serde_json::Map<_, _> =
-        serde_json::from_str(include_str!("stores/format-1.json")).unwrap();
-    for (path, expected) in &expected {
+
+    let answers = std::fs::read_to_string(format!("{stem}.json")).unwrap();
+    let answers: serde_json::Map<_, _> = serde_json::from_str(&answers).unwrap();
+    for (path, expected) in &answers {
         assert_holds(&service.call("GET", path, "").body, expected, path);
     }
+    (service, answers)
+}
+
+#[test]
+fn a_store_of_format_2_opens_whole() {
+    let (service, answers) = open_stored(2);
+    let id = answers["/v1/allocations"]["items"][0]["id"].as_str().unwrap();
+    let seconds_left = service.client().allocation(id).unwrap().notice_seconds.unwrap();
+    assert!((3000..=3591).contains(&seconds_left), "{seconds_left}");
+}
+
+#[test]
+fn a_store_of_format_1_opens_whole() {
+    let (service, expected) = open_stored(1);
     let repeated = service.call_with(
         &[("Idempotency-Key", "gang")],
         "POST",

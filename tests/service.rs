@@ -251,6 +251,35 @@ fn a_pause_of_the_service_does_not_count_against_a_lease() {
 }
 
 #[test]
+fn a_notice_keeps_what_was_left_of_it_through_a_pause_and_a_restart() {
+    const GRACE_SECONDS: u64 = 3600;
+    const OUTAGE: std::time::Duration = std::time::Duration::from_secs(4);
+    let mut service = Service::with_node();
+    let id = service.allocate(1).id;
+    let start = std::time::Instant::now();
+    let drain = format!(r#"{{"state": "draining", "grace_seconds": {GRACE_SECONDS}}}"#);
+    assert_eq!(service.call("PATCH", "/v1/nodes/a", &drain).status, 200);
+    let seconds_used = |service: &Service| {
+        GRACE_SECONDS - service.client().allocation(&id).unwrap().notice_seconds.unwrap()
+    };
+    eventually(|| seconds_used(&service) >= 5);
+
+    service.signal(Signal::SIGSTOP);
+    thread::sleep(OUTAGE);
+    service.signal(Signal::SIGCONT);
+    let used = seconds_used(&service);
+    let running_time = start.elapsed() - OUTAGE;
+    assert!((4..=running_time.as_secs() + 1).contains(&used), "{used} of {running_time:?}");
+
+    service.stop(Signal::SIGKILL);
+    thread::sleep(OUTAGE);
+    service.start("");
+    let used = seconds_used(&service);
+    let running_time = start.elapsed() - 2 * OUTAGE;
+    assert!((3..=running_time.as_secs() + 1).contains(&used), "{used} of {running_time:?}");
+}
+
+#[test]
 fn a_service_that_cannot_start_says_why_and_changes_nothing() {
     let mut service = Service::stopped();
     let squatter = TcpListener::bind(&service.address).unwrap();

@@ -1,6 +1,7 @@
 //! Prometheus metrics. No label holds a node, a user or an id, which bounds the number of series.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::http::Method;
@@ -18,7 +19,7 @@ const METHODS: [&str; 5] = ["GET", "PUT", "POST", "PATCH", "DELETE"];
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
-/// The metrics of this process. [`of_cluster`] has those of the cluster.
+/// The metrics of this process. [`ClusterCounts`] has those of the cluster.
 pub(crate) struct Metrics {
     registry: Registry,
     requests: Family<Labels<3>, Counter>,
@@ -26,6 +27,7 @@ pub(crate) struct Metrics {
     events: Family<Labels<1>, Counter>,
     pub worse_than_ideal: Counter,
     pub wait_seconds: Histogram,
+    pub batch_seconds: Histogram,
     pub commit_seconds: Histogram,
     pub store_failures: Counter,
     pub connections: Gauge,
@@ -57,6 +59,12 @@ impl Metrics {
                 "wait_seconds",
                 "Time from request to grant",
                 Histogram::new(exponential_buckets(1.0, 4.0, 10)),
+            ),
+            batch_seconds: register(
+                &mut registry,
+                "batch_seconds",
+                "Time that the writer works on a batch before its commit",
+                latency_histogram(),
             ),
             commit_seconds: register(
                 &mut registry,
@@ -111,12 +119,12 @@ impl Metrics {
     }
 
     /// These metrics, and those of the cluster if they are given, in OpenMetrics' text format.
-    pub fn encode(&self, cluster: Option<&Registry>) -> String {
+    pub fn encode(&self, cluster: Option<ClusterCounts>) -> String {
         // Writing to a string cannot fail.
         let mut text = String::new();
         let _ = encode_registry(&mut text, &self.registry);
         if let Some(cluster) = cluster {
-            let _ = encode_registry(&mut text, cluster);
+            let _ = encode_registry(&mut text, &cluster.into_registry());
         }
         let _ = encode_eof(&mut text);
         text
@@ -133,25 +141,43 @@ fn latency_histogram() -> Histogram {
     Histogram::new(exponential_buckets(0.000_25, 2.0, 18))
 }
 
-/// The gauges of the cluster's nodes, GPUs and queues. Only the leader has them.
-pub(crate) fn of_cluster(cluster: &Cluster, now: Duration) -> Registry {
-    let mut registry = Registry::with_prefix(PREFIX);
-    register_node_gauges(&mut registry, cluster);
-    register_queue_gauges(&mut registry, cluster);
-    register_model_gauges(&mut registry, cluster);
-    register_usage_gauges(&mut registry, cluster, now);
-    registry
+/// What the gauges of the cluster's nodes, GPUs and queues are made from. Only the leader has them.
+pub(crate) struct ClusterCounts {
+    queues: Vec<QueueStatus>,
+    /// The recent usage of each leaf queue that counts it.
+    recent_gpu_times: Vec<(Arc<str>, Duration)>,
+    nodes_by_state: BTreeMap<&'static str, usize>,
+    gpus: GpuCounts,
 }
 
-fn register_node_gauges(registry: &mut Registry, cluster: &Cluster) {
-    let mut nodes = BTreeMap::from(NODE_STATES.map(|state| (state, 0)));
-    let mut gpus = GpuCounts::default();
-    for node in cluster.nodes_from(None) {
-        *nodes.entry(node_state(&node)).or_default() += 1;
-        gpus.add(&node);
+impl ClusterCounts {
+    /// The counts of a cluster's queues, and of no node yet.
+    pub fn of_queues(cluster: &Cluster, now: Duration) -> Self {
+        let queues: Vec<QueueStatus> = cluster.queues().cloned().collect();
+        let mut recent_gpu_times = Vec::new();
+        for queue in queues.iter().filter(|queue| queue.is_leaf) {
+            if let Some(time) = cluster.recent_gpu_time(&queue.name, now) {
+                recent_gpu_times.push((Arc::clone(&queue.name), time));
+            }
+        }
+        let nodes_by_state = BTreeMap::from(NODE_STATES.map(|state| (state, 0)));
+        Self { queues, recent_gpu_times, nodes_by_state, gpus: GpuCounts::default() }
     }
-    registry.register("nodes", "Nodes", gauges("state", nodes));
-    registry.register("gpus", "GPUs", gauges("state", gpus.by_state()));
+
+    pub fn add_node(&mut self, node: &NodeStatus) {
+        *self.nodes_by_state.entry(node_state(node)).or_default() += 1;
+        self.gpus.add(node);
+    }
+
+    fn into_registry(self) -> Registry {
+        let mut registry = Registry::with_prefix(PREFIX);
+        registry.register("nodes", "Nodes", gauges("state", self.nodes_by_state));
+        registry.register("gpus", "GPUs", gauges("state", self.gpus.by_state()));
+        register_queue_gauges(&mut registry, &self.queues);
+        register_model_gauges(&mut registry, &self.queues);
+        register_usage_gauges(&mut registry, &self.recent_gpu_times);
+        registry
+    }
 }
 
 /// Every result of [`node_state`]. A state that no node is in is still shown, as 0.
@@ -208,9 +234,9 @@ impl GpuCounts {
     }
 }
 
-fn register_queue_gauges(registry: &mut Registry, cluster: &Cluster) {
+fn register_queue_gauges(registry: &mut Registry, queues: &[QueueStatus]) {
     let mut register = |name: &str, help: &str, amount: fn(&QueueStatus) -> usize| {
-        let leaves = cluster.queues().filter(|queue| queue.is_leaf);
+        let leaves = queues.iter().filter(|queue| queue.is_leaf);
         let amounts = leaves.map(|queue| (&*queue.name, amount(queue)));
         registry.register(name, help, gauges("queue", amounts));
     };
@@ -227,10 +253,10 @@ fn register_queue_gauges(registry: &mut Registry, cluster: &Cluster) {
 }
 
 /// The gauges of each limit on a model, a parent queue's too.
-fn register_model_gauges(registry: &mut Registry, cluster: &Cluster) {
+fn register_model_gauges(registry: &mut Registry, queues: &[QueueStatus]) {
     let maximum = Family::<Labels<2>, Gauge>::default();
     let held = Family::<Labels<2>, Gauge>::default();
-    for queue in cluster.queues() {
+    for queue in queues {
         for limit in &queue.model_limits {
             let labels = [("queue", queue.name.to_string()), ("model", limit.model.to_string())];
             maximum.get_or_create(&labels).set(limit.maximum as i64);
@@ -241,13 +267,8 @@ fn register_model_gauges(registry: &mut Registry, cluster: &Cluster) {
     registry.register("queue_model_held_gpus", "GPUs that count against that limit", held);
 }
 
-fn register_usage_gauges(registry: &mut Registry, cluster: &Cluster, now: Duration) {
-    let mut usage = Vec::new();
-    for queue in cluster.queues().filter(|queue| queue.is_leaf) {
-        if let Some(time) = cluster.recent_gpu_time(&queue.name, now) {
-            usage.push((&*queue.name, time.as_secs() as usize));
-        }
-    }
+fn register_usage_gauges(registry: &mut Registry, times: &[(Arc<str>, Duration)]) {
+    let usage = times.iter().map(|(queue, time)| (&**queue, time.as_secs() as usize));
     let help = "A queue's recent usage, after decay";
     registry.register("queue_recent_gpu_seconds", help, gauges("queue", usage));
 }

@@ -2,6 +2,9 @@
 //!
 //! Every change also puts its records in the outbox. The writer commits them before any caller
 //! hears of the change.
+//!
+//! The maps that grow with the cluster are trees, because a large hash table holds up the writer
+//! whenever it rehashes.
 
 mod cliques;
 mod journal;
@@ -10,6 +13,7 @@ mod launches;
 mod outbox;
 mod output;
 mod recorder;
+mod time;
 mod watchers;
 mod work;
 
@@ -50,6 +54,8 @@ pub(crate) struct Ledger {
     pub now: Duration,
     /// The request that the current call is for.
     pub context: RequestContext,
+    /// The time in the store's clock record; zero if it has none.
+    stored_alive: Duration,
     keys: KeyIndex,
     cliques: Cliques,
     launches: Launches,
@@ -69,9 +75,10 @@ impl ClusterSettings {
     }
 }
 
-/// Recovery, time and commits: what the writer calls.
+/// Recovery and commits: what the writer calls.
 impl Ledger {
-    /// Rebuilds the state from what is stored. Nothing is decided again.
+    /// Rebuilds the state from what is stored. Nothing is decided again, and no lease runs until
+    /// [`Self::resume`].
     pub fn recover(
         stored: StoredState,
         weights: Option<Weights>,
@@ -116,39 +123,18 @@ impl Ledger {
             cliques.recover_named(name, record, now);
         }
 
-        let mut ledger = Self {
+        let alive_ms = stored.clock.map_or(0, |clock| clock.alive_ms);
+        Ok(Self {
             cluster,
             now,
             context: RequestContext::default(),
+            stored_alive: Duration::from_millis(alive_ms),
             keys,
             cliques,
             launches: Launches::recover(stored.launches),
             outbox: Outbox::new(Journal::recover(stored.journal, journal_bytes)),
             metrics,
-        };
-        ledger.resume(now);
-        Ok(ledger)
-    }
-
-    /// Restarts leases, notices and agents' deadlines, after a time in which the service could not
-    /// receive renewals or reports.
-    pub fn resume(&mut self, now: Duration) {
-        self.now = now;
-        self.context = RequestContext::default();
-        self.execute(Command::Resume).expect("resuming is never refused");
-    }
-
-    /// Fires the deadlines that were due at `received_until`, and moves the clock on to `now`.
-    ///
-    /// `received_until` is when the call that is about to run was queued. A later deadline must not
-    /// fire yet, because a renewal that came in time may still be in the queue.
-    pub fn advance_time(&mut self, received_until: Duration, now: Duration) {
-        if self.cluster.poll_deadline().is_some_and(|due| due <= received_until) {
-            self.now = received_until;
-            self.context = RequestContext::default();
-            self.execute(Command::Tick).expect("a tick is never refused");
-        }
-        self.now = now;
+        })
     }
 
     /// How many records wait for a commit.

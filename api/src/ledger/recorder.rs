@@ -57,7 +57,7 @@ impl Recorder<'_> {
                 self.outbox.store(Change::allocation(id, None));
             }
             // Deadlines and plans are not stored. `Command::Resume` makes them again at recovery.
-            Event::Heartbeat(..) | Event::Lease(..) | Event::Plan(_) => {}
+            Event::Heartbeat(..) | Event::Lease(..) | Event::Postponed(_) | Event::Plan(_) => {}
         }
     }
 

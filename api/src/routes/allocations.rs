@@ -8,25 +8,20 @@ use axum::extract::{Query, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
+use tightknit_client as wire;
 use tightknit_client::shared::random_token;
-use tightknit_client::{self as wire, AllocationPage};
-use tightknit_scheduler::cluster::{
-    self, Allocation, AllocationId, AllocationSpec, Command, Event,
-};
+use tightknit_scheduler::cluster::{AllocationId, AllocationSpec, Command, Event};
 
 use super::app::App;
 use super::body;
 use super::extract::{PathParam, QueryParams, allocation_id};
 use super::long_poll::{Check, WaitQuery, long_poll};
-use super::page::{PageBounds, list_query};
 use crate::auth::Caller;
 use crate::convert;
 use crate::convert::allocation::CliqueEndpoint;
 use crate::ledger::{AllocationKeys, Ledger, Topic};
 use crate::problem::Problem;
 
-/// A page ends early once it has this many containers, so that large gangs do not make it huge.
-const MAX_PAGE_CONTAINERS: usize = 16_384;
 const MAX_KEY_BYTES: usize = 255;
 
 #[derive(Deserialize, utoipa::IntoParams)]
@@ -206,62 +201,6 @@ pub(super) async fn explain(
         Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
     };
     app.writer.call(explain).await.map(Json)
-}
-
-list_query!(ListQuery {
-    /// `true` lists only waiting allocations, and `false` only those that hold GPUs.
-    waiting: Option<bool>,
-    /// Lists only the allocations of this queue, without those of its child queues.
-    queue: Option<String>,
-});
-
-impl ListQuery {
-    fn matches(&self, allocation: &Allocation) -> bool {
-        let is_waiting = allocation.state == cluster::State::Queued;
-        self.waiting.is_none_or(|waiting| waiting == is_waiting)
-            && self.queue.as_ref().is_none_or(|queue| queue == allocation.spec.queue_name())
-    }
-}
-
-/// The live allocations, oldest first, without secrets
-#[utoipa::path(
-    get,
-    path = "/v1/allocations",
-    params(ListQuery),
-    responses((status = 200, description = "One page", body = AllocationPage)),
-)]
-pub(super) async fn list(
-    State(app): State<Arc<App>>,
-    caller: Caller,
-    query: QueryParams<ListQuery>,
-) -> Result<Json<AllocationPage>, Problem> {
-    caller.may_read()?;
-    let Query(query) = query?;
-    // A cursor is the sequence number of the page's first allocation.
-    let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
-    let url = Arc::clone(&app.url);
-    app.writer.call(move |ledger| Ok(page(ledger, &query, &bounds, &url))).await.map(Json)
-}
-
-fn page(ledger: &Ledger, query: &ListQuery, bounds: &PageBounds<u64>, url: &str) -> AllocationPage {
-    let cluster = &ledger.cluster;
-    let endpoint = CliqueEndpoint { url, secret: None };
-    let mut page = AllocationPage::default();
-    let mut containers = 0;
-    for allocation in cluster.live_from(bounds.first.unwrap_or(0)) {
-        if !query.matches(allocation) {
-            continue;
-        }
-        if page.items.len() == bounds.limit || containers >= MAX_PAGE_CONTAINERS {
-            page.next = Some(allocation.sequence.to_string());
-            break;
-        }
-        let view = convert::allocation::to_wire(cluster, allocation, Some(&endpoint), ledger.now);
-        // A waiting gang has no containers yet, but it lists its pods.
-        containers += view.containers.len().max(view.pods.len());
-        page.items.push(view);
-    }
-    page
 }
 
 /// An allocation as this caller may see it: with its secret only if the caller controls it.

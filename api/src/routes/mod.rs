@@ -4,6 +4,7 @@
 //! The doc comment and the `utoipa::path` attribute of a handler become part of `/openapi.json`.
 
 mod agents;
+mod allocation_list;
 mod allocations;
 mod app;
 mod audit;
@@ -55,7 +56,7 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(settings::show_queues, settings::set_queues))
         .routes(routes!(settings::show_queue_usage))
         .routes(routes!(settings::show_domains, settings::set_domains, settings::remove_domains))
-        .routes(routes!(allocations::create, allocations::list))
+        .routes(routes!(allocations::create, allocation_list::list))
         .routes(routes!(allocations::show, allocations::release))
         .routes(routes!(allocations::explain))
         .routes(routes!(allocations::renew))

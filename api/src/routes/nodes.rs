@@ -1,5 +1,6 @@
 //! The routes that register, show, change and remove nodes.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
@@ -151,18 +152,17 @@ pub(super) async fn list(
     caller.may_read()?;
     let Query(ListQuery { cursor, limit }) = query?;
     let bounds = PageBounds::new(cursor.as_deref(), limit, |text| NodeName::new(text).ok())?;
-    let list = move |ledger: &mut Ledger| {
-        let mut page = NodePage::default();
-        for node in ledger.cluster.nodes_from(bounds.first.as_ref()) {
-            if page.items.len() == bounds.limit {
-                page.next = Some(node.name.to_string());
-                break;
-            }
-            page.items.push(convert::node::to_wire(&node));
+    let start = (NodePage::default(), bounds.limit);
+    let scan = app.writer.scan_nodes(bounds.first, start, |(page, limit), node| {
+        if page.items.len() == *limit {
+            page.next = Some(node.name.to_string());
+            return ControlFlow::Break(());
         }
-        Ok(page)
-    };
-    app.writer.call(list).await.map(Json)
+        page.items.push(convert::node::to_wire(node));
+        ControlFlow::Continue(())
+    });
+    let (page, _) = scan.await?;
+    Ok(Json(page))
 }
 
 /// Labels, cordons, drains, opens or confirms a node

@@ -1,11 +1,11 @@
 //! Counts the GPUs of the cluster, or of one domain, by state and by the domains inside.
 //!
-//! One overview runs at a time, and it counts a slice of the nodes in each call of the writer, so
-//! that no other call waits for more than one slice. The counts of a large cluster are therefore
-//! not of one instant.
+//! One overview runs at a time. It is a scan, so the counts of a large cluster are not of one
+//! instant.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
@@ -13,7 +13,7 @@ use axum::extract::{Query, State};
 use serde::{Deserialize, Serialize};
 use tightknit_client::NodeState;
 use tightknit_scheduler::GpuSet;
-use tightknit_scheduler::cluster::{Cluster, NodeName, NodeStatus};
+use tightknit_scheduler::cluster::{NodeName, NodeStatus};
 use tightknit_topology::{Domains, Level, Withheld};
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
@@ -24,10 +24,8 @@ use super::page::{PageBounds, list_query};
 use super::throttle::{self, run_blocking};
 use crate::auth::Caller;
 use crate::convert;
-use crate::ledger::Ledger;
 use crate::problem::Problem;
 
-const NODES_PER_SLICE: usize = 1024;
 const MAX_DOMAINS: usize = 1000;
 
 static OVERVIEW_PERMIT: Semaphore = Semaphore::const_new(1);
@@ -115,24 +113,20 @@ pub(super) async fn show(
     let Query(query) = query?;
     let mut builder = OverviewBuilder::new(query)?;
     let _permit = throttle::acquire(&OVERVIEW_PERMIT).await?;
-    loop {
-        let count_slice = move |ledger: &mut Ledger| {
-            builder.count_slice(&ledger.cluster);
-            Ok(builder)
-        };
-        builder = app.writer.call(count_slice).await?;
-        if builder.next_node.is_none() {
-            return run_blocking(move || builder.finish()).await?.map(Json);
-        }
-    }
+    builder.configured_domains =
+        app.writer.call(|ledger| Ok(ledger.cluster.domains().cloned())).await?;
+    let count = app.writer.scan_nodes(None, builder, |builder, node| {
+        builder.count_node(node);
+        ControlFlow::Continue(())
+    });
+    let builder = count.await?;
+    run_blocking(move || builder.finish()).await?.map(Json)
 }
 
 /// An overview while it is being counted.
 struct OverviewBuilder {
     query: OverviewQuery,
     page: PageBounds<NodeName>,
-    /// Where the next slice starts. `None` before the first slice, and after the last.
-    next_node: Option<NodeName>,
     /// The file of domains, which has each domain's level.
     configured_domains: Option<Arc<Domains>>,
     outer_domains: Vec<String>,
@@ -150,7 +144,6 @@ impl OverviewBuilder {
         Ok(Self {
             query,
             page,
-            next_node: None,
             configured_domains: None,
             outer_domains: Vec::new(),
             total: Counts::default(),
@@ -159,18 +152,6 @@ impl OverviewBuilder {
             nodes: Vec::new(),
             next_cursor: None,
         })
-    }
-
-    fn count_slice(&mut self, cluster: &Cluster) {
-        self.configured_domains = cluster.domains().cloned();
-        let start = self.next_node.take();
-        for (index, node) in cluster.nodes_from(start.as_ref()).enumerate() {
-            if index == NODES_PER_SLICE {
-                self.next_node = Some(node.name.clone());
-                return;
-            }
-            self.count_node(&node);
-        }
     }
 
     fn count_node(&mut self, node: &NodeStatus) {

@@ -1,5 +1,6 @@
 //! The routes that show and replace the queues and the domains.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
@@ -128,11 +129,12 @@ pub(super) async fn set_domains(
     reply.domains = domains.iter().count();
     reply.warnings = warnings.iter().map(ToString::to_string).collect();
 
-    let replace = |ledger: &mut Ledger| {
-        ledger.execute(Command::SetDomains(Some(Arc::new(domains))))?;
-        Ok(ledger.cluster.nodes_from(None).filter(|node| node.domains.is_empty()).count())
-    };
-    let nodes_outside = app.writer.call(replace).await?;
+    app.writer.execute(Command::SetDomains(Some(Arc::new(domains)))).await?;
+    let count_outside = app.writer.scan_nodes(None, 0, |count, node| {
+        *count += usize::from(node.domains.is_empty());
+        ControlFlow::Continue(())
+    });
+    let nodes_outside = count_outside.await?;
     if nodes_outside > 0 {
         reply.warnings.push(format!("registered nodes that are in no domain: {nodes_outside}"));
     }

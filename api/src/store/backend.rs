@@ -9,6 +9,24 @@ use super::error::StoreError;
 /// Keys with their values, which are JSON, in the order of the keys.
 pub(crate) type Entries = Vec<(String, Vec<u8>)>;
 
+/// Takes one key with its value.
+pub(crate) type EntryVisitor<'a> = &'a mut dyn FnMut(&str, &[u8]);
+
+/// The entries of a store as of one moment. Any thread can read them while the store goes on.
+pub(crate) trait Snapshot: Send {
+    /// Gives `visit` every entry, in the order of the keys.
+    fn read(self: Box<Self>, visit: EntryVisitor) -> Result<(), StoreError>;
+}
+
+impl Snapshot for Entries {
+    fn read(self: Box<Self>, visit: EntryVisitor) -> Result<(), StoreError> {
+        for (key, json) in *self {
+            visit(&key, &json);
+        }
+        Ok(())
+    }
+}
+
 /// Sets a key, or with no value removes the key.
 #[derive(Clone)]
 pub(crate) struct Change {
@@ -39,6 +57,10 @@ pub(crate) trait Store: Send {
     /// A commit succeeds only if nobody else has written since [`Self::load`]. That holds for an
     /// empty batch too, so an empty commit proves that what the caller has in memory is current.
     fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError>;
+
+    /// Marks what has been committed so far, without reading it. The last load or commit must have
+    /// succeeded.
+    fn snapshot(&mut self) -> Result<Box<dyn Snapshot>, StoreError>;
 
     /// Follows who the leader is.
     fn lead(&self) -> watch::Receiver<Lead>;

@@ -3,17 +3,19 @@
 //! Each entry of the store is a line `["KEY",VALUE]`. The last line, the trailer, has the version
 //! of this layout and the SHA-256 of all the lines before it.
 
-use aws_lc_rs::digest::{SHA256, digest};
+use aws_lc_rs::digest::{Context, Digest, SHA256, digest};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use super::backend::Entries;
+use super::backend::{Entries, Snapshot};
 use super::error::StoreError;
 use super::migrations::{MIGRATIONS, Migration, migrate};
 use super::state::StoredState;
 
 /// The version of the file's layout. The format of the records is one of the entries.
 const LAYOUT: u32 = 1;
+/// The size at which a part of a file that is being encoded is closed.
+const PART_BYTES: usize = 1 << 20;
 const BYTE_ORDER_MARK: char = '\u{FEFF}';
 
 /// The contents of a backup, migrated to the current format.
@@ -59,23 +61,34 @@ impl Backup {
     }
 }
 
-/// The bytes of a backup of these entries.
-pub(crate) fn encode_backup(entries: Entries) -> Vec<u8> {
-    let mut file = Vec::new();
-    for (key, json) in entries {
-        let quoted_key = serde_json::Value::String(key);
-        file.extend(format!("[{quoted_key},").bytes());
-        file.extend(json);
-        file.extend(b"]\n");
-    }
-    let trailer = trailer_of(&file);
-    file.extend(trailer.bytes());
-    file.push(b'\n');
-    file
+/// The bytes of a backup, in parts, so that none is copied to grow and each is freed once sent.
+pub(crate) fn encode_snapshot(snapshot: Box<dyn Snapshot>) -> Result<Vec<Vec<u8>>, StoreError> {
+    let mut parts = Vec::new();
+    let mut part = Vec::new();
+    let mut checksum = Context::new(&SHA256);
+    snapshot.read(&mut |key, json| {
+        let start = format!("[{},", serde_json::Value::from(key));
+        let line = [start.as_bytes(), json, b"]\n"].concat();
+        checksum.update(&line);
+        if part.len() + line.len() > PART_BYTES {
+            parts.push(std::mem::replace(&mut part, Vec::with_capacity(PART_BYTES)));
+        }
+        part.extend(line);
+    })?;
+    parts.push(part);
+    parts.push(format!("{}\n", trailer_of(checksum.finish())).into_bytes());
+    Ok(parts)
 }
 
-fn trailer_of(lines: &[u8]) -> String {
-    let checksum = hex::encode(digest(&SHA256, lines));
+/// The bytes of a backup of these entries.
+#[cfg(test)]
+pub(crate) fn encode_backup(entries: Entries) -> Vec<u8> {
+    encode_snapshot(Box::new(entries)).unwrap().concat()
+}
+
+/// `checksum` is that of all lines before the trailer.
+fn trailer_of(checksum: Digest) -> String {
+    let checksum = hex::encode(checksum);
     format!(r#"{{"tightknit_backup":{LAYOUT},"sha256":"{checksum}"}}"#)
 }
 
@@ -104,7 +117,7 @@ fn check_trailer(trailer: &str, lines: &str) -> Result<(), BackupError> {
         tightknit_backup: u32,
     }
 
-    if trailer == trailer_of(lines.as_bytes()) {
+    if trailer == trailer_of(digest(&SHA256, lines.as_bytes())) {
         return Ok(());
     }
     match serde_json::from_str(trailer) {
@@ -132,6 +145,16 @@ mod tests {
             assert_eq!(decode_backup(&backup[..at]).ok(), None);
             assert_eq!(decode_backup(&changed).ok(), None);
         }
+    }
+
+    #[test]
+    fn a_backup_of_several_parts_reads_back() {
+        let long_text = format!("\"{}\"", "a".repeat(PART_BYTES / 2));
+        let entries =
+            Vec::from_iter(["a", "b", "c"].map(|key| (key.into(), long_text.clone().into())));
+        let parts = encode_snapshot(Box::new(entries.clone())).unwrap();
+        assert_eq!(parts.len(), 4);
+        assert!(decode_backup(&parts.concat()).ok() == Some(entries));
     }
 
     #[test]

@@ -15,11 +15,13 @@ mod redb;
 mod state;
 
 pub(crate) use self::redb::Redb;
-pub(crate) use backend::{Change, Entries, Lead, Store};
-pub(crate) use backup::{Backup, BackupError, encode_backup};
+pub(crate) use backend::{Change, Entries, Lead, Snapshot, Store};
+#[cfg(test)]
+pub(crate) use backup::encode_backup;
+pub(crate) use backup::{Backup, BackupError, encode_snapshot};
 pub(crate) use error::StoreError;
 pub(crate) use migrations::load_state;
-pub(crate) use records::{AllocationRecord, LaunchRecord, NamedCliqueRecord, Segment};
+pub(crate) use records::{AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment};
 pub(crate) use state::StoredState;
 
 use crate::Storage;

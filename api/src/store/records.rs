@@ -26,6 +26,7 @@ pub(super) const FORMAT: u32 = 2;
 pub(super) const FORMAT_KEY: &str = "format";
 pub(super) const QUEUES_KEY: &str = "settings/queues";
 pub(super) const DOMAINS_KEY: &str = "settings/domains";
+pub(super) const CLOCK_KEY: &str = "clock";
 
 // Kinds of record. The key of a record is its kind, a slash, and a name or id.
 pub(super) const NODE: &str = "node";
@@ -46,6 +47,13 @@ pub(crate) struct AllocationRecord {
     pub secret: String,
     /// A key that belongs to a user begins with the user's name and a line break.
     pub idempotency_key: Option<Arc<str>>,
+}
+
+/// When the service last ran. It is kept up to date only while a notice runs.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ClockRecord {
+    /// In milliseconds since 1970.
+    pub alive_ms: u64,
 }
 
 /// A clique that has a name and no allocation.
@@ -131,6 +139,10 @@ impl Change {
 
     pub fn domains(domains: Option<&Domains>) -> Self {
         Self::put_or_remove(DOMAINS_KEY.into(), domains)
+    }
+
+    pub fn clock(record: &ClockRecord) -> Self {
+        Self::put(CLOCK_KEY.into(), record)
     }
 
     pub fn allocation(id: &AllocationId, record: Option<&AllocationRecord>) -> Self {

@@ -8,10 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use redb::backends::InMemoryBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition};
+use redb::{
+    Database, ReadTransaction, ReadableDatabase, ReadableTable, StorageBackend, TableDefinition,
+};
 use tokio::sync::watch;
 
-use super::backend::{Change, Entries, Lead, Store};
+use super::backend::{Change, Entries, EntryVisitor, Lead, Snapshot, Store};
 use super::error::StoreError;
 use super::records::FORMAT;
 
@@ -89,10 +91,21 @@ impl Store for Redb {
         self.with_database(|database| write(database, batch))
     }
 
+    fn snapshot(&mut self) -> Result<Box<dyn Snapshot>, StoreError> {
+        let transaction = self.with_database(|database| Ok(database.begin_read()?))?;
+        Ok(Box::new(transaction))
+    }
+
     /// This process always leads, because the lock on the folder keeps every other process out.
     fn lead(&self) -> watch::Receiver<Lead> {
         let (_, receiver) = watch::channel(Lead::Own(0));
         receiver
+    }
+}
+
+impl Snapshot for ReadTransaction {
+    fn read(self: Box<Self>, visit: EntryVisitor) -> Result<(), StoreError> {
+        visit_all(&self, visit).map_err(|error| redb_error(FILE_NAME, error))
     }
 }
 
@@ -150,13 +163,19 @@ impl DatabaseFile {
 }
 
 fn read_all(database: &Database) -> Result<Entries, redb::Error> {
-    let table = database.begin_read()?.open_table(TABLE)?;
     let mut entries = Entries::new();
+    let mut keep = |key: &str, json: &[u8]| entries.push((key.to_owned(), json.to_vec()));
+    visit_all(&database.begin_read()?, &mut keep)?;
+    Ok(entries)
+}
+
+fn visit_all(transaction: &ReadTransaction, visit: EntryVisitor) -> Result<(), redb::Error> {
+    let table = transaction.open_table(TABLE)?;
     for entry in table.iter()? {
         let (key, json) = entry?;
-        entries.push((key.value().to_owned(), json.value().to_vec()));
+        visit(key.value(), json.value());
     }
-    Ok(entries)
+    Ok(())
 }
 
 fn write(database: &Database, batch: &[Change]) -> Result<(), redb::Error> {

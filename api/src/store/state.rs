@@ -8,7 +8,9 @@ use tightknit_topology::{Domains, Topology};
 
 use super::backend::Entries;
 use super::error::StoreError;
-use super::records::{self, AllocationRecord, LaunchRecord, NamedCliqueRecord, Segment, decode};
+use super::records::{
+    self, AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment, decode,
+};
 
 /// Every record of a store.
 #[derive(Default)]
@@ -22,6 +24,7 @@ pub(crate) struct StoredState {
     /// By the name of the queue.
     pub queue_usage: Vec<(String, RecentUsage)>,
     pub domains: Option<Domains>,
+    pub clock: Option<ClockRecord>,
     pub allocations: Vec<AllocationRecord>,
     /// The latest generation of each allocation's clique.
     pub cliques: Vec<(AllocationId, Generation)>,
@@ -37,6 +40,7 @@ impl StoredState {
                 records::FORMAT_KEY => {}
                 records::QUEUES_KEY => state.queues = Some(decode(&key, &json)?),
                 records::DOMAINS_KEY => state.domains = Some(decode(&key, &json)?),
+                records::CLOCK_KEY => state.clock = Some(decode(&key, &json)?),
                 _ => state.add_named_record(&key, &json)?,
             }
         }
@@ -105,6 +109,7 @@ mod tests {
         let mut changes = vec![Change::format(records::FORMAT)];
         changes.push(Change::domains(state.domains.as_ref()));
         changes.extend(state.queues.iter().map(Change::queues));
+        changes.extend(state.clock.iter().map(Change::clock));
         changes.extend(state.journal.iter().map(Change::segment));
         for (name, topology) in &state.nodes {
             changes.push(Change::node(name, Some(topology)));

@@ -2,9 +2,16 @@
 //! changes, and then replies.
 //!
 //! Reads take the same way, so nothing is shown before it is durable, or by a leader that has been
-//! replaced. This file has the handles that other threads use; `worker` is the thread itself.
+//! replaced. This file has the handles that other threads use, and `scan` their long reads.
+//! `worker` is the thread itself, which takes its calls from `batch`, and its time from `clock` and
+//! `pauses`.
 
+mod batch;
 mod clock;
+mod pauses;
+mod scan;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use std::sync::Arc;
@@ -12,15 +19,17 @@ use std::sync::mpsc::{self, TrySendError};
 use std::time::{Duration, Instant};
 
 use tightknit_scheduler::cluster::Command;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use crate::config::Config;
 use crate::context::RequestContext;
 use crate::ledger::{ClusterSettings, Ledger};
 use crate::metrics::Metrics;
 use crate::problem::Problem;
-use crate::store::{Entries, Store, StoreError};
-use worker::{Call, Message, Reply, Worker};
+use crate::store::{Snapshot, Store, StoreError};
+use batch::{Call, Message, Reply};
+pub(crate) use scan::{Progress, Slice};
+use worker::Worker;
 
 const MAX_QUEUED_CALLS: usize = 16_384;
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
@@ -33,6 +42,7 @@ pub(crate) const FOLLOWER_IGNORES_SETTINGS: &str = "a follower does not apply --
 #[derive(Clone)]
 pub(crate) struct Writer {
     inbox: mpsc::SyncSender<Message>,
+    slice_permits: Arc<Semaphore>,
 }
 
 /// The handle with which the server watches and stops the writer thread.
@@ -49,7 +59,7 @@ impl Writer {
         config: &Config,
         metrics: Arc<Metrics>,
     ) -> Result<(Self, WriterThread), StoreError> {
-        let mut worker = Worker::new(store, config, metrics);
+        let mut worker = Worker::new(store, config, metrics).map_err(no_thread)?;
         let settings =
             ClusterSettings { queues: config.queues.clone(), domains: config.domains.clone() };
         let has_settings = !settings.is_empty();
@@ -65,10 +75,9 @@ impl Writer {
                 let _ = failure_sender.send(error);
             }
         };
-        if let Err(error) = std::thread::Builder::new().name("writer".into()).spawn(run) {
-            return Err(StoreError::Io { place: "a new thread".into(), cause: error.to_string() });
-        }
-        Ok((Self { inbox: inbox.clone() }, WriterThread { inbox, failure }))
+        std::thread::Builder::new().name("writer".into()).spawn(run).map_err(no_thread)?;
+        let slice_permits = Arc::new(Semaphore::new(scan::MAX_QUEUED_SLICES));
+        Ok((Self { inbox: inbox.clone(), slice_permits }, WriterThread { inbox, failure }))
     }
 
     /// Runs `work` on the writer thread, and returns its result once all that it read and changed
@@ -99,10 +108,10 @@ impl Writer {
         self.call(|ledger| Ok(ledger.execute(command)?)).await
     }
 
-    /// Every entry of the store, as of one moment.
-    pub async fn dump(&self) -> Result<Entries, Problem> {
+    /// The store as of one moment. Reading it blocks, but does not hold up the writer.
+    pub async fn snapshot(&self) -> Result<Box<dyn Snapshot>, Problem> {
         let (sender, answer) = oneshot::channel();
-        self.send(Message::Dump(sender), answer).await
+        self.send(Message::Snapshot(sender), answer).await
     }
 
     /// Queues a message, and waits for its answer.
@@ -121,6 +130,10 @@ impl Writer {
     }
 }
 
+fn no_thread(error: std::io::Error) -> StoreError {
+    StoreError::Io { place: "a new thread".into(), cause: error.to_string() }
+}
+
 impl WriterThread {
     /// Completes when the thread has ended, with the cause if it is known. Do not await this again
     /// once it has completed.
@@ -132,102 +145,6 @@ impl WriterThread {
     pub async fn stop(mut self) {
         if self.inbox.try_send(Message::Stop).is_ok() {
             let _ = tokio::time::timeout(STOP_DEADLINE, self.ended()).await;
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
-
-    use tightknit_scheduler::cluster::{AllocationSpec, NodeName};
-    use tightknit_topology::Topology;
-
-    use super::*;
-    use crate::ledger::AllocationKeys;
-    use crate::store::{Change, Lead, Redb};
-
-    const FAILS_BEFORE_WRITING: u8 = 1;
-    const FAILS_AFTER_WRITING: u8 = 2;
-
-    /// A store whose commits fail in the way that `fault` says.
-    struct Faulty {
-        inner: Redb,
-        fault: Arc<AtomicU8>,
-    }
-
-    impl Store for Faulty {
-        fn load(&mut self) -> Result<Entries, StoreError> {
-            self.inner.load()
-        }
-
-        fn lead(&self) -> tokio::sync::watch::Receiver<Lead> {
-            self.inner.lead()
-        }
-
-        fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError> {
-            let fault = if batch.is_empty() { 0 } else { self.fault.load(SeqCst) };
-            if fault != FAILS_BEFORE_WRITING {
-                self.inner.commit(batch)?;
-            }
-            if fault == 0 { Ok(()) } else { Err(StoreError::Damaged("by the test".into())) }
-        }
-    }
-
-    fn start(store: impl Store + 'static) -> (Writer, WriterThread) {
-        let config = Config::new(([127, 0, 0, 1], 0).into(), crate::Storage::Memory);
-        Writer::start(Box::new(store), &config, Arc::new(Metrics::new())).unwrap()
-    }
-
-    #[tokio::test]
-    async fn a_renewal_that_was_sent_in_time_counts_however_long_it_waits() {
-        let (writer, _thread) = start(Redb::open(None).unwrap());
-
-        let (queued, renewal_is_queued) = mpsc::channel();
-        let grant_and_stall = writer.call(move |ledger| {
-            renewal_is_queued.recv().unwrap();
-            ledger.execute(Command::Register(
-                NodeName::new("a")?,
-                Arc::new(Topology::simulated_mesh()),
-            ))?;
-            let mut spec = AllocationSpec::new(1);
-            spec.ttl_seconds = Some(2);
-            let keys = AllocationKeys { secret: String::new(), idempotency_key: None };
-            ledger.allocate(spec, keys)?;
-            std::thread::sleep(Duration::from_millis(2100));
-            Ok(())
-        });
-        let renew = writer.call(move |ledger| {
-            let id = ledger.cluster.live_from(0).next().unwrap().id.clone();
-            Ok(ledger.execute(Command::Renew(id))?)
-        });
-        let (granted, renewed, _) =
-            tokio::join!(biased; grant_and_stall, renew, async { queued.send(()) });
-        granted.and(renewed).unwrap();
-    }
-
-    #[tokio::test]
-    async fn a_failed_commit_is_not_acknowledged_and_the_store_decides_what_happened() {
-        let fault = Arc::new(AtomicU8::new(0));
-        let (writer, _thread) =
-            start(Faulty { inner: Redb::open(None).unwrap(), fault: fault.clone() });
-        for (name, mode, stored) in [
-            ("a", FAILS_BEFORE_WRITING, false),
-            ("b", 0, true),
-            ("c", FAILS_AFTER_WRITING, true),
-            ("d", 0, true),
-        ] {
-            let name = NodeName::new(name).unwrap();
-            let register = Command::Register(name.clone(), Arc::new(Topology::simulated_mesh()));
-            fault.store(mode, SeqCst);
-            assert_eq!(
-                writer.call(|ledger| Ok(ledger.execute(register)?)).await.is_ok(),
-                mode == 0
-            );
-            assert_eq!(
-                writer.call(move |ledger| Ok(ledger.cluster.has_node(&name))).await.unwrap(),
-                stored
-            );
         }
     }
 }

@@ -13,7 +13,7 @@ use super::state::Cluster;
 impl Cluster {
     /// Changes the state by one event.
     pub fn apply(&mut self, event: Event) {
-        if !matches!(event, Event::Plan(_) | Event::Lease(..) | Event::Heartbeat(..)) {
+        if !matches!(event, Event::Plan(_)) && !event.only_moves_deadlines() {
             self.plan.note_change();
         }
         match event {
@@ -51,6 +51,7 @@ impl Cluster {
                     self.timers.set_lease_end(allocation.sequence, Some(end));
                 }
             }
+            Event::Postponed(pause) => self.timers.postpone(pause),
             Event::Plan(OpaquePlanChange(change)) => {
                 if let PlanChange::StopHoldingOut(sequence) = change {
                     self.timers.stop(self.allocations.live(sequence));

@@ -1,6 +1,7 @@
 //! What can be asked of the cluster.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tightknit_topology::{Domains, Topology};
 
@@ -41,6 +42,22 @@ pub enum Command {
     /// also lets a search for victims go on. Send it at
     /// [`Cluster::poll_deadline`](super::Cluster::poll_deadline).
     Tick,
-    /// Starts every lease and notice afresh after recovery, so that downtime counts against none.
+    /// A tick for a caller that has others waiting. It fires only timers that were due by this
+    /// time, and only the first few of them. The deadline stays due while any are left.
+    TickUpTo(Duration),
+    /// Moves every lease, notice and agent's deadline on by the length of a pause that has just
+    /// ended. Run limits and hold-outs stay as they are.
+    Postpone(Duration),
+    /// Starts every lease and agent's deadline after recovery, at its full length.
     Resume,
+    /// Follows [`Self::Resume`] if it is known what was left of leases and agents' deadlines.
+    SetTimeLeft(TimeLeft),
+}
+
+/// What is left of the deadlines that are not stored. It comes from
+/// [`Cluster::time_left`](super::Cluster::time_left).
+#[derive(Debug, Clone, Default)]
+pub struct TimeLeft {
+    pub(super) leases: Vec<(AllocationId, Duration)>,
+    pub(super) agents: Vec<(NodeName, Duration)>,
 }

@@ -42,6 +42,9 @@ pub enum Event {
     Heartbeat(NodeName, Duration),
     /// A lease ends at this time. The event need not be stored, since resuming sets the time again.
     Lease(AllocationId, Duration),
+    /// Every lease's end and every agent's deadline is this much later. The event need not be
+    /// stored, since they are not.
+    Postponed(Duration),
     /// The plan for the pending allocations changes. The event need not be stored, since the
     /// scheduling cycle makes the plan again.
     Plan(OpaquePlanChange),
@@ -52,6 +55,11 @@ pub enum Event {
 pub struct OpaquePlanChange(pub(super) PlanChange);
 
 impl Event {
+    /// Whether the event leaves all that the scheduling cycle looks at as it was.
+    pub(super) fn only_moves_deadlines(&self) -> bool {
+        matches!(self, Self::Heartbeat(..) | Self::Lease(..) | Self::Postponed(_))
+    }
+
     pub(super) fn plan(change: PlanChange) -> Self {
         Self::Plan(OpaquePlanChange(change))
     }

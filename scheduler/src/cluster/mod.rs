@@ -33,8 +33,9 @@
 //! # Recovery
 //!
 //! Apply the last stored event of the queues, the domains, each node, its settings and its health,
-//! and then of each allocation. Then call [`Cluster::check`], and handle [`Command::Resume`].
-//! Nothing is placed again, so a new version cannot move a running job.
+//! and then of each allocation. Then call [`Cluster::check`], and handle [`Command::Postpone`] with
+//! the downtime, and [`Command::Resume`]. Nothing is placed again, so a new version cannot move a
+//! running job.
 //!
 //! Apply each queue's last [`Event::RecentUsage`] after the queues and before the allocations.
 
@@ -55,7 +56,7 @@ mod words;
 
 pub use admission::{ModelLimit, QueueStatus};
 pub use check::BrokenInvariant;
-pub use command::Command;
+pub use command::{Command, TimeLeft};
 pub use event::{Event, OpaquePlanChange};
 pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{

@@ -209,9 +209,9 @@ fn a_drain_gives_notice_to_whole_gangs_and_can_be_called_off() {
     assert_eq!(driver.noticed(), "");
 
     driver.admit("a", NodeAdmission::Draining(30));
-    driver.pass(29);
+    driver.pass(20);
     driver.restart(1000);
-    driver.pass(29);
+    driver.pass(9);
     assert_eq!(driver.state("gang"), State::Granted);
     driver.pass(1);
     assert_eq!(driver.state("gang"), State::Preempted);

@@ -8,6 +8,7 @@ mod gangs_brute_force;
 mod histories;
 mod large_machines;
 mod owners;
+mod pauses;
 mod queues;
 mod quotas;
 mod recent_usage;

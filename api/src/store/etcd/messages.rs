@@ -75,11 +75,14 @@ pub(super) struct Range {
     pub range_end: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<usize>,
+    /// Reads the keys as they were at this revision, and not as they are.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub revision: Option<Int64>,
 }
 
 impl Range {
     pub fn one_key(key: Bytes) -> Self {
-        Self { key, range_end: None, limit: None }
+        Self { key, range_end: None, limit: None, revision: None }
     }
 }
 

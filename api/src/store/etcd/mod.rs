@@ -7,6 +7,7 @@
 //! - `redo/N` and `redo/ready` are the redo log: a batch that is too large for one transaction. The
 //!   batch counts as committed once `redo/ready` exists, and whoever loads next finishes it.
 
+mod directory;
 mod election;
 mod gateway;
 mod messages;
@@ -18,18 +19,17 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use super::backend::{Change, Entries, Lead, Store};
+use super::backend::{Change, Entries, Lead, Snapshot, Store};
 use super::error::StoreError;
 use super::records::{self, FORMAT, FORMAT_KEY};
 use crate::EtcdConfig;
+use directory::DataAtRevision;
 use election::{Election, LEADER_KEY};
 use gateway::{Gateway, Retry};
-use messages::{Bytes, Condition, Int64, Operation, Put, Range, Transaction};
+use messages::{Condition, Int64, Operation, Put, Range, Transaction};
 use writes::{DATA, MAX_OPERATIONS, MAX_VALUE_BYTES, ValueParts, Write, split_into_transactions};
 
-const KEYS_PER_PAGE: usize = 5000;
 const WRITE_TIMEOUT: Duration = Duration::from_secs(3);
-const READ_TIMEOUT: Duration = Duration::from_secs(10);
 /// The directory of the redo log.
 const REDO: &str = "redo";
 /// Marks the redo log as whole. The key sorts after the log's numbered parts.
@@ -69,19 +69,22 @@ impl Etcd {
         Ok(())
     }
 
-    /// Succeeds only if nobody has loaded the store since we did.
-    fn check_fence(&self) -> Result<(), StoreError> {
+    /// Succeeds only if nobody has loaded the store since we did. Returns etcd's revision.
+    fn check_fence(&self) -> Result<Int64, StoreError> {
         // etcd would answer a transaction with no read from one member's copy, which may be stale.
         let read = Operation::Read(Range::one_key(self.gateway.key(LEADER_KEY)));
         self.transact_fenced(vec![read], Retry::Safe)
     }
 
-    fn transact_fenced(&self, operations: Vec<Operation>, retry: Retry) -> Result<(), StoreError> {
+    fn transact_fenced(
+        &self,
+        operations: Vec<Operation>,
+        retry: Retry,
+    ) -> Result<Int64, StoreError> {
         let fence = self.fence.ok_or(StoreError::Fenced)?;
         let key = self.gateway.key(LEADER_KEY);
         let fence_holds = Condition::LastWrittenAt { key, mod_revision: fence };
-        self.transact(fence_holds, operations, retry)?;
-        Ok(())
+        self.transact(fence_holds, operations, retry)
     }
 
     /// Runs the operations if the condition holds, and returns etcd's revision after them.
@@ -147,37 +150,17 @@ impl Etcd {
 
     fn delete_redo_log(&self) -> Result<(), StoreError> {
         let key = self.gateway.key(&format!("{REDO}/"));
-        let delete = Operation::Delete { key, range_end: Some(self.end_of_directory(REDO)) };
-        self.transact_fenced(vec![delete], Retry::Unsafe)
+        let range_end = Some(directory::end(&self.gateway, REDO));
+        self.transact_fenced(vec![Operation::Delete { key, range_end }], Retry::Unsafe)?;
+        Ok(())
     }
 
     /// The names and values of all keys in a directory, in order.
-    fn read_directory(&self, directory: &str) -> Result<Entries, StoreError> {
-        let mut entries = Entries::new();
-        let mut page_start = format!("{directory}/");
-        loop {
-            let range = Range {
-                key: self.gateway.key(&page_start),
-                range_end: Some(self.end_of_directory(directory)),
-                limit: Some(KEYS_PER_PAGE),
-            };
-            let page = self.gateway.call(&range, Retry::Safe, READ_TIMEOUT)?;
-            for pair in page.kvs {
-                entries.push((self.gateway.name(&pair.key), pair.value.0));
-            }
-            match entries.last() {
-                Some((last_name, _)) if page.more => page_start = format!("{last_name}\0"),
-                _ => break,
-            }
-        }
+    fn read_directory(&self, name: &str) -> Result<Entries, StoreError> {
+        let entries = directory::read(&self.gateway, name, None)?;
         // Only the leader writes, so the pages agree with each other if we still lead.
         self.check_fence()?;
         Ok(entries)
-    }
-
-    /// The first key after all of a directory's: `0` follows `/` in ASCII.
-    fn end_of_directory(&self, directory: &str) -> Bytes {
-        self.gateway.key(&format!("{directory}0"))
     }
 }
 
@@ -201,10 +184,15 @@ impl Store for Etcd {
     fn commit(&mut self, batch: &[Change]) -> Result<(), StoreError> {
         let writes = self.value_parts.split(batch);
         match split_into_transactions(&writes).len() {
-            0 => self.check_fence(),
+            0 => self.check_fence().map(drop),
             1 => self.write(&writes),
             _ => self.write_through_redo_log(&writes),
         }
+    }
+
+    fn snapshot(&mut self) -> Result<Box<dyn Snapshot>, StoreError> {
+        let revision = self.check_fence()?;
+        Ok(Box::new(DataAtRevision { gateway: Arc::clone(&self.gateway), revision }))
     }
 
     fn lead(&self) -> watch::Receiver<Lead> {

@@ -9,7 +9,8 @@
 //!
 //! 1. Add one to [`FORMAT`], and append a function to [`MIGRATIONS`]. For a new kind of record, the
 //!    function has nothing to change.
-//! 2. Add `format-N.json` beside `records.rs`, and a real store in `tests/stores`.
+//! 2. Add `format-N.json` beside `records.rs`, with the records that are new or different, and a
+//!    real store in `tests/stores`.
 //!
 //! Migrations run in memory. Their result is decoded, and only then committed, in one batch with
 //! the new format number. A batch is atomic on every backend, so an interruption leaves the store

@@ -33,8 +33,11 @@ impl Cluster {
             Command::SetNodeFilter(id, filter) => self.replace_node_filter(&id, filter),
             Command::Renew(id) => self.renew(id, now),
             Command::Release(id) => self.release(&id, now),
-            Command::Tick => Ok(self.tick(now)),
+            Command::Tick => Ok(self.tick(now, usize::MAX, now)),
+            Command::TickUpTo(due_by) => Ok(self.tick(due_by, clock::MAX_TIMERS_PER_TICK, now)),
+            Command::Postpone(pause) => Ok(self.postpone(pause, now)),
             Command::Resume => Ok(self.resume(now)),
+            Command::SetTimeLeft(left) => Ok(self.set_time_left(left, now)),
         }
     }
 }

@@ -163,14 +163,24 @@ impl Driver {
         self.send(Command::Tick).unwrap();
     }
 
+    /// Lets time pass in which the service takes no command.
+    pub fn pause(&mut self, seconds: u64) {
+        let pause = Duration::from_secs(seconds);
+        self.now += pause;
+        self.send(Command::Postpone(pause)).unwrap();
+    }
+
     pub fn restart(&mut self, downtime_seconds: u64) {
         self.cluster = Cluster::default();
         for event in self.stored.iter().filter(|event| {
-            !matches!(event, Event::Lease(..) | Event::Plan(_) | Event::Heartbeat(..))
+            !matches!(
+                event,
+                Event::Lease(..) | Event::Plan(_) | Event::Heartbeat(..) | Event::Postponed(_)
+            )
         }) {
             self.cluster.apply(event.clone());
         }
-        self.now += Duration::from_secs(downtime_seconds);
+        self.pause(downtime_seconds);
         self.send(Command::Resume).unwrap();
     }
 }
