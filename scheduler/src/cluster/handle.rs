@@ -11,15 +11,22 @@ impl Cluster {
     /// Carries out a command, and then serves the pending allocations as far as they can be.
     ///
     /// `observe` gets each event, with the cluster as it is just before the event is applied. A
-    /// refused command has no events, and changes nothing.
+    /// refused command has no events, and changes nothing. A command that at most moves deadlines,
+    /// as most reports and renewals do, serves nothing, unless it is a tick or a resumption.
     pub fn handle(
         &mut self,
         command: Command,
         now: Duration,
         mut observe: impl FnMut(&Self, &Event),
     ) -> Result<(), Refusal> {
+        let always_serves =
+            matches!(command, Command::Tick | Command::TickUpTo(_) | Command::Resume);
         let events = self.decide(command, now)?;
+        let serves = always_serves || !events.iter().all(Event::only_moves_deadlines);
         self.apply_observed(events, &mut observe);
+        if !serves {
+            return Ok(());
+        }
         while let Some(step) = self.admission_view(now).run_cycle() {
             self.apply_observed(Event::of_step(step, now), &mut observe);
         }

@@ -4,7 +4,7 @@ use crate::support::driver::*;
 use crate::support::*;
 use tightknit_scheduler::Require;
 use tightknit_scheduler::cluster::{
-    AllocationSpec, Command, Event, NodeAdmission, NodeName, Refusal, State,
+    AllocationSpec, Command, Event, NodeAdmission, NodeName, NodeSettings, Refusal, State,
 };
 use tightknit_topology::Topology;
 
@@ -219,4 +219,24 @@ fn a_drain_gives_notice_to_whole_gangs_and_can_be_called_off() {
     assert!(matches!(driver.send(remove()), Err(Refusal::NodeInUse { .. })));
     driver.release("gang");
     driver.send(remove()).unwrap();
+}
+
+#[test]
+fn a_command_that_changes_nothing_serves_nothing() {
+    let mut driver = Driver::with("a", &tree(2, &[]));
+    driver.report("a", |_| {}).unwrap();
+    driver.ask("leased", r#""ttl_seconds": 30"#);
+    driver.admit("a", NodeAdmission::Cordoned);
+    assert_eq!(driver.ask("waiting", r#""wait": true"#), State::Queued);
+    // The node opens without a command, so the next scheduling cycle grants the waiting job.
+    let name = NodeName::new("a").unwrap();
+    driver.cluster.apply(Event::NodeSettings(name, NodeSettings::default()));
+
+    driver.report("a", |_| {}).unwrap();
+    driver.send(Command::Renew(id("leased"))).unwrap();
+    driver.register("a", tree(2, &[])).unwrap();
+    driver.admit("a", NodeAdmission::Open);
+    assert_eq!(driver.state("waiting"), State::Queued);
+    driver.pass(0);
+    assert_eq!(driver.state("waiting"), State::Granted);
 }
