@@ -36,6 +36,17 @@ def test_a_dry_run_starts_waits_or_is_refused_and_allocates_nothing(page, servic
     assert [job["id"] for job in service.call("GET", "allocations")["items"]] == [held]
 
 
+def test_a_dry_run_names_whom_it_would_preempt(page, service):
+    service.add("a")
+    service.call("PUT", "queues", "queues: [{name: default}]")
+    held = service.allocate(4, user="ann")
+    page.goto(f"{service.url}/#/dry-run")
+    page.get_by_label("Priority").fill("1")
+    button(page, "Try it").click()
+    expect(page.get_by_text("4 GPUs in queue default, of ann")).to_be_visible()
+    expect(page.get_by_role("link", name=held)).to_be_visible()
+
+
 def test_a_node_is_cordoned_by_keyboard_after_a_confirmation(page, service):
     service.add("a")
     page.goto(service.url)

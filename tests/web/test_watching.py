@@ -126,6 +126,17 @@ def test_a_node_of_another_owner_shows_its_tenants(page, service):
         expect(cells(page, "ml/train-0")).to_have_text(["ml/train-0", "0,2", cost])
 
 
+def test_queues_show_their_limits(page, service):
+    service.add("a")
+    team = {"name": "team", "max_run_seconds": 60, "max_priority": 0, "model_limits": {"H100": 2}}
+    org = {"name": "org", "guaranteed": 3, "usage_half_life_seconds": 60, "queues": [team]}
+    service.call("PUT", "queues", {"queues": [org]})
+    page.goto(f"{service.url}/#/queues")
+    expect(row(page, "team").locator(".badge")).to_contain_text(
+        ["claim up to 3", "0 of 2 H100", "runs up to 60 s", "priority up to 0", "0 GPU-hours"]
+    )
+
+
 def test_queues_show_their_shares_and_why_each_job_waits(page, service):
     service.add(*"abcde")
     service.call("PUT", "queues", (EXAMPLES / "queues.yaml").read_text())
