@@ -71,6 +71,27 @@ First fit  1,2 costs 200, 3.33 times as much
 }
 
 #[test]
+fn place_says_when_its_choice_rests_on_p2p_and_follows_a_test_of_it() {
+    let switches = PAIRS.replace("NV4", "PIX");
+    let place = |options: &str| run(&mut tightknit(&format!("place - {options}")), &switches);
+    let assumed = place("--gpus 2");
+    assert!(assumed.stderr.contains("without it the choice would be 0,2"), "{assumed:?}");
+    assert!(assumed.stderr.contains("`nvidia-smi topo -p2p r`"));
+    assert!(assumed.succeeded().starts_with("GPUs       0,1\n"));
+    for options in ["--gpus 1", "--gpus 8", "--gpus 2 --free 0,2,4", "--gpus 2 --weights hadoop"] {
+        assert_eq!(place(options).stderr, "", "{options}");
+    }
+
+    for (status, gpus) in [("OK", "0,1"), ("GNS", "0,2")] {
+        let statuses = PAIRS.replace("NV4", status).replace("NODE", status).replace("SYS", status);
+        let test = file_with(&statuses);
+        let tested = place(&format!("--gpus 2 --p2p {}", test.path().display()));
+        assert_eq!(tested.stderr, "");
+        assert!(tested.succeeded().starts_with(&format!("GPUs       {gpus}\n")));
+    }
+}
+
+#[test]
 fn a_table_is_coloured_only_on_a_terminal_that_wants_it() {
     let is_coloured = |variables: &[(&str, &str)]| {
         let terminal = nix::pty::openpty(None, None).unwrap();

@@ -62,7 +62,7 @@ fn a_pcie_box_shows_its_paths_its_broken_pair_and_its_narrow_link() {
     let fakes = Fakes::build(&[NVML]);
     let node = topo(&fakes, "pcie");
     assert_eq!(node["links"][0], json!(["X", "PIX", "PXB", "PHB", "NODE", "SYS", "SYS", "SYS"]));
-    assert_eq!([&node["weights"][0][1], &node["weights"][2][3]], [125_000, 83_333]);
+    assert_eq!([&node["weights"][0][1], &node["weights"][2][3]], [250_000, 83_333]);
     assert_eq!(
         findings(&fakes, "pcie"),
         json!([["fault", "p2p_off", [0, 1]], ["fault", "narrow_pcie", [6]]])

@@ -7,8 +7,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use tightknit_scheduler::simulation::peers;
 use tightknit_scheduler::{GpuSet, Policy, Request, Solver};
-use tightknit_topology::{Reading, Severity, Weights};
+use tightknit_topology::{Check, Reading, Severity, Topology, Weights};
 
 fn data(path: &str) -> PathBuf {
     let root = std::env::var_os("TIGHTKNIT_PUBLIC_DATA").map(PathBuf::from);
@@ -76,50 +77,151 @@ fn hadoop_weights_give_the_costs_of_hadoops_plugin() {
     }
 }
 
-/// Images a second of each GPU set, for each model, batch size and number of GPUs.
-fn measured_throughput() -> BTreeMap<(String, String, usize), HashMap<GpuSet, f64>> {
-    let mut workloads = BTreeMap::<_, HashMap<_, _>>::new();
+/// The measured speed of every set of one size, under one workload.
+type Speeds = HashMap<GpuSet, f64>;
+
+/// Images a second on Hadoop's machine, for each model, batch size and number of GPUs.
+fn hadoop_speeds() -> Vec<Speeds> {
+    let mut workloads = BTreeMap::<_, Speeds>::new();
     let csv = fs::read_to_string(data("measured/tensorflow-bench-result-for-GPU.csv")).unwrap();
     for line in csv.lines().filter(|line| line.starts_with('"')) {
         let cells: Vec<&str> = line.split(',').map(|cell| cell.trim_matches('"')).collect();
         let gpus: GpuSet = cells[2].replace('_', ",").parse().unwrap();
-        let workload = (cells[0].to_owned(), cells[1].to_owned(), gpus.len());
+        let workload = (cells[0], cells[1], gpus.len());
         workloads.entry(workload).or_default().insert(gpus, cells[3].parse().unwrap());
     }
-    workloads
+    workloads.into_values().collect()
 }
 
-/// The mean percentage below the best measured set: on the empty machine, and over every free set
-/// that leaves a choice.
-fn mean_losses(name: &str, choose: impl Fn(&Request) -> GpuSet) -> (f64, f64) {
-    let (mut empty, mut any) = (Vec::new(), Vec::new());
-    for ((_, _, gpus), throughput) in measured_throughput() {
+/// The GB/s of an allreduce on one of BandPilot's machines, for each number of GPUs from 2.
+fn bandpilot_speeds(machine: &str) -> Vec<Speeds> {
+    let mut by_size = BTreeMap::<_, Speeds>::new();
+    let csv = fs::read_to_string(data(&format!("measured/bandpilot/{machine}.csv"))).unwrap();
+    for line in csv.lines().skip(1) {
+        let (gpus, speed) = line.split_once(',').unwrap();
+        let gpus: GpuSet = gpus.replace(' ', ",").parse().unwrap();
+        by_size.entry(gpus.len()).or_default().insert(gpus, speed.parse().unwrap());
+    }
+    by_size.into_values().collect()
+}
+
+fn bandpilot_node(machine: &str) -> Topology {
+    read(&data(&format!("measured/bandpilot/{machine}-topology.txt"))).topology
+}
+
+/// The node with the speeds of its pairs as measurements.
+fn with_measured_pairs(node: &Topology, pairs: &Speeds) -> Topology {
+    let speed = |a, b| pairs.get(&GpuSet::from_indices([a, b]).unwrap()).unwrap_or(&0.0);
+    let row = |a| Vec::from_iter((0..8).map(|b| (1000.0 * speed(a, b)) as u32));
+    let mut document = serde_json::to_value(node).unwrap();
+    document["weights"].take();
+    document["megabytes_per_second"] = json!(Vec::from_iter((0..8).map(row)));
+    serde_json::from_value(document).unwrap()
+}
+
+/// The mean percentage below the best measured set among the free GPUs.
+#[derive(Debug, Clone, Copy)]
+struct Loss {
+    empty_machine: f64,
+    /// Over every free set that leaves a choice.
+    every_free_set: f64,
+}
+
+fn loss(workloads: &[Speeds], choose: impl Fn(GpuSet, usize) -> GpuSet) -> Loss {
+    let mut on_empty = Vec::new();
+    let mut on_any = Vec::new();
+    for speeds in workloads {
+        let gpus = speeds.keys().next().unwrap().len();
         let free_sets = (0..256)
             .map(|bits| GpuSet::from_indices((0..8).filter(|gpu| bits >> gpu & 1 == 1)).unwrap());
         for free in free_sets.filter(|free| free.len() > gpus) {
-            let possible = throughput.iter().filter(|(set, _)| (**set - free).is_empty());
+            let possible = speeds.iter().filter(|(set, _)| (**set - free).is_empty());
             let best = possible.map(|(_, speed)| *speed).fold(0.0, f64::max);
-            let loss = 100.0 * (1.0 - throughput[&choose(&Request::new(gpus, free))] / best);
-            any.push(loss);
-            empty.extend((free.len() == 8).then_some(loss));
+            let loss = 100.0 * (1.0 - speeds[&choose(free, gpus)] / best);
+            on_any.push(loss);
+            if free.len() == 8 {
+                on_empty.push(loss);
+            }
         }
     }
-    assert_eq!((empty.len(), any.len()), (72, 6264));
-    let [empty, any] = [empty, any].map(|losses| losses.iter().sum::<f64>() / losses.len() as f64);
-    println!("{name}: mean loss {empty:.2} % on the empty machine, {any:.2} % over every free set");
-    (empty, any)
+    let mean = |losses: Vec<f64>| losses.iter().sum::<f64>() / losses.len() as f64;
+    Loss { empty_machine: mean(on_empty), every_free_set: mean(on_any) }
+}
+
+fn our_loss(workloads: &[Speeds], node: &Topology) -> Loss {
+    let solver = Solver::new(node);
+    loss(workloads, |free, gpus| solver.place(&Request::new(gpus, free)).unwrap().gpus)
+}
+
+/// Prints a row of the table in `docs/benchmarks.md`, and returns our loss and first fit's.
+fn compare_rules(name: &str, workloads: &[Speeds], node: &Topology) -> (Loss, Loss) {
+    let ours = our_loss(workloads, node);
+    let first_fit =
+        loss(workloads, |free, gpus| GpuSet::from_indices(free.iter().take(gpus)).unwrap());
+    let hadoop = loss(workloads, |free, gpus| peers::hadoop(node, free, gpus));
+    let nvidia = loss(workloads, |free, gpus| peers::nvidia(node, free, gpus));
+    let cells = [ours, first_fit, hadoop, nvidia]
+        .map(|loss| format!("{:.1} ({:.1})", loss.every_free_set, loss.empty_machine));
+    println!("| {name} | {} |", cells.join(" | "));
+    (ours, first_fit)
 }
 
 #[test]
 #[ignore = "needs the public data"]
 fn the_default_weights_lose_little_measured_throughput() {
-    let solver = Solver::new(&read(&data("measured/topology.txt")).topology);
-    let (empty, any) = mean_losses("tightknit", |request| solver.place(request).unwrap().gpus);
-    let first_fit = mean_losses("first fit", |request| {
-        GpuSet::from_indices(request.free.iter().take(request.gpus)).unwrap()
-    });
-    assert!(empty <= 3.5 && any <= 2.1, "{empty} and {any}");
-    assert!(empty < first_fit.0 && any < first_fit.1);
+    let node = read(&data("measured/topology.txt")).topology;
+    let (ours, first_fit) = compare_rules("Hadoop's cube mesh", &hadoop_speeds(), &node);
+    assert!(ours.empty_machine <= 3.5 && ours.every_free_set <= 2.1, "{ours:?}");
+    assert!(ours.empty_machine < first_fit.empty_machine);
+    assert!(ours.every_free_set < first_fit.every_free_set);
+}
+
+#[test]
+#[ignore = "needs the public data"]
+fn the_default_weights_lose_little_measured_bandwidth() {
+    for (machine, model, most) in [
+        ("v100", "V100", 2.65),
+        ("a800", "A800", 2.25),
+        ("h100", "H100", 0.45),
+        ("4090", "RTX 4090", 5.0),
+    ] {
+        let node = bandpilot_node(machine).with_model(Some(model)).unwrap();
+        let (ours, _) = compare_rules(model, &bandpilot_speeds(machine), &node);
+        assert!(ours.every_free_set <= most, "{machine}: {ours:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the public data"]
+fn a_bare_matrix_of_4090s_is_flagged_and_a_p2p_test_mends_it() {
+    let speeds = bandpilot_speeds("4090");
+    let bare = read(&data("measured/bandpilot/4090-topology.txt"));
+    compare_rules("RTX 4090, as a bare matrix", &speeds, &bare.topology);
+    assert_eq!(bare.diagnose(None)[0].check, Check::P2pUnknown);
+
+    let all_ok = fs::read_to_string(data("topologies/p2p/topo-p2p-r-8gpu-all-ok.txt")).unwrap();
+    let tested = bare.with_p2p_test(all_ok.replace("OK", "CNS").as_bytes()).unwrap();
+    let ours = our_loss(&speeds, &tested.topology);
+    assert!(ours.every_free_set <= 5.0, "{ours:?}");
+}
+
+#[test]
+#[ignore = "needs the public data"]
+fn measured_pairs_do_no_worse_than_the_labels() {
+    for machine in ["v100", "a800", "h100", "4090"] {
+        let speeds = bandpilot_speeds(machine);
+        let node = bandpilot_node(machine);
+        let measured_node = with_measured_pairs(&node, &speeds[0]);
+        // The pairs are the input, so only the larger sets are a fair test.
+        for (sizes, workloads) in [("2 to 7", &speeds[..]), ("3 to 7", &speeds[1..])] {
+            let labels = our_loss(workloads, &node).every_free_set;
+            let measured = our_loss(workloads, &measured_node).every_free_set;
+            println!(
+                "{machine}, {sizes} GPUs: {labels:.2} by labels, {measured:.2} by measured pairs"
+            );
+            assert!(measured <= labels, "{machine}");
+        }
+    }
 }
 
 #[test]
@@ -157,7 +259,7 @@ fn every_other_public_file_loads() {
         .with_p2p_test(&measured)
         .unwrap();
     for (_, _, link) in mesh.topology.links() {
-        assert_eq!(link.weight(), if link.kind().nvlinks() == 1 { 54_327 } else { 108_897 });
+        assert_eq!(link.weight(), if link.kind().nvlinks() == 1 { 50_000 } else { 166_667 });
     }
     assert!(mesh.diagnose(None).iter().all(|finding| finding.severity == Severity::Advice));
 }

@@ -58,6 +58,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     warn_of_withheld_gpus(&topology, free);
 
     let explanation = solver.explain(&request)?;
+    warn_of_unknown_p2p(&topology, &request, explanation.placement.gpus);
     let chosen: Vec<usize> = explanation.placement.gpus.iter().collect();
     match args.format {
         Format::Table => output::print(table(&topology, &request, &explanation)),
@@ -74,6 +75,23 @@ fn warn_of_withheld_gpus(topology: &Topology, free: GpuSet) {
         {
             output::warn(format!("GPU{index} is withheld: it is {reason}"));
         }
+    }
+}
+
+/// Warns if the source does not say whether there is P2P, and another set would win without it.
+fn warn_of_unknown_p2p(topology: &Topology, request: &Request, chosen: GpuSet) {
+    if topology.gpus_with_unknown_p2p().is_empty() {
+        return;
+    }
+    let solver = Solver::new(&topology.clone().assuming_no_p2p());
+    if let Ok(other) = solver.place(request)
+        && other.cost != solver.cost(chosen)
+    {
+        output::warn(format!(
+            "this assumes that the GPUs have P2P, which GeForce RTX cards lack; without it the \
+             choice would be {}. To find out, pass the output of `nvidia-smi topo -p2p r` with --p2p",
+            other.gpus
+        ));
     }
 }
 

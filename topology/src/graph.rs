@@ -8,8 +8,9 @@ use petgraph::visit::EdgeRef;
 use crate::device::{Gpu, Nic, check_gpus, check_nics};
 use crate::error::Error;
 use crate::link::{Label, LinkType};
+use crate::measured::Benchmarks;
 use crate::warning::{Asymmetry, Warning};
-use crate::weights::{Weights, microseconds_per_gigabyte};
+use crate::weights::{MAX_WEIGHT, Weights};
 
 /// The most GPUs in one node.
 pub const MAX_GPUS: usize = 128;
@@ -20,6 +21,7 @@ pub struct Link {
     label: Label,
     path: LinkType,
     p2p: Option<bool>,
+    is_through_host: bool,
     megabytes_per_second: Option<u32>,
     weight: u32,
 }
@@ -30,7 +32,7 @@ impl Link {
         self.label.kind
     }
 
-    /// The way that data takes: the link itself, or through host memory if its P2P is off.
+    /// The way that data takes: the link itself, or through host memory if it has no P2P.
     pub fn path(self) -> LinkType {
         self.path
     }
@@ -50,12 +52,21 @@ impl Link {
         self.weight
     }
 
-    /// Sets the weight from the measured bandwidth, or without one from the profile.
-    fn weigh(&mut self, weights: &Weights) {
-        self.weight = match self.megabytes_per_second {
-            Some(measured) => microseconds_per_gigabyte(measured),
-            None => weights.weight(self.kind()).max(weights.weight(self.path)),
-        };
+    /// Whether the pair's data goes through host memory, by its P2P status or its GPUs' model.
+    pub(crate) fn is_through_host(self) -> bool {
+        self.is_through_host
+    }
+
+    /// A link of which only the label is known, and which has yet to be weighed.
+    fn new(label: Label) -> Self {
+        Self {
+            label,
+            path: label.kind,
+            p2p: None,
+            is_through_host: false,
+            megabytes_per_second: None,
+            weight: 0,
+        }
     }
 }
 
@@ -120,66 +131,85 @@ impl Topology {
         check_gpu_count(count)?;
         check_gpus(&gpus)?;
         check_nics(&nics)?;
-        let weights = Weights::default();
         let mut graph = UnGraph::with_capacity(count, count * (count - 1) / 2);
         for gpu in gpus {
             graph.add_node(gpu);
         }
         for a in 0..count {
             for b in a + 1..count {
-                let label = label(a, b);
-                let weight = weights.weight(label.kind);
-                let link =
-                    Link { label, path: label.kind, p2p: None, megabytes_per_second: None, weight };
-                graph.add_edge(NodeIndex::new(a), NodeIndex::new(b), link);
+                graph.add_edge(NodeIndex::new(a), NodeIndex::new(b), Link::new(label(a, b)));
             }
         }
-        Ok(Self { graph, nics, simulated: false })
+        let mut node = Self { graph, nics, simulated: false };
+        node.trace_paths();
+        Ok(node.with_weights(&Weights::default()))
     }
 
-    /// The same node with its links weighed by `weights`. A measured bandwidth still sets its own.
+    /// The same node with its links weighed by `weights`. A link that measured slow weighs more.
     #[must_use]
     pub fn with_weights(mut self, weights: &Weights) -> Self {
-        for link in self.graph.edge_weights_mut() {
-            link.weigh(weights);
-        }
+        self.weigh(weights);
         self
     }
 
-    /// Takes in each pair's P2P status and measured bandwidth, and gives the links that this
-    /// changes their default weights.
+    fn weigh(&mut self, weights: &Weights) {
+        let weights = self.link_weights(weights);
+        for (link, weight) in self.graph.edge_weights_mut().zip(weights) {
+            link.weight = weight;
+        }
+    }
+
+    /// What each link weighs under a profile, in the order of [`links`](Self::links).
+    pub(crate) fn link_weights(&self, weights: &Weights) -> Vec<u32> {
+        let benchmarks = Benchmarks::of(self);
+        self.links().map(|(a, b, link)| benchmarks.weight(a, b, link, weights)).collect()
+    }
+
+    /// Takes in each pair's P2P status and measured bandwidth.
     pub(crate) fn apply_link_tests(&mut self, test_of: impl Fn(usize, usize) -> LinkTest) {
-        let tested: Vec<Link> =
-            self.links().map(|(a, b, link)| self.tested_link(a, b, link, test_of(a, b))).collect();
-        for (link, tested) in self.graph.edge_weights_mut().zip(tested) {
-            *link = tested;
+        let tests: Vec<LinkTest> = self.links().map(|(a, b, _)| test_of(a, b)).collect();
+        self.change_facts(|node| {
+            for (link, test) in node.graph.edge_weights_mut().zip(tests) {
+                // P2P that any source found off stays off.
+                if test.p2p.is_some() && link.p2p != Some(false) {
+                    link.p2p = test.p2p;
+                }
+                link.megabytes_per_second = test.megabytes_per_second.or(link.megabytes_per_second);
+            }
+        });
+    }
+
+    /// Changes facts that paths and weights depend on, and keeps the weights' unit.
+    ///
+    /// The node does not know its profile. Hadoop's is recognised. Any other weight changes in the
+    /// ratio that the link's default weight does.
+    fn change_facts(&mut self, change: impl FnOnce(&mut Self)) {
+        let weights = self.links().map(|(_, _, link)| link.weight);
+        let has_hadoop_weights = weights.eq(self.link_weights(&Weights::hadoop()));
+        let before = self.link_weights(&Weights::default());
+        change(self);
+        self.trace_paths();
+        if has_hadoop_weights {
+            self.weigh(&Weights::hadoop());
+            return;
+        }
+        let after = self.link_weights(&Weights::default());
+        for (index, link) in self.graph.edge_weights_mut().enumerate() {
+            let scaled =
+                u64::from(link.weight) * u64::from(after[index]) / u64::from(before[index]);
+            link.weight = scaled.min(MAX_WEIGHT.into()) as u32;
         }
     }
 
-    fn tested_link(&self, a: usize, b: usize, old: Link, test: LinkTest) -> Link {
-        let mut link = old;
-        // P2P that any source found off stays off.
-        if test.p2p.is_some() && old.p2p != Some(false) {
-            link.p2p = test.p2p;
-        }
-        if link.p2p == Some(false) {
-            link.path = self.path_through_host(a, b, old.kind());
-        }
-        link.megabytes_per_second = test.megabytes_per_second.or(old.megabytes_per_second);
-        if test.megabytes_per_second.is_some() || link.path != old.path {
-            link.weigh(&Weights::default());
-        }
-        link
-    }
-
-    /// The path of a pair without P2P. An NVLink hides which sockets it joins, so its pair counts
-    /// as on one socket only if the NUMA affinities show that.
-    fn path_through_host(&self, a: usize, b: usize, kind: LinkType) -> LinkType {
-        let numa = |index| self.gpu(index).and_then(|gpu| gpu.numa.as_ref());
-        let shares_numa = numa(a).is_some() && numa(a) == numa(b);
-        match kind {
-            LinkType::NvLink(_) if !shares_numa => LinkType::CrossSocket,
-            _ => kind.max(LinkType::SameSocket),
+    /// Works out which way each pair's data takes.
+    fn trace_paths(&mut self) {
+        let host_path = |(a, b, link): (usize, usize, Link)| {
+            self.lacks_p2p(a, b, link).then(|| self.path_through_host(a, b, link.kind()))
+        };
+        let host_paths: Vec<Option<LinkType>> = self.links().map(host_path).collect();
+        for (link, host_path) in self.graph.edge_weights_mut().zip(host_paths) {
+            link.is_through_host = host_path.is_some();
+            link.path = host_path.unwrap_or(link.kind());
         }
     }
 
@@ -188,6 +218,18 @@ impl Topology {
         for (link, weight) in self.graph.edge_weights_mut().zip(weights) {
             link.weight = weight;
         }
+    }
+
+    /// The same node if its pairs of unknown P2P status turned out to have none.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn assuming_no_p2p(mut self) -> Self {
+        self.change_facts(|node| {
+            for link in node.graph.edge_weights_mut() {
+                link.p2p.get_or_insert(false);
+            }
+        });
+        self
     }
 
     /// The same node, marked as standing in for GPUs that are not there.
@@ -200,9 +242,11 @@ impl Topology {
     /// The same node with every GPU of this model, or of none that is known.
     #[doc(hidden)]
     pub fn with_model(mut self, model: Option<&str>) -> Result<Self, Error> {
-        for gpu in self.graph.node_weights_mut() {
-            gpu.model = model.map(str::to_owned);
-        }
+        self.change_facts(|node| {
+            for gpu in node.graph.node_weights_mut() {
+                gpu.model = model.map(str::to_owned);
+            }
+        });
         check_gpus(self.gpus())?;
         Ok(self)
     }

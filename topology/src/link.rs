@@ -57,6 +57,11 @@ impl LinkType {
         }
     }
 
+    /// Whether the path stays within PCIe switches, so that both ends share one uplink to the CPU.
+    pub(crate) fn is_under_switch(self) -> bool {
+        matches!(self, Self::SingleSwitch | Self::MultiSwitch)
+    }
+
     /// The type in words, such as "2 NVLinks".
     pub(crate) fn description(self) -> String {
         match self {

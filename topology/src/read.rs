@@ -117,7 +117,7 @@ impl From<Topology> for Reading {
 impl Reading {
     /// Lays the output of `nvidia-smi topo -p2p r` or of p2pBandwidthLatencyTest over the node.
     ///
-    /// The links that it changes get default weights, so apply any other profile afterwards.
+    /// The weights keep their unit. For the exact weights of a site's profile, apply it afterwards.
     pub fn with_p2p_test(mut self, input: &[u8]) -> Result<Self, Error> {
         let text = Text::decode(input)?;
         let paste = smi::scan(text.as_str(), &mut self.warnings)?;

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use crate::error::{Error, excerpt};
+use crate::graph::Link;
 use crate::link::{HADOOP_SAME_SOCKET, LinkType};
 use crate::syntax::{self, Scalar};
 use crate::text::Text;
 use crate::warning::Warning;
 
 /// The highest weight. The sum over all pairs of 128 GPUs then stays exact in a JSON number.
-const MAX_WEIGHT: u32 = 1_000_000_000;
+pub(crate) const MAX_WEIGHT: u32 = 1_000_000_000;
 
 /// A weight profile: what each link type costs. A higher weight is a costlier link.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -95,6 +96,21 @@ impl Weights {
         })
     }
 
+    /// The weight of a link by its type and its path, whatever was measured.
+    pub(crate) fn weight_of_link(&self, link: Link) -> u32 {
+        let weight = self.weight(link.kind()).max(self.weight(link.path()));
+        let shares_uplink = link.is_through_host() && link.kind().is_under_switch();
+        // Hadoop's weights already rank a switch below every other path.
+        if !shares_uplink || self.base == Base::Hadoop {
+            return weight;
+        }
+        // NCCL sends such a pair's data up to the CPU and down again, and books each direction's
+        // bandwidth on every link of the way (`ncclTopoComputePaths`, `followPath`). Both GPUs
+        // send over one uplink, so each gets half of what the path through the host carries.
+        let halved = 2 * self.weight(link.path());
+        weight.max(halved).min(MAX_WEIGHT)
+    }
+
     fn site_weight(&self, kind: LinkType) -> Option<u32> {
         // The first listed type that is `kind` or worse.
         let (&listed, &weight) = self.site.range(kind..).next()?;
@@ -142,7 +158,7 @@ fn default_weight(kind: LinkType) -> u32 {
 }
 
 /// The weight of a bandwidth, rounded to the nearest whole number.
-pub(crate) fn microseconds_per_gigabyte(megabytes_per_second: u32) -> u32 {
+fn microseconds_per_gigabyte(megabytes_per_second: u32) -> u32 {
     (1_000_000_000 + megabytes_per_second / 2) / megabytes_per_second
 }
 

@@ -88,12 +88,12 @@ fn a_pair_without_p2p_costs_a_trip_through_the_host_under_any_weights() {
 }
 
 #[test]
-fn measured_bandwidth_sets_the_weights_in_pci_order_and_without_its_noise() {
+fn measured_bandwidth_is_read_in_pci_order_and_in_its_slower_direction() {
     let test = sample("p2p/bandwidth.txt");
     let node = dump(over_three(&test));
     assert_eq!(
-        node["weights"],
-        json!([[0, 25_000, 25_000], [25_000, 0, 200_000], [25_000, 200_000, 0]])
+        node["megabytes_per_second"],
+        json!([[0, 40_100, 39_900], [40_100, 0, 5000], [39_900, 5000, 0]])
     );
     assert_eq!((&node["p2p"][1][2], &node["links"][1][2]), (&json!("NS"), &json!("PIX")));
     let prefixed: String = test.lines().map(|line| format!("0: {line}\r\n")).collect();
@@ -102,7 +102,7 @@ fn measured_bandwidth_sets_the_weights_in_pci_order_and_without_its_noise() {
     }
     let alone = parse(test.as_bytes()).unwrap();
     assert!(alone.warnings[0].to_string().contains("all are taken as SYS"));
-    assert_eq!(dump(alone)["weights"], node["weights"]);
+    assert_eq!(dump(alone)["weights"][1], json!([166_667, 0, 1_333_336]));
 }
 
 #[test]
@@ -151,18 +151,19 @@ proptest! {
     }
 
     #[test]
-    fn a_faster_measured_pair_never_weighs_more(speeds in prop::array::uniform3(1u32..90_000)) {
+    fn a_faster_pair_of_one_type_never_weighs_more(speeds in prop::array::uniform3(1u32..90_000)) {
         let [a, b, c] = speeds.map(|speed| f64::from(speed) / 100.0);
         let test = format!(
             "Unidirectional P2P=Enabled Bandwidth\nD\\D 0 1 2\n\
              0 1 {a} {b}\n1 {a} 1 {c}\n2 {b} {c} 1\n"
         );
-        let topology = over_three(&test).topology;
+        let topology = parse(test.as_bytes()).unwrap().topology;
+        let fastest = f64::from(speeds.into_iter().max().unwrap());
         let weights: Vec<u32> = topology.links().map(|(_, _, link)| link.weight()).collect();
         for (first, second) in [(0, 1), (1, 2), (2, 0)] {
             prop_assert!(speeds[first] < speeds[second] || weights[first] <= weights[second]);
-            let share_of_exact = f64::from(weights[first]) * f64::from(speeds[first]) / 1e8;
-            prop_assert!((share_of_exact - 1.0).abs() < 0.031);
+            let exact = (166_667.0 * fastest / f64::from(speeds[first])).min(1e9);
+            prop_assert!((0.7..1.42).contains(&(f64::from(weights[first]) / exact)));
         }
     }
 }

@@ -16,7 +16,7 @@
 mod baselines;
 mod machines;
 mod outcome;
-mod peers;
+pub mod peers;
 mod replay;
 mod synthetic;
 mod trace;

@@ -11,13 +11,13 @@ pub(super) const MAX_PEER_GPUS: usize = 16;
 
 /// The cheapest set under Hadoop's weights. The plugin's ties follow a hash; here the lowest
 /// indices win.
-pub(super) fn hadoop(topology: &Topology, free: GpuSet, gpus: usize) -> GpuSet {
+pub fn hadoop(topology: &Topology, free: GpuSet, gpus: usize) -> GpuSet {
     let solver = Solver::new(&topology.clone().with_weights(&Weights::hadoop()));
     subsets(free, gpus).into_iter().min_by_key(|&set| solver.cost(set)).unwrap_or(free)
 }
 
 /// The best group of the best partition of the free GPUs into groups of the size asked for.
-pub(super) fn nvidia(topology: &Topology, free: GpuSet, gpus: usize) -> GpuSet {
+pub fn nvidia(topology: &Topology, free: GpuSet, gpus: usize) -> GpuSet {
     let mut search = PartitionSearch { topology, group_size: gpus, known: FxHashMap::default() };
     let groups = search.best_partition(free).groups;
     let full_groups = groups.into_iter().filter(|group| group.len() == gpus);

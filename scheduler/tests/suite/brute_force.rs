@@ -57,6 +57,7 @@ fn any_machine(count: usize, rng: &mut Rng) -> Topology {
         0 => with_random_weights(&topology, 2, rng),
         1 => with_random_weights(&topology, 1_000_000_000, rng),
         2 | 3 => topology.with_weights(&Weights::hadoop()),
+        4 => topology.assuming_no_p2p(),
         _ => topology,
     }
 }
@@ -82,7 +83,7 @@ fn allowed_sets(topology: &Topology, request: &Request) -> Vec<(i64, Vec<usize>)
             && match request.require {
                 Some(Require::Nvlink) => nvlink_connects(topology, gpus),
                 Some(_) => pairs(gpus)
-                    .all(|(a, b)| topology.link(a, b).unwrap().kind() != LinkType::CrossSocket),
+                    .all(|(a, b)| topology.link(a, b).unwrap().path() != LinkType::CrossSocket),
                 None => true,
             }
     };
@@ -94,7 +95,7 @@ fn allowed_sets(topology: &Topology, request: &Request) -> Vec<(i64, Vec<usize>)
 fn narrowest_cut(topology: &Topology, gpus: &[usize]) -> u32 {
     let cut = |side: Vec<usize>| {
         let crossing = pairs(gpus).filter(|(a, b)| side.contains(a) != side.contains(b));
-        crossing.map(|(a, b)| u32::from(topology.link(a, b).unwrap().kind().nvlinks())).sum()
+        crossing.map(|(a, b)| u32::from(topology.link(a, b).unwrap().path().nvlinks())).sum()
     };
     (1..=gpus.len() / 2).flat_map(|size| subsets(gpus, size)).map(cut).min().unwrap_or(0)
 }

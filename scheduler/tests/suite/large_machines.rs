@@ -1,5 +1,7 @@
 //! Machines far beyond enumeration.
 
+use std::collections::HashSet;
+
 use crate::support::*;
 use fastrand::Rng;
 use tightknit_scheduler::{GpuSet, NoFit, PlaceError, Policy, Request, Require, Solver};
@@ -77,6 +79,28 @@ fn real_shapes_are_proven_however_they_are_numbered() {
 }
 
 #[test]
+fn a_tree_without_p2p_is_proven_and_spreads_a_job_over_its_switches() {
+    let rng = &mut Rng::with_seed(7);
+    let plain = tree(128, &[(2, "PIX"), (4, "PXB"), (8, "NODE")]);
+    let order = shuffled(128, rng);
+    let solver = Solver::new(&renumbered(&plain, &order).assuming_no_p2p());
+    let plain = plain.assuming_no_p2p();
+    for busy_tenths in [0, 3] {
+        let free = GpuSet::from_indices((0..128).filter(|_| rng.u8(..10) >= busy_tenths)).unwrap();
+        let plain_free = GpuSet::from_indices(free.iter().map(|gpu| order[gpu])).unwrap();
+        let best = best_costs(&plain, plain_free, 1);
+        for size in [2, 7, 16, free.len() / 2, free.len() - 3] {
+            let placement = solver.place(&Request::new(size, free)).unwrap();
+            assert!(placement.optimal, "{size} of {free}");
+            assert_eq!(placement.cost, best[size].unsigned_abs(), "{size} of {free}");
+        }
+    }
+    let gpus = solver.place(&Request::new(16, solver.gpus())).unwrap().gpus;
+    let switches: HashSet<usize> = gpus.iter().map(|gpu| order[gpu] / 4).collect();
+    assert_eq!(switches.len(), 16, "{gpus}");
+}
+
+#[test]
 fn a_deep_tree_gives_a_whole_subtree() {
     let plain = tree(128, &[(2, "NV4"), (4, "PIX"), (16, "PXB"), (32, "PHB"), (64, "NODE")]);
     let order = shuffled(128, &mut Rng::with_seed(3));
@@ -97,7 +121,7 @@ fn an_nvlink_domain_keeps_a_job_on_few_numa_nodes() {
     let numa: Vec<usize> = shuffled(72, &mut Rng::with_seed(4)).iter().map(|gpu| gpu / 4).collect();
     let solver = Solver::new(&with_numa_and_nic(&tree(72, &[(72, "NV18")]), &numa, &["PIX"; 72]));
     let gpus = solver.place(&Request::new(8, solver.gpus())).unwrap().gpus;
-    let nodes: std::collections::HashSet<usize> = gpus.iter().map(|gpu| numa[gpu]).collect();
+    let nodes: HashSet<usize> = gpus.iter().map(|gpu| numa[gpu]).collect();
     assert_eq!(nodes.len(), 2, "{gpus}");
 }
 

@@ -7,6 +7,7 @@ mod gangs;
 mod gangs_brute_force;
 mod histories;
 mod large_machines;
+mod measured_nodes;
 mod owners;
 mod pauses;
 mod queues;

@@ -56,6 +56,8 @@ pub enum Check {
     NoImexChannel,
     /// The driver does not list a GPU's processes.
     ProcessesUnlisted,
+    /// The source does not say whether there is P2P, and the best sets depend on it.
+    P2pUnknown,
 }
 
 /// One thing that is wrong, or worth knowing.

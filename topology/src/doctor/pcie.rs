@@ -4,6 +4,7 @@ use super::finding::{Check, Finding, Severity, distinct, listed, named};
 use super::twins::{twins, usable};
 use crate::device::Gpu;
 use crate::graph::{Link, Topology};
+use crate::host_path::has_no_p2p_over_pcie;
 use crate::link::LinkType;
 use crate::observation::Observation;
 use crate::read::Reading;
@@ -14,7 +15,7 @@ pub(super) fn p2p_off(node: &Topology) -> Option<Finding> {
     let is_usable = |index| node.gpu(index).is_some_and(|gpu| gpu.withheld.is_none());
     let pairs: Vec<Pair> = node.links().filter(|&(a, b, _)| is_usable(a) && is_usable(b)).collect();
     let off: Vec<Pair> =
-        pairs.iter().copied().filter(|(_, _, link)| link.p2p() == Some(false)).collect();
+        pairs.iter().copied().filter(|(_, _, link)| link.is_through_host()).collect();
     if off.is_empty() {
         return None;
     }
@@ -41,14 +42,38 @@ pub(super) fn p2p_off(node: &Topology) -> Option<Finding> {
     })
 }
 
+pub(super) fn p2p_unknown(node: &Topology) -> Option<Finding> {
+    let gpus = node.gpus_with_unknown_p2p();
+    if gpus.is_empty() {
+        return None;
+    }
+    Some(Finding {
+        check: Check::P2pUnknown,
+        severity: Severity::Advice,
+        summary: "It is not known whether the GPUs have P2P".into(),
+        evidence: format!(
+            "{} share PCIe switches, and the source has no P2P status and no model.",
+            named(&gpus)
+        ),
+        cost: "P2P is assumed, so jobs are kept under one switch. Without it, as on GeForce RTX \
+               cards, those GPUs compete for the switch's uplink and make the slowest sets."
+            .into(),
+        fix: "Run `nvidia-smi topo -p2p r` on the machine, and pass its output with --p2p.".into(),
+        gpus,
+    })
+}
+
 /// Whether the cards, or the virtual machine around them, have no P2P at all. NVLinks, and a PCIe
 /// switch that joins every GPU, are there for P2P, so with those its absence is a fault.
 fn cards_lack_p2p(node: &Topology, off: &[Pair], pair_count: usize) -> bool {
     if off.iter().any(|(_, _, link)| link.kind().nvlinks() > 0) {
         return false;
     }
-    let is_geforce = |gpu: &Gpu| gpu.model.as_ref().is_some_and(|model| model.contains("GeForce"));
-    if usable(node).all(|(_, gpu)| is_geforce(gpu)) {
+    let is_geforce = |model: &str| model.contains("GeForce") || has_no_p2p_over_pcie(model);
+    let is_known_by_model = off.iter().all(|(_, _, link)| link.p2p().is_none());
+    if is_known_by_model
+        || usable(node).all(|(_, gpu)| gpu.model.as_deref().is_some_and(is_geforce))
+    {
         return true;
     }
     off.len() == pair_count && off.iter().any(goes_through_cpu)

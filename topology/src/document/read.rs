@@ -12,7 +12,7 @@ use crate::link::{Label, LinkType};
 use crate::peers::{MAX_MEGABYTES_PER_SECOND, worse_cell};
 use crate::syntax::Scalar;
 use crate::warning::Warning;
-use crate::weights::parse_weight;
+use crate::weights::{Weights, parse_weight};
 
 /// Drops the warnings. For input from people, use [`parse`](crate::parse).
 impl<'de> Deserialize<'de> for Topology {
@@ -138,10 +138,11 @@ fn apply_weights(
 
 /// Describes the first link whose weight differs from that of a like link.
 fn uneven_weights(topology: &Topology) -> Option<String> {
+    let default_weights = topology.link_weights(&Weights::default());
     let mut usual_weights = BTreeMap::new();
-    for (a, b, link) in topology.links() {
+    for ((a, b, link), default_weight) in topology.links().zip(default_weights) {
         let weight = link.weight();
-        let likeness = (link.kind(), link.path(), link.megabytes_per_second());
+        let likeness = (link.kind(), link.path(), link.megabytes_per_second(), default_weight);
         let usual = *usual_weights.entry(likeness).or_insert(weight);
         if usual != weight {
             return Some(format!(

@@ -67,17 +67,13 @@ impl Topology {
         rows
     }
 
-    /// A row for each type of link, and another for those of a type whose P2P is off.
+    /// A row for each type of link, and another for those of a type that have no P2P.
     fn weight_rows(&self) -> Vec<Vec<String>> {
-        let mut ranges = BTreeMap::new();
+        let mut like_links = BTreeMap::<_, Vec<Link>>::new();
         for (_, _, link) in self.links() {
-            let is_p2p_off = link.p2p() == Some(false);
-            let first = WeightRange { example: link, lowest: u32::MAX, highest: 0 };
-            let range = ranges.entry((link.kind(), is_p2p_off)).or_insert(first);
-            range.lowest = range.lowest.min(link.weight());
-            range.highest = range.highest.max(link.weight());
+            like_links.entry((link.kind(), link.is_through_host())).or_default().push(link);
         }
-        ranges.values().map(WeightRange::row).collect()
+        like_links.values().map(|links| weight_row(links)).collect()
     }
 
     /// A row for each GPU of which anything is known beyond the matrix.
@@ -105,27 +101,32 @@ impl Topology {
     }
 }
 
-/// The weights of like links.
-struct WeightRange {
-    example: Link,
-    lowest: u32,
-    highest: u32,
+/// The label, the weights and the description of like links, of which there is at least one.
+fn weight_row(links: &[Link]) -> Vec<String> {
+    let example = links[0];
+    let weights = range_text(links.iter().map(|link| link.weight()), |weight| weight.to_string());
+    let mut description = example.kind().description();
+    if example.p2p() == Some(false) {
+        description += ", P2P off";
+    } else if example.is_through_host() {
+        description += ", no P2P on this model";
+    }
+    let speeds = links.iter().filter_map(|link| link.megabytes_per_second());
+    if let Some(speeds) = range_text(speeds, |speed| (f64::from(speed) / 1000.0).to_string()) {
+        description += &format!(", measured at {speeds} GB/s");
+    }
+    vec![example.to_string(), weights.unwrap_or_default(), description]
 }
 
-impl WeightRange {
-    fn row(&self) -> Vec<String> {
-        let Self { example, lowest, highest } = *self;
-        let weights =
-            if lowest == highest { lowest.to_string() } else { format!("{lowest} to {highest}") };
-        let mut description = example.kind().description();
-        if example.p2p() == Some(false) {
-            description += ", P2P off";
-        }
-        if example.megabytes_per_second().is_some() {
-            description += ", as measured";
-        }
-        vec![example.to_string(), weights, description]
+/// As in `3` or `3 to 5`; `None` without values.
+fn range_text(values: impl Iterator<Item = u32>, show: impl Fn(u32) -> String) -> Option<String> {
+    let values: Vec<u32> = values.collect();
+    let lowest = *values.iter().min()?;
+    let highest = *values.iter().max()?;
+    if lowest == highest {
+        return Some(show(lowest));
     }
+    Some(format!("{} to {}", show(lowest), show(highest)))
 }
 
 /// The columns of the list of GPUs.

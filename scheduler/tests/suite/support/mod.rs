@@ -97,7 +97,7 @@ pub fn cost(topology: &Topology, gpus: &[usize]) -> u64 {
 
 pub fn nvlink_connects(topology: &Topology, gpus: &[usize]) -> bool {
     let mut reached = vec![gpus[0]];
-    let linked = |a, b| topology.link(a, b).is_some_and(|link| link.kind().nvlinks() > 0);
+    let linked = |a, b| topology.link(a, b).is_some_and(|link| link.path().nvlinks() > 0);
     while let Some(&next) =
         gpus.iter().find(|gpu| !reached.contains(gpu) && reached.iter().any(|&r| linked(r, **gpu)))
     {
