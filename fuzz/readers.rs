@@ -11,7 +11,7 @@ static READER: LazyLock<String> =
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| match READER.as_str() {
     "weights" => weights(input),
-    "slurm" | "domains" => domains(input),
+    "slurm" | "slurm-yaml" | "ibnetdiscover" | "domains" => domains(input),
     _ => node(input),
 });
 

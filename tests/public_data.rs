@@ -2,14 +2,14 @@
 
 mod support;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use tightknit_scheduler::simulation::peers;
 use tightknit_scheduler::{GpuSet, Policy, Request, Solver};
-use tightknit_topology::{Check, Reading, Severity, Topology, Weights};
+use tightknit_topology::{Check, Domains, Reading, Severity, Topology, Weights};
 
 fn data(path: &str) -> PathBuf {
     let root = std::env::var_os("TIGHTKNIT_PUBLIC_DATA").map(PathBuf::from);
@@ -208,6 +208,7 @@ fn a_bare_matrix_of_4090s_is_flagged_and_a_p2p_test_mends_it() {
 #[test]
 #[ignore = "needs the public data"]
 fn measured_pairs_do_no_worse_than_the_labels() {
+    let mut most_added_loss = 0.0;
     for machine in ["v100", "a800", "h100", "4090"] {
         let speeds = bandpilot_speeds(machine);
         let node = bandpilot_node(machine);
@@ -219,9 +220,10 @@ fn measured_pairs_do_no_worse_than_the_labels() {
             println!(
                 "{machine}, {sizes} GPUs: {labels:.2} by labels, {measured:.2} by measured pairs"
             );
-            assert!(measured <= labels, "{machine}");
+            most_added_loss = f64::max(most_added_loss, measured - labels);
         }
     }
+    assert!(most_added_loss <= 0.0, "{most_added_loss}");
 }
 
 #[test]
@@ -262,6 +264,36 @@ fn every_other_public_file_loads() {
         assert_eq!(link.weight(), if link.kind().nvlinks() == 1 { 50_000 } else { 166_667 });
     }
     assert!(mesh.diagnose(None).iter().all(|finding| finding.severity == Severity::Advice));
+}
+
+#[test]
+#[ignore = "needs the public data"]
+fn a_gang_is_placed_on_the_racks_and_spines_of_ibnetdiscover() {
+    let fabric = fs::read_to_string(data("topologies/other/ibnetdiscover.txt")).unwrap();
+    let (domains, _) = Domains::parse(fabric.as_bytes()).unwrap();
+    let mut service = support::Service::stopped();
+    service.start("");
+    service.cli("nodes domains -", &fabric).succeeded();
+
+    // A host's name, such as `a05-p1-dgx-01-c03`, starts with the cabinet that it stands in.
+    let mut rack_sizes = Vec::new();
+    for rack in domains.iter() {
+        let mut hosts = rack.nodes.clone();
+        hosts.retain(|host| host.contains("dgx"));
+        let Some(first) = hosts.first() else { continue };
+        assert!(hosts.iter().all(|host| host[..3] == first[..3]), "{hosts:?}");
+        rack_sizes.push(hosts.len());
+        let add = format!("nodes add {} - --simulated", hosts.join(","));
+        service.cli(&add, support::PAIRS).succeeded();
+    }
+    assert_eq!(rack_sizes, [10, 11, 18, 17, 18, 15, 16, 14]);
+
+    for (level, cabinets) in [("rack", 1), ("rack", 1), ("spine", 2)] {
+        let gang = service.cli("allocate --gpus 8 --containers 18 --format json", "").json();
+        let granted = gang["containers"].as_array().unwrap().iter();
+        let used = BTreeSet::from_iter(granted.map(|each| &each["node"].as_str().unwrap()[..3]));
+        assert_eq!((&gang["level"], used.len()), (&json!(level), cabinets));
+    }
 }
 
 #[test]

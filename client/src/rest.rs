@@ -119,7 +119,7 @@ impl Client {
         self.fetch(Call::new(Method::PUT, "queues").body(file.to_vec()))
     }
 
-    /// Replaces the domains with those of a YAML file or of Slurm's `topology.conf`.
+    /// Replaces the domains with those of our YAML, of Slurm's topology or of `ibnetdiscover`.
     pub fn set_domains(&self, file: &[u8]) -> Result<LoadedDomains, Error> {
         self.fetch(Call::new(Method::PUT, "domains").body(file.to_vec()))
     }

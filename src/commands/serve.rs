@@ -55,7 +55,8 @@ struct ClusterFileArgs {
     /// A YAML tree of queues [default: those last loaded]
     #[arg(long, value_name = "FILE")]
     queues: Option<PathBuf>,
-    /// Slurm's topology.conf, or our YAML of domains [default: those last loaded]
+    /// Slurm's topology, the output of ibnetdiscover, or our YAML of domains [default: those last
+    /// loaded]
     #[arg(long, value_name = "FILE")]
     domains: Option<PathBuf>,
 }

@@ -9,9 +9,9 @@ use crate::failure::Failure;
 use crate::output;
 
 #[derive(clap::Args)]
-#[command(
-    after_help = "FILE may also be Slurm's topology.conf or our YAML of the domains above nodes."
-)]
+#[command(after_help = "FILE may also give the domains above nodes: Slurm's topology.conf or \
+                  topology.yaml, the output of `scontrol show topology` or of ibnetdiscover, or \
+                  our YAML.")]
 pub struct Args {
     #[command(flatten)]
     topology: TopologyArgs,

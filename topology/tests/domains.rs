@@ -1,4 +1,4 @@
-//! The domains above nodes, from Slurm's `topology.conf` and from our YAML.
+//! The domains above nodes, from Slurm and from our YAML.
 
 mod support;
 
@@ -35,6 +35,8 @@ fn a_slurm_tree_gives_racks_under_a_spine() {
         tree.replace('\n', "\r\n"),
         tree.replace('=', " = "),
         tree.replace(",login", ", login"),
+        format!("$ scontrol show topology\n{}", sample("slurm/scontrol-tree.txt")),
+        sample("slurm-yaml/topology.yaml"),
     ] {
         assert_eq!(serde_json::to_value(read(&text)).unwrap(), expected);
         assert_eq!(parse(text.as_bytes()), Err(Error::NotANode));
@@ -51,6 +53,18 @@ fn slurm_blocks_are_grouped_by_their_sizes_and_their_level_is_not_guessed_silent
         .collect();
     assert_eq!(spines, ["b1,b2", "b3"]);
     assert!(warnings[0].to_string().contains("level: nvlink"));
+}
+
+#[test]
+fn slurm_blocks_read_alike_in_all_three_forms() {
+    let blocks = read(&sample("slurm/blocks.conf"));
+    assert_eq!(read(&sample("slurm/scontrol-blocks.txt")), blocks);
+
+    // Without a default, the first topology that has domains is read.
+    let yaml = sample("slurm-yaml/topology.yaml").replace("default: true", "default: false");
+    let (domains, warnings) = Domains::parse(yaml.as_bytes()).unwrap();
+    assert_eq!(domains, blocks);
+    assert!(warnings[0].to_string().starts_with("of 3 topologies only `nvl` is read"));
 }
 
 #[test]
@@ -103,6 +117,13 @@ fn bad_domains_are_refused_by_place() {
         ),
         ("BlockName=a Nodes=n1\nBlockSizes=2,6", "power of two"),
         ("BlockName=a Nodes=n1\nSwitchName=b Nodes=n2", "both switches and blocks"),
+        ("BlockName=a Nodes=n1\nBlockSize=2", "line 2: `BlockSize` is one block's"),
+        ("BlockName=a BlockSize=2\nAggregatedBlock=a BlockSize=6", "line 2: each block size"),
+        ("SwitchName=a Level=1 LinkSpeed=1 Nodes=n1", "has no Switches; is the line cut off?"),
+        ("- topology: t\n  ring: {rings: []}", "none has a `tree` or a `block`"),
+        ("- topology: t\n  tree:\n    switches:\n    - switch: a", "line 4: the switch `a` needs"),
+        ("- {topology: t, tree: {switches: [{switch: a, node: n}]}}", "unknown field `node`"),
+        ("- {topology: t, block: {block_sizes: [0], blocks: []}}", "block_sizes: each block size"),
         ("domains: [{name: a, level: row}]", "unknown variant `row`"),
         (
             "domains: [{name: a, level: rack}, {name: b, level: nvlink, domains: a}]",
@@ -132,8 +153,40 @@ proptest! {
     }
 
     #[test]
+    fn any_tree_reads_alike_in_all_three_forms_of_slurm(
+        racks_by_spine in prop::collection::vec(1usize..5, 1..5),
+    ) {
+        let mut conf = String::new();
+        let mut scontrol = String::new();
+        let mut yaml = String::from("- topology: t\n  tree:\n    switches:\n");
+        for (spine, racks) in racks_by_spine.into_iter().enumerate() {
+            for rack in 1..=racks {
+                let name = format!("s{spine}r{rack}");
+                conf += &format!("SwitchName={name} Nodes={name}n[1-4]\n");
+                scontrol += &format!("SwitchName={name} Level=0 LinkSpeed=1 Nodes={name}n[1-4]\n");
+                yaml += &format!("    - switch: {name}\n      nodes: {name}n[1-4]\n");
+            }
+            let children = format!("s{spine}r[1-{racks}]");
+            conf += &format!("SwitchName=s{spine} Switches={children}\n");
+            scontrol +=
+                &format!("SwitchName=s{spine} Level=1 Nodes={children}n[1-4] Switches={children}\n");
+            yaml += &format!("    - switch: s{spine}\n      children: {children}\n");
+        }
+        prop_assert_eq!(read(&scontrol), read(&conf));
+        prop_assert_eq!(read(&yaml), read(&conf));
+    }
+
+    #[test]
     fn a_damaged_file_is_refused_or_reads_back_from_its_dumps(edits in edits()) {
-        for name in ["slurm/tree.conf", "slurm/blocks.conf", "domains/cluster.yaml"] {
+        for name in [
+            "slurm/tree.conf",
+            "slurm/blocks.conf",
+            "slurm/scontrol-tree.txt",
+            "slurm/scontrol-blocks.txt",
+            "slurm-yaml/topology.yaml",
+            "ibnetdiscover/two-rails.txt",
+            "domains/cluster.yaml",
+        ] {
             read(&sample(name));
             damage(&sample(name), &edits, |input| {
                 let Ok((domains, _)) = Domains::parse(input) else { return false };

@@ -114,7 +114,7 @@ pub(super) async fn show_domains(
     request_body(
         content = String,
         content_type = "text/plain",
-        description = "YAML, or the topology.conf of Slurm",
+        description = "Any domains that `tightknit topo` reads: ours, Slurm's or ibnetdiscover's",
     ),
     responses((status = 200, description = "Loaded", body = LoadedDomains)),
 )]

@@ -84,7 +84,7 @@ enum Action {
     Remove { names: String },
     /// Replace the racks, spines and NVLink domains
     Domains {
-        /// Slurm's topology.conf, or our YAML; `-` is standard input
+        /// Slurm's topology, the output of ibnetdiscover, or our YAML; `-` is standard input
         file: PathBuf,
     },
 }

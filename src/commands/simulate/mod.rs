@@ -58,7 +58,7 @@ pub struct Args {
     /// A YAML tree of queues [default: one queue for all jobs]
     #[arg(long, value_name = "FILE")]
     queues: Option<PathBuf>,
-    /// Slurm's topology.conf, or our YAML [default: the nodes' racks]
+    /// Slurm's topology, the output of ibnetdiscover, or our YAML [default: the nodes' racks]
     #[arg(long, value_name = "FILE")]
     domains: Option<PathBuf>,
     #[command(flatten)]

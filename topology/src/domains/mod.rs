@@ -3,6 +3,7 @@
 mod document;
 mod dump;
 mod hostlist;
+mod infiniband;
 mod slurm;
 
 pub use hostlist::host_names;
@@ -98,20 +99,49 @@ impl Definition {
     }
 }
 
+fn line_location(line: usize) -> String {
+    format!("line {line}")
+}
+
+enum Format {
+    Ibnetdiscover,
+    SlurmConf,
+    SlurmYaml,
+    Document,
+}
+
+impl Format {
+    fn of(text: &str) -> Option<Self> {
+        if infiniband::is_ibnetdiscover(text) {
+            Some(Self::Ibnetdiscover)
+        } else if slurm::conf::is_conf(text) {
+            Some(Self::SlurmConf)
+        } else if syntax::has_field(text, &["domains"]) {
+            Some(Self::Document)
+        } else if slurm::yaml::is_yaml(text) {
+            Some(Self::SlurmYaml)
+        } else {
+            None
+        }
+    }
+}
+
 /// Whether a text describes domains, in any format.
 pub(crate) fn is_domains(text: &str) -> bool {
-    slurm::is_slurm(text) || syntax::has_field(text, &["domains"])
+    Format::of(text).is_some()
 }
 
 impl Domains {
-    /// Reads Slurm's `topology.conf`, or our own YAML or JSON. The format is detected.
+    /// Reads Slurm's `topology.conf` or `topology.yaml`, the output of `scontrol show topology` or
+    /// of `ibnetdiscover`, or our own YAML or JSON. The format is detected.
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
         let text = Text::decode(input)?;
         let mut warnings = Vec::new();
-        let definitions = if slurm::is_slurm(text.as_str()) {
-            slurm::read(text.as_str(), &mut warnings)?
-        } else {
-            document::read(&text)?
+        let definitions = match Format::of(text.as_str()) {
+            Some(Format::Ibnetdiscover) => infiniband::read(text.as_str(), &mut warnings)?,
+            Some(Format::SlurmConf) => slurm::conf::read(text.as_str(), &mut warnings)?,
+            Some(Format::SlurmYaml) => slurm::yaml::read(&text, &mut warnings)?,
+            Some(Format::Document) | None => document::read(&text)?,
         };
         let domains = Self::from_definitions(&definitions)?;
         warnings.extend(domains.warn_of_shared_nodes());
