@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::admission::{PendingQueue, PlanChange, Quotas};
+use super::admission::{PendingQueue, PlanChange, Quotas, VictimIndex};
 use super::event::{Event, OpaquePlanChange};
 use super::model::{
     Allocation, AllocationId, Health, Holder, Node, NodeName, NodeSettings, Queues, State,
 };
-use super::placement::NodeChange;
 use super::state::Cluster;
 
 impl Cluster {
@@ -69,8 +68,8 @@ impl Cluster {
 
     fn set_node_settings(&mut self, name: &NodeName, settings: NodeSettings) {
         let Some(id) = self.inventory.id(name) else { return };
-        self.plan_editor().drop_plans_on(id);
-        self.inventory.update(id, NodeChange::Eligibility, |node| node.settings = settings);
+        self.inventory.set_settings(id, settings);
+        self.plan_editor().follow_node(id);
     }
 
     fn set_health(&mut self, name: &NodeName, health: Health) {
@@ -79,33 +78,27 @@ impl Cluster {
             self.timers.set_agent_deadline(name, None);
         }
 
-        // GPUs are held back at every release, so such a change must keep the plan and the caches.
-        let kind = kind_of_change(&self.inventory[id], &health);
-        if kind == NodeChange::Occupancy {
-            self.inventory.update(id, kind, |node| node.set_health(health));
-            self.plan_editor().refresh_reservation_on(id);
-            return;
-        }
-
-        self.plan_editor().drop_plans_on(id);
         let quota_gpus_before = self.inventory.quota_gpus();
-        self.inventory.update(id, kind, |node| node.set_health(health));
+        self.inventory.update(id, |node| node.set_health(health));
+        self.plan_editor().follow_node(id);
         if self.inventory.quota_gpus() != quota_gpus_before {
             self.quotas.resize(self.inventory.quota_gpus());
         }
     }
 
-    /// Builds the quotas and the pending queue anew, since the queues' ids change.
+    /// Builds all that knows a queue anew, since the queues' ids change.
     fn set_queues(&mut self, queues: Arc<Queues>) {
         self.plan_editor().drop_all_plans();
         let mut quotas = Quotas::new(queues, self.inventory.quota_gpus());
         let mut pending = PendingQueue::default();
+        self.victims = VictimIndex::default();
         for allocation in self.allocations.live_from(0) {
             quotas.add_allocation(allocation, &self.inventory);
             if allocation.state == State::Queued {
-                let holds_out = self.pending.holds_out(allocation, &self.quotas);
-                pending.insert(allocation, &quotas, holds_out);
+                let standing = self.pending.standing(allocation);
+                pending.insert(allocation, standing, &quotas, &self.inventory);
             }
+            self.victims.insert(allocation, &quotas, &self.inventory);
         }
         self.quotas = quotas;
         self.pending = pending;
@@ -114,6 +107,11 @@ impl Cluster {
     /// Takes an allocation's old record out of every index, and puts the new one in.
     fn replace_allocation(&mut self, allocation: Allocation) {
         let sequence = allocation.sequence;
+        let was_queued =
+            self.allocation(&allocation.id).is_some_and(|old| old.state == State::Queued);
+        if was_queued && allocation.state == State::Queued {
+            return self.replace_node_filter_of(allocation);
+        }
         let may_concern_nominations = allocation.notice.is_some() || self.plan.has_victims();
         // The new record reuses the old one's box.
         let record = match self.remove_allocation(&allocation.id) {
@@ -129,18 +127,29 @@ impl Cluster {
         }
     }
 
+    /// Replaces the record of a pending allocation, of which only the node filter can change.
+    fn replace_node_filter_of(&mut self, gang: Allocation) {
+        let sequence = gang.sequence;
+        self.allocations.remove(&gang.id);
+        self.allocations.insert(Box::new(gang));
+        self.plan_editor().follow_node_filter(sequence);
+    }
+
     fn insert_allocation(&mut self, allocation: Box<Allocation>) {
         let end = allocation.run_end().into_iter().chain(allocation.notice_end()).min();
         let is_abandoned = allocation.state == State::Expired && end.is_none();
+        let is_leaving = allocation.is_leaving();
         for (name, gpus) in allocation.held_gpus() {
-            let holder = Holder { id: allocation.id.clone(), gpus, end, is_abandoned };
+            let holder = Holder { id: allocation.id.clone(), gpus, end, is_abandoned, is_leaving };
             self.update_holders(name, |node| node.add_holder(holder));
         }
-        if allocation.state == State::Queued {
-            let holds_out = allocation.hold_out_end().is_some();
-            self.pending.insert(&allocation, &self.quotas, holds_out);
-        }
         self.quotas.add_allocation(&allocation, &self.inventory);
+        if allocation.state == State::Queued {
+            let standing = self.pending.standing(&allocation);
+            self.pending.insert(&allocation, standing, &self.quotas, &self.inventory);
+        }
+        self.pending.note_usage_of(&allocation, &self.quotas);
+        self.victims.insert(&allocation, &self.quotas, &self.inventory);
         self.timers.start(&allocation);
         self.allocations.insert(allocation);
     }
@@ -155,8 +164,9 @@ impl Cluster {
             self.update_holders(name, |node| node.remove_holder(id));
         }
         if state == State::Queued {
-            self.pending.remove(&allocation, &self.quotas);
+            self.pending.remove(sequence);
         }
+        self.victims.remove(&allocation, &self.quotas, &self.inventory);
         self.quotas.remove_allocation(&allocation);
         self.timers.stop(&allocation);
         Some(allocation)
@@ -164,22 +174,7 @@ impl Cluster {
 
     fn update_holders(&mut self, name: &NodeName, change: impl FnOnce(&mut Node)) {
         let Some(id) = self.inventory.id(name) else { return };
-        self.inventory.update(id, NodeChange::Occupancy, change);
-        self.plan_editor().refresh_reservation_on(id);
+        self.inventory.update(id, change);
+        self.plan_editor().follow_occupancy(id);
     }
-}
-
-/// What a node's new health changes for the inventory.
-fn kind_of_change(node: &Node, new: &Health) -> NodeChange {
-    let old = &node.health;
-    if old.owner != new.owner || old.has_launcher() != new.has_launcher() {
-        return NodeChange::Eligibility;
-    }
-    if node.gpus.out_of_service() != new.applied_to(node.gpus).out_of_service()
-        || old.silent != new.silent
-        || old.unconfirmed != new.unconfirmed
-    {
-        return NodeChange::Service;
-    }
-    NodeChange::Occupancy
 }

@@ -1,6 +1,7 @@
 //! The invariants, checked from the allocations up.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use super::model::{Allocation, NodeName, State};
 use super::state::Cluster;
@@ -62,6 +63,12 @@ impl Cluster {
             }
         }
         Ok(())
+    }
+
+    /// Checks every index and shortcut against a plain scan of all nodes and pending allocations,
+    /// after a command at time `now`. This takes time in proportion to both, so it is for tests.
+    pub fn check_indexes(&self, now: Duration) -> Result<(), BrokenInvariant> {
+        self.admission_view(now).audit().map_err(BrokenInvariant)
     }
 
     /// Checks a live allocation by itself. A problem completes "the allocation …".

@@ -50,7 +50,7 @@ pub enum Event {
     Plan(OpaquePlanChange),
 }
 
-/// A change to the reservation or the nominations, which only the core reads.
+/// A change to the reservations or the nominations, which only the core reads.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct OpaquePlanChange(pub(super) PlanChange);
 
@@ -96,11 +96,12 @@ impl Event {
                 events
             }
             Step::Replan(change) => vec![Self::plan(change)],
-            Step::ChangeNotices { allocations, change } => {
-                let mut events: Vec<Self> = allocations.into_iter().map(Self::Allocation).collect();
+            Step::Preempt { victims, change } => {
+                let mut events: Vec<Self> = victims.into_iter().map(Self::Allocation).collect();
                 events.push(Self::plan(change));
                 events
             }
+            Step::Spare(spared) => spared.into_iter().map(Self::Allocation).collect(),
         }
     }
 }

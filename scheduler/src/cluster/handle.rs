@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::admission::SearchBudget;
 use super::command::Command;
 use super::event::Event;
 use super::model::Refusal;
@@ -19,15 +20,15 @@ impl Cluster {
         now: Duration,
         mut observe: impl FnMut(&Self, &Event),
     ) -> Result<(), Refusal> {
-        let always_serves =
-            matches!(command, Command::Tick | Command::TickUpTo(_) | Command::Resume);
+        let is_tick = matches!(command, Command::Tick | Command::TickUpTo(_));
         let events = self.decide(command, now)?;
-        let serves = always_serves || !events.iter().all(Event::only_moves_deadlines);
         self.apply_observed(events, &mut observe);
-        if !serves {
+        // A command that changes nothing, as most reports and all renewals, schedules nothing.
+        if !is_tick && !self.plan.needs_cycle {
             return Ok(());
         }
-        while let Some(step) = self.admission_view(now).run_cycle() {
+        let mut budget = SearchBudget::new(is_tick);
+        while let Some(step) = self.plan_editor().run_cycle(now, &mut budget) {
             self.apply_observed(Event::of_step(step, now), &mut observe);
         }
         Ok(())

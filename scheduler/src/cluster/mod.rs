@@ -70,6 +70,4 @@ pub use words::{counted, listed};
 
 // For the simulator, which puts other rules of placement in the place of ours.
 pub(crate) use model::{MAX_MODELS, MAX_NODES, Node, NodeId, gpus_by_node};
-pub(crate) use placement::{Chooser, Inventory, NodeQuery};
-
-pub(crate) use crate::resources::Availability;
+pub(crate) use placement::{Access, Chooser, Inventory, NodeQuery};

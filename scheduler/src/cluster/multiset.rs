@@ -39,6 +39,11 @@ impl<T: Ord> Multiset<T> {
         self.counts.keys()
     }
 
+    /// The lowest value that is at least `least`.
+    pub fn lowest_from(&self, least: T) -> Option<&T> {
+        self.counts.range(least..).next().map(|(value, _)| value)
+    }
+
     pub fn lowest(&self) -> Option<&T> {
         self.counts.first_key_value().map(|(value, _)| value)
     }

@@ -6,11 +6,13 @@ use std::time::Duration;
 
 use tightknit_topology::{Domains, Topology, Weights};
 
-use super::admission::{AdmissionView, PendingQueue, Plan, PlanEditor, QueueStatus, Quotas};
+use super::admission::{
+    AdmissionView, PendingQueue, Plan, PlanEditor, QueueStatus, Quotas, VictimIndex,
+};
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
-    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Queues, RecentUsage,
-    State,
+    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Preemption, Queues,
+    RecentUsage, State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
@@ -24,6 +26,7 @@ pub struct Cluster {
     pub(super) quotas: Quotas,
     pub(super) pending: PendingQueue,
     pub(super) plan: Plan,
+    pub(super) victims: VictimIndex,
     pub(super) timers: Timers,
     /// In a simulation: the rule of placement that stands in for ours.
     pub(crate) chooser: Option<Box<dyn Chooser>>,
@@ -42,6 +45,7 @@ impl Cluster {
             quotas: &self.quotas,
             pending: &self.pending,
             plan: &self.plan,
+            victims: &self.victims,
             chooser: self.chooser.as_deref(),
             now,
         }
@@ -54,7 +58,15 @@ impl Cluster {
             quotas: &mut self.quotas,
             pending: &mut self.pending,
             allocations: &self.allocations,
+            victims: &self.victims,
+            chooser: self.chooser.as_deref(),
         }
+    }
+
+    /// How many nodes, groups of nodes and kinds of request the core has looked at so far. It
+    /// measures work without a clock, so a test can tell how the work grows.
+    pub fn steps(&self) -> u64 {
+        self.inventory.steps()
     }
 
     /// When [`Command::Tick`](super::Command::Tick) is next needed.
@@ -86,8 +98,9 @@ impl Cluster {
     }
 
     fn node_status(&self, id: NodeId) -> NodeStatus<'_> {
-        let domains = self.inventory.domain_tree().domains_of(id);
-        self.inventory[id].status(domains.filter_map(|domain| domain.name.clone()).collect())
+        let tree = self.inventory.domain_tree();
+        let names = tree.around(tree.of_node(id)).filter_map(|domain| tree[domain].name.clone());
+        self.inventory[id].status(names.collect())
     }
 
     /// The solver of a node, which knows the weights of the node's links.
@@ -157,6 +170,12 @@ impl Cluster {
             position: view.position_of(&view.entry_of(allocation)),
             reason: WaitReason::of(&view, allocation).to_string(),
         })
+    }
+
+    /// What a search for victims would find for a queued allocation now; `None` if it would
+    /// preempt nothing. The allocation need not have joined the pending queue.
+    pub fn would_preempt(&self, allocation: &Allocation, now: Duration) -> Option<Preemption> {
+        self.admission_view(now).would_preempt(allocation)
     }
 
     /// Why a grant is where it is. For a grant of one container, this searches its node again.

@@ -9,7 +9,7 @@ pub(crate) enum Availability {
     Unreserved,
     /// The free GPUs that are not nominated, reserved or not.
     IncludingReserved,
-    /// All GPUs in service on the nodes that take jobs. Nodes rank by how soon they are free.
+    /// All GPUs in service on the nodes that take jobs.
     Eventually,
     /// All GPUs, on cordoned nodes too, as if nothing ran anywhere.
     EmptyCluster,
@@ -34,7 +34,7 @@ pub(crate) enum Hindrance {
 }
 
 /// The GPUs of one node, by who has them or has a claim on them.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct NodeGpus {
     /// Every GPU of the topology.
     pub all: GpuSet,
@@ -52,7 +52,7 @@ pub(crate) struct NodeGpus {
     pub faulty: GpuSet,
     /// The GPUs that preemption is clearing for pending allocations.
     pub nominated: GpuSet,
-    /// The GPUs that are kept for the head of the pending queue.
+    /// The GPUs that are kept for a pending allocation that has a reservation.
     pub reserved: GpuSet,
 }
 
@@ -60,6 +60,24 @@ impl NodeGpus {
     /// The GPUs of a node on which nothing runs.
     pub fn new(all: GpuSet, usable: GpuSet) -> Self {
         Self { all, usable, ..Self::default() }
+    }
+
+    /// These GPUs without the differences that no search can see: who uses a GPU, and claims on
+    /// GPUs that are not free anyway.
+    pub fn simplified(&self) -> Self {
+        let idle = self.all - self.in_use() - self.out_of_service();
+        Self {
+            allocated: self.allocated | self.with_tenant,
+            with_tenant: GpuSet::EMPTY,
+            nominated: self.nominated & idle,
+            reserved: self.reserved & (idle - self.nominated),
+            ..*self
+        }
+    }
+
+    /// These GPUs once every job has left and every claim is gone.
+    pub fn without_jobs(&self) -> Self {
+        Self { busy: self.busy, faulty: self.faulty, ..Self::new(self.all, self.usable) }
     }
 
     /// The GPUs that are in use, or may still be.

@@ -10,7 +10,7 @@ use serde::Serialize;
 
 use super::peers::{self, MAX_PEER_GPUS};
 use crate::GpuSet;
-use crate::cluster::{Availability, Chooser, Inventory, Node, NodeId, NodeQuery};
+use crate::cluster::{Access, Chooser, Inventory, Node, NodeId, NodeQuery};
 
 /// How GPUs are chosen.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -78,7 +78,7 @@ impl Baseline {
         &self,
         inventory: &Inventory,
         query: &NodeQuery,
-        availability: Availability,
+        access: Access,
         containers: usize,
     ) -> Vec<Candidate> {
         let mut candidates = Vec::new();
@@ -92,7 +92,7 @@ impl Baseline {
             if node.free().len() < query.gpus {
                 continue;
             }
-            let free = query.available_gpus(node, availability) & node.free();
+            let free = query.available_gpus(node, access.on(node)) & node.free();
             if free.len() >= query.gpus {
                 candidates.push(Candidate { node: id, free });
             }
@@ -117,10 +117,10 @@ impl Chooser for Baseline {
         &self,
         inventory: &Inventory,
         query: &NodeQuery,
-        availability: Availability,
+        access: Access,
         containers: usize,
     ) -> Vec<(NodeId, GpuSet)> {
-        let mut candidates = self.candidates(inventory, query, availability, containers);
+        let mut candidates = self.candidates(inventory, query, access, containers);
         let mut taken = BTreeMap::<NodeId, GpuSet>::new();
         for _ in 0..containers {
             let mut fitting =

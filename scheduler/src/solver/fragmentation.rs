@@ -8,7 +8,7 @@ use crate::GpuSet;
 const MAX_TRIED_GPUS: usize = 16;
 
 /// How much a placement fragments its node. The fields compare in order, and the lowest is best.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Fragmentation {
     /// Whether the placement takes only a part of a node that was wholly free.
     splits_idle_node: bool,
@@ -25,12 +25,6 @@ impl Fragmentation {
             ideal_gpus_lost,
             free_gpus: free.len() as u8,
         }
-    }
-
-    /// A number that sorts as the fields do, for an index whose keys are plain numbers.
-    pub(crate) fn to_bits(self) -> u32 {
-        let [lost_high, lost_low] = self.ideal_gpus_lost.to_be_bytes();
-        u32::from_be_bytes([u8::from(self.splits_idle_node), lost_high, lost_low, self.free_gpus])
     }
 }
 

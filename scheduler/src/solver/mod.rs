@@ -39,6 +39,7 @@ mod table;
 mod ties;
 mod tree;
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
@@ -46,7 +47,7 @@ use tightknit_topology::Topology;
 
 use crate::GpuSet;
 use budget::Budget;
-use cache::Cache;
+use cache::{Cache, SharedBytes};
 use flat_topology::FlatTopology;
 use problem::SearchProblem;
 use ranking::IdealCostCache;
@@ -89,17 +90,17 @@ struct BestSets {
 impl Solver {
     /// Prepares to place jobs on this node, under the weights that it carries.
     pub fn new(topology: &Topology) -> Self {
-        Self::for_node(FlatTopology::new(topology))
+        Self::for_node(FlatTopology::new(topology), &SharedBytes::default())
     }
 
-    fn for_node(node: FlatTopology) -> Self {
+    fn for_node(node: FlatTopology, cache_bytes: &SharedBytes) -> Self {
         Self {
             node,
             tree: OnceLock::new(),
             ideal_costs: IdealCostCache::default(),
-            placements: Cache::new(),
-            joint_placements: Cache::new(),
-            rings: Cache::new(),
+            placements: Cache::new(cache_bytes),
+            joint_placements: Cache::new(cache_bytes),
+            rings: Cache::new(cache_bytes),
         }
     }
 
@@ -195,6 +196,7 @@ impl Solver {
 #[derive(Debug, Default)]
 pub struct Solvers {
     by_topology: FxHashMap<FlatTopology, Weak<Solver>>,
+    cache_bytes: SharedBytes,
 }
 
 impl Solvers {
@@ -208,9 +210,22 @@ impl Solvers {
         if self.by_topology.len() == self.by_topology.capacity() {
             self.by_topology.retain(|_, solver| solver.strong_count() > 0);
         }
-        let solver = Arc::new(Solver::for_node(node.clone()));
+        let solver = Arc::new(Solver::for_node(node.clone(), &self.cache_bytes));
         self.by_topology.insert(node, Arc::downgrade(&solver));
         solver
+    }
+
+    /// About how much memory the solvers' cached answers take together.
+    pub(crate) fn cache_bytes(&self) -> usize {
+        self.cache_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn clear_caches(&self) {
+        for solver in self.by_topology.values().filter_map(Weak::upgrade) {
+            solver.placements.clear();
+            solver.joint_placements.clear();
+            solver.rings.clear();
+        }
     }
 }
 

@@ -25,6 +25,12 @@ const QUEUES: [&str; 5] = [
     "queues: [{name: p, maximum: 80%, queues: [{name: x}, {name: y, user_limit: 9}]}, \
      {name: z, maximum: 7}]",
 ];
+const GUARANTEES: [&str; 2] = [
+    "grace_seconds: 2\nqueues: [{name: x, guaranteed: 50%}, {name: y, guaranteed: 25%}, \
+     {name: z, guaranteed: 25%}]",
+    "grace_seconds: 0\nqueues: [{name: z, guaranteed: 8}, {name: p, guaranteed: 24, \
+     queues: [{name: x, guaranteed: 10}, {name: y, guaranteed: 6}]}]",
+];
 const DOMAINS: [&str; 2] = [
     "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, \
      {name: s, level: spine, domains: 'r[0-1]'}]",
@@ -269,11 +275,54 @@ fn check_history(seed: u64) -> Result<(), TestCaseError> {
     Ok(())
 }
 
+/// Runs one history in which nothing ends unless it is preempted, and in which every queue can be
+/// preempted. Then no job that its queue's guarantee has room for may be left waiting, unless
+/// the rest of that guarantee is being collected for an earlier job of the same queue.
+fn check_guarantees(seed: u64) -> Result<(), TestCaseError> {
+    let rng = &mut Rng::with_seed(seed);
+    let mut driver = Driver::with("a b c d", &pairs_on_two_sockets());
+    driver.queues(rng.choice(GUARANTEES).unwrap()).unwrap();
+    for step in 0..120 {
+        // Requests stop after a while. Their containers have one GPU, so any GPUs will do.
+        if step < 60 {
+            let mut spec = gang(rng.choice([1, 1, 2, 3, 5, 8, 20]).unwrap(), 1);
+            spec.queue = rng.choice(["x", "y", "z"]).map(Into::into);
+            spec.priority = rng.i32(0..2);
+            spec.wait = true;
+            let _ = driver.allocate(&step.to_string(), spec);
+        }
+        let preempted = driver.cluster.live_from(0).filter(|job| job.state == State::Preempted);
+        for job in Vec::from_iter(preempted.map(|job| job.id.to_string())) {
+            driver.release(&job);
+        }
+        driver.pass(rng.u64(..4));
+    }
+    prop_assert_eq!(driver.noticed(), "", "preemption does not come to rest");
+    for job in driver.cluster.live_from(0).filter(|job| job.state == State::Queued) {
+        let queue = driver.cluster.queues().find(|queue| *queue.name == *queue_of(job)).unwrap();
+        let is_owed = queue.held + job.spec.total_gpus() <= queue.guaranteed;
+        let collects_guarantee = |other: &Allocation| {
+            other.state == State::Queued
+                && queue_of(other) == queue_of(job)
+                && other.spec.total_gpus() <= queue.claimable
+                && driver.reason(&other.id.to_string()).contains("it holds the reservation")
+        };
+        let is_behind_own_queue = driver.cluster.live_from(0).any(collects_guarantee);
+        prop_assert!(!is_owed || is_behind_own_queue, "{} waits in\n{}", job.id, driver.describe());
+    }
+    Ok(())
+}
+
 proptest! {
     #![proptest_config(seeded(150))]
 
     #[test]
     fn any_history_keeps_the_invariants(seed: u64) {
         check_history(seed)?;
+    }
+
+    #[test]
+    fn no_queue_within_its_guarantee_waits_for_ever(seed: u64) {
+        check_guarantees(seed)?;
     }
 }

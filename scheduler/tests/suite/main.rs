@@ -3,6 +3,7 @@
 mod agents;
 mod brute_force;
 mod cluster;
+mod fairness;
 mod gangs;
 mod gangs_brute_force;
 mod histories;
@@ -15,5 +16,6 @@ mod quotas;
 mod recent_usage;
 mod ring;
 mod rules;
+mod scaling;
 mod support;
 mod traces;

@@ -54,6 +54,34 @@ fn pods(name: &str, count: usize, gpus: usize, filter: Arc<NodeFilter>) -> Alloc
 }
 
 #[test]
+fn a_new_filter_keeps_a_gangs_reservation_and_victims_if_it_allows_their_nodes() {
+    let every = || filter(&[("a", 0, 1), ("b", 0, 1), ("c", 0, 1)]);
+    for queues in ["preemption: false\nqueues: [{name: default}]", "queues: [{name: default}]"] {
+        let mut driver = kubelets("a b c");
+        driver.queues(queues).unwrap();
+        for node in ["a", "b", "c"] {
+            driver.allocate(node, pods(node, 1, 8, filter(&[(node, 1, 1)]))).unwrap();
+        }
+        let urgent = AllocationSpec { priority: 1, ..pods("gang", 1, 8, filter(&[("b", 0, 1)])) };
+        driver.allocate("gang", urgent).unwrap();
+        driver.pass(5);
+        let plan = |driver: &Driver| {
+            let reason = driver.reason("gang");
+            let reserved = reason.split_once("reservation on ").map(|(_, nodes)| nodes.to_owned());
+            (reserved, driver.noticed(), driver.get("b").notice.clone())
+        };
+        let before = plan(&driver);
+        assert!(before.0.as_deref() == Some("b") || before.1 == "b", "{before:?}");
+
+        driver.send(Command::SetNodeFilter(id("gang"), every())).unwrap();
+        assert_eq!(plan(&driver), before);
+        driver.send(Command::SetNodeFilter(id("gang"), filter(&[("c", 0, 1)]))).unwrap();
+        let after = plan(&driver);
+        assert!(after.0.as_deref() == Some("c") || after.1 == "c", "{after:?}");
+    }
+}
+
+#[test]
 fn a_plain_request_lands_only_on_the_services_own_nodes() {
     let mut driver = Driver::with("a b c", &pairs_on_two_sockets());
     follow(&mut driver, "a", Owner::Kubelet, &[]).unwrap();

@@ -194,13 +194,14 @@ fn only_a_job_that_must_end_in_time_backfills() {
 }
 
 #[test]
-fn nothing_backfills_behind_a_job_without_a_limit_but_a_higher_priority_passes() {
+fn without_backfill_seconds_only_a_higher_priority_passes_a_reservation_of_unknown_start() {
     let mut driver = Driver::with("a", &pairs_on_two_sockets());
+    driver.queues("preemption: false\nbackfill_seconds: 0\nqueues: [{name: default}]").unwrap();
     driver.ask("running", r#""gpus": 4"#);
     driver.ask("head", &job("default", 8, ""));
     assert_eq!(driver.ask("short", &job("default", 1, r#", "max_run_seconds": 1"#)), Queued);
     assert_eq!(driver.ask("urgent", &job("default", 1, r#", "priority": 1"#)), Granted);
-    assert_eq!(driver.noticed(), "", "nothing is preempted unless queues are set");
+    assert_eq!(driver.noticed(), "");
 }
 
 #[test]
@@ -230,10 +231,10 @@ fn a_lent_share_comes_back_after_notice_and_release() {
 }
 
 #[test]
-fn victims_are_the_least_harmful_that_free_a_good_set() {
+fn victims_are_the_least_harmful_and_then_those_with_the_best_set() {
     // GPUs 0 to 7, in NVLink pairs, each held at this priority.
     for (priorities, victims) in
-        [([0, 3, 0, 3, 2, 1, 0, 9], "4 5"), ([0, 9, 1, 9, 2, 9, 3, 9], "0 2")]
+        [([0, 3, 0, 3, 0, 0, 0, 9], "4 5"), ([0, 9, 1, 9, 2, 9, 3, 9], "0 2")]
     {
         let mut driver = eight("queues: [{name: default}]");
         for (gpu, priority) in priorities.into_iter().enumerate() {

@@ -272,7 +272,6 @@ fn a_request_for_more_of_a_model_than_its_limit_is_refused() {
 }
 
 #[test]
-#[ignore = "placement does not heed the limits on models yet"]
 fn a_request_over_a_models_limit_gets_another_model_or_waits() {
     // Each case starts with `a` holding 3 of its 4 H100s, and `lab` 3 of its 6.
     for (name, fields, node) in [

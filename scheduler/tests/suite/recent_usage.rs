@@ -191,7 +191,6 @@ fn the_queue_that_has_lately_used_less_goes_first() {
 }
 
 #[test]
-#[ignore = "the pending queue does not order users by their rank yet"]
 fn the_user_who_has_lately_used_less_goes_first() {
     // Ann runs on 8 GPUs, time passes, and then Bob does. Cy has never run. All in seconds.
     for (name, [ann_runs, gap, bob_runs], anns_priority, restarts, expected) in [

@@ -6,10 +6,12 @@ use std::time::Duration;
 use super::quotas::{QueueId, Quotas, User};
 use crate::cluster::model::Allocation;
 
-/// The order within one queue: the higher priority first, then the older.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+/// The order within one queue: the higher priority first, then the user with the less recent
+/// usage, then the older.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct QueueKey {
     priority: Reverse<i32>,
+    user_rank: i32,
     sequence: u64,
 }
 
@@ -17,13 +19,17 @@ impl QueueKey {
     pub fn priority(self) -> i32 {
         self.priority.0
     }
+
+    pub fn sequence(self) -> u64 {
+        self.sequence
+    }
 }
 
 /// All that the order of service and the limits need to know of a pending allocation.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct PendingEntry<'a> {
     pub queue: QueueId,
-    /// Also `None` where the queue has no limit on users.
+    /// Also `None` where the queue neither limits nor orders its users.
     pub user: &'a User,
     /// The GPUs of all containers.
     pub gpus: usize,
@@ -35,20 +41,18 @@ impl<'a> PendingEntry<'a> {
     pub fn of(allocation: &'a Allocation, quotas: &Quotas) -> Self {
         let spec = &allocation.spec;
         let queue = quotas.queue_of(spec);
-        let limits_users = quotas[queue].status.user_limit.is_some();
+        let key = QueueKey {
+            priority: Reverse(spec.priority),
+            user_rank: quotas[queue].rank_of(&spec.user),
+            sequence: allocation.sequence,
+        };
         Self {
             queue,
-            user: if limits_users { &spec.user } else { &None },
+            user: if quotas[queue].tells_users_apart() { &spec.user } else { &None },
             gpus: spec.total_gpus(),
-            key: QueueKey { priority: Reverse(spec.priority), sequence: allocation.sequence },
+            key,
             max_run_seconds: spec.max_run_seconds,
         }
-    }
-
-    /// A copy that borrows nothing, for a cache.
-    pub fn without_user(self) -> PendingEntry<'static> {
-        let Self { queue, gpus, key, max_run_seconds, .. } = self;
-        PendingEntry { queue, user: &None, gpus, key, max_run_seconds }
     }
 
     pub fn sequence(&self) -> u64 {

@@ -1,10 +1,10 @@
 //! Finds the place of one allocation, and makes the record of its grant.
 
+use super::entry::PendingEntry;
 use super::limits::Limits;
 use super::view::AdmissionView;
 use crate::cluster::model::{Allocation, Container, Cost, PlacementInfo};
-use crate::cluster::placement::{ClusterPlacement, PlacementQuery};
-use crate::resources::Availability;
+use crate::cluster::placement::{Access, ClusterPlacement, PlacementQuery};
 
 impl AdmissionView<'_> {
     /// A new allocation once it is granted, if it may be granted now.
@@ -13,32 +13,35 @@ impl AdmissionView<'_> {
     /// newcomer passes none that could go.
     pub fn grant_newcomer(&self, newcomer: &Allocation) -> Option<Allocation> {
         let entry = self.entry_of(newcomer);
-        let backfills = self.backfills(&entry);
-        Limits::new(self).check(&entry, backfills).ok()?;
-        let availability = self.availability_for(&entry, self.reserved_for().as_ref(), backfills);
-        self.grant(newcomer, availability)
+        Limits::new(self).check(&entry).ok()?;
+        self.grant_in_turn(newcomer, &entry)
+    }
+
+    /// Grants a queued allocation free GPUs, and those reserved ones that its `entry` may use.
+    pub(super) fn grant_in_turn(
+        &self,
+        queued: &Allocation,
+        entry: &PendingEntry,
+    ) -> Option<Allocation> {
+        self.grant(queued, Access::Now(&|holder| self.may_use_reservation(entry, holder)))
     }
 
     /// A queued allocation once it is granted; `None` if it does not fit.
-    pub(super) fn grant(
-        &self,
-        queued: &Allocation,
-        availability: Availability,
-    ) -> Option<Allocation> {
+    pub(super) fn grant(&self, queued: &Allocation, access: Access) -> Option<Allocation> {
         let inventory = self.inventory;
         let prefers = queued.spec.prefers.as_deref();
 
         // 1. Find the best placement, with as many of the preferences as fit.
         let mut query = self.query_of(queued);
-        let unmet = inventory.add_preferences(&mut query, prefers, availability);
+        let unmet = inventory.add_preferences(&mut query, prefers, access);
         let placement = match self.chooser {
-            Some(chooser) => inventory.find_with_chooser(chooser, &query, availability)?,
-            None => inventory.find(&query, availability)?,
+            Some(chooser) => inventory.find_with_chooser(chooser, &query, access)?,
+            None => inventory.find(&query, access)?,
         };
 
         // 2. Find what an empty cluster would offer, to compare it with.
         let mut ideal_query = PlacementQuery::of(&queued.spec);
-        inventory.add_preferences(&mut ideal_query, prefers, Availability::EmptyCluster);
+        inventory.add_preferences(&mut ideal_query, prefers, Access::EmptyCluster);
         let ideal = inventory.ideal(&ideal_query)?;
 
         // 3. Make the record.

@@ -3,13 +3,12 @@
 //! Under each limit, room is kept for the first pending allocation. Otherwise small jobs could
 //! hold a queue at its limit, and a large job out, for ever.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::entry::PendingEntry;
-use super::pending::CachedFirst;
+use super::pending::keeps_room_from;
 use super::quotas::{QueueId, User};
 use super::view::AdmissionView;
 
@@ -18,7 +17,9 @@ use super::view::AdmissionView;
 pub(crate) struct Limit<'a> {
     pub queue: QueueId,
     pub user: Option<&'a User>,
+    /// What is held, and what nominees are yet to get.
     pub used: usize,
+    pub nominated: usize,
     pub maximum: usize,
 }
 
@@ -26,74 +27,89 @@ impl Limit<'_> {
     fn is_passed_by(&self, more_gpus: usize) -> bool {
         self.used + more_gpus > self.maximum
     }
+
+    pub fn held(&self) -> usize {
+        self.used - self.nominated
+    }
 }
 
 /// A limit that an allocation would pass.
 pub(crate) struct Excess<'a> {
     pub limit: Limit<'a>,
     /// The allocation that room is kept for, if only that room is lacking.
-    pub kept_for: Option<PendingEntry<'static>>,
+    pub kept_for: Option<PendingEntry<'a>>,
 }
+
+/// A limited queue, and the pending allocation that room is kept for under its limit.
+type FirstUnder<'a> = (QueueId, Option<PendingEntry<'a>>);
 
 /// The limits at one instant.
 pub(crate) struct Limits<'a> {
-    view: &'a AdmissionView<'a>,
-    first_under_user_limit: RefCell<FxHashMap<(QueueId, User), Option<PendingEntry<'static>>>>,
-    /// In order of id.
-    blocked_queues: OnceCell<SmallVec<[QueueId; 16]>>,
+    view: AdmissionView<'a>,
+    /// What is known so far of each limited queue, in order of id.
+    firsts: RefCell<SmallVec<[FirstUnder<'a>; 4]>>,
 }
 
 impl<'a> Limits<'a> {
-    pub fn new(view: &'a AdmissionView<'a>) -> Self {
-        Self { view, first_under_user_limit: RefCell::default(), blocked_queues: OnceCell::new() }
+    pub fn new(view: &AdmissionView<'a>) -> Self {
+        Self { view: *view, firsts: RefCell::default() }
     }
 
     /// The limits on an entry, innermost first.
-    pub fn on<'b>(&self, entry: &PendingEntry<'b>) -> impl Iterator<Item = Limit<'b>> {
+    pub fn on(&self, entry: &PendingEntry<'a>) -> impl Iterator<Item = Limit<'a>> {
         let leaf = &self.view.quotas[entry.queue];
         let of_user = leaf.status.user_limit.map(|maximum| Limit {
             queue: entry.queue,
             user: Some(entry.user),
             used: leaf.used_by(entry.user),
+            nominated: leaf.nominated_for(entry.user),
             maximum,
         });
-        let of_queues = leaf.limited.iter().map(|&queue| -> Limit<'b> { self.of_queue(queue) });
-        of_user.into_iter().chain(of_queues)
+        of_user.into_iter().chain(leaf.limited.iter().map(|&queue| self.of_queue(queue)))
     }
 
-    fn of_queue(&self, id: QueueId) -> Limit<'static> {
+    fn of_queue(&self, id: QueueId) -> Limit<'a> {
         let queue = &self.view.quotas[id];
-        Limit { queue: id, user: None, used: queue.used(), maximum: queue.status.maximum }
-    }
-
-    /// Whether an entry counts against a limit.
-    pub fn counts_against(&self, entry: &PendingEntry, limit: &Limit) -> bool {
-        self.view.quotas[entry.queue].path.contains(&limit.queue)
-            && limit.user.is_none_or(|user| user == entry.user)
+        let maximum = queue.status.maximum;
+        Limit { queue: id, user: None, used: queue.used(), nominated: queue.nominated(), maximum }
     }
 
     /// Checks that an entry may be granted now.
-    pub fn check<'b>(&self, entry: &PendingEntry<'b>, backfills: bool) -> Result<(), Excess<'b>> {
+    pub fn check(&self, entry: &PendingEntry<'a>) -> Result<(), Excess<'a>> {
+        self.check_with(entry, |first| self.view.backfills(entry, first.sequence()))
+    }
+
+    /// Whether an entry may have a reservation: whether it could be granted whenever it fits.
+    pub fn allow_reservation(&self, entry: &PendingEntry<'a>) -> bool {
+        self.check_with(entry, |_| false).is_ok()
+    }
+
+    /// An entry may use the room of an allocation that it `ends_before`.
+    fn check_with(
+        &self,
+        entry: &PendingEntry<'a>,
+        ends_before: impl Fn(&PendingEntry) -> bool,
+    ) -> Result<(), Excess<'a>> {
         if let Some(limit) = self.on(entry).find(|limit| limit.is_passed_by(entry.gpus)) {
             return Err(Excess { limit, kept_for: None });
         }
-
-        let reserved_for = self.view.plan.reserved_for();
-        if reserved_for == Some(entry.sequence()) {
-            return Ok(());
-        }
         for limit in self.on(entry) {
-            // A limit with room for this entry and for the largest needs no search for the first.
-            if !limit.is_passed_by(entry.gpus + self.view.pending.largest_request()) {
+            let Some(first) = self.first_under(&limit) else { continue };
+            if !limit.is_passed_by(entry.gpus + first.gpus) {
                 continue;
             }
-            let Some(first) = self.first_under(&limit) else { continue };
-            let ends_before_first_starts = backfills && reserved_for == Some(first.sequence());
-            if limit.is_passed_by(entry.gpus + first.gpus)
-                && self.view.is_ahead(&first, entry)
-                && !self.view.outranks(entry, &first)
-                && !ends_before_first_starts
-            {
+            let is_room_kept = match limit.user {
+                Some(_) => {
+                    keeps_room_from(&first, entry, self.view.quotas.guarantee_of(entry.queue))
+                }
+                None => {
+                    self.view.is_ahead(&first, entry)
+                        && !self.view.outranks(entry, &first)
+                        && !ends_before(&first)
+                }
+            };
+            // A reservation would be of no use if the order's shifts could keep its holder out.
+            if is_room_kept && !self.view.plan.unpinned_holders.contains(&entry.sequence()) {
                 return Err(Excess { limit, kept_for: Some(first) });
             }
         }
@@ -101,99 +117,80 @@ impl<'a> Limits<'a> {
     }
 
     /// A limit that an entry passes even if nothing else runs.
-    pub fn always_passed<'b>(&self, entry: &PendingEntry<'b>) -> Option<Limit<'b>> {
+    pub fn always_passed(&self, entry: &PendingEntry<'a>) -> Option<Limit<'a>> {
         self.on(entry).find(|limit| entry.gpus > limit.maximum)
     }
 
     /// Whether a nominee stays within its limits beside what is held now, whatever the other
     /// nominees are to get.
-    pub fn have_room_for_nominee(&self, nominee: &PendingEntry) -> bool {
-        self.on(nominee).all(|limit| {
-            let mut held = limit.used;
-            for &sequence in self.view.plan.nominations.keys() {
-                let other = self.view.entry_of(self.view.allocations.live(sequence));
-                if self.counts_against(&other, &limit) {
-                    held -= other.gpus;
-                }
-            }
-            held + nominee.gpus <= limit.maximum
-        })
+    pub fn have_room_for_nominee(&self, nominee: &PendingEntry<'a>) -> bool {
+        self.on(nominee).all(|limit| limit.held() + nominee.gpus <= limit.maximum)
     }
 
     /// A quick check for a queue in which nothing can be granted: a limit on it is reached, or all
-    /// in it wait behind an allocation that is itself over that limit. The allocation with the
+    /// in it wait behind an allocation that is itself over that limit. An allocation with a
     /// reservation may be granted all the same.
     pub fn is_blocked(&self, queue: QueueId) -> bool {
-        let blocked = self.blocked_queues.get_or_init(|| self.find_blocked_queues());
-        blocked.binary_search(&queue).is_ok()
-    }
-
-    fn find_blocked_queues(&self) -> SmallVec<[QueueId; 16]> {
-        let quotas = self.view.quotas;
-        let largest_request = self.view.pending.largest_request();
-        let mut blocked = SmallVec::new();
-        // Sibling queues come one after another, and have the same first under their parent's
-        // limit.
-        let mut last_searched = None;
-        let mut first = None;
-        for (queue, _) in self.view.pending.queues() {
-            for &limited in &quotas[queue].limited {
-                let limit = self.of_queue(limited);
-                let mut is_blocked = limit.is_passed_by(1);
-                if !is_blocked && limit.is_passed_by(largest_request) {
-                    if last_searched != Some(limited) {
-                        last_searched = Some(limited);
-                        first = self.first_under(&limit);
-                    }
-                    is_blocked = first.is_some_and(|first| {
-                        limit.is_passed_by(first.gpus) && !self.may_outrank(queue, &first)
-                    });
-                }
-                if is_blocked {
-                    blocked.push(queue);
-                    break;
-                }
-            }
-        }
-        blocked
+        self.view.quotas[queue].limited.iter().any(|&limited| {
+            let limit = self.of_queue(limited);
+            limit.is_passed_by(1)
+                || self.first_under(&limit).is_some_and(|first| {
+                    limit.is_passed_by(first.gpus) && !self.may_outrank(queue, &first)
+                })
+        })
     }
 
     /// Whether the guarantee of a queue may let one of its allocations outrank an entry.
-    pub fn may_outrank(&self, queue: QueueId, entry: &PendingEntry) -> bool {
-        self.view.quotas.is_within_guarantee(queue, 1) && !self.view.is_within_guarantee(entry)
+    fn may_outrank(&self, queue: QueueId, entry: &PendingEntry) -> bool {
+        let quotas = self.view.quotas;
+        let could_be_outranked = if queue == entry.queue {
+            entry.gpus > quotas.guarantee_of(queue)
+        } else {
+            !self.view.is_within_guarantee(entry)
+        };
+        could_be_outranked && quotas.is_within_guarantee(queue, 1)
     }
 
     /// The pending allocation that room is kept for under a limit.
-    fn first_under(&self, limit: &Limit) -> Option<PendingEntry<'static>> {
+    fn first_under(&self, limit: &Limit<'a>) -> Option<PendingEntry<'a>> {
         if let Some(user) = limit.user {
-            let mut cache = self.first_under_user_limit.borrow_mut();
-            let cached = cache.entry((limit.queue, user.clone()));
-            return *cached.or_insert_with(|| self.find_first_under(limit));
+            return self.view.pending.first_of_user(limit.queue, user, self.view.quotas);
         }
-
-        let queue_version = self.view.quotas[limit.queue].version;
-        let inventory_version = self.view.inventory.version();
-        let mut cache = self.view.pending.first_under_limit.borrow_mut();
-        if let Some(cached) = cache.get(&limit.queue)
-            && cached.queue_version == queue_version
-            && cached.inventory_version == inventory_version
-        {
-            return cached.first;
-        }
-        let first = self.find_first_under(limit);
-        cache.insert(limit.queue, CachedFirst { queue_version, inventory_version, first });
-        first
+        let mut firsts = self.firsts.borrow_mut();
+        let known = firsts.binary_search_by_key(&limit.queue, |&(queue, _)| queue);
+        let position = known.unwrap_or_else(|position| {
+            firsts.insert(position, (limit.queue, self.find_first_under(limit.queue)));
+            position
+        });
+        firsts[position].1
     }
 
-    /// The first pending allocation under a limit that no other limit stops before this one does.
-    fn find_first_under(&self, limit: &Limit) -> Option<PendingEntry<'static>> {
-        let (first, _) = self.view.first_pending(|entry| {
-            if !self.counts_against(entry, limit) || self.always_passed(entry).is_some() {
-                return false;
+    /// The first pending allocation under a queue's limit that no other limit stops before that
+    /// one does. The heads of the lines are within their users' limits.
+    fn find_first_under(&self, limited: QueueId) -> Option<PendingEntry<'a>> {
+        let AdmissionView { pending, quotas, .. } = self.view;
+        let mut first: Option<PendingEntry> = None;
+        for (queue, line) in pending.lines_from(limited) {
+            let leaf = &quotas[queue];
+            if !leaf.path.contains(&limited) {
+                break;
             }
-            let mut inner_limits = self.on(entry).take_while(|inner| inner != limit);
-            !inner_limits.any(|inner| inner.is_passed_by(entry.gpus))
-        })?;
-        Some(first.without_user())
+            if first.is_some_and(|first| quotas.compare(queue, first.queue).is_gt()) {
+                continue;
+            }
+            let inner = leaf.limited.iter().take_while(|&&inner| inner != limited);
+            let rooms = inner
+                .map(|&inner| quotas[inner].status.maximum.saturating_sub(quotas[inner].used()));
+            let room = rooms.fold(leaf.status.maximum, usize::min);
+            if room == 0 {
+                continue;
+            }
+            let mut heads = line.heads.values().map(|&id| pending.cohort(id).head());
+            let Some(head) = heads.find(|head| head.gpus <= room) else { continue };
+            if first.is_none_or(|first| self.view.is_ahead(&head, &first)) {
+                first = Some(head);
+            }
+        }
+        first
     }
 }

@@ -1,25 +1,41 @@
-//! What is set aside for pending allocations: the reservation, and the nominations.
+//! What is set aside for pending allocations: the reservations, and the nominations.
 //!
 //! Allocations go by their sequence numbers here.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::fit_memo::FitMemo;
+use rustc_hash::FxHashMap;
+
+use super::preemption::SearchPass;
 use crate::GpuSet;
 use crate::cluster::model::NodeId;
-use crate::cluster::placement::NodeQuery;
+use crate::cluster::multiset::Multiset;
+use crate::cluster::placement::{NodeCount, NodeQuery};
 
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
-    pub reservation: Option<Reservation>,
+    /// By *holder*, which is the allocation that the nodes are kept for.
+    pub(super) reservations: FxHashMap<u64, Reservation>,
+    /// The holders that are not pinned to a node. They are few, and each cycle looks at them.
+    pub(super) unpinned_holders: BTreeSet<u64>,
+    /// The holders whose reservations have idle GPUs.
+    pub(super) holders_with_idle_gpus: BTreeSet<u64>,
+
     /// By *nominee*, which is the allocation that preempts.
     pub nominations: BTreeMap<u64, Nomination>,
+    pub(super) nominees_by_node: BTreeSet<(NodeId, u64)>,
     /// For each victim, the nominees that wait for it to leave.
-    pub(super) nominees_by_victim: BTreeMap<u64, Vec<u64>>,
+    pub(super) nominees_by_victim: BTreeMap<u64, BTreeSet<u64>>,
+    /// The nominees whose victims have left and whose GPUs are idle.
+    pub(super) ready_nominees: BTreeSet<u64>,
     /// The victims whose notice no nomination needs.
     pub(super) needless_notices: BTreeSet<u64>,
-    pub(super) cursor: SearchCursor,
+    pub(super) search: SearchPass,
+
+    /// Whether the cluster has changed since the scheduling cycle last ran to its end.
+    pub needs_cycle: bool,
 }
 
 impl Plan {
@@ -28,93 +44,85 @@ impl Plan {
         !self.nominees_by_victim.is_empty() || !self.needless_notices.is_empty()
     }
 
-    /// Notes that the cluster has changed, so that a search for victims is worth repeating.
+    /// Notes that the cluster has changed, so that the cycle and a search for victims are worth
+    /// repeating.
     pub fn note_change(&mut self) {
-        self.cursor.has_unseen_changes = true;
+        self.needs_cycle = true;
+        self.search.has_unseen_changes = true;
     }
 
-    /// The allocation that has the reservation.
-    pub fn reserved_for(&self) -> Option<u64> {
-        self.reservation.as_ref().map(|reservation| reservation.sequence)
+    pub fn reservation_of(&self, holder: u64) -> Option<&Reservation> {
+        self.reservations.get(&holder)
+    }
+
+    /// The nominees that count on a node.
+    pub(super) fn nominees_on(&self, node: NodeId) -> Vec<u64> {
+        let on_node = self.nominees_by_node.range((node, 0)..=(node, u64::MAX));
+        on_node.map(|&(_, nominee)| nominee).collect()
     }
 }
 
-/// Nodes that are kept for the head of the pending queue.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// Nodes that are kept for one pending allocation. A node is in at most one reservation.
+#[derive(Debug)]
 pub(crate) struct Reservation {
-    /// The allocation that the nodes are kept for.
-    pub sequence: u64,
+    /// What each node must be able to answer.
     pub(super) node_query: NodeQuery,
+    /// Tells the nodes that are of any use to the holder, reserved or not.
+    pub(super) usable: NodeQuery,
     pub nodes: BTreeMap<NodeId, ReservedNode>,
+    /// Each node's [`ReservedNode::ready`].
+    pub(super) ready_times: Multiset<Duration>,
+    /// The nodes on which some reserved GPU is idle.
+    pub(super) idle_nodes: BTreeSet<NodeId>,
+    /// The inventory's count of openings at which the holder was last found not to fit.
+    pub(super) unfit_at: Cell<Option<u64>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct ReservedNode {
     /// How many containers the node is to hold.
     pub containers: usize,
-    /// When the node has room for them at the latest, if that is known.
-    pub ready: Option<Duration>,
+    /// When the node has room for them at the latest; [`Duration::MAX`] if that is unknown.
+    pub ready: Duration,
 }
 
 impl Reservation {
     /// When all nodes have room at the latest, if that is known.
     pub fn start(&self) -> Option<Duration> {
-        let mut start = Duration::ZERO;
-        for node in self.nodes.values() {
-            start = start.max(node.ready?);
-        }
-        Some(start)
+        self.ready_times.highest().copied().filter(|&start| start != Duration::MAX)
     }
 }
 
 /// GPUs that preemption is clearing for one allocation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Nomination {
-    /// The GPUs that no other allocation may have. [`PlanChange::MarkCleared`] empties the list.
+    /// The GPUs that no other allocation may have, until they are cleared.
     pub(super) gpus: Vec<(NodeId, GpuSet)>,
     /// The victims that are not released yet.
     pub victims: BTreeSet<u64>,
-    /// Whether the nominee fits on other GPUs.
-    pub(super) fits_elsewhere: FitMemo,
-}
-
-impl Nomination {
-    pub(super) fn is_cleared(&self) -> bool {
-        self.gpus.is_empty()
-    }
-}
-
-/// How far the search for victims has come. A *pass* tries each possible preemptor once, in order,
-/// and may rest several times on its way.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct SearchCursor {
-    /// Whether the cluster has changed in a way that the search has not seen.
-    pub has_unseen_changes: bool,
-    /// When the present rest ends.
-    pub not_before: Duration,
-    /// The searches since the last rest.
-    pub searches: usize,
-    /// For how many of the first preemptors this pass has found no victims.
-    pub failures: usize,
+    /// See [`PlanChange::MarkCleared`].
+    pub(super) is_cleared: bool,
 }
 
 /// A change to the plan.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) enum PlanChange {
-    /// Replaces the reservation.
-    Reserve(Reservation),
-    DropReservation,
+    /// Makes a reservation, and ends those that it `displaces`.
+    Reserve {
+        holder: u64,
+        node_query: Box<NodeQuery>,
+        counts: Vec<NodeCount>,
+        displaces: BTreeSet<u64>,
+    },
+    DropReservation(u64),
     Nominate {
         nominee: u64,
         nomination: Nomination,
-        cursor: SearchCursor,
     },
     /// A nominee's victims have left, and their GPUs are idle. The GPUs count as free again, and
     /// the nominee is the first to choose.
     MarkCleared(u64),
     DropNomination(u64),
-    /// The search for victims rests.
-    RestSearch(SearchCursor),
     /// An allocation's time to wait for an ideal set is over.
     StopHoldingOut(u64),
 }

@@ -1,154 +1,258 @@
-//! Preemption: when victims are searched for, and what follows once they are found.
+//! Preemption: when victims are searched for, and who gets notice.
 //!
 //! The way of one preemption:
 //!
-//! 1. The scheduling cycle can grant nothing, and calls `start_preemption`. That lists the pending
-//!    allocations that others might have to make way for.
-//! 2. For the first of them, `victims` finds the cheapest victims that free a good set of GPUs.
+//! 1. The scheduling cycle can grant nothing, and calls `search_for_victims`. A *pass* goes through
+//!    the pending allocations that others might have to make way for, in the order of service.
+//! 2. For each of them, `victims` finds the least harmful victims that free enough GPUs.
 //! 3. The victims get notice, and the allocation gets a nomination for those GPUs. From then on
 //!    it is a *nominee*, and the GPUs are kept for it.
 //! 4. The victims leave. A victim's user releases it, or else its notice runs out and the next tick
 //!    makes it `Preempted`. The core kills nothing: the service then has agents stop the ranks that
 //!    they launched, and other processes are left to whoever started them. A victim keeps its GPUs
 //!    until it is released: by its user, or by reports that show all its GPUs idle.
-//! 5. Once all victims are released and none of the GPUs is held back, `advance_nominations` marks
-//!    the nomination as cleared.
+//! 5. Once all victims are released and none of the GPUs is held back, `nomination` marks the
+//!    nomination as cleared.
 //! 6. The next cycle places the nominee afresh, with the cleared GPUs to choose from. A higher
 //!    priority that has come to its queue meanwhile is granted in its place. If neither fits any
 //!    more, the nomination is dropped.
 //!
 //! If the nominee fits elsewhere in the meantime, it is granted there. Its nomination goes, as it
-//! does if the nominee is released or one of the nodes changes. The next search then withdraws the
-//! notices that no nomination needs.
+//! does if the nominee is released or one of the nodes fails it. The end of the next pass then
+//! withdraws the notices that no nomination needs.
+//!
+//! A command does only a slice of a pass, and a tick that is due at once does the next slice. So
+//! a pass never holds other callers up, and yet no allocation waits for another round of notices.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::entry::PendingEntry;
-use super::fit_memo::FitMemo;
+use rustc_hash::FxHashSet;
+
+use super::editor::PlanEditor;
+use super::entry::{PendingEntry, QueueKey};
 use super::limits::Limits;
-use super::plan::{Nomination, PlanChange, SearchCursor};
+use super::pending::CohortId;
+use super::plan::{Nomination, PlanChange};
+use super::quotas::{QueueId, User};
 use super::step::Step;
-use super::victims::{Preemption, VictimSearch};
+use super::victims::{Preemption, Work, find_victims};
 use super::view::AdmissionView;
-use crate::Request;
-use crate::cluster::model::{self, Allocation, Cause, Cost, Notice, State};
-use crate::cluster::placement::PlacementQuery;
-use crate::cluster::state::Cluster;
-use crate::resources::Availability;
-use crate::solver::JointRequest;
+use crate::cluster::model::{Allocation, Cause, Notice, State};
 
-/// A search for victims looks at every node, so searches are rationed: after about this many
-/// nodes, they rest for [`REST`].
-const NODES_BETWEEN_RESTS: usize = 50_000;
-const REST: Duration = Duration::from_secs(1);
-const MIN_SEARCHES_BETWEEN_RESTS: usize = 2;
-const MAX_NOMINATIONS: usize = 256;
+/// The work of one slice: about a millisecond.
+const WORK_PER_SLICE: Work = 20_000;
+/// The work of passing over an allocation that needs no search.
+const WORK_PER_SKIP: Work = 3;
+/// The rest after a pass is the longer the more of its work was in vain, within these bounds.
+const MIN_REST: Duration = Duration::from_secs(1);
+const MAX_REST: Duration = Duration::from_secs(10);
+const REST_PER_VAIN_SLICE: Duration = Duration::from_millis(20);
 
-/// Steps 1 to 3.
+/// How much searching one command may still do.
+pub(crate) struct SearchBudget {
+    work_left: Work,
+    /// Whether the command may go on with a pass that an earlier one began.
+    may_resume: bool,
+}
+
+impl SearchBudget {
+    pub fn new(is_tick: bool) -> Self {
+        Self { work_left: WORK_PER_SLICE, may_resume: is_tick }
+    }
+}
+
+/// How far the search for victims has come.
+#[derive(Debug, Default)]
+pub(super) struct SearchPass {
+    /// Whether the cluster has changed since the last pass began.
+    pub has_unseen_changes: bool,
+    /// When the rest after the last pass ends.
+    not_before: Duration,
+    /// Whether the last pass wasted more than a slice.
+    was_costly: bool,
+    progress: Option<Progress>,
+}
+
+/// A pass that is under way.
+#[derive(Debug, Default)]
+struct Progress {
+    /// The last allocation of each queue that the pass has dealt with.
+    cursors: BTreeMap<QueueId, QueueKey>,
+    /// The cohorts for which no victims were found. Those behind their heads would fare no better.
+    /// With a user, that user's limit may have been the cause.
+    failed: FxHashSet<(CohortId, Option<User>)>,
+    /// Whether any queue had preemptible GPUs beyond its guarantee when the pass began.
+    has_borrowers: bool,
+    vain_work: Work,
+}
+
+impl SearchPass {
+    /// Forgets a pass that is under way, since its queues and cohorts are gone.
+    pub fn start_over(&mut self) {
+        self.progress = None;
+    }
+
+    fn end(&mut self, vain_work: Work, now: Duration) {
+        let vain_slices = u32::try_from(vain_work / WORK_PER_SLICE).unwrap_or(u32::MAX);
+        let rest = REST_PER_VAIN_SLICE.saturating_mul(vain_slices).clamp(MIN_REST, MAX_REST);
+        self.not_before = now.saturating_add(rest);
+        self.was_costly = vain_slices > 0;
+    }
+}
+
+impl PlanEditor<'_> {
+    /// Makes one nomination. At the end of a pass, withdraws the needless notices.
+    pub(super) fn search_for_victims(
+        &mut self,
+        now: Duration,
+        budget: &mut SearchBudget,
+    ) -> Option<Step> {
+        let mut progress = match self.plan.search.progress.take() {
+            Some(progress) => progress,
+            None if self.view(now).should_begin_pass() => {
+                self.plan.search.has_unseen_changes = false;
+                budget.may_resume = true;
+                let mut queues = self.quotas.iter().map(|queue| &queue.status);
+                let has_borrowers = queues.any(|queue| {
+                    queue.is_leaf && queue.preemptible && queue.held > queue.guaranteed
+                });
+                Progress { has_borrowers, ..Progress::default() }
+            }
+            None => return self.view(now).withdraw_needless_notices(),
+        };
+
+        let view = self.view(now);
+        let limits = Limits::new(&view);
+        let mut step = None;
+        while step.is_none() && budget.may_resume && budget.work_left > 0 {
+            let Some(preemptor) = view.next_preemptor(&progress) else {
+                drop(limits);
+                self.plan.search.end(progress.vain_work, now);
+                return self.view(now).withdraw_needless_notices();
+            };
+            let mut work = WORK_PER_SKIP;
+            step = view.try_preemptor(&limits, &preemptor, &mut progress, &mut work);
+            view.inventory.count_steps(work);
+            budget.work_left = budget.work_left.saturating_sub(work);
+            if step.is_none() {
+                progress.vain_work += work;
+            }
+        }
+        drop(limits);
+        self.plan.search.progress = Some(progress);
+        step
+    }
+}
+
 impl<'a> AdmissionView<'a> {
     /// When the next search for victims is due; `None` if none is needed.
     pub fn next_victim_search(&self) -> Option<Duration> {
-        let cursor = &self.plan.cursor;
-        let is_enabled = self.quotas.settings.grace_seconds().is_some();
-        let has_work = cursor.has_unseen_changes || cursor.failures > 0;
-        let has_active_pending = self.pending.len() > self.plan.nominations.len();
-        (is_enabled && has_work && has_active_pending).then_some(cursor.not_before)
+        let search = &self.plan.search;
+        if search.progress.is_some() {
+            return Some(Duration::ZERO);
+        }
+        (search.has_unseen_changes && self.has_possible_preemptors()).then_some(search.not_before)
     }
 
-    /// Makes one nomination. If none can be made, withdraws the needless notices and rests.
-    pub(super) fn start_preemption(&self, limits: &Limits) -> Option<Step> {
-        let is_due = self.next_victim_search().is_some_and(|due| due <= self.now);
-        if !is_due && self.plan.needless_notices.is_empty() {
+    fn has_possible_preemptors(&self) -> bool {
+        self.quotas.settings.grace_seconds().is_some()
+            && self.pending.len() > self.plan.nominations.len()
+    }
+
+    fn should_begin_pass(&self) -> bool {
+        // Before a notice is withdrawn, a quick pass looks for another allocation that needs it.
+        let may_need_notices =
+            !self.plan.needless_notices.is_empty() && !self.plan.search.was_costly;
+        self.next_victim_search().is_some_and(|due| due <= self.now)
+            || may_need_notices && self.has_possible_preemptors()
+    }
+
+    /// The first pending allocation that a pass has not dealt with, in a queue that may preempt.
+    fn next_preemptor(&self, progress: &Progress) -> Option<PendingEntry<'a>> {
+        let mut first: Option<PendingEntry> = None;
+        for (queue, line) in self.pending.lines() {
+            if first.is_some_and(|first| self.quotas.compare(queue, first.queue).is_gt()) {
+                continue;
+            }
+            let Some(key) = line.first_behind(progress.cursors.get(&queue).copied()) else {
+                continue;
+            };
+            let may_reclaim = progress.has_borrowers && self.quotas.is_within_guarantee(queue, 1);
+            if !may_reclaim && !self.is_above_some_priority(queue, key.priority()) {
+                continue;
+            }
+            let (_, entry) = self.pending.find(key.sequence());
+            if first.is_none_or(|first| self.is_ahead(&entry, &first)) {
+                first = Some(entry);
+            }
+        }
+        first
+    }
+
+    /// Whether a queue has a preemptible allocation of a lower priority.
+    fn is_above_some_priority(&self, queue: QueueId, priority: i32) -> bool {
+        let queue = &self.quotas[queue];
+        queue.status.preemptible && queue.lowest_priority().is_some_and(|lowest| lowest < priority)
+    }
+
+    /// Searches for the victims of one allocation, unless that is known to be in vain.
+    fn try_preemptor(
+        &self,
+        limits: &Limits<'a>,
+        preemptor: &PendingEntry<'a>,
+        progress: &mut Progress,
+        work: &mut Work,
+    ) -> Option<Step> {
+        progress.cursors.insert(preemptor.queue, preemptor.key);
+        let (id, _) = self.pending.find(preemptor.sequence());
+        let cohort = self.pending.cohort(id);
+        let class = self.pending.class_of(cohort);
+        let may_preempt = self.is_within_guarantee(preemptor)
+            || self.is_above_some_priority(preemptor.queue, preemptor.priority());
+        // An allocation that holds out never preempts.
+        if !may_preempt || cohort.key.is_nominated || class.holds_out() || !class.can_ever_fit {
             return None;
         }
-        let mut cursor = self.plan.cursor;
-        let Some(grace_seconds) = self.quotas.settings.grace_seconds() else {
-            return Some(self.rest(cursor, 0));
+        let mut of_user = limits.on(preemptor).filter(|limit| limit.user.is_some());
+        let is_over_user_limit = of_user.any(|limit| limit.used + preemptor.gpus > limit.maximum);
+        let failure = (id, is_over_user_limit.then(|| preemptor.user.clone()));
+        if progress.failed.contains(&(id, None)) || progress.failed.contains(&failure) {
+            return None;
+        }
+
+        let allocation = self.allocation_of(preemptor);
+        let Some(preemption) = find_victims(self, limits, allocation, work) else {
+            progress.failed.insert(failure);
+            return None;
         };
-        if self.plan.nominations.len() >= MAX_NOMINATIONS {
-            return Some(self.rest(cursor, 0));
-        }
-
-        // 1. List the possible preemptors, and go on where the pass last stopped.
-        let preemptors = self.possible_preemptors(limits);
-        let searches_left = self.searches_between_rests().saturating_sub(cursor.searches);
-        for preemptor in preemptors.iter().skip(cursor.failures).take(searches_left) {
-            // 2. Search for victims.
-            cursor.searches += 1;
-            let spec = &self.allocation_of(preemptor).spec;
-            if let Some(preemption) = VictimSearch::new(self, limits, preemptor, spec).run() {
-                // 3. Give notice, and nominate.
-                return Some(self.nominate(preemptor, preemption, grace_seconds, cursor));
-            }
-            cursor.failures += 1;
-        }
-        Some(self.rest(cursor, preemptors.len()))
+        self.nominate(allocation, preemption)
     }
 
-    fn searches_between_rests(&self) -> usize {
-        let searches = NODES_BETWEEN_RESTS / self.inventory.node_count().max(1);
-        searches.clamp(MIN_SEARCHES_BETWEEN_RESTS, MAX_NOMINATIONS)
-    }
-
-    /// The pending allocations that others might have to make way for, in the order of service.
-    /// One that holds out never preempts.
-    fn possible_preemptors(&self, limits: &Limits) -> Vec<PendingEntry<'a>> {
-        let does_any_queue_borrow = self.quotas.iter().any(|queue| {
-            let status = &queue.status;
-            status.is_leaf && status.preemptible && queue.used() > status.guaranteed
-        });
-        let mut preemptors = Vec::new();
-        for class in self.pending.classes().filter(|class| !class.holds_out()) {
-            for group in class.groups() {
-                let entry = group.first();
-                let may_reclaim = does_any_queue_borrow && self.is_within_guarantee(&entry);
-                if (may_reclaim || self.is_above_some_priority(&entry))
-                    && limits.always_passed(&entry).is_none()
-                    && class.can_ever_fit(self.inventory)
-                {
-                    preemptors.push(entry);
-                }
-            }
-        }
-        preemptors.sort_by(|one, other| self.order(one, other));
-        preemptors
-    }
-
-    /// Whether an entry's own queue has a preemptible allocation of a lower priority.
-    fn is_above_some_priority(&self, entry: &PendingEntry) -> bool {
-        let queue = &self.quotas[entry.queue];
-        queue.status.preemptible
-            && queue.lowest_priority().is_some_and(|lowest| lowest < entry.priority())
-    }
-
-    fn nominate(
-        &self,
-        preemptor: &PendingEntry,
-        Preemption { gpus, victims }: Preemption,
-        grace_seconds: u32,
-        cursor: SearchCursor,
-    ) -> Step {
-        let mut allocations = Vec::new();
-        for &sequence in &victims {
+    fn nominate(&self, preemptor: &Allocation, preemption: Preemption) -> Option<Step> {
+        let grace_seconds = self.quotas.settings.grace_seconds()?;
+        let mut victims = Vec::new();
+        for &sequence in &preemption.victims {
             let victim = self.allocations.live(sequence);
             if let Some(notice) = self.notice_for(victim, preemptor, grace_seconds) {
-                allocations.push(victim.with_notice(Some(notice)));
+                victims.push(victim.with_notice(Some(notice)));
             }
         }
-        let nomination = Nomination { gpus, victims, fits_elsewhere: FitMemo::default() };
-        let change = PlanChange::Nominate { nominee: preemptor.sequence(), nomination, cursor };
-        Step::ChangeNotices { allocations, change }
+        let nomination =
+            Nomination { gpus: preemption.gpus, victims: preemption.victims, is_cleared: false };
+        let change = PlanChange::Nominate { nominee: preemptor.sequence, nomination };
+        Some(Step::Preempt { victims, change })
     }
 
     /// The new notice of a victim; `None` if the notice that it has stays as it is.
     fn notice_for(
         &self,
         victim: &Allocation,
-        preemptor: &PendingEntry,
+        preemptor: &Allocation,
         grace_seconds: u32,
     ) -> Option<Notice> {
-        let id = self.allocation_of(preemptor).id.clone();
-        let cause = if self.quotas.queue_of(&victim.spec) == preemptor.queue {
+        let id = preemptor.id.clone();
+        let cause = if victim.spec.queue_name() == preemptor.spec.queue_name() {
             Cause::Priority(id)
         } else {
             Cause::Reclaim(id)
@@ -161,136 +265,9 @@ impl<'a> AdmissionView<'a> {
         (is_needless && victim.state == State::Granted).then(|| Notice { cause, ..old.clone() })
     }
 
-    /// Withdraws the needless notices, and lets the search rest. It has got to `cursor` in a list
-    /// of this many `preemptors`.
-    fn rest(&self, cursor: SearchCursor, preemptors: usize) -> Step {
-        let is_pass_over = cursor.failures >= preemptors;
-        // A change in the middle of a pass has not been seen by the pass's first part.
-        let began_earlier = self.plan.cursor.failures > 0;
-        let has_missed_changes = cursor.has_unseen_changes && began_earlier;
-        // With no failure counted, nothing else would tell that the pass is still to be done.
-        let is_at_start = !is_pass_over && cursor.failures == 0;
-        let change = PlanChange::RestSearch(SearchCursor {
-            has_unseen_changes: has_missed_changes || is_at_start,
-            not_before: self.now.saturating_add(REST),
-            searches: 0,
-            failures: if is_pass_over { 0 } else { cursor.failures },
-        });
-
+    fn withdraw_needless_notices(&self) -> Option<Step> {
         let spared = self.plan.needless_notices.iter().map(|&victim| self.allocations.live(victim));
-        let allocations = spared.map(|victim| victim.with_notice(None)).collect();
-        Step::ChangeNotices { allocations, change }
-    }
-}
-
-/// Steps 5 and 6.
-impl AdmissionView<'_> {
-    /// The next step of the oldest nominee that can take one.
-    pub(super) fn advance_nominations(&self, limits: &Limits) -> Option<Step> {
-        for (&sequence, nomination) in &self.plan.nominations {
-            let nominee = self.allocations.live(sequence);
-            // 6. Grant the nominee.
-            if nomination.is_cleared() {
-                return Some(self.grant_nominee(limits, nominee));
-            }
-            // 5. Mark the nomination as cleared.
-            if nomination.victims.is_empty() && !self.has_held_back_gpus(nomination) {
-                return Some(Step::Replan(PlanChange::MarkCleared(sequence)));
-            }
-            if let Some(granted) = self.grant_elsewhere(limits, nominee, nomination) {
-                return Some(Step::Grant(granted));
-            }
-        }
-        None
-    }
-
-    fn has_held_back_gpus(&self, nomination: &Nomination) -> bool {
-        nomination.gpus.iter().any(|&(id, gpus)| self.inventory[id].gpus.held_back.intersects(gpus))
-    }
-
-    /// Grants a nominee whose GPUs are cleared, or drops the nomination if that cannot be done.
-    fn grant_nominee(&self, limits: &Limits, nominee: &Allocation) -> Step {
-        let entry = self.entry_of(nominee);
-        // The cluster may have shrunk, and the queue's maximum with it.
-        if limits.have_room_for_nominee(&entry) {
-            if let Some(granted) = self.grant_higher_priority(limits, &entry) {
-                return Step::GrantInstead { nominee: nominee.sequence, granted };
-            }
-            if let Some(granted) = self.grant(nominee, Availability::IncludingReserved) {
-                return Step::Grant(granted);
-            }
-        }
-        Step::Replan(PlanChange::DropNomination(nominee.sequence))
-    }
-
-    /// A higher priority that has come to the nominee's queue meanwhile takes the cleared GPUs,
-    /// if it can.
-    fn grant_higher_priority(&self, limits: &Limits, nominee: &PendingEntry) -> Option<Allocation> {
-        let (higher, _) = self.first_pending(|entry| {
-            // The limits still count the nominee, whose room under them the entry would take over.
-            let takes_nominees_room = entry.gpus <= nominee.gpus && entry.user == nominee.user;
-            entry.queue == nominee.queue
-                && entry.priority() > nominee.priority()
-                && (takes_nominees_room || limits.check(entry, false).is_ok())
-        })?;
-        let availability = self.availability_for(&higher, self.reserved_for().as_ref(), false);
-        self.grant(self.allocation_of(&higher), availability)
-    }
-
-    /// Grants a nominee GPUs that have come free elsewhere, which spares its victims.
-    fn grant_elsewhere(
-        &self,
-        limits: &Limits,
-        nominee: &Allocation,
-        nomination: &Nomination,
-    ) -> Option<Allocation> {
-        let query = PlacementQuery::of(&nominee.spec);
-        let least = query.least_on_one_node();
-        let availability = Availability::Unreserved;
-        let fits = nomination.fits_elsewhere.fits(self.inventory, &query, &least, availability);
-        if !fits || !limits.have_room_for_nominee(&self.entry_of(nominee)) {
-            return None;
-        }
-        self.grant(nominee, availability)
-    }
-}
-
-impl Cluster {
-    /// What a search for victims would find for a queued allocation now; `None` if it would
-    /// preempt nothing. The allocation need not have joined the pending queue.
-    pub fn would_preempt(
-        &self,
-        allocation: &Allocation,
-        now: Duration,
-    ) -> Option<model::Preemption> {
-        let view = self.admission_view(now);
-        let entry = view.entry_of(allocation);
-        let limits = Limits::new(&view);
-        if allocation.state != State::Queued
-            || view.quotas.settings.grace_seconds().is_none()
-            || view.pending.holds_out(allocation, view.quotas)
-            || limits.always_passed(&entry).is_some()
-        {
-            return None;
-        }
-        let spec = &allocation.spec;
-        let found = VictimSearch::new(&view, &limits, &entry, spec).run()?;
-
-        let mut placement = Vec::new();
-        for (id, gpus) in found.gpus {
-            let node = &view.inventory[id];
-            let each = Request {
-                policy: spec.policy,
-                require: spec.require,
-                ..Request::new(spec.gpus, gpus)
-            };
-            let request = JointRequest { each, containers: gpus.len() / spec.gpus, linked: false };
-            for set in node.solver.container_sets(&request) {
-                let value = node.solver.cost(set);
-                placement.push(node.container(set, Cost { value, optimal: false, lower_bound: 0 }));
-            }
-        }
-        let victims = found.victims.iter().map(|&victim| view.allocations.live(victim).id.clone());
-        Some(model::Preemption { victims: victims.collect(), placement })
+        let spared: Vec<Allocation> = spared.map(|victim| victim.with_notice(None)).collect();
+        (!spared.is_empty()).then_some(Step::Spare(spared))
     }
 }

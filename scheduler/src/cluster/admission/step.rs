@@ -11,6 +11,8 @@ pub(crate) enum Step {
     GrantInstead { nominee: u64, granted: Allocation },
     /// Only the plan changes.
     Replan(PlanChange),
-    /// Some allocations get or lose a notice, and then stand like this. The plan changes with them.
-    ChangeNotices { allocations: Vec<Allocation>, change: PlanChange },
+    /// Some victims get notice, and then stand like this. The plan changes with them.
+    Preempt { victims: Vec<Allocation>, change: PlanChange },
+    /// Some allocations lose their notice, and then stand like this.
+    Spare(Vec<Allocation>),
 }

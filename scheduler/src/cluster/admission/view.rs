@@ -3,14 +3,13 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
-use super::class::{ClassKey, SchedulingClass};
 use super::entry::PendingEntry;
-use super::pending::PendingQueue;
-use super::plan::Plan;
+use super::pending::{ClassKey, PendingQueue};
+use super::plan::{Plan, Reservation};
 use super::quotas::Quotas;
+use super::victims::VictimIndex;
 use crate::cluster::model::{Allocation, AllocationTable};
-use crate::cluster::placement::{Chooser, Inventory, PlacementQuery};
-use crate::resources::Availability;
+use crate::cluster::placement::{Access, Chooser, Inventory, PlacementQuery};
 
 /// The cluster at one instant, as admission reads it.
 #[derive(Clone, Copy)]
@@ -20,6 +19,7 @@ pub(crate) struct AdmissionView<'a> {
     pub quotas: &'a Quotas,
     pub pending: &'a PendingQueue,
     pub plan: &'a Plan,
+    pub victims: &'a VictimIndex,
     /// In a simulation: the rule of placement that stands in for ours.
     pub chooser: Option<&'a dyn Chooser>,
     pub now: Duration,
@@ -34,13 +34,25 @@ impl<'a> AdmissionView<'a> {
         self.allocations.live(entry.sequence())
     }
 
-    /// What will do for a pending allocation now.
-    pub fn query_of(&self, allocation: &Allocation) -> PlacementQuery {
-        let holds_out = self.pending.holds_out(allocation, self.quotas);
-        ClassKey::of(&allocation.spec, holds_out).into_query(self.inventory)
+    /// What a queued allocation can never do without.
+    pub fn needs_of(&self, allocation: &Allocation) -> PlacementQuery {
+        ClassKey::of(&allocation.spec, false, self.quotas).into_query(self.inventory)
     }
 
-    /// The order of service: by the queues' fair shares, then by priority, then by age.
+    /// What will do for a queued allocation now.
+    pub fn query_of(&self, allocation: &Allocation) -> PlacementQuery {
+        let spec = &allocation.spec;
+        let holds_out = self.pending.standing(allocation).holds_out;
+        let mut query = ClassKey::of(spec, holds_out, self.quotas).into_query(self.inventory);
+        query.barred_models =
+            self.quotas.barred_models(self.quotas.queue_of(spec), spec.total_gpus());
+        query
+    }
+}
+
+/// The order of service.
+impl AdmissionView<'_> {
+    /// By the queues' fair shares, then by priority, the users' recent usage, and age.
     pub fn order(&self, one: &PendingEntry, other: &PendingEntry) -> Ordering {
         if one.queue == other.queue {
             return one.key.cmp(&other.key);
@@ -55,10 +67,10 @@ impl<'a> AdmissionView<'a> {
     /// An entry's position in the pending queue, from 1.
     pub fn position_of(&self, entry: &PendingEntry) -> usize {
         let mut ahead = 0;
-        for (queue, keys) in self.pending.queues() {
+        for (queue, line) in self.pending.lines() {
             ahead += match self.quotas.compare(queue, entry.queue) {
-                Ordering::Less => keys.len(),
-                Ordering::Equal => keys.range(..entry.key).count(),
+                Ordering::Less => line.len(),
+                Ordering::Equal => line.count_ahead_of(entry.key),
                 Ordering::Greater => 0,
             };
         }
@@ -66,69 +78,77 @@ impl<'a> AdmissionView<'a> {
     }
 
     /// Whether an entry may take what is kept for another. Fair shares shift with every grant, so
-    /// being ahead is not enough: it takes a higher priority in the same queue, or being within a
-    /// guarantee while the other would borrow.
+    /// being ahead is not enough. It takes one of these:
+    ///
+    /// - a higher priority in the same queue;
+    /// - being within a guarantee, while the other is in another queue and would borrow;
+    /// - being within a guarantee that the other, in the same queue, is too large for.
     pub fn outranks(&self, entry: &PendingEntry, other: &PendingEntry) -> bool {
-        if entry.queue == other.queue {
-            return entry.priority() > other.priority();
+        if entry.queue != other.queue {
+            return self.is_within_guarantee(entry) && !self.is_within_guarantee(other);
         }
-        self.is_within_guarantee(entry) && !self.is_within_guarantee(other)
+        let is_other_too_large = other.gpus > self.quotas.guarantee_of(other.queue);
+        entry.priority() > other.priority() || is_other_too_large && self.is_within_guarantee(entry)
     }
 
     pub fn is_within_guarantee(&self, entry: &PendingEntry) -> bool {
         self.quotas.is_within_guarantee(entry.queue, entry.gpus)
     }
+}
 
-    /// The first active allocation that `is_wanted` and can ever fit, with its class.
-    pub fn first_pending(
-        &self,
-        is_wanted: impl Fn(&PendingEntry) -> bool,
-    ) -> Option<(PendingEntry<'a>, &'a SchedulingClass)> {
-        let mut first: Option<(PendingEntry, &SchedulingClass)> = None;
-        for class in self.pending.classes() {
-            for group in class.groups() {
-                let entry = group.first();
-                if first.is_none_or(|(first, _)| self.is_ahead(&entry, &first))
-                    && is_wanted(&entry)
-                    && class.can_ever_fit(self.inventory)
-                {
-                    first = Some((entry, class));
-                }
-            }
+/// Who may have reserved GPUs.
+impl<'a> AdmissionView<'a> {
+    /// The allocation that has a reservation, by its sequence number.
+    pub fn holder(&self, sequence: u64) -> PendingEntry<'a> {
+        self.pending.find(sequence).1
+    }
+
+    /// How long a job may run on a reservation's idle GPUs.
+    pub fn backfill_window(&self, reservation: &Reservation) -> Duration {
+        match reservation.start() {
+            Some(start) => start.saturating_sub(self.now),
+            None => Duration::from_secs(self.quotas.settings.backfill_seconds().into()),
         }
-        first
     }
 
-    /// The entry that has the reservation.
-    pub fn reserved_for(&self) -> Option<PendingEntry<'a>> {
-        Some(self.entry_of(self.allocations.live(self.plan.reserved_for()?)))
-    }
-
-    /// How long a job may run on reserved GPUs without delaying the reservation's start.
-    pub fn backfill_window(&self) -> Option<Duration> {
-        self.plan.reservation.as_ref()?.start()?.checked_sub(self.now)
-    }
-
-    /// Whether an entry would have ended before the reservation starts.
-    pub fn backfills(&self, entry: &PendingEntry) -> bool {
-        // The first test spares most entries the pass over the reserved nodes.
+    /// Whether an entry is short enough for the idle GPUs of an allocation's reservation.
+    pub fn backfills(&self, entry: &PendingEntry, holder: u64) -> bool {
         entry.max_run_seconds.is_some()
-            && self.backfill_window().is_some_and(|window| entry.ends_within(window))
+            && self
+                .plan
+                .reservation_of(holder)
+                .is_some_and(|reservation| entry.ends_within(self.backfill_window(reservation)))
     }
 
-    /// Which GPUs an entry may have. Reserved GPUs are for the entry that they are `reserved_for`,
-    /// for those that outrank that entry, and for those that backfill.
-    pub fn availability_for(
+    /// Whether an entry may have the GPUs that are reserved for an allocation. They are for that
+    /// allocation, for those that outrank it, and for those that backfill.
+    pub fn may_use_reservation(&self, entry: &PendingEntry, holder: u64) -> bool {
+        entry.sequence() == holder
+            || self.backfills(entry, holder)
+            || self.outranks(entry, &self.holder(holder))
+    }
+
+    /// A reservation, with its holder, that keeps an entry from nodes that it could use: one
+    /// without which it would fit now, or else one of its own queue.
+    pub fn reservation_in_the_way(
         &self,
         entry: &PendingEntry,
-        reserved_for: Option<&PendingEntry>,
-        backfills: bool,
-    ) -> Availability {
-        let Some(reserved_for) = reserved_for else { return Availability::IncludingReserved };
-        if backfills || entry.key == reserved_for.key || self.outranks(entry, reserved_for) {
-            Availability::IncludingReserved
+        query: &PlacementQuery,
+    ) -> Option<(u64, &'a Reservation)> {
+        let is_barred = |&holder: &u64| !self.may_use_reservation(entry, holder);
+        let usable = query.count_on_one_node(None);
+        let holder = if let Some(name) = &query.node {
+            self.inventory.get(name)?.reserved_for.filter(is_barred)?
+        } else if self.inventory.fits(query, Access::INCLUDING_RESERVED) {
+            let free = self.inventory.survey(query, &usable, Access::INCLUDING_RESERVED);
+            free.reservation_holders().filter(is_barred).min()?
         } else {
-            Availability::Unreserved
-        }
+            let is_rival = |holder: &u64| {
+                self.holder(*holder).queue == entry.queue
+                    && self.has_use_for(&usable, &self.plan.reservations[holder])
+            };
+            self.plan.unpinned_holders.iter().copied().filter(is_rival).find(is_barred)?
+        };
+        Some((holder, &self.plan.reservations[&holder]))
     }
 }

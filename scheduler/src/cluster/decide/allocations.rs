@@ -8,8 +8,8 @@ use crate::cluster::explain::{NeverFits, Rejection};
 use crate::cluster::model::{
     Allocation, AllocationId, AllocationSpec, MAX_PENDING, NodeFilter, Refusal, State,
 };
+use crate::cluster::placement::Access;
 use crate::cluster::state::Cluster;
-use crate::resources::Availability;
 
 impl Cluster {
     pub(super) fn allocate(
@@ -39,7 +39,7 @@ impl Cluster {
         if !newcomer.spec.wait {
             return Err(Rejection::of(&view, &newcomer).into());
         }
-        if let Some(reason) = NeverFits::of(&view, &newcomer, Availability::EmptyCluster) {
+        if let Some(reason) = NeverFits::of(&view, &newcomer, Access::EmptyCluster) {
             return Err(reason.into());
         }
         if self.pending.len() >= MAX_PENDING {

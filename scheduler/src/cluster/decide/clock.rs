@@ -6,10 +6,12 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use crate::cluster::admission::PlanChange;
 use crate::cluster::command::TimeLeft;
 use crate::cluster::event::Event;
-use crate::cluster::model::{Allocation, Health, NodeName, Notice, State, millis};
+use crate::cluster::model::{Health, NodeName, Notice, State, millis};
 use crate::cluster::state::Cluster;
 use crate::cluster::timers::{Timer, TimerKind};
 
@@ -78,16 +80,14 @@ impl Cluster {
                 Event::Allocation(allocation.with_state(State::Expired))
             }
         });
-        // The user of an expired lease may never come back to release it, so the head of the
-        // pending queue had better wait for other nodes.
-        if timer.kind == TimerKind::Lease && self.is_on_reserved_node(allocation) {
-            events.push(Event::plan(PlanChange::DropReservation));
+        // The user of an expired lease may never come back to release it, so the holder of a
+        // reservation had better wait for other nodes.
+        if timer.kind == TimerKind::Lease {
+            let nodes = allocation.held_gpus().filter_map(|(name, _)| self.inventory.get(name));
+            for holder in nodes.filter_map(|node| node.reserved_for).dedup() {
+                events.push(Event::plan(PlanChange::DropReservation(holder)));
+            }
         }
-    }
-
-    fn is_on_reserved_node(&self, allocation: &Allocation) -> bool {
-        let mut nodes = allocation.held_gpus().filter_map(|(name, _)| self.inventory.get(name));
-        nodes.any(|node| !node.gpus.reserved.is_empty())
     }
 
     /// Moves every lease, notice and agent's deadline on by the length of a pause that ends `now`.

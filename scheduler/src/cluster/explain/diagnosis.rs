@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::cluster::model::{Level, NodeName};
-use crate::cluster::placement::{Ideal, Inventory, PlacementQuery, ROOT, ScoreTree, UnfitReason};
-use crate::resources::Availability;
+use crate::cluster::placement::{
+    Access, DomainId, Ideal, Inventory, PlacementQuery, Rooms, Survey, UnfitReason,
+};
 
 /// Why a query does not fit.
 pub(crate) struct Diagnosis {
@@ -71,8 +72,8 @@ pub(super) enum DomainShortage {
 
 impl Diagnosis {
     /// Diagnoses a query that does not fit.
-    pub fn new(inventory: &Inventory, query: PlacementQuery, availability: Availability) -> Self {
-        let shortage = find_shortage(inventory, &query, availability);
+    pub fn new(inventory: &Inventory, query: PlacementQuery, access: Access) -> Self {
+        let shortage = find_shortage(inventory, &query, access);
         Self { query, shortage }
     }
 
@@ -80,20 +81,16 @@ impl Diagnosis {
     pub fn unless_fits(
         inventory: &Inventory,
         query: PlacementQuery,
-        availability: Availability,
+        access: Access,
     ) -> Option<Self> {
-        if inventory.fits(&query, availability) {
+        if inventory.fits(&query, access) {
             return None;
         }
-        Some(Self::new(inventory, query, availability))
+        Some(Self::new(inventory, query, access))
     }
 }
 
-fn find_shortage(
-    inventory: &Inventory,
-    query: &PlacementQuery,
-    availability: Availability,
-) -> Shortage {
+fn find_shortage(inventory: &Inventory, query: &PlacementQuery, access: Access) -> Shortage {
     if inventory.node_count() == 0 {
         return Shortage::NoNodes;
     }
@@ -103,30 +100,30 @@ fn find_shortage(
         return Shortage::NodeRemoved(name.clone());
     }
 
-    let scores = inventory.score_tree(query, &query.least_on_one_node(), availability);
+    let least = query.least_on_one_node();
     let total = if query.node.is_some() { 1 } else { inventory.node_count() };
-    let nodes = NodeTally { total, unfit: scores.unfit_counts().collect() };
+    let tally = || NodeTally { total, unfit: inventory.unfit_counts(query, &least, access) };
     if query.containers == 1 {
-        return Shortage::NoNodeFits(nodes);
+        return Shortage::NoNodeFits(tally());
     }
-    if scores.room() < query.containers {
-        return Shortage::TooLittleRoom { room: scores.room(), nodes };
+    let room = inventory.survey(query, &least, access).room();
+    if room < query.containers {
+        return Shortage::TooLittleRoom { room, nodes: tally() };
     }
 
     let mut by_family = Vec::new();
     for family in inventory.families_for(query) {
-        let node_query = query.count_on_one_node(Some(family));
-        by_family.push(inventory.score_tree(query, &node_query, availability));
+        by_family.push(inventory.survey(query, &query.count_on_one_node(Some(family)), access));
     }
-    let most = most_room_below(&by_family, ROOT);
+    let most = by_family.iter().map(Survey::room).max().unwrap_or(0);
     if most < query.containers {
         let mixed = PlacementQuery { mix_models: true, ..query.clone() };
-        let mixing_would_help = inventory.fits(&mixed, availability);
+        let mixing_would_help = inventory.fits(&mixed, access);
         return Shortage::NoSingleModel { most, mixing_would_help };
     }
 
     if let Some(ideal) = query.insists_on
-        && inventory.fits(&query.without_hold_out(), availability)
+        && inventory.fits(&query.without_hold_out(), access)
     {
         return Shortage::NotIdeal(ideal);
     }
@@ -136,18 +133,13 @@ fn find_shortage(
     let one_domain_would_do = level != Level::Node && query.node.is_none();
     Shortage::NotWithinLevel {
         nodes: one_node_would_do.then(|| node_shortage(&by_family, total, query.containers)),
-        domains: one_domain_would_do.then(|| domain_shortage(inventory, &by_family, level)),
+        domains: one_domain_would_do
+            .then(|| domain_shortage(inventory, &by_family, level, query.containers)),
     }
 }
 
-/// The most containers that any one family of GPUs holds below a vertex.
-fn most_room_below(by_family: &[Arc<ScoreTree>], vertex: usize) -> usize {
-    by_family.iter().map(|scores| scores.room_below(vertex)).max().unwrap_or(0)
-}
-
-fn node_shortage(by_family: &[Arc<ScoreTree>], total: usize, containers: usize) -> NodeShortage {
-    let nodes = by_family.iter().flat_map(|scores| scores.sorted_below(ROOT));
-    let most = nodes.map(|node| node.room).max().unwrap_or(0);
+fn node_shortage(by_family: &[Survey], total: usize, containers: usize) -> NodeShortage {
+    let most = by_family.iter().map(Survey::most_on_one_node).max().unwrap_or(0);
     if most < containers {
         NodeShortage::TooSmall { total, most }
     } else {
@@ -157,14 +149,18 @@ fn node_shortage(by_family: &[Arc<ScoreTree>], total: usize, containers: usize) 
 
 fn domain_shortage(
     inventory: &Inventory,
-    by_family: &[Arc<ScoreTree>],
+    by_family: &[Survey],
     level: Level,
+    containers: usize,
 ) -> DomainShortage {
-    let domains = inventory.domain_tree().domains().iter().filter(|domain| domain.level == level);
+    let tree = inventory.domain_tree();
+    let rooms: Vec<Rooms> = by_family.iter().map(|survey| Rooms::new(survey, containers)).collect();
+    let room_in = |domain: DomainId| rooms.iter().map(|rooms| rooms.in_domain(domain)).max();
+    let domains = tree.in_order().iter().copied().filter(|&domain| tree[domain].level == level);
     let total = domains.clone().count();
     // In reverse, so that the first of several equals is named.
-    let roomiest = domains.rev().max_by_key(|domain| most_room_below(by_family, domain.vertex));
+    let roomiest = domains.rev().max_by_key(|&domain| room_in(domain));
     let Some(roomiest) = roomiest else { return DomainShortage::NoDomains(level) };
-    let room = most_room_below(by_family, roomiest.vertex);
-    DomainShortage::TooSmall { level, total, roomiest: roomiest.name.clone(), room }
+    let room = room_in(roomiest).unwrap_or(0);
+    DomainShortage::TooSmall { level, total, roomiest: tree[roomiest].name.clone(), room }
 }

@@ -121,6 +121,12 @@ impl Diagnosis {
                 let memory_mib = conditions.filter_map(|each| each.memory_mib).max().unwrap_or(0);
                 Has(too_few(gpus, &format!("with {memory_mib} MiB")))
             }
+            UnfitReason::BarredModel => {
+                let models =
+                    self.query.barred_models.iter().filter_map(|each| each.model.as_deref());
+                let models = models.collect::<Vec<_>>().join(" or ");
+                Has(format!("model {models}, on which the queue would pass its limit"))
+            }
             UnfitReason::FarFromNic => Has(too_few(gpus, "near a NIC")),
             // Node filters come from the Kubernetes controller, so these speak its users' language.
             UnfitReason::OverCapacity => {

@@ -8,8 +8,7 @@ use crate::cluster::admission::{
     AdmissionView, Excess, Limit, Limits, Nomination, PendingEntry, Reservation,
 };
 use crate::cluster::model::{Allocation, AllocationId, NodeName, State};
-use crate::cluster::placement::PlacementQuery;
-use crate::resources::Availability;
+use crate::cluster::placement::{Access, PlacementQuery};
 
 /// Why a pending allocation waits.
 pub(crate) enum WaitReason<'a> {
@@ -65,9 +64,9 @@ pub(crate) struct KeptRoom<'a> {
     pub(super) allocation: &'a AllocationId,
 }
 
-/// What the reservation has to do with an allocation that does not fit.
+/// What a reservation has to do with an allocation that does not fit.
 pub(crate) enum ReservationRole<'a> {
-    /// The allocation has the reservation.
+    /// The allocation has a reservation.
     Own {
         nodes: Vec<&'a NodeName>,
         starts_within: Option<Duration>,
@@ -76,8 +75,8 @@ pub(crate) enum ReservationRole<'a> {
         /// The GPUs on those nodes that tenants have without an allocation.
         foreign_gpus: usize,
     },
-    /// Another allocation has the reservation, and is in the way.
-    InTheWay { allocation: &'a AllocationId, backfill_window: Option<Duration> },
+    /// Another allocation has a reservation that is in the way.
+    InTheWay { allocation: &'a AllocationId, backfill_window: Duration },
 }
 
 impl<'a> WaitReason<'a> {
@@ -86,7 +85,7 @@ impl<'a> WaitReason<'a> {
         if let Some(nomination) = view.plan.nominations.get(&allocation.sequence) {
             return Self::of_nominee(view, nomination);
         }
-        match NeverFits::of(view, allocation, Availability::Eventually) {
+        match NeverFits::of(view, allocation, Access::Eventually) {
             Some(never) => Self::NeverFits(never),
             None => Self::Obstacle(Obstacle::of(view, allocation)),
         }
@@ -107,14 +106,14 @@ impl<'a> WaitReason<'a> {
 }
 
 impl<'a> NeverFits<'a> {
-    /// `None` if the allocation could be granted once the GPUs of this `availability` are free.
+    /// `None` if the allocation could be granted once the GPUs of this `access` are free.
     pub fn of(
         view: &AdmissionView<'a>,
         allocation: &'a Allocation,
-        availability: Availability,
+        access: Access,
     ) -> Option<Self> {
-        let query = PlacementQuery::of(&allocation.spec);
-        if let Some(diagnosis) = Diagnosis::unless_fits(view.inventory, query, availability) {
+        let query = view.needs_of(allocation);
+        if let Some(diagnosis) = Diagnosis::unless_fits(view.inventory, query, access) {
             return Some(Self::Nodes(diagnosis));
         }
         let entry = view.entry_of(allocation);
@@ -126,8 +125,7 @@ impl<'a> NeverFits<'a> {
 impl<'a> Obstacle<'a> {
     fn of(view: &AdmissionView<'a>, allocation: &'a Allocation) -> Self {
         let entry = view.entry_of(allocation);
-        let backfills = view.backfills(&entry);
-        if let Err(Excess { limit, kept_for }) = Limits::new(view).check(&entry, backfills) {
+        if let Err(Excess { limit, kept_for }) = Limits::new(view).check(&entry) {
             let kept = kept_for.map(|first| KeptRoom {
                 gpus: first.gpus,
                 allocation: &view.allocation_of(&first).id,
@@ -137,13 +135,13 @@ impl<'a> Obstacle<'a> {
         }
 
         let query = view.query_of(allocation);
-        let availability = view.availability_for(&entry, view.reserved_for().as_ref(), backfills);
-        let reservation = ReservationRole::of(view, &entry, &query, availability);
+        let may_use = |holder| view.may_use_reservation(&entry, holder);
+        let reservation = ReservationRole::of(view, &entry, &query);
         let mut hold_out_left = None;
-        if view.pending.holds_out(allocation, view.quotas) {
+        if view.pending.standing(allocation).holds_out {
             hold_out_left = allocation.hold_out_end().map(|end| end.saturating_sub(view.now));
         }
-        let diagnosis = Diagnosis::new(view.inventory, query, availability);
+        let diagnosis = Diagnosis::new(view.inventory, query, Access::Now(&may_use));
         Self::Nodes { diagnosis, hold_out_left, reservation }
     }
 }
@@ -153,8 +151,8 @@ impl<'a> Rejection<'a> {
     pub fn of(view: &AdmissionView<'a>, allocation: &'a Allocation) -> Self {
         let obstacle = Obstacle::of(view, allocation);
         // GPUs that are in use would hide a shortage that outlasts them.
-        let query = PlacementQuery::of(&allocation.spec);
-        let lasting = Diagnosis::unless_fits(view.inventory, query, Availability::EmptyCluster);
+        let query = view.needs_of(allocation);
+        let lasting = Diagnosis::unless_fits(view.inventory, query, Access::EmptyCluster);
         let in_empty_cluster = lasting.filter(|lasting| match &obstacle {
             Obstacle::Limit { .. } => true,
             Obstacle::Nodes { diagnosis, .. } => diagnosis.shortage != lasting.shortage,
@@ -170,22 +168,14 @@ impl<'a> NamedLimit<'a> {
 }
 
 impl<'a> ReservationRole<'a> {
-    fn of(
-        view: &AdmissionView<'a>,
-        entry: &PendingEntry,
-        query: &PlacementQuery,
-        availability: Availability,
-    ) -> Option<Self> {
-        let reserved_for = view.reserved_for()?;
-        if reserved_for.key == entry.key {
-            return Some(Self::own(view, view.plan.reservation.as_ref()?));
+    fn of(view: &AdmissionView<'a>, entry: &PendingEntry, query: &PlacementQuery) -> Option<Self> {
+        if let Some(reservation) = view.plan.reservation_of(entry.sequence()) {
+            return Some(Self::own(view, reservation));
         }
-        let is_in_the_way = availability == Availability::Unreserved
-            && (reserved_for.queue == entry.queue
-                || view.inventory.fits(query, Availability::IncludingReserved));
-        is_in_the_way.then(|| Self::InTheWay {
-            allocation: &view.allocation_of(&reserved_for).id,
-            backfill_window: view.backfill_window(),
+        let (holder, reservation) = view.reservation_in_the_way(entry, query)?;
+        Some(Self::InTheWay {
+            allocation: &view.allocations.live(holder).id,
+            backfill_window: view.backfill_window(reservation),
         })
     }
 
@@ -203,6 +193,7 @@ impl<'a> ReservationRole<'a> {
                 }
             }
         }
-        Self::Own { nodes, starts_within: view.backfill_window(), unreleased, foreign_gpus }
+        let starts_within = reservation.start().and_then(|start| start.checked_sub(view.now));
+        Self::Own { nodes, starts_within, unreleased, foreign_gpus }
     }
 }

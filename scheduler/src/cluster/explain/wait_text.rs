@@ -49,7 +49,7 @@ impl Display for WaitReason<'_> {
                 }
             }
             Self::VictimsNotIdle => f.write_str(
-                "those that it preempted are released, but their GPUs are not yet reported idle",
+                "the jobs on the GPUs that it is to get are released, but those are not yet reported idle",
             ),
             Self::NeverFits(reason) => reason.fmt(f),
             Self::Obstacle(obstacle) => obstacle.fmt(f),
@@ -132,7 +132,7 @@ impl Display for ReservationRole<'_> {
             }
             Self::InTheWay { allocation, backfill_window } => {
                 write!(f, "allocation {allocation} holds the reservation")?;
-                let seconds = backfill_window.map_or(0, |window| window.as_secs());
+                let seconds = backfill_window.as_secs();
                 if seconds > 0 {
                     write!(f, ", and only a `max_run_seconds` of at most {seconds} may backfill")?;
                 }

@@ -55,7 +55,7 @@ impl From<Member> for (String, String) {
 pub type NodeFilter = BTreeMap<NodeName, NodeCapacity>;
 
 /// How many of a gang's containers fit on a node, leaving GPUs aside.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeCapacity {
     /// As the node stands.
     pub(in crate::cluster) now: u16,

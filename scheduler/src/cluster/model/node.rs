@@ -40,12 +40,15 @@ pub(crate) struct Node {
     pub near_nic: GpuSet,
     pub simulated: bool,
     pub gpus: NodeGpus,
+    /// The sequence number of the allocation that has a reservation here.
+    pub reserved_for: Option<u64>,
     /// The allocations that hold GPUs here.
     pub holders: Vec<Holder>,
     /// Changes only through [`Self::set_health`].
     pub health: Box<Health>,
-    // These two repeat `health`, so that a pass over all nodes need not follow its pointer.
+    // These three repeat `health`, so that a search need not follow its pointer.
     pub owner: Owner,
+    pub has_launcher: bool,
     closed_by_health: Option<Closure>,
 }
 
@@ -59,10 +62,12 @@ pub(crate) struct Holder {
     pub end: Option<Duration>,
     /// Whether the lease ran out and there is no `end`, so that it may never leave by itself.
     pub is_abandoned: bool,
+    /// Whether the allocation has notice.
+    pub is_leaving: bool,
 }
 
 /// Why a node takes no new jobs.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Closure {
     /// An operator has cordoned the node, or drains it.
     Cordoned,
@@ -83,9 +88,11 @@ impl Node {
             near_nic: solver.gpus().filter(is_near_nic),
             simulated: topology.is_simulated(),
             gpus: NodeGpus::new(solver.gpus(), solver.usable_gpus()),
+            reserved_for: None,
             holders: Vec::new(),
             health: Box::default(),
             owner: Owner::default(),
+            has_launcher: false,
             closed_by_health: None,
             topology,
             solver,
@@ -103,6 +110,7 @@ impl Node {
     pub fn set_health(&mut self, health: Health) {
         self.gpus = health.applied_to(self.gpus);
         self.owner = health.owner;
+        self.has_launcher = health.has_launcher();
         self.closed_by_health = if health.unconfirmed {
             Some(Closure::Unconfirmed)
         } else if health.silent {
@@ -137,6 +145,12 @@ impl Node {
     /// The GPUs that a job could have, if no pending allocation had a claim on them.
     pub fn free(&self) -> GpuSet {
         self.gpus.free()
+    }
+
+    /// The GPUs of the allocations that have notice.
+    pub fn leaving_gpus(&self) -> GpuSet {
+        let leaving = self.holders.iter().filter(|holder| holder.is_leaving);
+        leaving.fold(GpuSet::EMPTY, |all, holder| all | holder.gpus)
     }
 
     /// How many GPUs the node adds to those that the queues share.

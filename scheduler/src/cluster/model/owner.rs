@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use crate::GpuSet;
 
 /// Who hands out a node's GPUs. The order is that in which messages list the owners.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 #[serde(rename_all = "snake_case")]
 pub enum Owner {
     /// The node's kubelet.

@@ -1,14 +1,10 @@
 //! The ways in which the cluster could hold a query, in the order in which they are tried.
 
-use std::cmp::Reverse;
-
 use smallvec::{SmallVec, smallvec};
 
-use super::domain_tree::ROOT;
 use super::inventory::Inventory;
 use super::node_query::{GpuFamily, NodeQuery};
 use super::query::PlacementQuery;
-use super::score_tree::ScoreTree;
 use crate::cluster::model::Level;
 
 /// One way to hold a query.
@@ -17,20 +13,6 @@ pub(crate) struct Candidate {
     pub node_query: NodeQuery,
     /// The tier of which one domain must hold all containers; `None` if one node must.
     pub tier: Option<usize>,
-}
-
-impl Candidate {
-    /// The vertices below which a reservation or a preemption is worth trying: the few domains of
-    /// the tier that have the most free GPUs, among those with room for the `containers`.
-    pub fn vertices_to_try(&self, scores: &ScoreTree, containers: usize) -> Vec<usize> {
-        const MAX_TRIED_DOMAINS: usize = 8;
-        let Some(tier) = self.tier else { return vec![ROOT] };
-        let mut domains: Vec<_> = scores.domains_with_room(tier, containers).collect();
-        domains.sort_by_key(|domain| {
-            (Reverse(domain.free_gpus()), scores.best_sort_key_below(domain.vertex))
-        });
-        domains.iter().take(MAX_TRIED_DOMAINS).map(|domain| domain.vertex).collect()
-    }
 }
 
 /// Candidates that are equally tight, so that only their cost decides among them.

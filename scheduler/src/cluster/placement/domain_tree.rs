@@ -1,42 +1,50 @@
-//! The nodes in the tree of their domains, and the weight of a link between two nodes.
+//! The tree of the domains, and the weight of a link between two nodes.
 //!
-//! A vertex of the tree is a node, a domain, or a *bundle*: a domain with many members is split
-//! into bundles, so that no vertex has more than a few children. Children come after their parent.
+//! The operator's domains stay in the tree whether or not they have nodes. A node can also bring a
+//! domain with it, that of its NVLink fabric, which lasts as long as it has a node. So a node that
+//! joins or leaves touches only the domains around it.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::cell::OnceCell;
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Index;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
 
-use tightknit_topology::{LinkType, Weights};
+use tightknit_topology::{Domains, LinkType, Weights};
 
-use super::hierarchy::{Branch, CLUSTER, Child};
-use crate::cluster::model::{Level, NodeId};
+use super::hierarchy::Hierarchy;
+use crate::cluster::model::{Level, Node, NodeId};
 
-/// The vertex above all nodes.
-pub(crate) const ROOT: usize = 0;
-const MAX_CHILDREN: usize = 8;
+/// A domain's number in the tree. It passes to another domain once its own is gone.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct DomainId(u32);
+
+impl DomainId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// The domain that stands for the whole cluster.
+pub(crate) const CLUSTER: DomainId = DomainId(0);
 /// The NVLinks of one GPU of an NVL72 rack.
 const FABRIC_NVLINKS: u8 = 18;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct DomainTree {
-    vertices: Vec<Vertex>,
-    /// The whole cluster, then the domains that have a node, each before those in it.
+    weights: Weights,
+    /// By id: the whole cluster, the operator's domains in order, and those that nodes brought.
     domains: Vec<Domain>,
-    /// The numbers of the domains, by *tier*: those that are equally tight. The tightest are first.
-    tiers: Vec<Vec<usize>>,
-    /// The vertex of each node id.
-    leaves: Vec<u32>,
-}
-
-#[derive(Debug, Clone, Default)]
-struct Vertex {
-    parent: u32,
-    children: Range<u32>,
-    /// The innermost domain that the vertex is or lies in.
-    domain: u32,
-    node: Option<NodeId>,
+    /// How many of `domains` are not brought by nodes.
+    permanent: usize,
+    vacant_ids: Vec<DomainId>,
+    /// The innermost of the operator's domains around each node that they list, by its name.
+    listed: HashMap<Box<str>, DomainId>,
+    /// The domains that nodes brought, by their parent and name.
+    brought: HashMap<(DomainId, Arc<str>), DomainId>,
+    /// The innermost domain around each node, by node id.
+    of_nodes: Vec<DomainId>,
+    /// Made again when a domain gets its first node or loses its last.
+    layout: OnceCell<Layout>,
 }
 
 /// A domain, or the whole cluster.
@@ -44,206 +52,317 @@ struct Vertex {
 pub(crate) struct Domain {
     pub name: Option<Arc<str>>,
     pub level: Level,
-    /// What a pair of GPUs weighs whose nodes meet in this domain.
-    pub weight: u64,
-    pub vertex: usize,
-    /// How many layers of spines lie within the domain.
-    inner_spines: u8,
-    parent: Option<usize>,
-    /// Atomic only because all score trees share the domain tree.
-    free_gpus: AtomicU32,
+    pub parent: Option<DomainId>,
+    /// The nodes in the domain, and in the domains in it.
+    pub nodes: usize,
+    pub free_gpus: usize,
 }
 
-impl Domain {
-    pub fn free_gpus(&self) -> u32 {
-        self.free_gpus.load(Ordering::Relaxed)
-    }
+/// The domains that have a node, and how they lie to each other.
+#[derive(Debug)]
+struct Layout {
+    /// Each domain comes before those in it.
+    in_order: Vec<DomainId>,
+    /// By domain id.
+    places: Vec<Place>,
+    /// The domains by *tier*: those that are equally tight. The tightest are first.
+    tiers: Vec<Vec<DomainId>>,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Place {
+    /// The domain's position in [`Layout::in_order`].
+    position: usize,
+    tier: usize,
+    inner: Vec<DomainId>,
+    /// How many layers of spines lie within the domain.
+    inner_spines: u8,
+    weight: u64,
 }
 
 /// How GPUs on several nodes lie to each other.
-pub(super) struct Span<'a> {
+pub(super) struct Span {
     /// The innermost domain around all the nodes.
-    pub domain: &'a Domain,
+    pub domain: DomainId,
     /// The cost of the pairs of GPUs that are on two nodes.
     pub cost: u64,
 }
 
+/// The free GPUs of the domains around a node; 0 at a level where it is in none. They compare in
+/// the order of the fields, and a node in fuller domains is filled first.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct FreeGpusAround {
+    nvlink_domain: usize,
+    rack: usize,
+    spine: usize,
+}
+
+impl Default for DomainTree {
+    fn default() -> Self {
+        Self::new(None, Weights::default())
+    }
+}
+
+impl Index<DomainId> for DomainTree {
+    type Output = Domain;
+
+    fn index(&self, id: DomainId) -> &Domain {
+        &self.domains[id.index()]
+    }
+}
+
+/// Changing the tree.
 impl DomainTree {
-    /// The tree of a hierarchy, with no free GPUs counted yet.
-    pub(super) fn new(branches: &[Branch], weights: &Weights) -> Self {
-        let tree = Self { vertices: vec![Vertex::default()], ..Self::default() };
-        let mut builder = Builder { tree, branches, weights };
-        builder.add_domain(CLUSTER, ROOT, None);
-        let mut tree = builder.tree;
-
-        let mut tiers = BTreeMap::<_, Vec<usize>>::new();
-        for (number, domain) in tree.domains.iter().enumerate() {
-            tiers.entry((domain.level, domain.inner_spines)).or_default().push(number);
+    /// The tree of an operator's domains, with no node in it yet.
+    pub(super) fn new(domains: Option<&Domains>, weights: Weights) -> Self {
+        let hierarchy = Hierarchy::of(domains);
+        let mut domains = Vec::new();
+        for branch in hierarchy.branches {
+            let parent = (!domains.is_empty()).then_some(DomainId(branch.parent as u32));
+            domains.push(Domain::empty(branch.name, branch.level, parent));
         }
-        tree.tiers = tiers.into_values().collect();
-        tree
+        let mut listed = HashMap::new();
+        for (node, branch) in hierarchy.parents_of_nodes {
+            listed.insert(node.into(), DomainId(branch as u32));
+        }
+        Self {
+            weights,
+            permanent: domains.len(),
+            domains,
+            vacant_ids: Vec::new(),
+            listed,
+            brought: HashMap::new(),
+            of_nodes: Vec::new(),
+            layout: OnceCell::new(),
+        }
     }
 
-    /// A tree of one node alone, or of none, in no domain.
-    pub(super) fn of_one_node(node: Option<NodeId>) -> Self {
-        Self { vertices: vec![Vertex { node, ..Vertex::default() }], ..Self::default() }
+    pub(super) fn add_node(&mut self, id: NodeId, node: &Node) {
+        let mut innermost = self.listed.get(&*node.name.0).copied().unwrap_or(CLUSTER);
+        if self[innermost].level != Level::Nvlink
+            && let Some(fabric) = node.fabric()
+        {
+            let name = format!("{}.{}", fabric.cluster_uuid, fabric.clique_id);
+            innermost = self.bring_domain(innermost, name.into(), Level::Nvlink);
+        }
+        if self.of_nodes.len() <= id.index() {
+            self.of_nodes.resize(id.index() + 1, CLUSTER);
+        }
+        self.of_nodes[id.index()] = innermost;
+
+        if self[innermost].nodes == 0 {
+            self.layout.take();
+        }
+        self.update_around(id, |domain| {
+            domain.nodes += 1;
+            domain.free_gpus += node.free().len();
+        });
     }
 
-    pub(super) fn vertex_count(&self) -> usize {
-        self.vertices.len()
+    /// The domain of some name in a parent, which is made if no node has brought it yet.
+    fn bring_domain(&mut self, parent: DomainId, name: Arc<str>, level: Level) -> DomainId {
+        let key = (parent, Arc::clone(&name));
+        if let Some(&id) = self.brought.get(&key) {
+            return id;
+        }
+        let domain = Domain::empty(Some(name), level, Some(parent));
+        let id = match self.vacant_ids.pop() {
+            Some(id) => {
+                self.domains[id.index()] = domain;
+                id
+            }
+            None => {
+                self.domains.push(domain);
+                DomainId(self.domains.len() as u32 - 1)
+            }
+        };
+        self.brought.insert(key, id);
+        id
     }
 
-    pub(super) fn parent(&self, vertex: usize) -> usize {
-        self.vertices[vertex].parent as usize
+    pub(super) fn remove_node(&mut self, id: NodeId, node: &Node) {
+        self.update_around(id, |domain| {
+            domain.nodes -= 1;
+            domain.free_gpus -= node.free().len();
+        });
+        let emptied = self.around(self.of_node(id)).take_while(|&domain| self[domain].nodes == 0);
+        for id in emptied.collect::<Vec<_>>() {
+            self.layout.take();
+            if id.index() >= self.permanent
+                && let Domain { parent: Some(parent), name: Some(name), .. } = &self[id]
+            {
+                self.brought.remove(&(*parent, Arc::clone(name)));
+                self.vacant_ids.push(id);
+            }
+        }
     }
 
-    pub(super) fn children(&self, vertex: usize) -> Range<usize> {
-        let children = &self.vertices[vertex].children;
-        children.start as usize..children.end as usize
+    /// Tells the domains around a node that its number of free GPUs has changed.
+    pub(super) fn update_free_gpus(&mut self, node: NodeId, before: usize, after: usize) {
+        self.update_around(node, |domain| domain.free_gpus = domain.free_gpus + after - before);
     }
 
-    /// The node at a vertex, if the vertex is a leaf.
-    pub(super) fn node_at(&self, vertex: usize) -> Option<NodeId> {
-        self.vertices[vertex].node
+    fn update_around(&mut self, node: NodeId, change: impl Fn(&mut Domain)) {
+        let mut next = Some(self.of_node(node));
+        while let Some(id) = next {
+            let domain = &mut self.domains[id.index()];
+            change(domain);
+            next = domain.parent;
+        }
+    }
+}
+
+/// Reading the tree.
+impl DomainTree {
+    /// One more than the highest id.
+    pub fn id_count(&self) -> usize {
+        self.domains.len()
     }
 
-    pub(super) fn leaf_of(&self, node: NodeId) -> usize {
-        self.leaves.get(node.index()).map_or(ROOT, |&vertex| vertex as usize)
+    /// The innermost domain around a node.
+    pub fn of_node(&self, node: NodeId) -> DomainId {
+        self.of_nodes[node.index()]
     }
 
-    /// The domain at a vertex, unless the vertex is a node or a bundle.
-    pub(super) fn domain_at(&self, vertex: usize) -> Option<&Domain> {
-        let domain = self.domains.get(self.vertices[vertex].domain as usize)?;
-        (domain.vertex == vertex).then_some(domain)
+    /// A domain and those around it, innermost first. The whole cluster is the last.
+    pub fn around(&self, domain: DomainId) -> impl Iterator<Item = DomainId> {
+        std::iter::successors(Some(domain), |&id| self[id].parent)
     }
 
-    /// The innermost domain that a vertex is or lies in.
-    pub(super) fn domain_around(&self, vertex: usize) -> &Domain {
-        &self.domains[self.vertices[vertex].domain as usize]
+    /// The whole cluster, then the domains that have a node, each before those in it.
+    pub fn in_order(&self) -> &[DomainId] {
+        &self.layout().in_order
     }
 
-    /// The whole cluster, then the domains that have a node.
-    pub fn domains(&self) -> &[Domain] {
-        &self.domains
+    /// A domain's position among those [in order](Self::in_order).
+    pub fn position(&self, domain: DomainId) -> usize {
+        self.layout().places[domain.index()].position
     }
 
-    /// The domains around a node, innermost first. The whole cluster is the last.
-    pub fn domains_of(&self, node: NodeId) -> impl Iterator<Item = &Domain> {
-        self.domain_numbers_of(node).map(|number| &self.domains[number])
+    /// The domains that lie directly in one, and have a node.
+    pub(super) fn inner(&self, domain: DomainId) -> &[DomainId] {
+        &self.layout().places[domain.index()].inner
     }
 
-    fn domain_numbers_of(&self, node: NodeId) -> impl Iterator<Item = usize> {
-        let innermost = self.vertices[self.leaf_of(node)].domain as usize;
-        std::iter::successors(Some(innermost), |&number| self.domains[number].parent)
+    /// What a pair of GPUs weighs whose nodes meet in a domain.
+    pub(super) fn weight(&self, domain: DomainId) -> u64 {
+        self.layout().places[domain.index()].weight
     }
 
     /// Each tier with its level, tightest first.
     pub(super) fn tiers(&self) -> impl Iterator<Item = (usize, Level)> {
-        self.tiers.iter().map(|numbers| self.domains[numbers[0]].level).enumerate()
+        self.layout().tiers.iter().map(|domains| self[domains[0]].level).enumerate()
     }
 
-    pub(super) fn domains_in_tier(&self, tier: usize) -> impl Iterator<Item = &Domain> {
-        self.tiers[tier].iter().map(|&number| &self.domains[number])
+    pub fn in_tier(&self, tier: usize) -> &[DomainId] {
+        &self.layout().tiers[tier]
     }
 
-    /// Tells the domains around a node that its number of free GPUs has changed.
-    pub(super) fn update_free_gpus(&self, node: NodeId, before: usize, after: usize) {
-        for domain in self.domains_of(node) {
-            let free_gpus = domain.free_gpus() + after as u32 - before as u32;
-            domain.free_gpus.store(free_gpus, Ordering::Relaxed);
+    /// The domain of a tier that is around a node.
+    pub fn domain_in_tier(&self, node: NodeId, tier: usize) -> Option<DomainId> {
+        let places = &self.layout().places;
+        self.around(self.of_node(node)).find(|domain| places[domain.index()].tier == tier)
+    }
+
+    pub fn is_whole_cluster(&self, tier: usize) -> bool {
+        self.in_tier(tier) == [CLUSTER]
+    }
+
+    pub(super) fn free_gpus_around(&self, innermost: DomainId) -> FreeGpusAround {
+        let mut around = FreeGpusAround::default();
+        for id in self.around(innermost) {
+            let free_gpus = match self[id].level {
+                Level::Nvlink => &mut around.nvlink_domain,
+                Level::Node | Level::Rack => &mut around.rack,
+                Level::Spine => &mut around.spine,
+                Level::Anywhere => break,
+            };
+            // Of nested domains of one level, the innermost counts.
+            if *free_gpus == 0 {
+                *free_gpus = self[id].free_gpus;
+            }
         }
+        around
     }
 
     /// How some numbers of GPUs on several nodes lie to each other.
-    pub(super) fn span(&self, gpus_by_node: impl Iterator<Item = (NodeId, usize)>) -> Span<'_> {
-        let mut gpus_by_domain = BTreeMap::<usize, u64>::new();
+    pub(super) fn span(&self, gpus_by_node: impl Iterator<Item = (NodeId, usize)>) -> Span {
+        let mut gpus_by_domain = BTreeMap::<DomainId, u64>::new();
         let mut total_gpus = 0;
         let mut cost = 0;
+        let mut last_domain = CLUSTER;
         for (node, gpus) in gpus_by_node {
             // Pairs this node's GPUs with those of the nodes before it, nearest first.
             let gpus = gpus as u64;
             let mut paired = 0;
-            for number in self.domain_numbers_of(node) {
-                let in_domain = gpus_by_domain.entry(number).or_default();
-                cost += self.domains[number].weight * gpus * (*in_domain - paired);
+            last_domain = self.of_node(node);
+            for domain in self.around(last_domain) {
+                let in_domain = gpus_by_domain.entry(domain).or_default();
+                cost += self.weight(domain) * gpus * (*in_domain - paired);
                 paired = *in_domain;
                 *in_domain += gpus;
             }
             total_gpus += gpus;
         }
-        // A domain's number is higher than that of the domain around it.
-        let innermost = gpus_by_domain.iter().rfind(|&(_, &gpus)| gpus == total_gpus);
-        let number = innermost.map_or(0, |(&number, _)| number);
-        Span { domain: &self.domains[number], cost }
+        let holds_all = |domain: &DomainId| gpus_by_domain.get(domain) == Some(&total_gpus);
+        Span { domain: self.around(last_domain).find(holds_all).unwrap_or(CLUSTER), cost }
+    }
+
+    fn layout(&self) -> &Layout {
+        self.layout.get_or_init(|| Layout::of(self))
     }
 }
 
-struct Builder<'a> {
-    tree: DomainTree,
-    branches: &'a [Branch],
-    weights: &'a Weights,
+impl Domain {
+    fn empty(name: Option<Arc<str>>, level: Level, parent: Option<DomainId>) -> Self {
+        Self { name, level, parent, nodes: 0, free_gpus: 0 }
+    }
 }
 
-impl Builder<'_> {
-    /// Makes a vertex the domain of a branch, and adds all that lies in the branch.
-    fn add_domain(&mut self, branch: usize, vertex: usize, parent: Option<usize>) {
-        let branch = &self.branches[branch];
-        let number = self.tree.domains.len();
-        self.tree.domains.push(Domain {
-            name: branch.name.clone(),
-            level: branch.level,
-            weight: 0,
-            vertex,
-            inner_spines: 0,
-            parent,
-            free_gpus: AtomicU32::new(0),
-        });
-        self.tree.vertices[vertex].domain = number as u32;
-        self.add_children(&branch.children, vertex);
-
-        let inner = &self.tree.domains[number + 1..];
-        let spines = inner.iter().filter(|domain| domain.level == Level::Spine);
-        let inner_spines = spines.map(|spine| spine.inner_spines + 1).max().unwrap_or(0);
-        let domain = &mut self.tree.domains[number];
-        domain.inner_spines = inner_spines;
-        domain.weight = pair_weight(branch.level, inner_spines, self.weights);
-    }
-
-    fn add_children(&mut self, children: &[Child], parent: usize) {
-        let bundles = children.chunks(bundle_size(children.len()));
-        let first = self.tree.vertices.len();
-        let end = first + bundles.len();
-        let domain = self.tree.vertices[parent].domain;
-        self.tree.vertices[parent].children = first as u32..end as u32;
-        self.tree
-            .vertices
-            .resize(end, Vertex { parent: parent as u32, domain, ..Vertex::default() });
-
-        for (vertex, bundle) in (first..).zip(bundles) {
-            match *bundle {
-                [Child::Node(node)] => self.add_leaf(node, vertex),
-                [Child::Branch(branch)] => self.add_domain(branch, vertex, Some(domain as usize)),
-                _ => self.add_children(bundle, vertex),
+impl Layout {
+    fn of(tree: &DomainTree) -> Self {
+        // The operator's domains keep their order, and the others follow by name. So the layout
+        // does not depend on the order in which the nodes joined.
+        let all = (0..tree.domains.len() as u32).map(DomainId);
+        let mut with_nodes: Vec<DomainId> = all.filter(|&id| tree[id].nodes > 0).collect();
+        with_nodes.sort_by_key(|&id| (id.index().min(tree.permanent), &tree[id].name));
+        let mut places = vec![Place::default(); tree.domains.len()];
+        for id in with_nodes {
+            if let Some(parent) = tree[id].parent {
+                places[parent.index()].inner.push(id);
             }
         }
-    }
 
-    fn add_leaf(&mut self, node: NodeId, vertex: usize) {
-        self.tree.vertices[vertex].node = Some(node);
-        if self.tree.leaves.len() <= node.index() {
-            self.tree.leaves.resize(node.index() + 1, 0);
+        let mut layout = Self { in_order: Vec::new(), places, tiers: Vec::new() };
+        layout.add(tree, CLUSTER);
+        let mut tiers = BTreeMap::<_, Vec<DomainId>>::new();
+        for &id in &layout.in_order {
+            let inner_spines = layout.places[id.index()].inner_spines;
+            tiers.entry((tree[id].level, inner_spines)).or_default().push(id);
         }
-        self.tree.leaves[node.index()] = vertex as u32;
+        layout.tiers = tiers.into_values().collect();
+        for (tier, domains) in layout.tiers.iter().enumerate() {
+            for domain in domains {
+                layout.places[domain.index()].tier = tier;
+            }
+        }
+        layout
     }
-}
 
-/// How many of a vertex's members go into each of its children.
-fn bundle_size(members: usize) -> usize {
-    // The lowest bundles are best full, which makes for the fewest vertices.
-    if (MAX_CHILDREN + 1..=MAX_CHILDREN.pow(2)).contains(&members) {
-        return MAX_CHILDREN;
+    /// Adds a domain and all in it. Returns how many layers of spines those have.
+    fn add(&mut self, tree: &DomainTree, id: DomainId) -> u8 {
+        let position = self.in_order.len();
+        self.in_order.push(id);
+        let inner = std::mem::take(&mut self.places[id.index()].inner);
+        let mut inner_spines = 0;
+        for &child in &inner {
+            inner_spines = inner_spines.max(self.add(tree, child));
+        }
+        let level = tree[id].level;
+        let weight = pair_weight(level, inner_spines, &tree.weights);
+        self.places[id.index()] = Place { position, tier: 0, inner, inner_spines, weight };
+        inner_spines + u8::from(level == Level::Spine)
     }
-    members.div_ceil(MAX_CHILDREN).max(1)
 }
 
 /// What a pair of GPUs weighs whose nodes meet at a level. `docs/weights.md` gives the reasons.

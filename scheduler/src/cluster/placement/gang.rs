@@ -1,21 +1,18 @@
 //! Splits a gang's containers among the nodes of one domain, at the lowest cost.
 //!
 //! A pair of GPUs on two nodes weighs what the innermost domain around both does. So the best cost
-//! of each number of containers below a vertex follows from those below its children, as in a
+//! of each number of containers in a domain follows from those in its members, as in a
 //! knapsack. Where that would take too many steps, the members with the most room are taken whole
 //! until one holds the rest, and `gang_bound` says how good that is.
 
 use std::cmp::Reverse;
 use std::ops::{Add, AddAssign};
 
-use super::domain_tree::{Domain, DomainTree};
+use super::domain_tree::{Domain, DomainId};
 use super::gang_bound::lower_bound;
-use super::inventory::Inventory;
 use super::node_costs::NodeCosts;
-use super::node_query::NodeQuery;
-use super::score_tree::ScoreTree;
+use super::rooms::{FittingNode, Member, Rooms};
 use crate::cluster::model::NodeId;
-use crate::resources::Availability;
 
 /// The budget for all the domains that one search tries: about a millisecond.
 const MAX_STEPS: usize = 600_000;
@@ -42,7 +39,7 @@ impl SplitScore {
     }
 
     fn of_domain(domain: &Domain) -> Self {
-        Self(domain.free_gpus().into())
+        Self(domain.free_gpus as u128)
     }
 
     pub fn cost(self) -> u64 {
@@ -79,168 +76,180 @@ pub(super) struct Split {
     pub lower_bound: u64,
 }
 
+/// The part of a split that lies on one node.
+#[derive(Clone, Copy)]
+struct Share {
+    node: FittingNode,
+    containers: usize,
+}
+
 pub(super) struct GangSearch<'a> {
-    scores: &'a ScoreTree,
-    tree: &'a DomainTree,
+    rooms: &'a Rooms<'a>,
     costs: NodeCosts<'a>,
     steps_left: usize,
 }
 
 impl<'a> GangSearch<'a> {
-    pub fn new(
-        inventory: &'a Inventory,
-        scores: &'a ScoreTree,
-        query: &'a NodeQuery,
-        availability: Availability,
-        containers: usize,
-    ) -> Self {
-        let costs = NodeCosts::new(inventory, scores, query, availability, containers);
-        Self { scores, tree: &scores.shape, costs, steps_left: MAX_STEPS }
+    pub fn new(costs: NodeCosts<'a>) -> Self {
+        Self { rooms: costs.rooms, costs, steps_left: MAX_STEPS }
     }
 
     /// Splits the gang in a domain that has room for it.
-    pub fn split_in(&mut self, domain: &Domain) -> Split {
-        let mut counts = Vec::new();
-        let is_exact = self.split_below(domain.vertex, self.costs.containers, &mut counts);
-        let score = self.score_of(&counts);
+    pub fn split_in(&mut self, domain: DomainId) -> Split {
+        let mut shares = Vec::new();
+        let is_exact = self.split(Member::Domain(domain), self.costs.containers, &mut shares);
+        let score = self.score_of(&shares);
         let lower_bound = if is_exact && self.costs.all_optimal {
             score.cost()
         } else {
             lower_bound(&mut self.costs, domain)
         };
-        Split { counts, score, lower_bound }
+        let count = |share: &Share| NodeCount { node: share.node.id, containers: share.containers };
+        Split { counts: shares.iter().map(count).collect(), score, lower_bound }
     }
 
-    /// Adds to `counts` a split of `wanted` containers below a vertex, and says whether the split
-    /// is known to be the best.
-    fn split_below(&mut self, vertex: usize, wanted: usize, counts: &mut Vec<NodeCount>) -> bool {
-        if let Some(node) = self.tree.node_at(vertex) {
-            counts.push(NodeCount { node, containers: wanted });
-            return true;
-        }
-        if let Some(steps_left) = self.steps_left_after_table(vertex, wanted, self.steps_left) {
+    /// Adds to `shares` a split of `wanted` containers in a member, and says whether the split is
+    /// known to be the best.
+    fn split(&mut self, member: Member, wanted: usize, shares: &mut Vec<Share>) -> bool {
+        let domain = match member {
+            Member::Node(node) => {
+                shares.push(Share { node, containers: wanted });
+                return true;
+            }
+            Member::Domain(domain) => domain,
+        };
+        if let Some(steps_left) = self.steps_left_after_table(domain, wanted, self.steps_left) {
             self.steps_left = steps_left;
-            self.table(vertex, wanted).read_split(self.tree, wanted, counts);
+            self.table(member, wanted).read_split(wanted, shares);
             return true;
         }
-        self.split_greedily(vertex, wanted, counts);
+        self.split_greedily(domain, wanted, shares);
         false
     }
 
-    fn split_greedily(&mut self, vertex: usize, mut wanted: usize, counts: &mut Vec<NodeCount>) {
-        let scores = self.scores;
-        let mut members = scores.members_with_room(vertex);
-        members.sort_by_cached_key(|&member| {
-            let when_full = self.tree.node_at(member).map(|node| self.full_node_score(node));
-            (Reverse(scores.room_below(member)), when_full)
+    fn split_greedily(&mut self, domain: DomainId, mut wanted: usize, shares: &mut Vec<Share>) {
+        let rooms = self.rooms;
+        // Each member keeps its position in the domain, which breaks ties.
+        let mut members: Vec<_> = rooms.members(domain).iter().copied().enumerate().collect();
+        members.sort_by_cached_key(|&(_, member)| {
+            let when_full = match member {
+                Member::Node(node) => Some(self.full_node_score(node)),
+                Member::Domain(_) => None,
+            };
+            (Reverse(rooms.of(member)), when_full)
         });
 
         // Takes members whole, the one with the most room first, until one could hold the rest.
         let mut untaken = members.as_slice();
-        while let [roomiest, others @ ..] = untaken
-            && scores.room_below(*roomiest) < wanted
+        while let [(_, roomiest), others @ ..] = untaken
+            && rooms.of(*roomiest) < wanted
         {
-            self.take_whole(*roomiest, counts);
-            wanted -= scores.room_below(*roomiest);
+            self.take_whole(*roomiest, shares);
+            wanted -= rooms.of(*roomiest);
             untaken = others;
         }
 
         // Gives the rest to the member in which it scores best. The tightest fit is tried first.
-        let large_enough = untaken.partition_point(|&member| scores.room_below(member) >= wanted);
-        let mut best: Option<((SplitScore, usize), Vec<NodeCount>)> = None;
-        for &member in untaken[..large_enough].iter().rev() {
+        let large_enough = untaken.partition_point(|&(_, member)| rooms.of(member) >= wanted);
+        let mut best: Option<((SplitScore, usize), Vec<Share>)> = None;
+        for &(position, member) in untaken[..large_enough].iter().rev() {
             let mut in_member = Vec::new();
-            self.split_below(member, wanted, &mut in_member);
-            let score = match self.tree.node_at(member) {
-                Some(node) => self.node_score(node, wanted),
-                None => self.score_of(&in_member),
+            self.split(member, wanted, &mut in_member);
+            let score = match member {
+                Member::Node(node) => self.node_score(node, wanted),
+                Member::Domain(_) => self.score_of(&in_member),
             };
-            let sort_key = (score, member);
+            let sort_key = (score, position);
             if best.as_ref().is_none_or(|(best_sort_key, _)| sort_key < *best_sort_key) {
                 best = Some((sort_key, in_member));
             }
         }
         if let Some((_, in_member)) = best {
-            counts.extend(in_member);
+            shares.extend(in_member);
         }
     }
 
-    /// Fills all the room below a vertex.
-    fn take_whole(&self, vertex: usize, counts: &mut Vec<NodeCount>) {
-        if let Some(node) = self.tree.node_at(vertex) {
-            counts.push(NodeCount { node, containers: self.scores.room_below(vertex) });
-        }
-        for child in self.scores.children_with_room(vertex) {
-            self.take_whole(child, counts);
+    /// Fills all the room of a member.
+    fn take_whole(&self, member: Member, shares: &mut Vec<Share>) {
+        match member {
+            Member::Node(node) => shares.push(Share { node, containers: node.room }),
+            Member::Domain(domain) => {
+                for &inner in self.rooms.members(domain) {
+                    self.take_whole(inner, shares);
+                }
+            }
         }
     }
 
-    /// What would be left of `steps` after the table of a vertex; `None` if they do not suffice.
+    /// What would be left of `steps` after the table of a domain; `None` if they do not suffice.
     fn steps_left_after_table(
         &self,
-        vertex: usize,
+        domain: DomainId,
         wanted: usize,
         mut steps: usize,
     ) -> Option<usize> {
         let mut earlier_room = 0;
-        for child in self.scores.children_with_room(vertex) {
-            let room = self.scores.room_below(child).min(wanted);
+        for &member in self.rooms.members(domain) {
+            let room = self.rooms.of(member).min(wanted);
             steps = steps.checked_sub(STEPS_PER_TABLE + (earlier_room + 1) * (room + 1))?;
-            steps = self.steps_left_after_table(child, wanted, steps)?;
+            if let Member::Domain(inner) = member {
+                steps = self.steps_left_after_table(inner, wanted, steps)?;
+            }
             earlier_room = (earlier_room + room).min(wanted);
         }
         Some(steps)
     }
 
-    /// The best score of each number of containers below a vertex, up to `wanted`.
-    fn table(&mut self, vertex: usize, wanted: usize) -> Table {
-        let mut table = Table { vertex, scores: vec![SplitScore::ZERO], children: Vec::new() };
-        if let Some(node) = self.tree.node_at(vertex) {
-            let room = self.scores.room_below(vertex).min(wanted);
-            table.scores.extend((1..=room).map(|count| self.node_score(node, count)));
-            return table;
-        }
-
-        let domain = self.tree.domain_around(vertex);
-        let container_pair_cost = domain.weight * self.costs.query.gpus.pow(2) as u64;
-        for child in self.scores.children_with_room(vertex) {
-            table.add_child(self.table(child, wanted), wanted, container_pair_cost);
-        }
-        if domain.vertex == vertex {
-            let of_domain = SplitScore::of_domain(domain);
-            for score in &mut table.scores[1..] {
-                *score += of_domain;
+    /// The best score of each number of containers in a member, up to `wanted`.
+    fn table(&mut self, member: Member, wanted: usize) -> Table {
+        let mut table = Table { member, scores: vec![SplitScore::ZERO], children: Vec::new() };
+        let domain = match member {
+            Member::Node(node) => {
+                let room = node.room.min(wanted);
+                table.scores.extend((1..=room).map(|count| self.node_score(node, count)));
+                return table;
             }
+            Member::Domain(domain) => domain,
+        };
+
+        let rooms = self.rooms;
+        let container_pair_cost = rooms.tree.weight(domain) * self.costs.query.gpus.pow(2) as u64;
+        for &inner in rooms.members(domain) {
+            table.add_child(self.table(inner, wanted), wanted, container_pair_cost);
+        }
+        let of_domain = SplitScore::of_domain(&rooms.tree[domain]);
+        for score in &mut table.scores[1..] {
+            *score += of_domain;
         }
         table
     }
 
-    fn node_score(&mut self, node: NodeId, containers: usize) -> SplitScore {
-        let cost = self.costs.on(node)[containers];
-        SplitScore::of_node(cost.value, self.costs.inventory[node].free().len())
+    fn node_score(&mut self, node: FittingNode, containers: usize) -> SplitScore {
+        let costs = self.costs.on(node);
+        SplitScore::of_node(costs.by_count[containers].value, costs.free_gpus)
     }
 
     /// The score of as many containers as a node holds.
-    fn full_node_score(&mut self, node: NodeId) -> SplitScore {
-        let cost = self.costs.on(node).last().map_or(0, |cost| cost.value);
-        SplitScore::of_node(cost, self.costs.inventory[node].free().len())
+    fn full_node_score(&mut self, node: FittingNode) -> SplitScore {
+        let costs = self.costs.on(node);
+        SplitScore::of_node(costs.by_count.last().map_or(0, |cost| cost.value), costs.free_gpus)
     }
 
-    fn score_of(&mut self, counts: &[NodeCount]) -> SplitScore {
+    fn score_of(&mut self, shares: &[Share]) -> SplitScore {
         let gpus_each = self.costs.query.gpus;
-        let gpus_by_node = counts.iter().map(|count| (count.node, count.containers * gpus_each));
-        let mut score = SplitScore::of_cost(self.tree.span(gpus_by_node).cost);
-        for count in counts {
-            score += self.node_score(count.node, count.containers);
+        let gpus_by_node = shares.iter().map(|share| (share.node.id, share.containers * gpus_each));
+        let mut score = SplitScore::of_cost(self.rooms.tree.span(gpus_by_node).cost);
+        for share in shares {
+            score += self.node_score(share.node, share.containers);
         }
         score
     }
 }
 
-/// The knapsack's table for one vertex.
+/// The knapsack's table for one member.
 struct Table {
-    vertex: usize,
-    /// The best score of each number of containers below the vertex.
+    member: Member,
+    /// The best score of each number of containers in the member.
     scores: Vec<SplitScore>,
     children: Vec<ChildTable>,
 }
@@ -277,15 +286,15 @@ impl Table {
         self.children.push(ChildTable { table: child, takes });
     }
 
-    /// Adds to `counts` the split that has the best score of `wanted` containers.
-    fn read_split(&self, tree: &DomainTree, mut wanted: usize, counts: &mut Vec<NodeCount>) {
-        if let Some(node) = tree.node_at(self.vertex) {
-            counts.push(NodeCount { node, containers: wanted });
+    /// Adds to `shares` the split that has the best score of `wanted` containers.
+    fn read_split(&self, mut wanted: usize, shares: &mut Vec<Share>) {
+        if let Member::Node(node) = self.member {
+            shares.push(Share { node, containers: wanted });
         }
         for child in self.children.iter().rev() {
             let taken = child.takes[wanted] as usize;
             if taken > 0 {
-                child.table.read_split(tree, taken, counts);
+                child.table.read_split(taken, shares);
             }
             wanted -= taken;
         }

@@ -7,16 +7,16 @@
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
-use super::domain_tree::Domain;
+use super::domain_tree::DomainId;
 use super::node_costs::NodeCosts;
-use crate::cluster::model::NodeId;
+use super::rooms::{FittingNode, Member};
 
-pub(super) fn lower_bound(costs: &mut NodeCosts, domain: &Domain) -> u64 {
+pub(super) fn lower_bound(costs: &mut NodeCosts, domain: DomainId) -> u64 {
     let mut savings = Savings::default();
-    savings.add_members(costs, domain.vertex, 0);
+    savings.add_members(costs, domain, 0);
     let containers = costs.containers as i128;
     let gpus_each = costs.query.gpus as i128;
-    let mut doubled = i128::from(domain.weight) * (containers * gpus_each).pow(2);
+    let mut doubled = i128::from(costs.rooms.tree.weight(domain)) * (containers * gpus_each).pow(2);
 
     // Domains save most if those with the most room are filled first.
     for mut layer in savings.by_depth.into_values() {
@@ -60,30 +60,32 @@ struct LayerSaving {
 }
 
 impl Savings {
-    /// Adds the nodes and domains in the domain at a vertex, which lies at some depth.
-    fn add_members(&mut self, costs: &mut NodeCosts, vertex: usize, depth: usize) {
-        let scores = costs.scores;
-        let weight_at = |vertex| i128::from(scores.shape.domain_around(vertex).weight);
-        for member in scores.members_with_room(vertex) {
-            let room = scores.room_below(member);
-            if let Some(node) = scores.shape.node_at(member) {
-                if let Some(rate) = best_rate(costs, node, weight_at(vertex)) {
-                    self.nodes.push(NodeSaving { rate, room });
+    /// Adds the nodes and domains in a domain, which lies at some depth.
+    fn add_members(&mut self, costs: &mut NodeCosts, domain: DomainId, depth: usize) {
+        let rooms = costs.rooms;
+        let weight_of = |domain| i128::from(rooms.tree.weight(domain));
+        for &member in rooms.members(domain) {
+            match member {
+                Member::Node(node) => {
+                    if let Some(rate) = best_rate(costs, node, weight_of(domain)) {
+                        self.nodes.push(NodeSaving { rate, room: node.room });
+                    }
                 }
-                continue;
+                Member::Domain(inner) => {
+                    let layer = self.by_depth.entry(depth).or_default();
+                    layer.per_pair = layer.per_pair.max(weight_of(domain) - weight_of(inner));
+                    layer.rooms.push(rooms.in_domain(inner));
+                    self.add_members(costs, inner, depth + 1);
+                }
             }
-            let layer = self.by_depth.entry(depth).or_default();
-            layer.per_pair = layer.per_pair.max(weight_at(vertex) - weight_at(member));
-            layer.rooms.push(room);
-            self.add_members(costs, member, depth + 1);
         }
     }
 }
 
 /// The most that a node saves for each container, against pairs of this weight.
-fn best_rate(costs: &mut NodeCosts, node: NodeId, pair_weight: i128) -> Option<Rate> {
-    let by_count = costs.on(node);
-    let rates = by_count.iter().enumerate().skip(1).map(|(containers, cost)| {
+fn best_rate(costs: &mut NodeCosts, node: FittingNode, pair_weight: i128) -> Option<Rate> {
+    let on_node = costs.on(node);
+    let rates = on_node.by_count.iter().enumerate().skip(1).map(|(containers, cost)| {
         let pairs = (containers * costs.query.gpus).pow(2) as i128;
         let saving = pair_weight * pairs - 2 * i128::from(cost.lower_bound);
         Rate { saving, containers: containers as i128 }

@@ -1,7 +1,7 @@
 //! Turns the operator's domains, which may overlap, into a strict hierarchy.
 //!
 //! Each node and each domain gets one parent: the tightest domain that lists it, then the largest,
-//! then the first. Nodes on one NVLink fabric also get a domain that no operator has to write.
+//! then the first.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
@@ -9,62 +9,36 @@ use std::sync::Arc;
 
 use tightknit_topology::{self as topology, Domains};
 
-use crate::cluster::model::{Level, MAX_DOMAIN_DEPTH, Node, NodeId};
+use crate::cluster::model::{Level, MAX_DOMAIN_DEPTH};
 
 /// The number of the branch that stands for the whole cluster.
-pub(super) const CLUSTER: usize = 0;
+const CLUSTER: usize = 0;
 
-/// A domain, or the whole cluster, with what lies directly in it.
+pub(super) struct Hierarchy<'a> {
+    /// By number: the whole cluster, then the operator's domains in order.
+    pub branches: Vec<Branch>,
+    /// The branch of each node that a domain lists.
+    pub parents_of_nodes: HashMap<&'a str, usize>,
+}
+
+/// A domain, or the whole cluster.
 pub(super) struct Branch {
     pub name: Option<Arc<str>>,
     pub level: Level,
-    pub children: Vec<Child>,
-    parent: usize,
+    pub parent: usize,
 }
 
-#[derive(Clone, Copy)]
-pub(super) enum Child {
-    Node(NodeId),
-    Branch(usize),
-}
-
-impl Branch {
-    fn new(name: Option<Arc<str>>, level: Level, parent: usize) -> Self {
-        Self { name, level, children: Vec::new(), parent }
-    }
-}
-
-/// The branches by number: [`CLUSTER`], then the operator's domains in order, then the fabrics.
-/// A branch without a node below it is no other's child.
-pub(super) fn branches<'a>(
-    domains: Option<&Domains>,
-    nodes: impl Iterator<Item = (NodeId, &'a Node)>,
-) -> Vec<Branch> {
-    let domains: Vec<&topology::Domain> = domains.into_iter().flat_map(Domains::iter).collect();
-    let mut branches = vec![Branch::new(None, Level::Anywhere, CLUSTER)];
-    for domain in &domains {
-        branches.push(Branch::new(Some(domain.name.as_str().into()), level_of(domain), CLUSTER));
-    }
-    let parents_of_nodes = choose_parents(&domains, &mut branches);
-
-    let mut fabrics = HashMap::new();
-    for (id, node) in nodes {
-        let mut parent = parents_of_nodes.get(&*node.name.0).copied().unwrap_or(CLUSTER);
-        if branches[parent].level != Level::Nvlink
-            && let Some(fabric) = node.fabric()
-        {
-            let key = (parent, &fabric.cluster_uuid, fabric.clique_id);
-            let unused_number = branches.len();
-            let fabric_branch = *fabrics.entry(key).or_insert(unused_number);
-            if fabric_branch == unused_number {
-                let name = format!("{}.{}", fabric.cluster_uuid, fabric.clique_id);
-                branches.push(Branch::new(Some(name.into()), Level::Nvlink, parent));
-            }
-            parent = fabric_branch;
+impl<'a> Hierarchy<'a> {
+    pub fn of(domains: Option<&'a Domains>) -> Self {
+        let domains: Vec<&topology::Domain> = domains.into_iter().flat_map(Domains::iter).collect();
+        let mut branches = vec![Branch { name: None, level: Level::Anywhere, parent: CLUSTER }];
+        for domain in &domains {
+            let name = Some(domain.name.as_str().into());
+            branches.push(Branch { name, level: level_of(domain), parent: CLUSTER });
         }
-        attach(&mut branches, parent, Child::Node(id));
+        let parents_of_nodes = choose_parents(&domains, &mut branches);
+        Self { branches, parents_of_nodes }
     }
-    branches
 }
 
 fn level_of(domain: &topology::Domain) -> Level {
@@ -123,15 +97,6 @@ fn adopt_tighter_branch(branches: &mut [Branch], outer: usize, mut inner: usize)
     }
     if branches[inner].parent == CLUSTER && branches[inner].level < outer_level {
         branches[inner].parent = outer;
-    }
-}
-
-/// Adds a child to a branch. A branch joins its own parent with its first child, so that empty
-/// branches stay out.
-fn attach(branches: &mut [Branch], branch: usize, child: Child) {
-    branches[branch].children.push(child);
-    if branch != CLUSTER && branches[branch].children.len() == 1 {
-        attach(branches, branches[branch].parent, Child::Branch(branch));
     }
 }
 

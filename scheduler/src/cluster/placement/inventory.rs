@@ -1,37 +1,32 @@
-//! The nodes, and the caches that find them fast. Every cache can be made again from the nodes.
+//! The nodes, and all that finds them fast. Every change to a node goes through here.
 
 use std::borrow::Cow;
-use std::cell::{OnceCell, RefCell};
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tightknit_topology::{Domains, Topology, Weights};
 
+use super::caches::Caches;
+use super::changes::NodeChanges;
 use super::domain_tree::DomainTree;
-use super::hierarchy;
-use super::node_query::{GpuFamily, NodeQuery};
-use super::query::{Ideal, PlacementQuery};
-use super::score_tree::ScoreTree;
-use crate::cluster::model::{Node, NodeId, NodeName};
+use super::index::{Horizon, NodeIndex};
+use super::node_query::GpuFamily;
+use crate::GpuSet;
+use crate::cluster::model::{Closure, Conditions, Node, NodeId, NodeName, NodeSettings, Owner};
 use crate::cluster::multiset::Multiset;
 use crate::resources::Availability;
 use crate::solver::Solvers;
-
-/// The cached score trees together have about this many vertices at most, which is 50 MB.
-const MAX_CACHED_VERTICES: usize = 1_500_000;
-const MAX_CACHED_TREES: usize = 1024;
-const MIN_CACHED_TREES: usize = 16;
-const MAX_CACHED_IDEALS: usize = 4096;
-const MIN_LOGGED_CHANGES: usize = 64;
 
 #[derive(Debug, Default)]
 pub(crate) struct Inventory {
     /// If set, these replace the weights that each node's topology carries.
     weights: Option<Weights>,
     domains: Option<Arc<Domains>>,
-    solvers: Solvers,
+    pub(super) solvers: Solvers,
 
     /// By node id.
     nodes: Vec<Option<Node>>,
@@ -40,63 +35,79 @@ pub(crate) struct Inventory {
     /// The same as `by_name`, for lookups that do not slow down as the cluster grows.
     by_name_hashed: FxHashMap<NodeName, NodeId>,
     by_uuid: HashMap<String, NodeId>,
+    /// The nodes on which some job has a known end.
+    by_end: BTreeSet<(JobEnds, NodeId)>,
+    /// The open nodes with GPUs that will soon be free, and that no nominee has a claim on.
+    coming_free: BTreeSet<NodeId>,
     /// Each model once for each node that has it.
     families: Multiset<GpuFamily>,
     /// Each node's number of GPUs.
     node_sizes: Multiset<usize>,
     quota_gpus: usize,
 
-    /// Rises with each change but one of [`NodeChange::Occupancy`].
-    version: u64,
-    /// The nodes of the latest changes. The last is that of change number `last_change`.
-    change_log: VecDeque<NodeId>,
-    last_change: u64,
-
-    domain_tree: OnceCell<Arc<DomainTree>>,
-    score_trees: RefCell<ScoreTreeCache>,
-    ideals: RefCell<FxHashMap<PlacementQuery, Option<IdealPlacement>>>,
+    domain_tree: DomainTree,
+    pub(super) index: NodeIndex,
+    pub(super) caches: Caches,
+    changes: NodeChanges,
+    /// Rises whenever a request may fit that did not before.
+    openings: u64,
+    /// See [`Cluster::steps`](crate::cluster::Cluster::steps).
+    steps: Cell<u64>,
 }
 
-/// What a change to a node touches, and so which caches it invalidates. Each kind invalidates all
-/// that the kinds before it do.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum NodeChange {
-    /// Who has the node's GPUs, or a claim on them. Score trees catch up from the log of changes.
-    Occupancy,
-    /// Whether the node and its GPUs are in service. Raises [`Inventory::version`], which
-    /// invalidates what is known of whether a pending allocation can ever fit.
-    Service,
-    /// Which requests may use the node: its settings, owner or launcher. Invalidates what is known
-    /// of the empty cluster.
-    Eligibility,
+/// When the jobs on a node end. The lowest is the node that is known to be empty first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct JobEnds {
+    gpus_without_end: usize,
+    last_known_end: Duration,
 }
 
-/// What an empty cluster offers a query, and what that proves.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct IdealPlacement {
-    pub ideal: Ideal,
-    /// The candidates for which no placement can cost less.
-    pub floor_of: Option<FloorScope>,
+impl JobEnds {
+    fn of(node: &Node) -> Option<Self> {
+        let last_known_end = node.holders.iter().filter_map(|holder| holder.end).max()?;
+        let endless = node.holders.iter().filter(|holder| holder.end.is_none());
+        let gpus_without_end = endless.map(|holder| holder.gpus.len()).sum();
+        Some(Self { gpus_without_end, last_known_end })
+    }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct FloorScope {
-    pub tier: usize,
-    pub simulated: bool,
+/// Whether a node belongs in [`Inventory::coming_free`].
+fn is_coming_free(node: &Node) -> bool {
+    let gpus = node.leaving_gpus() | (node.gpus.held_back - node.gpus.allocated);
+    node.closure().is_none() && !gpus.is_subset(node.gpus.nominated)
 }
 
-#[derive(Debug, Default)]
-struct ScoreTreeCache {
-    trees: FxHashMap<(NodeQuery, Availability), CachedTree>,
-    uses: u64,
+/// What the inventory keeps of a node outside the node, and so compares after a change.
+struct Snapshot {
+    free_gpus: usize,
+    quota_gpus: usize,
+    unreserved: GpuSet,
+    including_reserved: GpuSet,
+    ends: Option<JobEnds>,
+    is_coming_free: bool,
+    /// These two decide what an empty cluster offers.
+    owner: Owner,
+    has_launcher: bool,
+    /// These two only decide what fits eventually.
+    closure: Option<Closure>,
+    out_of_service: [GpuSet; 2],
 }
 
-#[derive(Debug)]
-struct CachedTree {
-    tree: Arc<ScoreTree>,
-    /// The number of the last change that the tree knows.
-    last_change: u64,
-    last_use: u64,
+impl Snapshot {
+    fn of(node: &Node) -> Self {
+        Self {
+            free_gpus: node.free().len(),
+            quota_gpus: node.quota_gpus(),
+            unreserved: node.gpus.available(Availability::Unreserved),
+            including_reserved: node.gpus.available(Availability::IncludingReserved),
+            ends: JobEnds::of(node),
+            is_coming_free: is_coming_free(node),
+            owner: node.owner,
+            has_launcher: node.has_launcher,
+            closure: node.closure(),
+            out_of_service: [node.gpus.busy, node.gpus.faulty],
+        }
+    }
 }
 
 impl Index<NodeId> for Inventory {
@@ -110,7 +121,8 @@ impl Index<NodeId> for Inventory {
 /// Reading the nodes.
 impl Inventory {
     pub fn new(weights: Option<Weights>) -> Self {
-        Self { weights, ..Self::default() }
+        let domain_tree = DomainTree::new(None, weights.clone().unwrap_or_default());
+        Self { weights, domain_tree, ..Self::default() }
     }
 
     pub fn id(&self, name: &NodeName) -> Option<NodeId> {
@@ -161,8 +173,13 @@ impl Inventory {
         self.quota_gpus
     }
 
-    pub(super) fn largest_node_gpus(&self) -> usize {
+    pub fn largest_node_gpus(&self) -> usize {
         self.node_sizes.highest().copied().unwrap_or(0)
+    }
+
+    /// The GPUs of the smallest node that has at least this many.
+    pub fn smallest_node_size_for(&self, gpus: usize) -> Option<usize> {
+        self.node_sizes.lowest_from(gpus).copied()
     }
 
     pub fn domains(&self) -> Option<&Arc<Domains>> {
@@ -177,31 +194,55 @@ impl Inventory {
         }
     }
 
-    pub fn version(&self) -> u64 {
-        self.version
+    pub fn domain_tree(&self) -> &DomainTree {
+        &self.domain_tree
     }
 
-    /// The number of the latest change.
-    pub fn last_change(&self) -> u64 {
-        self.last_change
+    /// The nodes on which some job has a known end, those that will be empty first at the front.
+    pub(super) fn nodes_by_end(&self) -> impl Iterator<Item = NodeId> {
+        self.by_end.iter().map(|&(_, id)| id)
     }
 
-    /// The nodes that changed after change number `seen`; `None` if that is too long ago.
-    pub fn changed_since(&self, seen: u64) -> Option<impl Iterator<Item = NodeId>> {
-        let unseen = usize::try_from(self.last_change - seen).ok()?;
-        let first = self.change_log.len().checked_sub(unseen)?;
-        // A run of changes to one node gives the node once.
-        let log = &self.change_log;
-        let starts_run = move |&at: &usize| at == first || log[at] != log[at - 1];
-        Some((first..log.len()).filter(starts_run).map(|at| log[at]))
+    /// The open nodes with GPUs that will soon be free, and that no nominee has a claim on.
+    pub fn nodes_coming_free(&self) -> impl Iterator<Item = NodeId> {
+        self.coming_free.iter().copied()
+    }
+
+    /// A count that rises whenever a request may fit that did not before.
+    pub fn openings(&self) -> u64 {
+        self.openings
+    }
+
+    pub fn steps(&self) -> u64 {
+        self.steps.get()
+    }
+
+    pub fn count_steps(&self, steps: usize) {
+        self.steps.update(|count| count + steps as u64);
     }
 }
 
 /// Changing the nodes.
 impl Inventory {
+    /// What has happened to the nodes since this was last called.
+    pub fn take_changes(&mut self) -> NodeChanges {
+        std::mem::take(&mut self.changes)
+    }
+
+    /// Builds the tree and the index anew, since any node may be in another domain.
     pub fn set_domains(&mut self, domains: Option<Arc<Domains>>) {
+        self.domain_tree =
+            DomainTree::new(domains.as_deref(), self.weights.clone().unwrap_or_default());
         self.domains = domains;
-        self.invalidate_all_caches();
+        self.index = NodeIndex::default();
+        self.caches = Caches { max_bytes: self.caches.max_bytes, ..Caches::default() };
+        for &id in self.by_name.values() {
+            let Some(node) = &self.nodes[id.index()] else { continue };
+            self.domain_tree.add_node(id, node);
+            self.index.insert(id, node, self.domain_tree.of_node(id));
+        }
+        self.changes.domains = true;
+        self.openings += 1;
     }
 
     /// Adds a node, or replaces its topology.
@@ -214,11 +255,13 @@ impl Inventory {
         // A replaced node gets back the id that it has just given up.
         let id = self.take_vacant_id();
         self.by_name_hashed.insert(name.clone(), id);
-        self.by_name.insert(name, id);
+        self.by_name.insert(name.clone(), id);
         self.by_uuid.extend(node.uuids().map(|uuid| (uuid, id)));
+        self.by_end.extend(JobEnds::of(&node).map(|ends| (ends, id)));
+        self.coming_free.extend(is_coming_free(&node).then_some(id));
         for (model, _) in &mut node.models {
             let family = GpuFamily::of_model(node.simulated, model.clone());
-            // With one copy of the name, a pass over all nodes finds it in the CPU's cache.
+            // All nodes share one copy of the name.
             if let Some(known) = self.families.get(&family) {
                 *model = known.model.clone().flatten();
             }
@@ -226,8 +269,13 @@ impl Inventory {
         }
         self.node_sizes.insert(node.topology.gpu_count());
         self.quota_gpus += node.quota_gpus();
+        self.domain_tree.add_node(id, &node);
+        self.index.insert(id, &node, self.domain_tree.of_node(id));
         self.nodes[id.index()] = Some(node);
-        self.invalidate_all_caches();
+
+        self.forget_ideals();
+        self.changes.lasting.insert(name);
+        self.note_opening(id);
     }
 
     fn take_vacant_id(&mut self) -> NodeId {
@@ -247,154 +295,89 @@ impl Inventory {
         for uuid in node.uuids() {
             self.by_uuid.remove(&uuid);
         }
+        if let Some(ends) = JobEnds::of(&node) {
+            self.by_end.remove(&(ends, id));
+        }
+        self.coming_free.remove(&id);
         for (model, _) in &node.models {
             self.families.remove(GpuFamily::of_model(node.simulated, model.clone()));
         }
         self.node_sizes.remove(node.topology.gpu_count());
         self.quota_gpus -= node.quota_gpus();
-        self.invalidate_all_caches();
+        self.domain_tree.remove_node(id, &node);
+        self.index.remove(id, &node);
+
+        self.forget_ideals();
+        self.changes.lasting.insert(name.clone());
+        self.changes.opened.remove(&id);
         Some(node)
     }
 
-    /// Changes a node, and invalidates the caches that this `kind` of change makes stale.
-    pub fn update(&mut self, id: NodeId, kind: NodeChange, change: impl FnOnce(&mut Node)) {
+    pub fn set_settings(&mut self, id: NodeId, settings: NodeSettings) {
+        let old_labels = self[id].settings.labels.clone();
+        self.update(id, |node| node.settings = settings);
+        let Some(node) = &self.nodes[id.index()] else { return };
+        if node.settings.labels == old_labels {
+            return;
+        }
+        self.index.relabel(id, node, &old_labels);
+        let has_labels = |conditions: &Arc<Conditions>| !conditions.labels.is_empty();
+        self.caches.ideals.get_mut().retain(|query, _| !query.conditions.iter().any(has_labels));
+        self.changes.ideals = true;
+        self.changes.lasting.insert(node.name.clone());
+        self.note_opening(id);
+    }
+
+    /// Changes a node in any way but its topology and its labels.
+    pub fn update(&mut self, id: NodeId, change: impl FnOnce(&mut Node)) {
         let Some(node) = &mut self.nodes[id.index()] else { return };
-        let free_before = node.free().len();
-        let quota_gpus_before = node.quota_gpus();
+        self.steps.update(|count| count + 1);
+        let old = Snapshot::of(node);
         change(node);
-        self.quota_gpus = self.quota_gpus - quota_gpus_before + node.quota_gpus();
-        if let Some(domain_tree) = self.domain_tree.get() {
-            domain_tree.update_free_gpus(id, free_before, node.free().len());
-        }
+        let new = Snapshot::of(node);
 
-        self.log_change(id);
-        if kind != NodeChange::Occupancy {
-            self.version += 1;
-        }
-        if kind == NodeChange::Eligibility {
-            self.ideals.get_mut().clear();
-            let trees = &mut self.score_trees.get_mut().trees;
-            trees.retain(|&(_, availability), _| availability != Availability::EmptyCluster);
-        }
-    }
-
-    /// The log is no longer than the list of nodes, since beyond that a new tree is cheaper.
-    fn log_change(&mut self, id: NodeId) {
-        if self.change_log.len() >= self.node_count().max(MIN_LOGGED_CHANGES) {
-            self.change_log.pop_front();
-        }
-        self.change_log.push_back(id);
-        self.last_change += 1;
-    }
-
-    fn invalidate_all_caches(&mut self) {
-        self.version += 1;
-        self.change_log.clear();
-        self.last_change += 1;
-        self.domain_tree.take();
-        self.ideals.get_mut().clear();
-        self.score_trees.get_mut().trees.clear();
-    }
-}
-
-/// The caches.
-impl Inventory {
-    pub fn domain_tree(&self) -> &Arc<DomainTree> {
-        self.domain_tree.get_or_init(|| {
-            let nodes = || self.by_name.values().map(|&id| (id, &self[id]));
-            let branches = hierarchy::branches(self.domains.as_deref(), nodes());
-            let tree = DomainTree::new(&branches, &self.weights.clone().unwrap_or_default());
-            for (id, node) in nodes() {
-                tree.update_free_gpus(id, 0, node.free().len());
+        self.quota_gpus = self.quota_gpus - old.quota_gpus + new.quota_gpus;
+        self.domain_tree.update_free_gpus(id, old.free_gpus, new.free_gpus);
+        self.index.regroup(Horizon::Now, id, node);
+        if old.ends != new.ends {
+            if let Some(ends) = old.ends {
+                self.by_end.remove(&(ends, id));
             }
-            Arc::new(tree)
-        })
+            self.by_end.extend(new.ends.map(|ends| (ends, id)));
+        }
+
+        if new.is_coming_free {
+            self.coming_free.insert(id);
+        } else if old.is_coming_free {
+            self.coming_free.remove(&id);
+        }
+
+        let changes_ideals = old.owner != new.owner || old.has_launcher != new.has_launcher;
+        let is_lasting = changes_ideals
+            || old.closure != new.closure
+            || old.out_of_service != new.out_of_service;
+        if is_lasting {
+            self.index.regroup(Horizon::Lasting, id, node);
+            self.changes.lasting.insert(node.name.clone());
+        }
+        if changes_ideals {
+            self.forget_ideals();
+        }
+        let has_gained = !new.unreserved.is_subset(old.unreserved)
+            || !new.including_reserved.is_subset(old.including_reserved);
+        if is_lasting || has_gained {
+            self.note_opening(id);
+        }
     }
 
-    /// The tree of all nodes, or of the one node that a query names.
-    pub fn domain_tree_for(&self, query: &PlacementQuery) -> Arc<DomainTree> {
-        match &query.node {
-            Some(name) => Arc::new(DomainTree::of_one_node(self.id(name))),
-            None => Arc::clone(self.domain_tree()),
-        }
+    /// Notes that a request may fit on a node that did not before.
+    pub fn note_opening(&mut self, id: NodeId) {
+        self.changes.opened.insert(id);
+        self.openings += 1;
     }
 
-    /// The answers to `node_query` of all the nodes that `query` may use.
-    pub fn score_tree(
-        &self,
-        query: &PlacementQuery,
-        node_query: &NodeQuery,
-        availability: Availability,
-    ) -> Arc<ScoreTree> {
-        let follows_changes = availability != Availability::EmptyCluster;
-        let score = |id| node_query.score(&self[id], availability);
-        let build =
-            || Arc::new(ScoreTree::new(self.domain_tree_for(query), follows_changes, score));
-        if query.node.is_some() {
-            return build();
-        }
-
-        let cache = &mut *self.score_trees.borrow_mut();
-        cache.uses += 1;
-        let key = (node_query.clone(), availability);
-        let Some(cached) = cache.trees.get_mut(&key) else {
-            let tree = build();
-            cache.make_room(self.domain_tree().vertex_count());
-            let cached = CachedTree {
-                tree: Arc::clone(&tree),
-                last_change: self.last_change,
-                last_use: cache.uses,
-            };
-            cache.trees.insert(key, cached);
-            return tree;
-        };
-
-        if follows_changes {
-            match self.changed_since(cached.last_change) {
-                Some(changed) => {
-                    let tree = Arc::make_mut(&mut cached.tree);
-                    for id in changed {
-                        tree.update(id, score(id));
-                    }
-                }
-                None => cached.tree = build(),
-            }
-        }
-        cached.last_change = self.last_change;
-        cached.last_use = cache.uses;
-        Arc::clone(&cached.tree)
-    }
-
-    /// What an empty cluster offers a query: from the cache, or else from `find`.
-    pub(super) fn cached_ideal(
-        &self,
-        query: &PlacementQuery,
-        find: impl FnOnce() -> Option<IdealPlacement>,
-    ) -> Option<IdealPlacement> {
-        // Node filters are large, and soon replaced.
-        if query.node_filter.is_some() {
-            return find();
-        }
-        if let Some(&ideal) = self.ideals.borrow().get(query) {
-            return ideal;
-        }
-        let ideal = find();
-        let mut ideals = self.ideals.borrow_mut();
-        if ideals.len() == MAX_CACHED_IDEALS {
-            ideals.clear();
-        }
-        ideals.insert(query.clone(), ideal);
-        ideal
-    }
-}
-
-impl ScoreTreeCache {
-    /// Drops the least recently used tree, if the cache has no room for one more of this size.
-    fn make_room(&mut self, vertices: usize) {
-        let capacity = (MAX_CACHED_VERTICES / vertices).clamp(MIN_CACHED_TREES, MAX_CACHED_TREES);
-        if self.trees.len() >= capacity {
-            let oldest = self.trees.values().map(|cached| cached.last_use).min();
-            self.trees.retain(|_, cached| Some(cached.last_use) != oldest);
-        }
+    fn forget_ideals(&mut self) {
+        self.caches.ideals.take();
+        self.changes.ideals = true;
     }
 }

@@ -6,40 +6,45 @@
 //!
 //! 1. `candidates` lists the ways to hold the query, tightest level first: on one node, within one
 //!    NVLink domain, within one rack, and so on.
-//! 2. `node_query` filters and scores each node for a candidate's question. A `score_tree` keeps
-//!    those scores in the `domain_tree`, with the best score and the room below each vertex. The
-//!    `inventory` caches the score trees and updates them from its log of changed nodes, so a
-//!    placement costs a walk of the tree's height and not a pass over all nodes.
+//! 2. A `survey` puts a candidate's question to the `index`, which keeps the nodes in groups that
+//!    must answer alike. So one node of each group is asked, and not every node.
 //! 3. `search` takes the first level at which a candidate has room, and the lowest cost there.
-//! 4. Where that level is a domain, `gang` splits the containers among the domain's nodes.
+//! 4. Where that level is a domain, `rooms` adds the answers up along the `domain_tree`, and `gang`
+//!    splits the containers among the domain's nodes.
 //!
-//! A query with a node filter is the exception to the caching: the filter is part of the cache's
-//! key, so each new filter builds its own score trees.
+//! `soonest` finds the nodes for a reservation.
 
+mod access;
+mod audit;
+mod caches;
 mod candidates;
+mod changes;
 mod domain_tree;
 mod gang;
 mod gang_bound;
 mod hierarchy;
+mod index;
 mod inventory;
 mod node_costs;
 mod node_query;
 mod preferences;
 mod query;
-mod score_tree;
+mod rooms;
 mod search;
-mod sort_key;
+mod soonest;
+mod survey;
 
+pub(crate) use access::Access;
 pub(super) use candidates::Candidate;
-pub(super) use domain_tree::ROOT;
+pub(super) use changes::NodeChanges;
+pub(super) use domain_tree::DomainId;
 pub(super) use gang::NodeCount;
 pub(super) use hierarchy::nests_too_deep;
 pub(crate) use inventory::Inventory;
-pub(super) use inventory::NodeChange;
 pub(crate) use node_query::NodeQuery;
-pub(super) use node_query::{NodeScore, UnfitReason};
+pub(super) use node_query::{SharedFilter, UnfitReason, cost_key};
 pub(super) use query::{Ideal, PlacementQuery};
-pub(super) use score_tree::ScoreTree;
+pub(super) use rooms::Rooms;
 pub(crate) use search::Chooser;
 pub(super) use search::ClusterPlacement;
-pub(super) use sort_key::{PreemptionCost, SortKey, VictimClass};
+pub(super) use survey::Survey;

@@ -1,12 +1,16 @@
 //! Filters and scores one node.
 
+use std::hash::{Hash, Hasher};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::sort_key::{Readiness, SortKey, cost_key};
-use crate::cluster::model::{Closure, Conditions, Model, Node, NodeCapacity, NodeFilter, Owner};
+use super::access::Access;
+use crate::cluster::model::{
+    Closure, Conditions, ExternalGang, Model, Node, NodeCapacity, NodeFilter, Owner,
+};
 use crate::resources::{Availability, Hindrance};
-use crate::solver::{JointPlacement, JointRequest};
+use crate::solver::{Fragmentation, JointPlacement, JointRequest};
 use crate::{GpuSet, NoFit, Policy, Request, Require};
 
 /// One question to a node about containers of one kind.
@@ -20,7 +24,41 @@ pub(crate) struct NodeQuery {
     pub conditions: Vec<Arc<Conditions>>,
     /// If set, only GPUs of this family count.
     pub family: Option<GpuFamily>,
-    pub node_filter: Option<Arc<NodeFilter>>,
+    pub node_filter: Option<SharedFilter>,
+    /// GPUs of these models do not count.
+    pub barred_models: Vec<Conditions>,
+}
+
+/// A gang's node filter. It can name every node, so it is compared by its address.
+#[derive(Debug, Clone)]
+pub(crate) struct SharedFilter(Arc<NodeFilter>);
+
+impl SharedFilter {
+    pub fn of(gang: &ExternalGang) -> Self {
+        Self(Arc::clone(&gang.node_filter))
+    }
+}
+
+impl Deref for SharedFilter {
+    type Target = NodeFilter;
+
+    fn deref(&self) -> &NodeFilter {
+        &self.0
+    }
+}
+
+impl PartialEq for SharedFilter {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for SharedFilter {}
+
+impl Hash for SharedFilter {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.0).hash(hasher);
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -63,7 +101,24 @@ impl GpuFamily {
 pub(crate) struct NodeScore {
     /// How many containers the node holds.
     pub containers: usize,
-    pub sort_key: SortKey,
+    /// All nodes rank alike unless they are asked to hold all containers.
+    pub rank: Rank,
+}
+
+/// A node's place among those that could have a grant. Ranks compare by their fields, in order, and
+/// the lowest is best.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Rank {
+    pub simulated: bool,
+    /// See [`cost_key`].
+    pub cost_key: u64,
+    fragmentation: Fragmentation,
+}
+
+/// A cost as a number that is lower the better it suits the policy. The function is its own
+/// inverse.
+pub(crate) fn cost_key(policy: Policy, cost: u64) -> u64 {
+    if policy == Policy::Spread { u64::MAX - cost } else { cost }
 }
 
 /// The answer of a node that does not fit. The order is that in which messages list the reasons.
@@ -86,6 +141,8 @@ pub(crate) enum UnfitReason {
     TooLittleMemory,
     FarFromNic,
     WrongFamily,
+    /// The request's queue is at its limit on the node's model.
+    BarredModel,
     /// The node filter allows too few containers on the node.
     OverCapacity,
     /// The node filter does not list the node.
@@ -95,16 +152,34 @@ pub(crate) enum UnfitReason {
 }
 
 impl NodeQuery {
-    /// The node's answer to the question.
+    /// The node's answer to the question. The index gets the same answer in three steps:
+    /// [`Self::capacity_if_selected`], [`Self::filter_shape`] and [`Self::score_gpus`].
     pub fn score(&self, node: &Node, availability: Availability) -> Result<NodeScore, UnfitReason> {
-        let capacity = self.capacity(node)?;
-        let score = self.score_gpus(node, availability)?;
-        let allowed = if availability.is_immediate() { capacity.now } else { capacity.ever };
-        let allowed = usize::from(allowed);
-        if allowed < self.least_containers() {
-            return Err(UnfitReason::OverCapacity);
-        }
-        Ok(NodeScore { containers: score.containers.min(allowed), ..score })
+        let access = match availability {
+            Availability::EmptyCluster => Access::EmptyCluster,
+            _ => Access::Eventually,
+        };
+        let capacity = self.capacity_if_selected(node);
+        let capacity = capacity.ok_or_else(|| self.why_unselected(node, access))?;
+        let suitable = self.filter_shape(node, access)?;
+        self.within_capacity(self.score_gpus(node, suitable, availability), capacity, availability)
+    }
+
+    /// Whether a node would fit once its jobs have left.
+    pub fn could_use(&self, node: &Node) -> bool {
+        self.score(node, Availability::Eventually).is_ok()
+    }
+
+    /// Whether some node of the same shape as this one could fit.
+    pub(super) fn could_use_shape(&self, node: &Node) -> bool {
+        let suitable = self.filter_shape(node, Access::Eventually);
+        suitable.is_ok_and(|suitable| self.count_containers(node, suitable).is_ok())
+    }
+
+    /// Whether the query's labels and filter pass every node that another's pass.
+    pub(super) fn selects_all_of(&self, other: &Self) -> bool {
+        self.node_filter.is_none()
+            && self.labels().all(|label| other.labels().any(|its| its == label))
     }
 
     /// The fewest containers that a node must hold to fit.
@@ -123,43 +198,100 @@ impl NodeQuery {
         }
     }
 
-    /// How many containers the node's owner and the node filter allow.
+    /// The labels that a node must have.
+    pub(super) fn labels(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.conditions.iter().flat_map(|conditions| &conditions.labels)
+    }
+
+    /// Whether the query tells nodes of one shape apart.
+    pub fn selects_nodes(&self) -> bool {
+        self.node_filter.is_some() || self.labels().next().is_some()
+    }
+
+    /// How many containers the node filter allows; `None` if it or the labels rule the node out.
+    pub fn capacity_if_selected(&self, node: &Node) -> Option<NodeCapacity> {
+        if self.labels().any(|(name, value)| node.settings.labels.get(name) != Some(value)) {
+            return None;
+        }
+        match &self.node_filter {
+            Some(filter) => filter.get(&node.name).copied(),
+            None => Some(NodeCapacity::UNLIMITED),
+        }
+    }
+
+    /// The reason to give for the nodes of a shape that the filter or the labels rule out.
+    pub(super) fn why_unselected(&self, of_shape: &Node, access: Access) -> UnfitReason {
+        match self.check_admission(of_shape, access) {
+            Err(wrong_owner @ UnfitReason::WrongOwner(_)) => wrong_owner,
+            _ if self.node_filter.is_some() => UnfitReason::FilteredOut,
+            Err(closed) => closed,
+            Ok(()) => UnfitReason::MissingLabel,
+        }
+    }
+
+    /// Cuts an answer down to what the node filter allows.
+    pub(super) fn within_capacity(
+        &self,
+        answer: Result<NodeScore, UnfitReason>,
+        capacity: NodeCapacity,
+        availability: Availability,
+    ) -> Result<NodeScore, UnfitReason> {
+        if usize::from(capacity.ever) < self.least_containers() {
+            return Err(UnfitReason::OverCapacity);
+        }
+        let score = answer?;
+        let allowed = if availability.is_immediate() { capacity.now } else { capacity.ever };
+        let allowed = usize::from(allowed);
+        if allowed < self.least_containers() {
+            return Err(UnfitReason::OverCapacity);
+        }
+        Ok(NodeScore { containers: score.containers.min(allowed), ..score })
+    }
+
+    /// The GPUs that meet the conditions, on any node of the same shape as this one.
+    pub(super) fn filter_shape(&self, node: &Node, access: Access) -> Result<GpuSet, UnfitReason> {
+        self.check_admission(node, access)?;
+        let mut gpus = node.gpus.all;
+        for conditions in &self.conditions {
+            gpus = self.apply_conditions(conditions, node, gpus)?;
+        }
+        if let Some(family) = &self.family {
+            gpus = self.narrow(gpus, family.gpus_on(node), UnfitReason::WrongFamily)?;
+        }
+        for barred in &self.barred_models {
+            let others = node.gpus_of_models(|model| !barred.admits_model(model.as_deref()));
+            gpus = self.narrow(gpus, others, UnfitReason::BarredModel)?;
+        }
+        Ok(gpus)
+    }
+
+    /// Checks that a node takes this kind of request.
     ///
     /// Each GPU has one owner. So external gangs, which are the requests with a filter, land only
     /// where the owner binds the GPUs, and all other requests only where grants do.
-    fn capacity(&self, node: &Node) -> Result<NodeCapacity, UnfitReason> {
+    fn check_admission(&self, node: &Node, access: Access) -> Result<(), UnfitReason> {
         let pool = node.owner.pool();
         let is_external = self.node_filter.is_some();
         if !pool.takes_allocations || pool.owner_binds_gpus != is_external {
             return Err(UnfitReason::WrongOwner(node.owner));
         }
-        let Some(filter) = &self.node_filter else { return Ok(NodeCapacity::UNLIMITED) };
-        let capacity = *filter.get(&node.name).ok_or(UnfitReason::FilteredOut)?;
-        if usize::from(capacity.ever) < self.least_containers() {
-            return Err(UnfitReason::OverCapacity);
+        match node.closure() {
+            Some(closure) if !access.is_empty_cluster() => Err(UnfitReason::Closed(closure)),
+            _ => Ok(()),
         }
-        Ok(capacity)
     }
 
-    fn score_gpus(
+    /// The answer of any node with the same hardware and state as this one, on which these GPUs
+    /// are `suitable`.
+    pub(super) fn score_gpus(
         &self,
         node: &Node,
+        suitable: GpuSet,
         availability: Availability,
     ) -> Result<NodeScore, UnfitReason> {
-        if availability != Availability::EmptyCluster
-            && let Some(closure) = node.closure()
-        {
-            return Err(UnfitReason::Closed(closure));
-        }
-        let suitable = self.suitable_gpus(node)?;
         let available = suitable & node.gpus.available(availability);
-        let score = match availability {
-            Availability::Unreserved | Availability::IncludingReserved => {
-                self.score_for_grant(node, available, node.free())
-            }
-            Availability::Eventually => self.score_for_reservation(node, available),
-            Availability::EmptyCluster => self.score_for_grant(node, available, node.gpus.usable),
-        };
+        let free = if availability.is_immediate() { node.free() } else { node.gpus.usable };
+        let score = self.score_available(node, available, free);
         score.map_err(|reason| {
             let unhindered = suitable & node.gpus.unhindered(availability);
             let hindrance = self.hindrance_to_blame(node, available, unhindered);
@@ -188,20 +320,15 @@ impl NodeQuery {
 
     /// The GPUs of a node that the containers may be chosen from.
     pub fn available_gpus(&self, node: &Node, availability: Availability) -> GpuSet {
-        self.suitable_gpus(node).unwrap_or_default() & node.gpus.available(availability)
+        self.suitable_gpus(node) & node.gpus.available(availability)
     }
 
-    /// The GPUs of a node that meet the conditions, free or not.
-    pub fn suitable_gpus(&self, node: &Node) -> Result<GpuSet, UnfitReason> {
-        self.capacity(node)?;
-        let mut gpus = node.gpus.all;
-        for conditions in &self.conditions {
-            gpus = self.apply_conditions(conditions, node, gpus)?;
+    /// The GPUs of a node that the query may use, free or not, and whether or not it is closed.
+    pub fn suitable_gpus(&self, node: &Node) -> GpuSet {
+        if self.capacity_if_selected(node).is_none() {
+            return GpuSet::EMPTY;
         }
-        if let Some(family) = &self.family {
-            gpus = self.narrow(gpus, family.gpus_on(node), UnfitReason::WrongFamily)?;
-        }
-        Ok(gpus)
+        self.filter_shape(node, Access::EmptyCluster).unwrap_or_default()
     }
 
     fn apply_conditions(
@@ -210,11 +337,7 @@ impl NodeQuery {
         node: &Node,
         mut gpus: GpuSet,
     ) -> Result<GpuSet, UnfitReason> {
-        let labels = &node.settings.labels;
-        if conditions.labels.iter().any(|(name, value)| labels.get(name) != Some(value)) {
-            return Err(UnfitReason::MissingLabel);
-        }
-        if conditions.launcher && !node.health.has_launcher() {
+        if conditions.launcher && !node.has_launcher {
             return Err(UnfitReason::NoLauncher);
         }
         let of_model = node.gpus_of_models(|model| conditions.admits_model(model.as_deref()));
@@ -278,14 +401,14 @@ impl NodeQuery {
         cost_key(self.policy, cost) <= cost_key(self.policy, other)
     }
 
-    /// How many containers the `available` GPUs of a node hold. The count is never 0.
+    /// How many containers the `available` GPUs of a node hold, whatever the node filter allows.
+    /// The count is never 0.
     pub fn count_containers(&self, node: &Node, available: GpuSet) -> Result<usize, UnfitReason> {
         if let Question::HoldsAll { containers, .. } = self.question {
             self.place(node, available, containers)?;
             return Ok(containers);
         }
-        let by_gpus = (available & node.gpus.usable).len() / self.gpus;
-        let most = by_gpus.min(self.capacity(node)?.ever.into());
+        let most = (available & node.gpus.usable).len() / self.gpus;
         let any_gpus_do = self.require.is_none() || self.gpus == 1;
         if most > 0 && any_gpus_do {
             return Ok(most);
@@ -299,7 +422,7 @@ impl NodeQuery {
     }
 
     /// Scores the `available` GPUs. `free` are all that later jobs could otherwise have.
-    fn score_for_grant(
+    fn score_available(
         &self,
         node: &Node,
         available: GpuSet,
@@ -307,34 +430,13 @@ impl NodeQuery {
     ) -> Result<NodeScore, UnfitReason> {
         let Question::HoldsAll { containers, .. } = self.question else {
             let containers = self.count_containers(node, available)?;
-            return Ok(NodeScore { containers, sort_key: SortKey::UNRANKED });
+            return Ok(NodeScore { containers, rank: Rank::default() });
         };
         let placement = self.place(node, available, containers)?;
         let fragmentation = node.solver.fragmentation(&placement, free);
         let cost_key = cost_key(self.policy, placement.cost);
-        Ok(NodeScore {
-            containers,
-            sort_key: SortKey::for_grant(node.simulated, cost_key, fragmentation),
-        })
-    }
-
-    /// Scores the GPUs `in_service` by how soon they are free.
-    fn score_for_reservation(
-        &self,
-        node: &Node,
-        in_service: GpuSet,
-    ) -> Result<NodeScore, UnfitReason> {
-        let containers = self.count_containers(node, in_service)?;
-        let wanted_gpus = containers * self.gpus;
-        let free_now = in_service & node.gpus.available(Availability::IncludingReserved);
-        let readiness = Readiness {
-            ready: self.ready_time(node, in_service, containers),
-            has_abandoned_holder: node.holders.iter().any(|holder| holder.is_abandoned),
-            missing_gpus: wanted_gpus.saturating_sub(free_now.len()),
-            wanted_gpus,
-            holders: node.holders.len(),
-        };
-        Ok(NodeScore { containers, sort_key: SortKey::for_reservation(node.simulated, readiness) })
+        let rank = Rank { simulated: node.simulated, cost_key, fragmentation };
+        Ok(NodeScore { containers, rank })
     }
 
     /// When the GPUs `in_service` of a node will hold some containers at the latest; `None` if an
@@ -346,7 +448,8 @@ impl NodeQuery {
         containers: usize,
     ) -> Option<Duration> {
         let eligible = in_service - node.gpus.nominated;
-        let mut idle = node.gpus.all - node.gpus.in_use();
+        // A GPU that is only held back is about to be idle.
+        let mut idle = node.gpus.all - node.gpus.allocated - node.gpus.with_tenant;
         let mut ready = Duration::ZERO;
         while self.place(node, idle & eligible, containers).is_err() {
             let staying = node.holders.iter().filter(|holder| !holder.gpus.intersects(idle));

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::access::Access;
 use super::inventory::Inventory;
 use super::query::PlacementQuery;
 use crate::cluster::model::Conditions;
-use crate::resources::Availability;
 
 impl Inventory {
     /// Adds to a query each preference with which it still fits. Returns the names of the others.
@@ -13,13 +13,13 @@ impl Inventory {
         &self,
         query: &mut PlacementQuery,
         prefers: Option<&Conditions>,
-        availability: Availability,
+        access: Access,
     ) -> Vec<&'static str> {
         let Some(prefers) = prefers else { return Vec::new() };
         let mut unmet = Vec::new();
         for (name, preference) in prefers.clone().one_by_one() {
             query.conditions.push(Arc::new(preference));
-            if !self.fits(query, availability) {
+            if !self.fits(query, access) {
                 query.conditions.pop();
                 unmet.push(name);
             }
@@ -31,7 +31,7 @@ impl Inventory {
     /// preferences that an empty cluster would meet. It also insists on the empty cluster's level
     /// and cost, unless one of those preferences is a level.
     pub fn add_hold_out(&self, query: &mut PlacementQuery, prefers: Option<&Conditions>) {
-        let unmet = self.add_preferences(query, prefers, Availability::EmptyCluster);
+        let unmet = self.add_preferences(query, prefers, Access::EmptyCluster);
         let prefers_level = prefers.is_some_and(|prefers| prefers.level.is_some());
         if !prefers_level || unmet.contains(&Conditions::LEVEL_FIELD) {
             query.insists_on = self.ideal(query);

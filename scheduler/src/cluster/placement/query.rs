@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::node_query::{GpuFamily, NodeQuery, Question};
-use crate::cluster::model::{AllocationSpec, Conditions, Level, NodeFilter, NodeName};
+use super::node_query::{GpuFamily, NodeQuery, Question, SharedFilter};
+use crate::cluster::model::{AllocationSpec, Conditions, Level, NodeName};
 use crate::{Policy, Require};
 
 /// All of a spec that decides where it fits. Specs with equal queries fit alike.
@@ -19,7 +19,9 @@ pub(crate) struct PlacementQuery {
     pub mix_models: bool,
     pub node: Option<NodeName>,
     /// The filter of an external gang.
-    pub node_filter: Option<Arc<NodeFilter>>,
+    pub node_filter: Option<SharedFilter>,
+    /// The models that the request must keep off, since its queue is at its limit on them.
+    pub barred_models: Vec<Conditions>,
     /// While the allocation holds out: the worst placement that will do.
     pub insists_on: Option<Ideal>,
 }
@@ -42,7 +44,8 @@ impl PlacementQuery {
             conditions: spec.needs.iter().cloned().collect(),
             mix_models: spec.mix_models,
             node: spec.node.clone(),
-            node_filter: spec.external_gang.as_ref().map(|gang| Arc::clone(&gang.node_filter)),
+            node_filter: spec.external_gang.as_ref().map(|gang| SharedFilter::of(gang)),
+            barred_models: Vec::new(),
             insists_on: None,
         }
     }
@@ -103,6 +106,7 @@ impl PlacementQuery {
             conditions: self.conditions.clone(),
             family,
             node_filter: self.node_filter.clone(),
+            barred_models: self.barred_models.clone(),
         }
     }
 }

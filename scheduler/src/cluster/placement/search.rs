@@ -3,17 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
+use super::access::Access;
+use super::caches::{FloorScope, IdealPlacement};
 use super::candidates::Candidate;
-use super::domain_tree::Domain;
+use super::domain_tree::{Domain, DomainId};
 use super::gang::{GangSearch, Split};
-use super::inventory::{FloorScope, IdealPlacement, Inventory};
-use super::node_query::NodeQuery;
+use super::inventory::Inventory;
+use super::node_costs::NodeCosts;
+use super::node_query::{NodeQuery, cost_key};
 use super::query::{Ideal, PlacementQuery};
-use super::sort_key::cost_key;
+use super::rooms::Rooms;
 use crate::cluster::model::{Cost, Level, LostOn, NodeId, RunnerUp};
-use crate::resources::Availability;
 use crate::solver::{JointPlacement, JointRequest};
 use crate::{GpuSet, Policy};
 
@@ -47,7 +50,7 @@ pub(crate) trait Chooser: fmt::Debug + Send {
         &self,
         inventory: &Inventory,
         query: &NodeQuery,
-        availability: Availability,
+        access: Access,
         containers: usize,
     ) -> Vec<(NodeId, GpuSet)>;
 }
@@ -60,33 +63,53 @@ struct DomainSplit<'a> {
 
 impl Inventory {
     /// Whether a query fits anywhere. This is much cheaper than finding where.
-    pub fn fits(&self, query: &PlacementQuery, availability: Availability) -> bool {
+    pub fn fits(&self, query: &PlacementQuery, access: Access) -> bool {
         // Only a full search tells what a gang would cost.
         let depends_on_cost = query.insists_on.is_some() && query.containers > 1;
-        if depends_on_cost && availability != Availability::Eventually {
-            return self.find(query, availability).is_some();
+        if depends_on_cost && !matches!(access, Access::Eventually) {
+            return self.find(query, access).is_some();
+        }
+        self.spare_nodes(query, access).is_some()
+    }
+
+    /// How many nodes could drop out, at least, with a query still fitting; `None` if it does not
+    /// fit. The cost that a gang insists on plays no part.
+    pub fn spare_nodes(&self, query: &PlacementQuery, access: Access) -> Option<usize> {
+        // One question tells most gangs that do not fit, whatever their levels and models.
+        let is_gang = query.containers > 1;
+        if is_gang
+            && self.survey(query, &query.least_on_one_node(), access).room() < query.containers
+        {
+            return None;
         }
         // In reverse, since the widest candidates are the likeliest to have room.
-        self.candidates(query).iter().rev().flatten().any(|candidate| {
-            let scores = self.score_tree(query, &candidate.node_query, availability);
-            match candidate.tier {
-                None => scores.room() > 0,
-                Some(tier) => scores.domains_with_room(tier, query.containers).next().is_some(),
+        self.candidates(query).iter().rev().flatten().find_map(|candidate| {
+            let survey = self.survey(query, &candidate.node_query, access);
+            let needed_losses =
+                |room: usize| (room - query.containers) / survey.most_on_one_node() + 1;
+            if survey.room() < query.containers {
+                return None;
             }
+            let losses = match candidate.tier {
+                // The query fits until each domain with room has lost too many nodes.
+                Some(tier) if !self.domain_tree().is_whole_cluster(tier) => {
+                    let rooms = Rooms::new(&survey, query.containers);
+                    let domains = rooms.domains_with_room(tier);
+                    domains.map(|domain| needed_losses(rooms.in_domain(domain))).sum()
+                }
+                _ => needed_losses(survey.room()),
+            };
+            losses.checked_sub(1)
         })
     }
 
     /// The best placement of a query.
-    pub fn find(
-        &self,
-        query: &PlacementQuery,
-        availability: Availability,
-    ) -> Option<ClusterPlacement> {
+    pub fn find(&self, query: &PlacementQuery, access: Access) -> Option<ClusterPlacement> {
         self.candidates(query).iter().find_map(|equally_tight| {
             let policy = equally_tight.first()?.node_query.policy;
             let placements = equally_tight
                 .iter()
-                .filter_map(|candidate| self.find_for_candidate(query, candidate, availability));
+                .filter_map(|candidate| self.find_for_candidate(query, candidate, access));
             placements.reduce(|one, other| self.better(one, other, policy))
         })
     }
@@ -96,18 +119,17 @@ impl Inventory {
         &self,
         chooser: &dyn Chooser,
         query: &PlacementQuery,
-        availability: Availability,
+        access: Access,
     ) -> Option<ClusterPlacement> {
         let families = match query.containers {
             1 => vec![None],
             _ => self.families_for(query).into_iter().map(Some).collect(),
         };
         let mut node_queries = families.into_iter().map(|family| query.count_on_one_node(family));
-        let node_query = node_queries.find(|node_query| {
-            self.score_tree(query, node_query, availability).room() >= query.containers
-        })?;
+        let node_query = node_queries
+            .find(|node_query| self.survey(query, node_query, access).room() >= query.containers)?;
         let mut parts = SmallVec::new();
-        for (node, gpus) in chooser.choose(self, &node_query, availability, query.containers) {
+        for (node, gpus) in chooser.choose(self, &node_query, access, query.containers) {
             parts.push(self.node_part(&node_query, node, gpus, gpus.len() / query.gpus)?);
         }
         Some(self.placement_of(parts))
@@ -120,7 +142,7 @@ impl Inventory {
 
     fn ideal_placement(&self, query: &PlacementQuery) -> Option<IdealPlacement> {
         self.cached_ideal(query, || {
-            let best = self.find(query, Availability::EmptyCluster)?;
+            let best = self.find(query, Access::EmptyCluster)?;
             let is_floor = best.cost.optimal && query.policy == Policy::Pack;
             let simulated = self[best.parts[0].node].simulated;
             let floor_of = match best.tier {
@@ -136,11 +158,11 @@ impl Inventory {
         &self,
         query: &PlacementQuery,
         candidate: &Candidate,
-        availability: Availability,
+        access: Access,
     ) -> Option<ClusterPlacement> {
         match candidate.tier {
-            None => self.find_on_one_node(query, &candidate.node_query, availability),
-            Some(tier) => self.find_in_one_domain(query, &candidate.node_query, tier, availability),
+            None => self.find_on_one_node(query, &candidate.node_query, access),
+            Some(tier) => self.find_in_one_domain(query, &candidate.node_query, tier, access),
         }
     }
 
@@ -148,23 +170,26 @@ impl Inventory {
         &self,
         query: &PlacementQuery,
         node_query: &NodeQuery,
-        availability: Availability,
+        access: Access,
     ) -> Option<ClusterPlacement> {
-        let scores = self.score_tree(query, node_query, availability);
-        let best = scores.best()?;
-        let available = node_query.available_gpus(&self[best.id], availability);
+        let survey = self.survey(query, node_query, access);
+        let [best, second] = survey.best_two(access.is_immediate());
+        let best = best?;
+        let node = &self[best.id];
+        let available = node_query.available_gpus(node, access.on(node));
         let part = self.node_part(node_query, best.id, available, query.containers)?;
         let mut placement = self.placement_of(SmallVec::from([part]));
 
-        if let Some(second) = scores.second_best() {
-            let sort_key = second.node.sort_key;
-            let cost = sort_key.cost(node_query.policy);
-            let lost_on = if sort_key.is_simulated() != best.sort_key.is_simulated() {
+        if let Some(second) = second {
+            let cost = cost_key(node_query.policy, second.rank.cost_key);
+            let lost_on = if second.rank.simulated != best.rank.simulated {
                 LostOn::Simulated
             } else {
-                lost_on(best.sort_key.cost(node_query.policy), cost, second.is_tied)
+                let is_tied =
+                    second.rank == best.rank && second.free_gpus_around == best.free_gpus_around;
+                lost_on(best.rank.cost_key, second.rank.cost_key, is_tied)
             };
-            let place = Some(Arc::clone(&self[second.node.id].name.0));
+            let place = Some(Arc::clone(&second.name.0));
             placement.runner_up = Some(RunnerUp { place, cost, lost_on });
         }
         Some(placement)
@@ -175,31 +200,41 @@ impl Inventory {
         query: &PlacementQuery,
         node_query: &NodeQuery,
         tier: usize,
-        availability: Availability,
+        access: Access,
     ) -> Option<ClusterPlacement> {
         // 1. List the domains with room, fullest first.
-        let scores = self.score_tree(query, node_query, availability);
-        let mut domains: Vec<&Domain> = scores.domains_with_room(tier, query.containers).collect();
+        let tree = self.domain_tree();
+        let survey = self.survey(query, node_query, access);
+        if survey.room() < query.containers {
+            return None;
+        }
+        let rooms = Rooms::new(&survey, query.containers);
+        let mut domains: Vec<DomainId> = rooms.domains_with_room(tier).collect();
         if domains.is_empty() {
             return None;
         }
         let mut floor = None;
-        if availability != Availability::EmptyCluster {
-            domains.sort_by_key(|domain| domain.free_gpus());
+        if access.is_immediate() {
+            domains.sort_by_key(|&domain| tree[domain].free_gpus);
             if domains.len() > 2 {
                 floor = self.cost_floor(query, node_query, tier);
             }
+        } else {
+            // Without their jobs most domains are alike, and one of each kind will do.
+            let mut seen = FxHashSet::default();
+            domains.retain(|&domain| seen.insert(rooms.fingerprint(domain)));
         }
 
         // 2. Split the gang in each domain, and keep the best two. Once the best costs what it
         //    would in an empty cluster, no other domain can be cheaper.
-        let mut search = GangSearch::new(self, &scores, node_query, availability, query.containers);
+        let costs = NodeCosts::new(self, &rooms, node_query, access, query.containers);
+        let mut search = GangSearch::new(costs);
         let mut best_two = Vec::<DomainSplit>::new();
         let mut lower_bound = u64::MAX;
         for domain in domains {
             let split = search.split_in(domain);
             lower_bound = lower_bound.min(split.lower_bound.max(floor.unwrap_or(0)));
-            best_two.push(DomainSplit { domain, split });
+            best_two.push(DomainSplit { domain: &tree[domain], split });
             best_two.sort_by_key(|tried| tried.split.score);
             best_two.truncate(2);
             if best_two.len() == 2 && Some(best_two[0].split.score.cost()) == floor {
@@ -212,7 +247,8 @@ impl Inventory {
         let node_query = NodeQuery { policy: query.policy, ..node_query.clone() };
         let mut parts = SmallVec::with_capacity(best.split.counts.len());
         for count in &best.split.counts {
-            let available = node_query.available_gpus(&self[count.node], availability);
+            let node = &self[count.node];
+            let available = node_query.available_gpus(node, access.on(node));
             parts.push(self.node_part(&node_query, count.node, available, count.containers)?);
         }
         let mut placement = self.placement_of(parts);
@@ -278,12 +314,14 @@ impl Inventory {
         }
 
         let tree = self.domain_tree();
-        parts.sort_by_key(|part| tree.leaf_of(part.node));
+        parts.sort_by_key(|part| {
+            (tree.position(tree.of_node(part.node)), self.index.name(part.node))
+        });
         let span = tree.span(parts.iter().map(|part| (part.node, part.answer.gpus.len())));
         cost.value += span.cost;
         cost.lower_bound += span.cost;
-        let level = span.domain.level;
-        let place = span.domain.name.clone();
+        let level = tree[span.domain].level;
+        let place = tree[span.domain].name.clone();
         ClusterPlacement { parts, cost, level, place, runner_up: None, tier: None }
     }
 
@@ -326,8 +364,8 @@ impl Inventory {
 impl DomainSplit<'_> {
     fn as_runner_up_to(&self, best: &Self) -> RunnerUp {
         let cost = self.split.score.cost();
-        let is_tied = self.split.score == best.split.score
-            && self.domain.free_gpus() == best.domain.free_gpus();
+        let is_tied =
+            self.split.score == best.split.score && self.domain.free_gpus == best.domain.free_gpus;
         let lost_on = lost_on(best.split.score.cost(), cost, is_tied);
         RunnerUp { place: self.domain.name.clone(), cost, lost_on }
     }

@@ -14,6 +14,8 @@ pub struct Driver {
     pub cluster: Cluster,
     pub now: Duration,
     pub stored: Vec<Event>,
+    /// Set for a large cluster, where the checks would take too long.
+    pub is_unchecked: bool,
 }
 
 pub fn id(name: &str) -> AllocationId {
@@ -61,7 +63,12 @@ impl Driver {
             assert!(steps < 10_000, "serving does not come to rest: {event:?}");
             self.stored.push(event.clone());
         })?;
-        self.cluster.check().unwrap();
+        if !self.is_unchecked {
+            self.cluster.check().unwrap();
+            if let Err(problem) = self.cluster.check_indexes(self.now) {
+                panic!("{problem}, in\n{}", self.describe());
+            }
+        }
         Ok(())
     }
 
@@ -161,6 +168,9 @@ impl Driver {
     pub fn pass(&mut self, seconds: u64) {
         self.now += Duration::from_secs(seconds);
         self.send(Command::Tick).unwrap();
+        while self.cluster.poll_deadline().is_some_and(|due| due <= self.now) {
+            self.send(Command::Tick).unwrap();
+        }
     }
 
     /// Lets time pass in which the service takes no command.

@@ -1,6 +1,8 @@
 //! Machines for the solver's tests.
 
 pub mod driver;
+#[allow(dead_code, reason = "the benchmark uses the rest")]
+pub mod mixed;
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;

@@ -90,6 +90,20 @@ impl Quotas {
         (0..shares.len()).any(|parting| self.claim_below(&shares[parting..]).iter().all(is_owed))
     }
 
+    /// The most GPUs for which [`Self::is_within_guarantee`] holds.
+    pub fn headroom(&self, leaf: QueueId) -> usize {
+        let queue = &self[leaf];
+        let own = queue.room_within(queue.status.guaranteed);
+        let most = queue.room_within(self.guarantee_of(leaf));
+        if own == most {
+            return own;
+        }
+        let shares = self.shares(leaf, leaf);
+        let room = |claim: &Guarantee| self[claim.queue].room_within(claim.gpus);
+        let claims = (0..shares.len()).map(|parting| self.claim_below(&shares[parting..]));
+        claims.filter_map(|claim| claim.iter().map(room).min()).fold(own, usize::max).min(most)
+    }
+
     /// How many queues the paths of two queues have in common.
     fn common_depth(&self, one: QueueId, other: QueueId) -> usize {
         self[one].path.iter().zip(&self[other].path).take_while(|(a, b)| a == b).count()

@@ -28,7 +28,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::cluster::model::{AllocationSpec, MAX_QUEUE_DEPTH, Queues};
-pub(crate) use guarantees::Guarantee;
+pub(crate) use guarantees::Guarantees;
 use models::ModelCharges;
 pub use models::ModelLimit;
 pub(crate) use queue::Queue;

@@ -6,7 +6,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{QueueId, Quotas};
-use crate::cluster::model::{Allocation, AllocationTable, Model, NodeName, is_of_model};
+use crate::cluster::model::{
+    Allocation, AllocationTable, Conditions, Model, NodeName, is_of_model,
+};
 use crate::cluster::placement::Inventory;
 
 /// A queue's limit on the GPUs of one model, for itself and the queues in it together.
@@ -26,6 +28,10 @@ impl ModelLimit {
     pub(crate) fn covers(&self, model: &Model) -> bool {
         is_of_model(model.as_deref(), &self.model)
     }
+
+    fn as_conditions(&self) -> Conditions {
+        Conditions { model: Some(self.model.to_string()), ..Conditions::default() }
+    }
 }
 
 /// What each allocation counts against the limits, by its sequence number. It is kept because a
@@ -42,11 +48,22 @@ pub(super) struct Charge {
 }
 
 impl Quotas {
-    /// The limits on a leaf's path that this many more GPUs would pass, innermost first.
-    #[allow(dead_code)]
-    pub fn barred_models(&self, leaf: QueueId, more_gpus: usize) -> Vec<ModelLimit> {
-        let limits = self.model_limits_on(leaf);
-        limits.filter(|limit| limit.used + more_gpus > limit.maximum).cloned().collect()
+    /// The models of which a leaf may not have this many more GPUs.
+    pub fn barred_models(&self, leaf: QueueId, more_gpus: usize) -> Vec<Conditions> {
+        let passed =
+            self.model_limits_on(leaf).filter(|limit| limit.used + more_gpus > limit.maximum);
+        passed.map(ModelLimit::as_conditions).collect()
+    }
+
+    /// The models of which a leaf may not have this many GPUs, even if it holds nothing else.
+    pub fn always_barred_models(&self, leaf: QueueId, gpus: usize) -> Vec<Conditions> {
+        let passed = self.model_limits_on(leaf).filter(|limit| gpus > limit.maximum);
+        passed.map(ModelLimit::as_conditions).collect()
+    }
+
+    /// The GPUs that are left under each limit on a leaf's path.
+    pub fn model_rooms(&self, leaf: QueueId) -> impl Iterator<Item = usize> {
+        self.model_limits_on(leaf).map(|limit| limit.maximum.saturating_sub(limit.used))
     }
 
     /// The limits on a leaf's path, innermost first.

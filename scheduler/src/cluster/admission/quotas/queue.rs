@@ -54,8 +54,6 @@ pub(crate) struct Queue {
     pub path: QueueIds,
     /// The queues on `path` whose maximum is below that of their parent, innermost first.
     pub limited: QueueIds,
-    /// Rises with each change to what the queue holds, who is pending in it, or its recent usage.
-    pub version: u64,
     /// The queues on `path` that limit models, innermost first.
     pub(super) limiting_models: QueueIds,
     /// The GPUs of the queue's allocations that have a nomination.
@@ -96,7 +94,6 @@ impl Queue {
     }
 
     /// The part of [`Self::used`] that nominees are yet to get.
-    #[allow(dead_code)]
     pub fn nominated(&self) -> usize {
         self.nominated
     }
@@ -112,7 +109,6 @@ impl Queue {
     }
 
     /// The part of [`Self::used_by`] that the user's nominees are yet to get.
-    #[allow(dead_code)]
     pub fn nominated_for(&self, user: &User) -> usize {
         self.by_user.get(user).map_or(0, |counts| counts.nominated)
     }
@@ -128,14 +124,22 @@ impl Queue {
         self.held_without_notice() + self.nominated + more_gpus <= guarantee
     }
 
+    /// The most GPUs with which the queue [stays within](Self::stays_within) a guarantee.
+    pub(super) fn room_within(&self, guarantee: usize) -> usize {
+        guarantee.saturating_sub(self.held_without_notice() + self.nominated)
+    }
+
+    /// Whether it matters to the queue's pending allocations whose they are.
+    pub fn tells_users_apart(&self) -> bool {
+        self.status.user_limit.is_some() || self.orders_users()
+    }
+
     /// Whether the queue's pending allocations of one priority go by [`Self::rank_of`] their users.
-    #[allow(dead_code)]
     pub fn orders_users(&self) -> bool {
         self.status.is_leaf && self.accounts.is_some()
     }
 
     /// A user's place by recent usage. A lower rank is served first, and no usage is rank 0.
-    #[allow(dead_code)]
     pub fn rank_of(&self, user: &User) -> i32 {
         self.accounts.as_ref().map_or(0, |accounts| accounts.rank_of(user))
     }

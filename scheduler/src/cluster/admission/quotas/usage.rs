@@ -111,7 +111,6 @@ impl Quotas {
 /// Changing usage.
 impl Quotas {
     /// The users whose [rank](super::Queue::rank_of) has changed since the last call.
-    #[allow(dead_code)]
     pub fn take_reranked_users(&mut self) -> Vec<(QueueId, User)> {
         std::mem::take(&mut self.usage_updates.reranked).into_iter().collect()
     }

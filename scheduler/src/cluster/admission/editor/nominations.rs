@@ -1,0 +1,122 @@
+//! Makes and ends nominations, and follows their victims.
+
+use super::PlanEditor;
+use crate::GpuSet;
+use crate::cluster::admission::plan::Nomination;
+use crate::cluster::model::{Allocation, Cause, NodeId, State};
+use crate::cluster::placement::PlacementQuery;
+use crate::resources::Availability;
+
+impl PlanEditor<'_> {
+    pub(super) fn nominate(&mut self, nominee: u64, nomination: Nomination) {
+        self.drop_plans_for(nominee);
+        for &(id, gpus) in &nomination.gpus {
+            self.inventory.update(id, |node| node.gpus.nominated |= gpus);
+            self.refresh_reservation_on(id);
+            self.plan.nominees_by_node.insert((id, nominee));
+        }
+        for &victim in &nomination.victims {
+            self.plan.nominees_by_victim.entry(victim).or_default().insert(nominee);
+            self.plan.needless_notices.remove(&victim);
+        }
+        self.plan.nominations.insert(nominee, nomination);
+        self.quotas.add_nomination(&self.allocations.live(nominee).spec);
+        self.refile(nominee, |standing| standing.is_nominee = true);
+        self.review_readiness(nominee);
+    }
+
+    pub(super) fn mark_cleared(&mut self, nominee: u64) {
+        let Some(nomination) = self.plan.nominations.get_mut(&nominee) else { return };
+        nomination.is_cleared = true;
+        let gpus = nomination.gpus.clone();
+        self.free_nominated_gpus(&gpus);
+    }
+
+    pub(super) fn drop_nomination(&mut self, nominee: u64) {
+        let Some(nomination) = self.plan.nominations.remove(&nominee) else { return };
+        self.plan.ready_nominees.remove(&nominee);
+        for &(id, _) in &nomination.gpus {
+            self.plan.nominees_by_node.remove(&(id, nominee));
+        }
+        if !nomination.is_cleared {
+            self.free_nominated_gpus(&nomination.gpus);
+        }
+        for victim in nomination.victims {
+            let nominees = self.plan.nominees_by_victim.entry(victim).or_default();
+            nominees.remove(&nominee);
+            if nominees.is_empty() {
+                self.plan.nominees_by_victim.remove(&victim);
+                self.review_victim(victim);
+            }
+        }
+        self.quotas.remove_nomination(&self.allocations.live(nominee).spec);
+        self.refile(nominee, |standing| standing.is_nominee = false);
+        // The allocation may need victims again.
+        self.plan.note_change();
+    }
+
+    fn free_nominated_gpus(&mut self, gpus: &[(NodeId, GpuSet)]) {
+        for &(id, gpus) in gpus {
+            self.inventory.update(id, |node| node.gpus.nominated -= gpus);
+            self.refresh_reservation_on(id);
+        }
+    }
+
+    /// Notes a nominee as ready if its victims have left and its GPUs are idle.
+    pub(super) fn review_readiness(&mut self, nominee: u64) {
+        let Some(nomination) = self.plan.nominations.get(&nominee) else { return };
+        let is_held_back =
+            |&(id, gpus): &(NodeId, GpuSet)| self.inventory[id].gpus.held_back.intersects(gpus);
+        if nomination.victims.is_empty() && !nomination.gpus.iter().any(is_held_back) {
+            self.plan.ready_nominees.insert(nominee);
+        }
+    }
+
+    /// Brings the nominations in line with an allocation that has changed, and may be a victim.
+    pub fn review_victim(&mut self, sequence: u64) {
+        self.plan.needless_notices.remove(&sequence);
+        let nominees = self.plan.nominees_by_victim.get(&sequence).cloned().unwrap_or_default();
+
+        let Some(victim) = self.allocations.get_live(sequence) else {
+            // The victim is released, so its nominees wait for it no longer.
+            self.plan.nominees_by_victim.remove(&sequence);
+            for nominee in nominees {
+                if let Some(nomination) = self.plan.nominations.get_mut(&nominee) {
+                    nomination.victims.remove(&sequence);
+                }
+                self.review_readiness(nominee);
+            }
+            return;
+        };
+        let Some(notice) = &victim.notice else {
+            // The victim's notice is withdrawn, so its GPUs will not come free.
+            for nominee in nominees {
+                self.drop_nomination(nominee);
+            }
+            return;
+        };
+        if nominees.is_empty() && notice.cause != Cause::Drain && victim.state == State::Granted {
+            self.plan.needless_notices.insert(sequence);
+        }
+    }
+
+    /// Drops the nominations whose GPUs on a node are no longer of use to their nominees.
+    pub(super) fn review_nominations_on(&mut self, node: NodeId) {
+        for nominee in self.plan.nominees_on(node) {
+            let allocation = self.allocations.live(nominee);
+            let mut parts = self.plan.nominations[&nominee].gpus.iter();
+            if parts.any(|&(id, gpus)| id == node && !self.suits_nominee(allocation, id, gpus)) {
+                self.drop_nomination(nominee);
+            }
+        }
+    }
+
+    /// Whether a nominee could have some GPUs of a node, once they are free.
+    pub(super) fn suits_nominee(&self, nominee: &Allocation, id: NodeId, gpus: GpuSet) -> bool {
+        let node = &self.inventory[id];
+        let query = PlacementQuery::of(&nominee.spec).count_on_one_node(None);
+        let answer = query.score(node, Availability::Eventually);
+        answer.is_ok_and(|answer| answer.containers * query.gpus >= gpus.len())
+            && gpus.is_subset(query.available_gpus(node, Availability::Eventually))
+    }
+}

@@ -1,0 +1,195 @@
+//! Finds the first pending allocation that can be granted now.
+//!
+//! Only the heads of cohorts are tried: the unchecked ones, and the unfit ones that an opened node
+//! could help. Each cohort that does not fit is stamped, so that no later run of the cycle tries it
+//! again before another node opens.
+
+use smallvec::SmallVec;
+
+use super::entry::PendingEntry;
+use super::limits::Limits;
+use super::pending::{Class, Cohort, CohortId, Heads, Worklist};
+use super::view::AdmissionView;
+use crate::cluster::model::Node;
+use crate::cluster::placement::{Access, PlacementQuery};
+use crate::resources::Availability;
+
+/// With more opened nodes than this, asking the index is quicker than asking each.
+const MAX_ASKED_NODES: usize = 16;
+
+pub(super) struct GrantableSearch<'a, 'b> {
+    view: &'b AdmissionView<'a>,
+    limits: &'b Limits<'a>,
+    /// The opened nodes that still have a GPU available; `None` if there are many.
+    opened: Option<SmallVec<[&'a Node; 4]>>,
+    /// The most GPUs that an opened node may have available.
+    most_opened_gpus: usize,
+}
+
+impl<'a, 'b> GrantableSearch<'a, 'b> {
+    pub fn new(view: &'b AdmissionView<'a>, limits: &'b Limits<'a>) -> Self {
+        let ids = view.pending.opened();
+        if ids.len() > MAX_ASKED_NODES {
+            return Self { view, limits, opened: None, most_opened_gpus: usize::MAX };
+        }
+        let mut opened = SmallVec::new();
+        let mut most_opened_gpus = 0;
+        for &id in ids {
+            let node = &view.inventory[id];
+            let gpus = node.gpus.available(Availability::IncludingReserved).len();
+            most_opened_gpus = most_opened_gpus.max(gpus);
+            opened.extend((gpus > 0).then_some(node));
+        }
+        Self { view, limits, opened: Some(opened), most_opened_gpus }
+    }
+
+    /// The first pending allocation that fits and is within its limits. Nominees do not count.
+    pub fn first(&self) -> Option<PendingEntry<'a>> {
+        let mut first = self.first_holder();
+        for (queue, line) in self.view.pending.lines() {
+            let is_behind =
+                |first: PendingEntry| self.view.quotas.compare(queue, first.queue).is_gt();
+            let has_work = !line.worklist.unchecked.is_empty() || self.most_opened_gpus > 0;
+            if has_work && !first.is_some_and(is_behind) && !self.limits.is_blocked(queue) {
+                self.search(&line.worklist, &mut first);
+            }
+        }
+        first
+    }
+
+    /// The first nominee that fits on GPUs which have come free elsewhere.
+    pub fn first_nominee(&self) -> Option<PendingEntry<'a>> {
+        let mut first = None;
+        if !self.view.plan.nominations.is_empty() {
+            for (_, line) in self.view.pending.lines() {
+                self.search(&line.nominees, &mut first);
+            }
+        }
+        first
+    }
+
+    /// The unfit cohorts that an opened node could help, and that the search has not tried.
+    pub fn missed_cohorts(&self) -> Vec<CohortId> {
+        let mut missed = Vec::new();
+        if self.most_opened_gpus == 0 {
+            return missed;
+        }
+        for (queue, line) in self.view.pending.lines() {
+            let is_limited = !self.view.quotas[queue].limited.is_empty();
+            let worklists =
+                [&line.nominees].into_iter().chain(is_limited.then_some(&line.worklist));
+            let heads = worklists.flat_map(|worklist| worklist.unfit_up_to(self.most_opened_gpus));
+            for &id in heads.flat_map(Heads::values) {
+                let cohort = self.view.pending.cohort(id);
+                let class = self.view.pending.class_of(cohort);
+                if !self.is_stamped(cohort) && self.could_help(class, Access::INCLUDING_RESERVED) {
+                    missed.push(id);
+                }
+            }
+        }
+        missed
+    }
+
+    /// The first unpinned holder of a reservation that can be granted. A holder need not be the
+    /// head of its cohort, and its queue may be blocked for all others.
+    fn first_holder(&self) -> Option<PendingEntry<'a>> {
+        let AdmissionView { plan, pending, inventory, .. } = *self.view;
+        let mut first: Option<PendingEntry> = None;
+        for holder in &plan.unpinned_holders {
+            let stamp = &plan.reservations[holder].unfit_at;
+            if stamp.get() == Some(inventory.openings()) {
+                continue;
+            }
+            let (cohort, entry) = pending.find(*holder);
+            let is_ahead = first.is_none_or(|first| self.view.is_ahead(&entry, &first));
+            if !is_ahead || self.limits.check(&entry).is_err() {
+                continue;
+            }
+            let may_use = |holder| self.view.may_use_reservation(&entry, holder);
+            if self.fits(&entry, pending.class_of(pending.cohort(cohort)), Access::Now(&may_use)) {
+                first = Some(entry);
+            } else {
+                stamp.set(Some(inventory.openings()));
+            }
+        }
+        first
+    }
+
+    /// Replaces `first` by the first grantable head of a worklist, if that is ahead of it.
+    fn search(&self, worklist: &'a Worklist, first: &mut Option<PendingEntry<'a>>) {
+        let unfit = worklist.unfit_up_to(self.most_opened_gpus);
+        for heads in [&worklist.unchecked].into_iter().chain(unfit) {
+            let is_unfit = !std::ptr::eq(heads, &worklist.unchecked);
+            for &id in heads.values() {
+                let cohort = self.view.pending.cohort(id);
+                let head = cohort.head();
+                if first.is_some_and(|first| !self.view.is_ahead(&head, &first)) {
+                    break;
+                }
+                if self.is_grantable(cohort, &head, is_unfit) {
+                    *first = Some(head);
+                    break;
+                }
+                if !is_unfit && self.is_stamped(cohort) {
+                    worklist.has_findings.set(true);
+                }
+            }
+        }
+    }
+
+    fn is_stamped(&self, cohort: &Cohort) -> bool {
+        cohort.unfit_at.get() == Some(self.view.inventory.openings())
+    }
+
+    /// Whether a cohort's head can be granted. If it `was_unfit`, it needs an opened node.
+    fn is_grantable(&self, cohort: &Cohort, head: &PendingEntry<'a>, was_unfit: bool) -> bool {
+        self.view.inventory.count_steps(1);
+        if self.is_stamped(cohort) {
+            return false;
+        }
+        let class = self.view.pending.class_of(cohort);
+        let is_nominee = cohort.key.is_nominated;
+        let may_use = |holder| !is_nominee && self.view.may_use_reservation(head, holder);
+        let access = Access::Now(&may_use);
+
+        if !was_unfit || self.could_help(class, access) {
+            let is_within_limits = match is_nominee {
+                true => self.limits.have_room_for_nominee(head),
+                false => self.limits.check(head).is_ok(),
+            };
+            if !is_within_limits {
+                return false;
+            }
+            if self.fits(head, class, access) {
+                return true;
+            }
+        }
+        cohort.unfit_at.set(Some(self.view.inventory.openings()));
+        false
+    }
+
+    /// A quick check that never says no if an opened node has room for a container of a class.
+    fn could_help(&self, class: &Class, access: Access) -> bool {
+        let Some(opened) = &self.opened else { return true };
+        let openings = Some(self.view.inventory.openings());
+        let has_enough =
+            |node: &&Node| node.gpus.available(access.on(node)).len() >= class.query.gpus;
+        if class.unhelped_at.get() == openings || !opened.iter().any(has_enough) {
+            return false;
+        }
+        let fits = |node: &&Node| class.least.score(node, Availability::IncludingReserved).is_ok();
+        let could_help = opened.iter().any(fits);
+        if !could_help {
+            class.unhelped_at.set(openings);
+        }
+        could_help
+    }
+
+    fn fits(&self, entry: &PendingEntry, class: &Class, access: Access) -> bool {
+        let barred_models = self.view.quotas.barred_models(entry.queue, entry.gpus);
+        if barred_models.is_empty() {
+            return self.view.inventory.fits(&class.query, access);
+        }
+        self.view.inventory.fits(&PlacementQuery { barred_models, ..class.query.clone() }, access)
+    }
+}

@@ -1,0 +1,451 @@
+//! The search for one preemptor's victims.
+//!
+//! It goes through the possible victims from the least harmful on, and makes an *attempt* whenever
+//! enough nodes have come into reach. An attempt may take no victim of a higher class than the
+//! search has come to, so the first that succeeds does the least harm. Harm decides first. A
+//! tighter level and a cheaper set decide only between equal harms.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+
+use super::node::{Clearing, NodeVictims};
+use super::rules::{Harm, Stage, VictimClass, VictimRules};
+use super::selection::{ClearedNodes, Selection};
+use super::shortlist::Shortlist;
+use super::{Preemption, Work};
+use crate::GpuSet;
+use crate::cluster::admission::limits::{Limit, Limits};
+use crate::cluster::admission::view::AdmissionView;
+use crate::cluster::model::{Allocation, NodeId};
+use crate::cluster::placement::{Access, Candidate, DomainId, NodeQuery, PlacementQuery, Rooms};
+
+/// How many nodes the first attempt compares, beyond those that the containers need.
+const SPARE_NODES: usize = 16;
+/// How many nodes an attempt compares at most for each stage, beyond two for each container.
+const MAX_SPARE_NODES: usize = 128;
+/// After how many priorities of one stage an attempt is made before the next priority counts.
+const MAX_PRIORITY_ATTEMPTS: usize = 4;
+/// How many domains of one tier an attempt compares.
+const TRIED_DOMAINS: usize = 3;
+const WORK_PER_SEARCH: Work = 100;
+const WORK_PER_NEW_NODE: Work = 4;
+
+/// The least harmful preemption for a queued allocation; `None` if there is none, or no need.
+pub(in crate::cluster::admission) fn find_victims<'a>(
+    view: &AdmissionView<'a>,
+    limits: &Limits<'a>,
+    allocation: &'a Allocation,
+    work: &mut Work,
+) -> Option<Preemption> {
+    let preemptor = view.entry_of(allocation);
+    if limits.always_passed(&preemptor).is_some() {
+        return None;
+    }
+    let limits: Vec<Limit> = limits.on(&preemptor).collect();
+    let mut query = PlacementQuery::of(&allocation.spec);
+    // The queue's other nominees may land on the same model.
+    let planned_gpus = preemptor.gpus + view.quotas[preemptor.queue].nominated();
+    query.barred_models = view.quotas.barred_models(preemptor.queue, planned_gpus);
+    let mut search = |rules, access: Access| {
+        VictimSearch { rules, limits: &limits, query: &query, access, work: &mut *work }.run()
+    };
+
+    // 1. Search with the claims that the preemptor has, or else with those that it would have after
+    //    preempting in its own queue.
+    let may_use = |holder| view.may_use_reservation(&preemptor, holder);
+    let plain = VictimRules::new(view, preemptor, false);
+    let lender_count = plain.lenders().len();
+    let has_own_victims = plain.own_holdings(None).next().is_some();
+    let mut best = search(plain, Access::Now(&may_use));
+    if best.is_none() && has_own_victims {
+        let trading = VictimRules::new(view, preemptor, true);
+        if trading.lenders().len() > lender_count {
+            best = search(trading, Access::Now(&may_use));
+        }
+    }
+
+    // 2. A reservation of the queue's own does not shield borrowers from its guarantee.
+    let is_of_own_queue = |holder| view.holder(holder).queue == preemptor.queue;
+    let is_shield = |holder| is_of_own_queue(holder) && !may_use(holder);
+    if best.is_none() && lender_count > 0 && view.plan.reservations.keys().copied().any(is_shield) {
+        let may_use = |holder| is_of_own_queue(holder) || may_use(holder);
+        let outcome = search(VictimRules::new(view, preemptor, false), Access::Now(&may_use));
+        best = outcome.filter(|outcome| outcome.takes_borrowers);
+    }
+
+    let Preemption { gpus, victims } = best?.preemption;
+    let is_held_back =
+        |&(id, gpus): &(NodeId, GpuSet)| view.inventory[id].gpus.held_back.intersects(gpus);
+    (!victims.is_empty() || gpus.iter().any(is_held_back)).then_some(Preemption { gpus, victims })
+}
+
+/// A preemption that would do.
+struct Outcome {
+    rank: OutcomeRank,
+    preemption: Preemption,
+    takes_borrowers: bool,
+}
+
+/// Ranks compare by their fields, in order, and the lowest is best.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct OutcomeRank {
+    simulated: bool,
+    rounded_harm: Harm,
+    /// The position of the outcome's level among those of the query.
+    level: usize,
+    set_costs: u128,
+    harm: Harm,
+}
+
+fn better(one: Option<Outcome>, other: Option<Outcome>) -> Option<Outcome> {
+    one.into_iter().chain(other).min_by(|one, other| one.rank.cmp(&other.rank))
+}
+
+struct VictimSearch<'a, 'b> {
+    rules: VictimRules<'a>,
+    limits: &'b [Limit<'a>],
+    query: &'b PlacementQuery,
+    access: Access<'b>,
+    work: &'b mut Work,
+}
+
+/// From the least harmful victims on.
+impl<'a> VictimSearch<'a, '_> {
+    fn run(&mut self) -> Option<Outcome> {
+        let inventory = self.rules.view.inventory;
+        let count_query = self.query.count_on_one_node(None);
+        *self.work += WORK_PER_SEARCH;
+
+        // 1. A limit that no victims make room under spares the search among nodes.
+        let mut for_limits = Selection::default();
+        for_limits.make_room(&self.rules, self.limits, self.work)?;
+        if let Some(placement) = inventory.find(self.query, self.access) {
+            let gpus = placement.parts.iter().map(|part| (part.node, part.answer.gpus)).collect();
+            let mut nowhere = self.cleared_nodes(&count_query, 0, &[], &for_limits);
+            for_limits.spare_needless(&self.rules, self.limits, &mut nowhere);
+            return self.outcome(for_limits, gpus, 0, 0);
+        }
+
+        // 2. Start with the nodes whose GPUs are leaving anyway.
+        let usable = inventory.survey(self.query, &count_query, Access::Eventually);
+        let mut shortlist = Shortlist::new(inventory, &count_query, self.access, &usable);
+        if let Some(name) = &self.query.node {
+            shortlist.count(inventory.id(name)?, u8::MAX);
+            return self.attempt(&shortlist, 0);
+        }
+        for id in inventory.nodes_coming_free() {
+            *self.work += WORK_PER_NEW_NODE;
+            shortlist.count(id, 0);
+        }
+
+        // 3. Go on stage by stage.
+        let free_room = inventory.survey(self.query, &count_query, self.access).room();
+        Stage::ALL.into_iter().find_map(|stage| self.search_stage(stage, &mut shortlist, free_room))
+    }
+
+    fn search_stage(
+        &mut self,
+        stage: Stage,
+        shortlist: &mut Shortlist,
+        free_room: usize,
+    ) -> Option<Outcome> {
+        let containers = self.query.containers;
+        let start = shortlist.nodes.len();
+        let mut goal = containers + SPARE_NODES;
+        let mut priority_attempts = 0;
+        let mut holdings = self.rules.holdings(stage, |_| true).peekable();
+        // The last stage is worth an attempt in any case, since small victims add up.
+        if holdings.peek().is_none() {
+            self.rules.ceiling = None;
+            let is_last = stage == Stage::BelowGuarantee;
+            return if is_last { self.attempt(shortlist, start) } else { None };
+        }
+
+        while let Some(holding) = holdings.next() {
+            let is_new_node = shortlist.count(holding.node, holding.gpus);
+            *self.work += if is_new_node { WORK_PER_NEW_NODE } else { 1 };
+            if shortlist.room + free_room < containers {
+                continue;
+            }
+
+            let listed = shortlist.nodes.len() - start;
+            let has_reached_goal = listed >= goal && goal <= self.max_compared_nodes();
+            let ends_priority =
+                holdings.peek().is_none_or(|next| next.priority != holding.priority);
+            if has_reached_goal {
+                goal *= 4;
+            } else if ends_priority && priority_attempts < MAX_PRIORITY_ATTEMPTS {
+                priority_attempts += 1;
+            } else if holdings.peek().is_some() {
+                continue;
+            }
+
+            let is_in_same_queue = stage == Stage::OwnQueue;
+            let class = VictimClass { is_in_same_queue, priority: holding.priority };
+            self.rules.ceiling = (stage != Stage::BelowGuarantee).then_some(class);
+            if let Some(outcome) = self.attempt(shortlist, start) {
+                return Some(outcome);
+            }
+        }
+        None
+    }
+
+    fn max_compared_nodes(&self) -> usize {
+        2 * self.query.containers + MAX_SPARE_NODES
+    }
+}
+
+/// One attempt.
+impl<'a> VictimSearch<'a, '_> {
+    /// The best outcome at any level. The present stage has listed the nodes from `start` on.
+    fn attempt(&mut self, shortlist: &Shortlist, start: usize) -> Option<Outcome> {
+        let (earlier, latest) = shortlist.nodes.split_at(start);
+        let most = self.max_compared_nodes();
+        let nodes = earlier.iter().take(most).chain(latest.iter().take(most));
+        let nodes: Vec<NodeId> = nodes.copied().collect();
+
+        let mut best = None;
+        for (level, equally_tight) in
+            self.rules.view.inventory.candidates(self.query).iter().enumerate()
+        {
+            for candidate in equally_tight.iter().filter(|candidate| candidate.tier.is_none()) {
+                best = better(best, self.on_one_node(&candidate.node_query, &nodes, level));
+            }
+            for (candidate, domain) in self.domains_to_try(equally_tight, shortlist) {
+                best =
+                    better(best, self.in_domain(&candidate.node_query, domain, shortlist, level));
+            }
+        }
+        best
+    }
+
+    fn on_one_node(
+        &mut self,
+        query: &NodeQuery,
+        nodes: &[NodeId],
+        level: usize,
+    ) -> Option<Outcome> {
+        let inventory = self.rules.view.inventory;
+        let mut best = None;
+        // By name, so that equal outcomes are told apart as equal placements are.
+        for &id in nodes.iter().sorted_by_key(|&&id| &inventory[id].name) {
+            let mut selection = Selection::default();
+            if self.clear_node(id, query, self.query.containers, &mut selection) > 0 {
+                best = better(best, self.complete(selection, query, &[id], level));
+            }
+        }
+        best
+    }
+
+    /// The few domains with the most room on the shortlist, each with its candidate.
+    fn domains_to_try<'c>(
+        &mut self,
+        candidates: &'c [Candidate],
+        shortlist: &Shortlist,
+    ) -> Vec<(&'c Candidate, DomainId)> {
+        let inventory = self.rules.view.inventory;
+        let tree = inventory.domain_tree();
+        let containers = self.query.containers;
+        let mut ranked = Vec::new();
+        for candidate in candidates {
+            let Some(tier) = candidate.tier else { continue };
+            let usable = inventory.survey(self.query, &candidate.node_query, Access::Eventually);
+            if usable.room() < containers {
+                continue;
+            }
+            // Each domain's first position on the shortlist, and its room there.
+            let mut domains = BTreeMap::<DomainId, (usize, usize)>::new();
+            for (position, &id) in shortlist.nodes.iter().enumerate() {
+                if let Some(domain) =
+                    tree.domain_in_tier(id, tier).filter(|_| usable.room_on(id) > 0)
+                {
+                    domains.entry(domain).or_insert((position, 0)).1 += shortlist.room_on(id);
+                }
+            }
+            *self.work += shortlist.nodes.len();
+
+            let free = inventory.survey(self.query, &candidate.node_query, self.access);
+            let free_rooms = Rooms::new(&free, containers);
+            for (domain, (position, room)) in domains {
+                let room = (room + free_rooms.in_domain(domain)).min(containers);
+                if room == containers || self.is_small(domain) {
+                    ranked.push(((Reverse(room), position), candidate, domain));
+                }
+            }
+        }
+        let best = ranked.into_iter().k_smallest_by_key(TRIED_DOMAINS, |&(rank, ..)| rank);
+        best.map(|(_, candidate, domain)| (candidate, domain)).collect()
+    }
+
+    /// Whether all nodes of a domain can be compared, and not only those on the shortlist.
+    fn is_small(&self, domain: DomainId) -> bool {
+        let nodes = self.rules.view.inventory.domain_tree()[domain].nodes;
+        nodes <= 2 * (self.query.containers + SPARE_NODES)
+    }
+
+    fn nodes_to_try(
+        &self,
+        query: &NodeQuery,
+        domain: DomainId,
+        shortlist: &Shortlist,
+    ) -> Vec<NodeId> {
+        let inventory = self.rules.view.inventory;
+        let tree = inventory.domain_tree();
+        let usable = inventory.survey(self.query, query, Access::Eventually);
+        if self.is_small(domain) {
+            return usable.nodes_in(domain).collect();
+        }
+        let is_inside = |&id: &NodeId| {
+            usable.room_on(id) > 0 && tree.around(tree.of_node(id)).any(|around| around == domain)
+        };
+        let listed =
+            shortlist.nodes.iter().copied().filter(is_inside).take(self.max_compared_nodes());
+        let free = inventory.survey(self.query, query, self.access);
+        listed.chain(free.nodes_in(domain).take(self.query.containers)).unique().collect()
+    }
+
+    fn in_domain(
+        &mut self,
+        query: &NodeQuery,
+        domain: DomainId,
+        shortlist: &Shortlist,
+        level: usize,
+    ) -> Option<Outcome> {
+        let inventory = self.rules.view.inventory;
+        let containers = self.query.containers;
+
+        // 1. Learn what each node offers: with the least harm for each container, and at most.
+        let mut mildest = Vec::new();
+        let mut fullest = Vec::new();
+        for id in self.nodes_to_try(query, domain, shortlist) {
+            let node = &inventory[id];
+            let nobody = Selection::default();
+            let mut victims =
+                NodeVictims::new(&self.rules, node, (query, self.access), &nobody, self.work);
+            let Some(full) = victims.clear_up_to(containers, self.work) else { continue };
+            let full = Offer::of(id, &full);
+            let least = victims.free_room().max(1);
+            let partial =
+                if least < full.containers { victims.clear_up_to(least, self.work) } else { None };
+            mildest.push(partial.map_or(full, |partial| full.min(Offer::of(id, &partial))));
+            fullest.push(full);
+        }
+
+        // 2. Clear nodes in the order of either list, and keep the better result.
+        let is_same = mildest == fullest;
+        let best = self.clear_in_order(query, fullest, level);
+        if is_same { best } else { better(best, self.clear_in_order(query, mildest, level)) }
+    }
+
+    fn clear_in_order(
+        &mut self,
+        query: &NodeQuery,
+        mut offers: Vec<Offer>,
+        level: usize,
+    ) -> Option<Outcome> {
+        offers.sort_unstable();
+        let mut selection = Selection::default();
+        let mut wanted = self.query.containers;
+        for offer in &offers {
+            wanted -=
+                self.clear_node(offer.node, query, wanted.min(offer.containers), &mut selection);
+            if wanted == 0 {
+                // A victim on several nodes may free more of them than were cleared for.
+                let nodes: Vec<NodeId> = offers.iter().map(|offer| offer.node).collect();
+                return self.complete(selection, query, &nodes, level);
+            }
+        }
+        None
+    }
+
+    /// Adds to a selection what frees up to `wanted` containers on a node, and says how many.
+    fn clear_node(
+        &mut self,
+        id: NodeId,
+        query: &NodeQuery,
+        wanted: usize,
+        selection: &mut Selection<'a>,
+    ) -> usize {
+        let node = &self.rules.view.inventory[id];
+        let mut victims =
+            NodeVictims::new(&self.rules, node, (query, self.access), selection, self.work);
+        let Some(clearing) = victims.clear_up_to(wanted, self.work) else { return 0 };
+        for victim in clearing.victims {
+            selection.add(victim, &self.rules);
+        }
+        clearing.containers
+    }
+
+    /// Completes a selection that frees enough on some `nodes`.
+    fn complete(
+        &mut self,
+        mut selection: Selection<'a>,
+        query: &NodeQuery,
+        nodes: &[NodeId],
+        level: usize,
+    ) -> Option<Outcome> {
+        selection.make_room(&self.rules, self.limits, self.work)?;
+        let mut cleared = self.cleared_nodes(query, self.query.containers, nodes, &selection);
+        selection.spare_needless(&self.rules, self.limits, &mut cleared);
+        *self.work += WORK_PER_NEW_NODE * (nodes.len() + selection.victims.len());
+        let (gpus, set_costs) = cleared.place(&self.rules)?;
+        self.outcome(selection, gpus, level, set_costs)
+    }
+
+    fn cleared_nodes<'c>(
+        &self,
+        query: &'c NodeQuery,
+        containers: usize,
+        nodes: &[NodeId],
+        selection: &Selection,
+    ) -> ClearedNodes<'c>
+    where
+        Self: 'c,
+    {
+        let mut cleared =
+            ClearedNodes { query, access: self.access, containers, freed: BTreeMap::new() };
+        for &id in nodes {
+            cleared.add(id, selection, &self.rules);
+        }
+        cleared
+    }
+
+    fn outcome(
+        &self,
+        mut selection: Selection<'a>,
+        gpus: Vec<(NodeId, GpuSet)>,
+        level: usize,
+        set_costs: u128,
+    ) -> Option<Outcome> {
+        selection.add_leaving(&self.rules, self.limits)?;
+        let harm = selection.harm(&self.rules);
+        let simulated = self.rules.view.inventory[gpus.first()?.0].simulated;
+        let own_queue = self.rules.preemptor.queue;
+        Some(Outcome {
+            rank: OutcomeRank { simulated, rounded_harm: harm.rounded(), level, set_costs, harm },
+            takes_borrowers: selection.victims.iter().any(|victim| victim.queue != own_queue),
+            preemption: Preemption { gpus, victims: selection.into_sequences() },
+        })
+    }
+}
+
+/// What one node offers a gang. Offers compare by their fields, in order, and the lowest is best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Offer {
+    /// The harm for each container, with its GPUs in sixteenths.
+    harm_each: Harm,
+    more_containers_first: Reverse<usize>,
+    containers: usize,
+    node: NodeId,
+}
+
+impl Offer {
+    fn of(node: NodeId, clearing: &Clearing) -> Self {
+        let Clearing { containers, harm, .. } = *clearing;
+        let gpus = 16 * harm.gpus / containers;
+        let harm_each = Harm { gpus, lost_work: harm.lost_work / containers as u64, ..harm };
+        Self { harm_each, more_containers_first: Reverse(containers), containers, node }
+    }
+}

@@ -1,0 +1,19 @@
+//! What has happened to the nodes since the scheduling cycle last looked.
+
+use std::collections::BTreeSet;
+
+use crate::cluster::model::{NodeId, NodeName};
+
+/// What has happened to the nodes since the scheduling cycle last looked.
+#[derive(Debug, Default)]
+pub(crate) struct NodeChanges {
+    /// The nodes on which a request may fit now that did not before.
+    pub opened: BTreeSet<NodeId>,
+    /// The nodes that joined or left, or changed in a way that outlasts their jobs: a fault, a
+    /// cordon, a label.
+    pub lasting: BTreeSet<NodeName>,
+    /// Whether an empty cluster may offer something else than before.
+    pub ideals: bool,
+    /// Whether the domains were replaced, which concerns every request.
+    pub domains: bool,
+}

@@ -1,0 +1,151 @@
+//! What makes nodes alike: the key of a group.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::layer::Horizon;
+use crate::GpuSet;
+use crate::cluster::model::{Closure, Model, Node, NodeCapacity, Owner};
+use crate::resources::{Availability, NodeGpus};
+
+/// What the nodes of one group have in common. Keys sort by their fields, in order.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::cluster::placement) struct GroupKey {
+    pub shape: Shape,
+    /// The most GPUs that any search could count on. It follows from the state, and is here so
+    /// that a search can skip the groups that have too few.
+    pub open_gpus: u8,
+    pub state: StateId,
+    /// The allocation that some free GPUs of the node are reserved for.
+    pub reserved_for: Option<u64>,
+    /// What a node filter allows. It is unlimited outside a selection.
+    pub capacity: NodeCapacity,
+}
+
+/// All of a node that decides whether a request may use it, but for its name and labels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(in crate::cluster::placement) struct Shape {
+    hardware: HardwareId,
+    owner: Owner,
+    has_launcher: bool,
+    closure: Option<Closure>,
+}
+
+impl GroupKey {
+    pub(super) fn of(
+        node: &Node,
+        hardware: HardwareId,
+        horizon: Horizon,
+        state_ids: &mut StateIds,
+    ) -> Self {
+        let shape = Shape {
+            hardware,
+            owner: node.owner,
+            has_launcher: node.has_launcher,
+            closure: node.closure(),
+        };
+        let (gpus, widest) = match horizon {
+            Horizon::Now => (node.gpus.simplified(), Availability::IncludingReserved),
+            Horizon::Lasting => (node.gpus.without_jobs(), Availability::EmptyCluster),
+        };
+        Self {
+            shape,
+            open_gpus: gpus.available(widest).len() as u8,
+            state: state_ids.of(hardware, gpus),
+            reserved_for: node.reserved_for.filter(|_| !gpus.reserved.is_empty()),
+            capacity: NodeCapacity::UNLIMITED,
+        }
+    }
+}
+
+/// Stands for one [`Hardware`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct HardwareId(u64);
+
+/// All that a question reads of a node's topology.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Hardware {
+    /// Nodes with the same links and weights share their solver.
+    solver_address: usize,
+    models: Vec<(Model, GpuSet)>,
+    memory_mib: Vec<Option<u32>>,
+    near_nic: GpuSet,
+    simulated: bool,
+}
+
+impl Hardware {
+    fn of(node: &Node) -> Self {
+        Self {
+            solver_address: Arc::as_ptr(&node.solver).addr(),
+            models: node.models.to_vec(),
+            memory_mib: node.topology.gpus().map(|gpu| gpu.memory_mib).collect(),
+            near_nic: node.near_nic,
+            simulated: node.simulated,
+        }
+    }
+}
+
+/// The id of each hardware that some node has.
+#[derive(Debug, Default)]
+pub(super) struct HardwareIds {
+    in_use: FxHashMap<Hardware, HardwareInUse>,
+    last_id: u64,
+}
+
+#[derive(Debug)]
+struct HardwareInUse {
+    id: HardwareId,
+    nodes: usize,
+}
+
+impl HardwareIds {
+    pub fn add(&mut self, node: &Node) -> HardwareId {
+        let in_use = self.in_use.entry(Hardware::of(node)).or_insert_with(|| {
+            self.last_id += 1;
+            HardwareInUse { id: HardwareId(self.last_id), nodes: 0 }
+        });
+        in_use.nodes += 1;
+        in_use.id
+    }
+
+    pub fn remove(&mut self, node: &Node) {
+        if let Entry::Occupied(mut in_use) = self.in_use.entry(Hardware::of(node)) {
+            in_use.get_mut().nodes -= 1;
+            if in_use.get().nodes == 0 {
+                in_use.remove();
+            }
+        }
+    }
+}
+
+/// Stands for one hardware with its GPUs in one state. No id is given out twice, so what is known
+/// of one never becomes wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(in crate::cluster::placement) struct StateId(u64);
+
+/// The ids of the states seen so far. This is a cache: a state that it has forgotten gets a new
+/// id, and its nodes are then in two groups for a while.
+#[derive(Debug, Default)]
+pub(in crate::cluster::placement) struct StateIds {
+    known: FxHashMap<(HardwareId, NodeGpus), StateId>,
+    last_id: u64,
+}
+
+impl StateIds {
+    fn of(&mut self, hardware: HardwareId, gpus: NodeGpus) -> StateId {
+        *self.known.entry((hardware, gpus)).or_insert_with(|| {
+            self.last_id += 1;
+            StateId(self.last_id)
+        })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.known.capacity() * size_of::<((HardwareId, NodeGpus), StateId)>()
+    }
+
+    pub fn clear(&mut self) {
+        self.known = FxHashMap::default();
+    }
+}
