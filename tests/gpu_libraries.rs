@@ -61,6 +61,19 @@ fn on_one_gpu_the_selftest_sweeps_two_ranks_that_share_it() {
 }
 
 #[test]
+fn the_selftest_judges_the_health_of_visible_gpus_only() {
+    let fakes = Fakes::build(&[NVML, CUDA, NCCL]).with_own_uuids();
+    fakes.stage("remap-0", "failed");
+    let selftest = |visible| {
+        run(fakes.tightknit("selftest", "switch").env("CUDA_VISIBLE_DEVICES", visible), "")
+    };
+    let shown = selftest("2,3").succeeded();
+    assert!(shown.contains("health: all visible GPUs are healthy; GPU2"), "{shown}");
+    let shown = selftest("0,3").failed(1, "cannot run NCCL").stdout;
+    assert!(shown.contains("FAILED  health: GPU0"), "{shown}");
+}
+
+#[test]
 fn every_operation_is_right_on_nccl() {
     let (new, old) = (Fakes::build(&[CUDA, NCCL]), Fakes::build(&[CUDA, OLD_NCCL]));
     // The selftest has swept 2 and 8.

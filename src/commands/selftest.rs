@@ -27,8 +27,8 @@ pub fn run() -> Result<(), Failure> {
         Err(error) => Err(Failure::failed(error)),
     };
     let mut passed = print_check("NVML", nvml_outcome)?;
-    if passed {
-        passed = print_check("health", check_health())?;
+    if passed && let Ok(reading) = &reading {
+        passed = print_check("health", check_health(reading))?;
     }
     passed &= print_check("NCCL id", check_nccl_id())?;
     match reading {
@@ -63,15 +63,21 @@ fn check_topology(reading: &Reading) -> Result<String, Failure> {
     Ok(text)
 }
 
-fn check_health() -> Result<String, Failure> {
+/// Judges the GPUs that `CUDA_VISIBLE_DEVICES` leaves, since no later check uses another.
+fn check_health(reading: &Reading) -> Result<String, Failure> {
+    let visible = VisibleGpus::inherited(&reading.topology).gpus;
     let watcher =
         HealthWatcher::start(XidClasses::default(), Duration::MAX).map_err(Failure::failed)?;
     // The first poll gives the state of every GPU.
-    let states = watcher.poll().map_err(Failure::failed)?;
-    match states.iter().find(|health| health.state != HealthState::Healthy) {
-        Some(health) => Err(Failure::failed(format!("GPU{}: {}", health.gpu, health.reason))),
-        None => Ok(format!("all healthy; GPU0: {}", states[0].reason)),
+    let mut states = watcher.poll().map_err(Failure::failed)?;
+    states.retain(|health| visible.contains(health.gpu));
+    if let Some(health) = states.iter().find(|health| health.state != HealthState::Healthy) {
+        return Err(Failure::failed(format!("GPU{}: {}", health.gpu, health.reason)));
     }
+    let Some(first) = states.first() else { return Ok("no GPU is visible".into()) };
+    let hides_none = visible.len() == reading.topology.gpu_count();
+    let judged = if hides_none { "all" } else { "all visible GPUs are" };
+    Ok(format!("{judged} healthy; GPU{}: {}", first.gpu, first.reason))
 }
 
 fn check_nccl_id() -> Result<String, Failure> {
