@@ -11,13 +11,14 @@ use clap::builder::BoolishValueParser;
 use clap::{Arg, ArgMatches, Command, ValueHint};
 use serde_json::Value;
 use tightknit_topology::Weights;
-use tightknit_topology::shared::{document, excerpt};
+use tightknit_topology::shared::{SizeLimits, document, excerpt};
 
 use crate::failure::Failure;
 use crate::input;
 
 const CONFIGURABLE_SUBCOMMANDS: [&str; 3] = ["serve", "agent", "audit"];
 const CONFIG_FLAG: &str = "config";
+const LIMITS: SizeLimits = SizeLimits::values(10_000);
 
 /// Gives each configurable subcommand `--config`, and a variable for each of its flags.
 pub fn make_configurable(mut command: Command) -> Command {
@@ -69,7 +70,7 @@ fn apply_file(mut subcommand: Command, path: &Path) -> Result<Command, Failure> 
     let bytes = input::read(path)?;
     // An empty file is `None`.
     let settings: Option<BTreeMap<String, Value>> =
-        document(&bytes).map_err(|error| input::bad_file(path, error))?;
+        document(&bytes, &LIMITS).map_err(|error| input::bad_file(path, error))?;
     let folder = path.parent().unwrap_or(Path::new(""));
     for (key, value) in settings.unwrap_or_default() {
         if value.is_null() {

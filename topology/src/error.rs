@@ -1,5 +1,7 @@
 //! Why an input was refused.
 
+use std::fmt::{self, Write};
+
 use crate::limits::{MAX_INPUT_BYTES, MAX_NVLINKS};
 
 /// Why a topology or a weight profile could not be read.
@@ -76,4 +78,28 @@ pub fn excerpt(text: &str) -> String {
         shown.push('…');
     }
     shown
+}
+
+/// The first `max_chars` characters of a message. The rest, which may quote megabytes of input, is
+/// never copied.
+pub fn shortened(message: impl fmt::Display, max_chars: usize) -> String {
+    let mut start = MessageStart { text: String::new(), chars_left: max_chars };
+    // The writer fails on purpose once it is full.
+    let _ = write!(start, "{message}");
+    start.text
+}
+
+struct MessageStart {
+    text: String,
+    chars_left: usize,
+}
+
+impl Write for MessageStart {
+    fn write_str(&mut self, piece: &str) -> fmt::Result {
+        for c in piece.chars() {
+            self.chars_left = self.chars_left.checked_sub(1).ok_or(fmt::Error)?;
+            self.text.push(c);
+        }
+        Ok(())
+    }
 }

@@ -33,6 +33,7 @@ mod read;
 mod sample;
 #[doc(hidden)]
 pub mod shared;
+mod size_limits;
 mod smi;
 mod syntax;
 mod text;

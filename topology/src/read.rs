@@ -1,6 +1,6 @@
 //! Detects the format of a node's description, and hands it to that format's reader.
 
-use crate::document::Document;
+use crate::document::{self, Document};
 use crate::error::Error;
 use crate::graph::Topology;
 use crate::observation::Observation;
@@ -24,12 +24,15 @@ pub struct Reading {
 /// Reads one node from the text of `nvidia-smi topo -m`, a P2P test's output, both together,
 /// NCCL's topology XML, or our own JSON or YAML. The format is detected.
 pub fn parse(input: &[u8]) -> Result<Reading, Error> {
-    let text = Text::decode(input)?;
+    parse_text(&Text::decode(input)?)
+}
+
+fn parse_text(text: &Text) -> Result<Reading, Error> {
     let mut warnings = Vec::new();
     let topology = if syntax::has_field(text.as_str(), &["gpus", "links"]) {
-        read_likely_document(&text, &mut warnings)?
+        read_likely_document(text, &mut warnings)?
     } else {
-        read_likely_tool_output(&text, &mut warnings)?
+        read_likely_tool_output(text, &mut warnings)?
     };
     Ok(Reading { topology, warnings, observations: Vec::new() })
 }
@@ -37,8 +40,8 @@ pub fn parse(input: &[u8]) -> Result<Reading, Error> {
 /// Like [`parse`], but our own JSON may have unknown fields. For input from our own programs.
 pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
     let text = Text::decode(input)?;
-    let Ok(document) = tolerant::from_json::<Document<Scalar>>(text.as_str().as_bytes()) else {
-        return parse(input);
+    let Some(document) = tolerant_document(text.as_str().as_bytes()) else {
+        return parse_text(&text);
     };
     text.check_outside_comments()?;
     let mut warnings = Vec::new();
@@ -46,9 +49,14 @@ pub fn parse_tolerant(input: &[u8]) -> Result<Reading, Error> {
     Ok(Reading { topology, warnings, observations: Vec::new() })
 }
 
+fn tolerant_document(json: &[u8]) -> Option<Document<Scalar>> {
+    document::LIMITS.check_json(json).ok()?;
+    tolerant::from_json(json).ok()
+}
+
 /// Reads text that has a field of our own JSON or YAML.
 fn read_likely_document(text: &Text, warnings: &mut Vec<Warning>) -> Result<Topology, Error> {
-    let document_error = match syntax::from_document::<Document<Scalar>>(text) {
+    let document_error = match syntax::from_document::<Document<Scalar>>(text, &document::LIMITS) {
         Ok(document) => return document.into_topology(warnings),
         Err(error) => error,
     };
@@ -66,7 +74,7 @@ fn read_likely_tool_output(text: &Text, warnings: &mut Vec<Warning>) -> Result<T
     let is_json = text.as_str().trim_start().starts_with('{');
     if is_json && matches!(result, Err(Error::UnknownFormat)) {
         // The error of the JSON reader says which field is misspelt.
-        syntax::from_document::<Document<Scalar>>(text)?;
+        syntax::from_document::<Document<Scalar>>(text, &document::LIMITS)?;
     }
     result
 }

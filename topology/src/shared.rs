@@ -8,9 +8,10 @@ use crate::text::Text;
 
 pub use crate::domains::host_names;
 pub use crate::dump::aligned;
-pub use crate::error::excerpt;
+pub use crate::error::{excerpt, shortened};
 pub use crate::id_list::ids;
 pub use crate::read::parse_tolerant;
+pub use crate::size_limits::{FieldLimit, SizeLimits};
 pub use crate::syntax::Located;
 pub use crate::text::{NOT_UTF8, REPLACED_BYTE, plain_text};
 
@@ -20,8 +21,8 @@ pub mod tolerant {
 }
 
 /// Reads JSON or YAML that a person wrote, however it was saved.
-pub fn document<T: DeserializeOwned>(input: &[u8]) -> Result<T, Error> {
-    syntax::from_document(&Text::decode(input)?)
+pub fn document<T: DeserializeOwned>(input: &[u8], limits: &SizeLimits) -> Result<T, Error> {
+    syntax::from_document(&Text::decode(input)?, limits)
 }
 
 /// The refusal of a value that is well formed but cannot be right.

@@ -2,22 +2,33 @@
 
 use std::fmt;
 
-use serde::de::{self, Deserialize, DeserializeOwned, Deserializer, Visitor};
+use serde::de::{self, Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 
-use crate::error::Error;
+use crate::error::{Error, shortened};
+use crate::size_limits::{Counter, SizeLimits};
 use crate::text::Text;
 
 const MAX_MESSAGE_CHARS: usize = 400;
 
 /// Reads JSON or YAML, also from inside a Markdown code fence.
-pub(crate) fn from_document<T: DeserializeOwned>(text: &Text) -> Result<T, Error> {
+pub(crate) fn from_document<T: DeserializeOwned>(
+    text: &Text,
+    limits: &SizeLimits,
+) -> Result<T, Error> {
     text.check_outside_comments()?;
     let text = without_code_fence(text.as_str());
     if !looks_like_json(text) {
-        return from_yaml(text);
+        return from_yaml(text, limits);
     }
+    let json_error = match from_json(text, limits) {
+        Err(error @ Error::Syntax { .. }) => error,
+        read_or_past_limit => return read_or_past_limit,
+    };
     // YAML also takes the trailing commas and single quotes of hand-written JSON.
-    from_json(text).or_else(|json_error| from_yaml(text).map_err(|_| json_error))
+    match from_yaml(text, limits) {
+        Err(Error::Syntax { .. }) => Err(json_error),
+        read_or_past_limit => read_or_past_limit,
+    }
 }
 
 /// The text inside a code fence, if there is one. The fence's own line stays, empty, so that lines
@@ -46,31 +57,51 @@ pub(crate) fn has_field(text: &str, names: &[&str]) -> bool {
     entries.any(|(key, _value)| names.contains(&key.trim().trim_matches(['"', '\''])))
 }
 
-/// Reads YAML with `serde-saphyr`, whose budgets stop alias and nesting bombs at once.
-fn from_yaml<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
-    let options = serde_saphyr::options! {
+fn from_yaml<T: DeserializeOwned>(text: &str, limits: &SizeLimits) -> Result<T, Error> {
+    check_yaml(text, limits)?;
+    serde_saphyr::from_str_with_options(text, yaml_options())
+        .map_err(|error| syntax_error("YAML", error))
+}
+
+/// Refuses YAML that is past a limit. Other faults are left to the typed read, which words them
+/// better and is held to the same budgets.
+fn check_yaml(text: &str, limits: &SizeLimits) -> Result<(), Error> {
+    let mut options = yaml_options();
+    // A name such as `.inf` or `1e999` looks like a float here, and must not end the count.
+    options.non_finite_float_policy = serde_saphyr::NonFiniteFloatPolicy::PassThrough;
+    let mut counter = Counter::new(limits);
+    let counted = serde_saphyr::with_deserializer_from_str_with_options(text, options, |parser| {
+        counter.deserialize(parser)
+    });
+    counter.finish()?;
+    match counted {
+        Err(error @ serde_saphyr::Error::Budget { .. }) => Err(syntax_error("YAML", error)),
+        _ => Ok(()),
+    }
+}
+
+/// The budgets of `serde-saphyr` stop alias and nesting bombs at once.
+fn yaml_options() -> serde_saphyr::Options {
+    serde_saphyr::options! {
         with_snippet: false,
         budget: serde_saphyr::budget! {
             max_depth: 16,
             max_nodes: 600_000,
             max_total_scalar_bytes: 8 << 20,
         },
-    };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| syntax_error("YAML", error))
+    }
 }
 
-fn from_json<T: DeserializeOwned>(text: &str) -> Result<T, Error> {
+fn from_json<T: DeserializeOwned>(text: &str, limits: &SizeLimits) -> Result<T, Error> {
+    limits.check_json(text.as_bytes())?;
     let mut parser = serde_json::Deserializer::from_str(text);
-    let value = serde_path_to_error::deserialize(&mut parser)
-        .map_err(|error| syntax_error("JSON", error))?;
-    parser.end().map_err(|error| syntax_error("JSON", error))?;
-    Ok(value)
+    serde_path_to_error::deserialize(&mut parser).map_err(|error| syntax_error("JSON", error))
 }
 
 /// A parser's error, shortened and without control characters. Parsers quote the input, which can
 /// be long and can hold terminal escapes.
 pub(crate) fn syntax_error(format: &'static str, error: impl fmt::Display) -> Error {
-    let message = error.to_string().replace(
+    let message = shortened(error, MAX_MESSAGE_CHARS).replace(
         "budget breached",
         "over the limit of 600,000 values, 8 MiB of text or 16 levels, aliases included",
     );

@@ -1,5 +1,7 @@
 //! Turns bytes, however an editor or a terminal saved them, into plain lines.
 
+use std::borrow::Cow;
+
 use crate::error::Error;
 use crate::limits::MAX_INPUT_BYTES;
 
@@ -22,7 +24,10 @@ impl Text {
         if input.len() > MAX_INPUT_BYTES {
             return Err(Error::TooLarge);
         }
-        Ok(Self::decode_any_size(input))
+        match as_plain_ascii(input) {
+            Some(text) => Ok(Self { content: text.to_owned(), has_replaced_bytes: false }),
+            None => Ok(Self::decode_any_size(input)),
+        }
     }
 
     fn decode_any_size(input: &[u8]) -> Self {
@@ -49,9 +54,22 @@ impl Text {
 }
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, and normalises the text: invisible characters
-/// are dropped, typographic ones become ASCII, and lines end with `\n`.
-pub fn plain_text(input: &[u8]) -> String {
-    Text::decode_any_size(input).content
+/// are dropped, typographic ones become ASCII, and lines end with `\n`. ASCII that is
+/// already plain is not copied, since a trace can take half of a machine's memory.
+pub fn plain_text(input: &[u8]) -> Cow<'_, str> {
+    match as_plain_ascii(input) {
+        Some(text) => Cow::Borrowed(text),
+        None => Cow::Owned(Text::decode_any_size(input).content),
+    }
+}
+
+/// The input, if it is ASCII that [`normalise`] would not change. A search for each of the few
+/// characters that it changes is much faster than a look at every character.
+fn as_plain_ascii(input: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(input).ok()?;
+    let mut changed = ('\0'..='\x7F').filter(|&c| is_invisible(c) || plain_char(c) != c);
+    let is_plain = text.is_ascii() && !changed.any(|c| text.contains(c));
+    is_plain.then_some(text)
 }
 
 fn normalise(text: &str) -> String {

@@ -5,12 +5,16 @@ use std::collections::BTreeMap;
 use crate::error::{Error, excerpt};
 use crate::graph::Link;
 use crate::link::{HADOOP_SAME_SOCKET, LinkType};
+use crate::size_limits::SizeLimits;
 use crate::syntax::{self, Scalar};
 use crate::text::Text;
 use crate::warning::Warning;
 
 /// The highest weight. The sum over all pairs of 128 GPUs then stays exact in a JSON number.
 pub(crate) const MAX_WEIGHT: u32 = 1_000_000_000;
+
+/// Several times the number of link types.
+const LIMITS: SizeLimits = SizeLimits::values(10_000);
 
 /// A weight profile: what each link type costs. A higher weight is a costlier link.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -49,7 +53,7 @@ impl Weights {
     /// that names the built-in profile for the links it leaves out.
     pub fn parse(input: &[u8]) -> Result<(Self, Vec<Warning>), Error> {
         let text = Text::decode(input)?;
-        let entries: Option<BTreeMap<String, Scalar>> = syntax::from_document(&text)?;
+        let entries: Option<BTreeMap<String, Scalar>> = syntax::from_document(&text, &LIMITS)?;
         let mut weights = Self::default();
         let mut has_base = false;
         for (name, Scalar(value)) in entries.unwrap_or_default() {

@@ -241,7 +241,7 @@ fn broken_input_is_refused_with_its_place_and_cause() {
         (two(r#""gpus": [{"uuid": "GPU-a,all"}, {}]"#), "gpus[0].uuid: `GPU-a,all` is not a name"),
         (two(r#""gpus": [{"numa": "1-0"}, {}]"#), "gpus[0].numa: `1-0` is not a list"),
         (format!("links: {}", "[".repeat(1 << 20)), "bad YAML"),
-        (format!("links:\n  - &a0 [X]\n{aliases}"), "bad YAML"),
+        (format!("links:\n  - &a0 [X]\n{aliases}"), "passes 200000 values"),
     ] {
         let error = parse(input.as_bytes()).unwrap_err().to_string();
         assert!(error.contains(message), "wanted {message:?}, got {error:?}");

@@ -4,9 +4,11 @@ use std::path::Path;
 
 use serde::Deserialize;
 use tightknit_client::shared::read_credentials;
-use tightknit_topology::shared::document;
+use tightknit_topology::shared::{SizeLimits, document};
 
 use super::snapshot::GpuSnapshot;
+
+const LIMITS: SizeLimits = SizeLimits::values(10_000);
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -35,6 +37,6 @@ fn read_state(state_file: Option<&Path>) -> Result<SimulatedState, String> {
     // The reader of credentials suits any small file: it limits the size.
     let content = read_credentials(path).map_err(|error| error.to_string())?;
     let state: Option<SimulatedState> =
-        document(&content).map_err(|error| format!("--simulated-state: {error}"))?;
+        document(&content, &LIMITS).map_err(|error| format!("--simulated-state: {error}"))?;
     Ok(state.unwrap_or_default())
 }

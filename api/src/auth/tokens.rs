@@ -14,13 +14,14 @@ use aws_lc_rs::digest::{SHA256, digest};
 use serde::Deserialize;
 use serde_json::json;
 use tightknit_client::shared::{random_token, read_credentials};
-use tightknit_topology::shared::{self, Located};
+use tightknit_topology::shared::{self, Located, SizeLimits};
 
 use super::caller::Identity;
 use super::role::Role;
 use crate::error::Error;
 
 const MAX_NAME_BYTES: usize = 253;
+const LIMITS: SizeLimits = SizeLimits::values(1_000_000);
 
 /// One entry of the file.
 #[derive(Deserialize)]
@@ -44,7 +45,7 @@ impl Tokens {
 
     fn parse(file: &[u8]) -> Result<Self, String> {
         let entries: Option<Vec<Entry>> =
-            shared::document(file).map_err(|error| error.to_string())?;
+            shared::document(file, &LIMITS).map_err(|error| error.to_string())?;
         let mut by_hash = HashMap::new();
         for Entry { name, role, queues, sha256 } in entries.unwrap_or_default() {
             let at_entry = |problem: &str| format!("{}: {problem}", name.place(String::new));

@@ -4,8 +4,11 @@
 //! read through `tolerant`. Leave a new field out when it is unused, so that older versions can
 //! still read most documents.
 
+mod limits;
 mod read;
 mod write;
+
+pub(crate) use limits::LIMITS;
 
 use serde::{Deserialize, Deserializer, Serialize};
 

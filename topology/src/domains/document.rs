@@ -2,10 +2,23 @@
 
 use serde::{Deserialize, Deserializer};
 
-use super::{Definition, Domains, Level};
+use super::hostlist::MAX_NAMES;
+use super::{DOMAIN_LIMIT, Definition, Domains, Level, MAX_DOMAINS};
 use crate::error::Error;
+use crate::size_limits::{FieldLimit, SizeLimits};
 use crate::syntax::{self, Located};
 use crate::text::Text;
+
+/// The document, its list, and an entry's map and four fields are values besides the names.
+const LIMITS: SizeLimits = SizeLimits {
+    values: 2 + 5 * MAX_DOMAINS + MAX_NAMES as usize,
+    fields: &[DOMAIN_LIMIT, names("domains[].nodes"), names("domains[].domains")],
+};
+
+const fn names(path: &'static str) -> FieldLimit {
+    let fix = "list only the nodes that have GPUs";
+    FieldLimit { path, max: MAX_NAMES as usize, entries: "names", fix }
+}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,7 +43,7 @@ enum HostLists {
 }
 
 pub(super) fn read(text: &Text) -> Result<Vec<Definition>, Error> {
-    syntax::from_document(text).map(definitions)
+    syntax::from_document(text, &LIMITS).map(definitions)
 }
 
 /// Reads what `Serialize` writes.

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 
 use crate::error::excerpt;
 
-const MAX_NAMES: u64 = 500_000;
+pub(super) const MAX_NAMES: u64 = 500_000;
 const MAX_EXPANDED_BYTES: u64 = 32 << 20;
 /// The longest DNS name.
 const MAX_NAME_BYTES: usize = 253;
@@ -87,6 +87,7 @@ impl ExpansionBudget {
     /// Checks a list and counts its names, without making them.
     pub fn charge(&mut self, list: &str) -> Result<(), String> {
         for pattern in patterns(list) {
+            check_before_parsing(pattern)?;
             let mut names = 1u64;
             // The pattern's longest name, with zeros for its numbers.
             let mut longest = String::new();
@@ -101,16 +102,32 @@ impl ExpansionBudget {
             self.names_used = self.names_used.saturating_add(names);
             self.bytes_used = self.bytes_used.saturating_add(bytes);
             if self.names_used > MAX_NAMES || self.bytes_used > MAX_EXPANDED_BYTES {
-                return Err(format!(
-                    "with `{}` there are over {MAX_NAMES} names or {} MiB of them, \
-                     which is the limit",
-                    excerpt(pattern),
-                    MAX_EXPANDED_BYTES >> 20
-                ));
+                return Err(too_many_names(pattern));
             }
         }
         Ok(())
     }
+}
+
+/// Refuses a pattern with too many pieces or ranges to be held. Each piece adds a character to the
+/// names, and each range adds a name.
+fn check_before_parsing(pattern: &str) -> Result<(), String> {
+    if pattern.matches(']').nth(MAX_NAME_BYTES).is_some() {
+        return Err(bad_name(pattern));
+    }
+    if pattern.matches(',').nth(MAX_NAMES as usize).is_some() {
+        return Err(too_many_names(pattern));
+    }
+    Ok(())
+}
+
+fn too_many_names(pattern: &str) -> String {
+    format!(
+        "with `{}` there are over {MAX_NAMES} names or {} MiB of them, which is the limit; \
+         narrow the ranges",
+        excerpt(pattern),
+        MAX_EXPANDED_BYTES >> 20
+    )
 }
 
 pub(super) fn check_name(name: &str) -> Result<(), String> {

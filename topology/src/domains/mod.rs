@@ -15,12 +15,19 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
+use crate::size_limits::FieldLimit;
 use crate::syntax;
 use crate::text::Text;
 use crate::warning::Warning;
 use hostlist::ExpansionBudget;
 
 const MAX_DOMAINS: usize = 100_000;
+const DOMAIN_LIMIT: FieldLimit = FieldLimit {
+    path: "domains",
+    max: MAX_DOMAINS,
+    entries: "domains",
+    fix: "list only those that have GPUs",
+};
 
 /// How near the nodes of a domain are to each other, nearest first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -75,7 +75,14 @@ impl Titles {
 }
 
 fn with_single_spaces(text: &str) -> String {
-    text.split_whitespace().collect::<Vec<_>>().join(" ")
+    let mut spaced = String::new();
+    for word in text.split_whitespace() {
+        if !spaced.is_empty() {
+            spaced.push(' ');
+        }
+        spaced.push_str(word);
+    }
+    spaced
 }
 
 /// Reads GB/s, with a decimal point or comma, as MB/s.
@@ -106,7 +113,7 @@ struct Device {
 /// The test's GPUs in the order of `nvidia-smi`, by PCI address; CUDA puts the fastest first.
 /// If the list of devices is incomplete, CUDA's order stands.
 fn devices_by_address(lines: &[Line], count: usize) -> Vec<Device> {
-    let mut devices: Vec<Device> = lines.iter().filter_map(parse_device).collect();
+    let mut devices: Vec<Device> = lines.iter().filter_map(parse_device).take(count + 1).collect();
     let is_complete = devices.iter().map(|device| device.ordinal).eq(0..count);
     if !is_complete {
         return (0..count).map(|ordinal| Device { ordinal, model: None, address: None }).collect();
@@ -168,7 +175,7 @@ fn read_matrix<T>(
 
 /// Checks a header such as `D\D 0 1 2`, and returns its number of GPUs.
 fn read_header(line: &Line) -> Result<usize, Error> {
-    let words: Vec<Word> = line::words(&line.text, Commas::JoinDigits).collect();
+    let words = line::row_words(line, Commas::JoinDigits)?;
     let Some(corner) = words.iter().rposition(|word| word.text.eq_ignore_ascii_case("D")) else {
         return Err(cut_off(line));
     };
@@ -185,7 +192,7 @@ fn read_header(line: &Line) -> Result<usize, Error> {
 
 /// The cells of a GPU's row. They are counted from the end of the line, so any prefix falls away.
 fn row_cells<'a>(line: &'a Line, gpu: usize, gpu_count: usize) -> Result<Vec<Word<'a>>, Error> {
-    let mut words: Vec<Word> = line::words(&line.text, Commas::JoinDigits).collect();
+    let mut words = line::row_words(line, Commas::JoinDigits)?;
     match words.len().checked_sub(gpu_count + 1) {
         Some(label) if words[label].text.parse() == Ok(gpu) => Ok(words.split_off(label + 1)),
         _ => Err(cut_off(line)),

@@ -7,6 +7,10 @@ use crate::text::REPLACED_BYTE;
 
 /// Several times what 128 GPUs and 256 NICs take.
 const MAX_ROW_BYTES: usize = 32 << 10;
+/// A line takes 32 bytes besides its text. A full input has this many if they average 8 bytes.
+const MAX_LINES: usize = 1_000_000;
+/// As many as fit in [`MAX_ROW_BYTES`].
+const MAX_ROW_WORDS: usize = MAX_ROW_BYTES / 2;
 
 /// Stands for each character of a line's prefix, so that columns keep their numbers.
 pub(super) const BLANK: char = '\0';
@@ -85,18 +89,25 @@ pub(super) enum Commas {
 }
 
 /// Splits a text into the lines that have a letter or a digit.
-pub(super) fn split(text: &str) -> Vec<Line<'_>> {
+pub(super) fn split(text: &str) -> Result<Vec<Line<'_>>, Error> {
     let mut lines = Vec::new();
     for (text, number) in text.lines().zip(1..) {
         // A matrix inside a quoted string has `\n` spelt out.
         for piece in text.split("\\n") {
             let line = Line { number, text: plain(piece) };
-            if line.has_content() {
-                lines.push(line);
+            if !line.has_content() {
+                continue;
             }
+            if lines.len() == MAX_LINES {
+                let problem = format!(
+                    "there are over {MAX_LINES} lines, which is the limit; pass only the matrix"
+                );
+                return Err(line.error(1, problem));
+            }
+            lines.push(line);
         }
     }
-    lines
+    Ok(lines)
 }
 
 /// Removes escape codes, and makes a space of each byte that was not UTF-8. Cells are ASCII, so
@@ -217,10 +228,28 @@ pub(super) fn join_wrapped(
         if terminal_width != Some(piece.width()) {
             text.push(' ');
         }
-    }
-    if text.len() > MAX_ROW_BYTES {
-        let problem = format!("a row or header may have at most {} KiB", MAX_ROW_BYTES >> 10);
-        return Err(pieces[0].error(1, problem));
+        check_row_length(&text, pieces[0])?;
     }
     Ok(text)
+}
+
+/// The words of a row that stands on one line.
+pub(super) fn row_words<'a>(line: &'a Line, commas: Commas) -> Result<Vec<Word<'a>>, Error> {
+    // Counting words, not bytes, leaves room for a prefix or padding of any length.
+    let words: Vec<Word> = words(&line.text, commas).take(MAX_ROW_WORDS + 1).collect();
+    if words.len() > MAX_ROW_WORDS {
+        let problem = format!("a row may have at most {MAX_ROW_WORDS} words; paste it unedited");
+        return Err(line.error(1, problem));
+    }
+    Ok(words)
+}
+
+fn check_row_length(text: &str, first_line: &Line) -> Result<(), Error> {
+    if text.len() > MAX_ROW_BYTES {
+        let limit_kib = MAX_ROW_BYTES >> 10;
+        let problem =
+            format!("a row or header may have at most {limit_kib} KiB; paste it unedited");
+        return Err(first_line.error(1, problem));
+    }
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! Builds a node from one matrix of `nvidia-smi topo -m` and the legends below it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::affinity;
 use super::header::Header;
@@ -26,7 +26,7 @@ pub(super) fn read(section: Section, warnings: &mut Vec<Warning>) -> Result<Topo
         }
     }
 
-    let devices = nic_legend(section.body);
+    let devices = nic_legend(section.body, &header.nics);
     let mut nics = Vec::new();
     for (index, name) in header.nics.iter().enumerate() {
         let column = header.gpu_count + index;
@@ -40,13 +40,15 @@ pub(super) fn read(section: Section, warnings: &mut Vec<Warning>) -> Result<Topo
 }
 
 /// The device of each NIC, by its name in upper case, from the lines that end like `NIC0: mlx5_0`.
-fn nic_legend(lines: &[Line]) -> HashMap<String, String> {
+fn nic_legend(lines: &[Line], nics: &[String]) -> HashMap<String, String> {
+    let nics: HashSet<String> = nics.iter().map(|name| name.to_ascii_uppercase()).collect();
     let mut devices = HashMap::new();
     for line in lines {
         if let Some((before, after)) = line.text.rsplit_once(':')
             && let Some(name) = line::words(before, Commas::JoinDigits).last()
             && let Some(device) = line::words(after, Commas::JoinDigits).next()
             && is_identifier(device.text)
+            && nics.contains(&name.text.to_ascii_uppercase())
         {
             devices.insert(name.text.to_ascii_uppercase(), device.text.to_owned());
         }

@@ -40,7 +40,7 @@ pub(crate) struct Paste {
 }
 
 pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Error> {
-    let mut lines = line::split(text);
+    let mut lines = line::split(text)?;
     prefix::blank(&mut lines);
     let sections = sections(&lines)?;
 
@@ -69,8 +69,8 @@ pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Err
 
 /// Finds the first row of each matrix, and the lines around it.
 fn sections<'a>(lines: &'a [Line<'a>]) -> Result<Vec<Section<'a>>, Error> {
-    let first_rows: Vec<usize> =
-        (0..lines.len()).filter(|&index| row::is_first(&lines[index])).collect();
+    let first_rows = (0..lines.len()).filter(|&index| row::is_first(&lines[index]));
+    let first_rows: Vec<usize> = first_rows.take(MAX_MATRICES + 1).collect();
     if let Some(&excess) = first_rows.get(MAX_MATRICES) {
         return Err(lines[excess].error(1, format!("over {MAX_MATRICES} matrices; pass only one")));
     }

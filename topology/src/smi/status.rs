@@ -1,7 +1,7 @@
 //! The matrix of `nvidia-smi topo -p2p r`: the same frame as `topo -m`, with statuses for cells.
 
 use super::header::Header;
-use super::line::{self, Commas, Line, Section, Word};
+use super::line::{self, Commas, Line, Section};
 use super::row::{self, RowOutline};
 use crate::device::Gpu;
 use crate::error::{Error, excerpt};
@@ -74,7 +74,7 @@ pub(super) fn read(section: Section) -> Result<P2pTest, Error> {
 
 fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Option<bool>>, Error> {
     let label = format!("GPU{gpu}");
-    let words: Vec<Word> = line::words(&line.text, Commas::Separate).collect();
+    let words = line::row_words(line, Commas::Separate)?;
     let label_position = words.iter().rposition(|word| word.text.eq_ignore_ascii_case(&label));
     let start = label_position.map_or(words.len(), |position| position + 1);
     let Some(cells) = words[start..].get(..gpu_count) else {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 use tightknit_topology::Error;
-use tightknit_topology::shared::{self, Located, excerpt, invalid};
+use tightknit_topology::shared::{self, FieldLimit, Located, SizeLimits, excerpt, invalid};
 
 use super::conditions::is_model_name;
 use super::integer::Integer;
@@ -20,6 +20,15 @@ const MAX_AMOUNT_GPUS: usize = 100_000_000;
 /// How many models one queue may limit.
 const MAX_MODEL_LIMITS: usize = 32;
 const MAX_MODEL_NAME_BYTES: usize = 64;
+const LIMITS: SizeLimits = SizeLimits {
+    values: 300_000,
+    fields: &[FieldLimit {
+        path: "*queues",
+        max: MAX_QUEUES,
+        entries: "queues",
+        fix: "merge some",
+    }],
+};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -50,7 +59,7 @@ struct Entry {
 impl Queues {
     /// Reads YAML or JSON.
     pub fn parse(input: &[u8]) -> Result<Self, Error> {
-        let document: Option<Document> = shared::document(input)?;
+        let document: Option<Document> = shared::document(input, &LIMITS)?;
         read_document(document.ok_or_else(no_queues)?)
     }
 }

@@ -9,7 +9,7 @@ use super::table::{Column, Row};
 use super::{Job, Jobs, TraceError};
 use crate::cluster::counted;
 
-const MAX_JOBS: usize = 5_000_000;
+pub(super) const MAX_JOBS: usize = 5_000_000;
 /// The years 2010 to 2060, as a spreadsheet counts days.
 const SPREADSHEET_DAYS: Range<u64> = 40_179..58_441;
 
@@ -41,6 +41,9 @@ impl Remark {
 #[derive(Default)]
 pub(super) struct JobList {
     jobs: Vec<Job>,
+    count: usize,
+    /// Whether jobs are checked and counted, but not kept.
+    only_counts: bool,
     /// How many rows each remark applies to.
     remarks: BTreeMap<Remark, usize>,
     /// Notes on the trace as a whole.
@@ -49,6 +52,11 @@ pub(super) struct JobList {
 }
 
 impl JobList {
+    /// A list that keeps no jobs.
+    pub fn counting() -> Self {
+        Self { only_counts: true, ..Self::default() }
+    }
+
     pub fn remark(&mut self, remark: Remark) {
         *self.remarks.entry(remark).or_default() += 1;
     }
@@ -66,9 +74,12 @@ impl JobList {
             self.remark(Remark::NoGpu);
             return Ok(());
         }
-        if self.jobs.len() == MAX_JOBS {
-            return Err(format!("there are over {MAX_JOBS} jobs, which is the limit"));
+        if self.count == MAX_JOBS {
+            return Err(format!(
+                "there are over {MAX_JOBS} jobs, which is the limit; take a shorter period"
+            ));
         }
+        self.count += 1;
         job.spec.check().map_err(|refusal| refusal.to_string())?;
         if let Some(limit) = job.spec.max_run_seconds
             && let Some(run) = job.run
@@ -76,7 +87,9 @@ impl JobList {
         {
             self.remark(Remark::OverTimeLimit);
         }
-        self.jobs.push(job);
+        if !self.only_counts {
+            self.jobs.push(job);
+        }
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use std::time::Duration;
 use tightknit_topology::{Domains, Topology};
 
 use crate::cluster::{AllocationSpec, NodeName};
-use job_list::JobList;
+use job_list::{JobList, MAX_JOBS};
 use table::Table;
 
 /// The largest list of nodes or jobs.
@@ -101,12 +101,15 @@ impl Jobs {
                         Account`";
         let known_columns = [jobs::GPU_COLUMNS, sacct::TRES_COLUMNS].concat();
         let table = Table::parse(input, &known_columns, expected)?;
-        let mut list = JobList::default();
-        if table.column(jobs::GPU_COLUMNS).is_some() {
-            jobs::read(&table, &mut list)?;
-        } else {
-            sacct::read(&table, &mut list)?;
+        let has_gpu_column = table.column(jobs::GPU_COLUMNS).is_some();
+        let read = if has_gpu_column { jobs::read } else { sacct::read };
+        // A job takes far more memory than its row. Not every row is a job, so a long table may
+        // still be within the limit.
+        if table.line_count() > MAX_JOBS {
+            read(&table, &mut JobList::counting())?;
         }
+        let mut list = JobList::default();
+        read(&table, &mut list)?;
         list.finish()
     }
 

@@ -1,32 +1,43 @@
 //! Rows under a header: CSV with any usual separator, or the columns that `sacct` lines up.
 
+use std::borrow::Cow;
+
 use tightknit_topology::shared::{NOT_UTF8, REPLACED_BYTE, excerpt, plain_text};
 
 use super::header::{Header, Layout, fixed_width_cells, key};
 use super::{MAX_TRACE_BYTES, TraceError};
 use crate::cluster::listed;
 
-pub(super) struct Table {
-    text: String,
+/// Bounds the cells of a header or a row, each of which takes many times its bytes.
+const MAX_LINE_BYTES: usize = 1 << 20;
+
+pub(super) struct Table<'a> {
+    text: Cow<'a, str>,
+    line_count: usize,
     header: Header,
 }
 
 /// A column's position, if the table has the column.
 pub(super) type Column = Option<usize>;
 
-impl Table {
+impl<'a> Table<'a> {
     /// Finds the header by one of the `known` columns. `expected` is the advice if there is none.
-    pub fn parse(input: &[u8], known: &[&str], expected: &str) -> Result<Self, TraceError> {
+    pub fn parse(input: &'a [u8], known: &[&str], expected: &str) -> Result<Self, TraceError> {
         if input.len() > MAX_TRACE_BYTES {
             let problem = format!("the input is over the limit of {} MiB", MAX_TRACE_BYTES >> 20);
             return Err(TraceError::whole(problem));
         }
         let text = plain_text(input);
+        let line_count = count_lines(&text)?;
         let Some(header) = Header::find(&text, known) else {
             return Err(TraceError::whole(format!("no header found; {expected}")));
         };
         header.check_names_differ()?;
-        Ok(Self { text, header })
+        Ok(Self { text, line_count, header })
+    }
+
+    pub fn line_count(&self) -> usize {
+        self.line_count
     }
 
     /// The first of these columns that the table has.
@@ -75,9 +86,14 @@ impl Table {
                     // `sacct` does not quote, and a job's name may have a lone quotation mark.
                     .quoting(separator != b'|')
                     .from_reader(body.as_bytes());
-                for record in reader.records() {
-                    let record = record.map_err(|error| TraceError::whole(error.to_string()))?;
+                let unreadable = |error: csv::Error| TraceError::whole(error.to_string());
+                let mut record = csv::StringRecord::new();
+                while reader.read_record(&mut record).map_err(unreadable)? {
                     let line = header.line + line_in_body(&record, body);
+                    // Quoted line breaks let a row go on past the limit of a line.
+                    if record.len() > MAX_LINE_BYTES {
+                        return Err(too_long(line));
+                    }
                     let cells = record.iter().map(|cell| cell.trim().trim_matches('"')).collect();
                     visit(Row { header, line, cells })?;
                 }
@@ -85,6 +101,24 @@ impl Table {
         }
         Ok(())
     }
+}
+
+/// Counts the lines, and refuses one that is too long.
+fn count_lines(text: &str) -> Result<usize, TraceError> {
+    let mut count = 0;
+    for line in text.lines() {
+        count += 1;
+        if line.len() > MAX_LINE_BYTES {
+            return Err(too_long(count));
+        }
+    }
+    Ok(count)
+}
+
+fn too_long(line: usize) -> TraceError {
+    let limit_mib = MAX_LINE_BYTES >> 20;
+    let problem = format!("the row is over the limit of {limit_mib} MiB; drop the unused columns");
+    TraceError::at_line(line, problem)
 }
 
 /// The line of a record, counted from 1.
@@ -98,7 +132,7 @@ fn line_in_body(record: &csv::StringRecord, body: &str) -> usize {
 
 /// Looks up columns, and keeps track of those that nobody asked for.
 pub(super) struct ColumnFinder<'a> {
-    table: &'a Table,
+    table: &'a Table<'a>,
     found: Vec<usize>,
 }
 

@@ -6,6 +6,9 @@ use crate::error::{Error, excerpt};
 use crate::text::{NOT_UTF8, REPLACED_BYTE};
 use crate::warning::Warning;
 
+/// More than there are keys, so that a longer statement shows a wrong key within this many pairs.
+const MAX_PAIRS: usize = 16;
+
 pub(in crate::domains) fn is_conf(text: &str) -> bool {
     const NAME_KEYS: [&str; 3] = ["SwitchName", "BlockName", "RingName"];
     let mut first_keys = text.lines().filter_map(|line| Some(line.split_once('=')?.0.trim()));
@@ -148,6 +151,7 @@ impl<'a> Statement<'a> {
 }
 
 /// Splits `Key=value Key="a value"`. A value runs up to the next key, so spaces in it do no harm.
+/// Stops after [`MAX_PAIRS`].
 fn key_value_pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
     // Between two equals signs stand a value and the next key.
     let mut pieces = statement.split('=').map(str::trim).peekable();
@@ -161,7 +165,9 @@ fn key_value_pairs(statement: &str) -> Result<Vec<(&str, &str)>, String> {
     // Right before a key, a byte that was not UTF-8 can only be a code page's no-break space.
     let is_space = |c: char| c.is_whitespace() || c == REPLACED_BYTE;
     let mut pairs = Vec::new();
-    while let Some(piece) = pieces.next() {
+    while pairs.len() < MAX_PAIRS
+        && let Some(piece) = pieces.next()
+    {
         let (value, next_key) = match pieces.peek() {
             Some(_) => piece.rsplit_once(is_space).unwrap_or(("", piece)),
             None => (piece, ""),

@@ -3,7 +3,7 @@
 pub(super) mod conf;
 pub(super) mod yaml;
 
-use super::{Definition, Level, hostlist};
+use super::{DOMAIN_LIMIT, Definition, Level, hostlist};
 use crate::error::excerpt;
 use crate::warning::Warning;
 
@@ -38,6 +38,9 @@ impl SlurmTopology {
             ));
         }
 
+        if self.definitions.len() == DOMAIN_LIMIT.max {
+            return Err(DOMAIN_LIMIT.problem());
+        }
         self.definitions.push(Definition {
             location,
             name: unit.name.to_owned(),

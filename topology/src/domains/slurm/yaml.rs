@@ -3,11 +3,21 @@
 use serde::Deserialize;
 
 use super::{SlurmTopology, Unit};
-use crate::domains::Definition;
+use crate::domains::{DOMAIN_LIMIT, Definition};
 use crate::error::{Error, excerpt};
+use crate::size_limits::{FieldLimit, SizeLimits};
 use crate::syntax::{self, Located};
 use crate::text::Text;
 use crate::warning::Warning;
+
+/// The switches, and the blocks, of all topologies count together.
+const LIMITS: SizeLimits = SizeLimits {
+    values: 5 * DOMAIN_LIMIT.max,
+    fields: &[
+        FieldLimit { path: "[].tree.switches", ..DOMAIN_LIMIT },
+        FieldLimit { path: "[].block.blocks", ..DOMAIN_LIMIT },
+    ],
+};
 
 /// Other fields are ignored: they are the kinds of topology that have no domains, such as `ring`.
 #[derive(Deserialize)]
@@ -57,7 +67,7 @@ pub(in crate::domains) fn read(
     text: &Text,
     warnings: &mut Vec<Warning>,
 ) -> Result<Vec<Definition>, Error> {
-    let entries: Vec<Entry> = syntax::from_document(text)?;
+    let entries: Vec<Entry> = syntax::from_document(text, &LIMITS)?;
     let usable = || entries.iter().filter(|entry| entry.tree.is_some() || entry.block.is_some());
     let Some(entry) = usable().find(|entry| entry.cluster_default).or(usable().next()) else {
         let problem = "none has a `tree` or a `block`; the other kinds have no racks";
