@@ -40,8 +40,32 @@ pub fn read(path: &Path) -> Result<Vec<u8>, Failure> {
     read_up_to(path, MAX_INPUT_BYTES)
 }
 
-/// Reads at most one byte past the limit, so that the parser can refuse an endless input.
-pub fn read_up_to(path: &Path, limit_bytes: usize) -> Result<Vec<u8>, Failure> {
+/// Reads a file whose limit may be more than this machine's memory. A file that says it is past the
+/// limit is refused unread. `fix` says what to do about that.
+pub fn read_large(path: &Path, limit_bytes: usize, fix: &str) -> Result<Vec<u8>, Failure> {
+    let too_large = || {
+        bad_file(path, format!("the input is over the limit of {} MiB; {fix}", limit_bytes >> 20))
+    };
+    if stated_bytes(path) > limit_bytes {
+        return Err(too_large());
+    }
+    let bytes = read_up_to(path, limit_bytes)?;
+    if bytes.len() > limit_bytes {
+        return Err(too_large());
+    }
+    Ok(bytes)
+}
+
+/// The size that the file system gives for a file. It is 0 for a pipe or standard input.
+fn stated_bytes(path: &Path) -> usize {
+    match path.metadata() {
+        Ok(file) if !is_standard_stream(path) => file.len() as usize,
+        _ => 0,
+    }
+}
+
+/// Reads at most one byte past the limit, so that an endless input can be refused.
+fn read_up_to(path: &Path, limit_bytes: usize) -> Result<Vec<u8>, Failure> {
     let cannot_read =
         |error| Failure::bad_input(format!("cannot read {}: {error}", display_name(path)));
     let source: Box<dyn Read> = if is_standard_stream(path) {
@@ -49,7 +73,10 @@ pub fn read_up_to(path: &Path, limit_bytes: usize) -> Result<Vec<u8>, Failure> {
     } else {
         Box::new(File::open(path).map_err(cannot_read)?)
     };
+    // A buffer that grew by doubling would for a moment take up to three times the file's size.
     let mut bytes = Vec::new();
+    let reserved = bytes.try_reserve_exact(stated_bytes(path).min(limit_bytes) + 1);
+    reserved.map_err(|error| cannot_read(io::Error::from(error)))?;
     source.take(limit_bytes as u64 + 1).read_to_end(&mut bytes).map_err(cannot_read)?;
     Ok(bytes)
 }

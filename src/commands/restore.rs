@@ -28,7 +28,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     let storage = args.storage.storage()?;
-    let backup = input::read_up_to(&args.file, MAX_BACKUP_BYTES)?;
+    let backup =
+        input::read_large(&args.file, MAX_BACKUP_BYTES, "pass what `tightknit backup` wrote")?;
     let node_count = match tightknit_api::restore(&storage, &backup, args.replace) {
         Ok(node_count) => node_count,
         Err(error @ Error::Settings(_)) => return Err(input::bad_file(&args.file, error)),

@@ -137,7 +137,7 @@ fn read_fleet(args: &Args) -> Result<Fleet, Failure> {
     let Some(path) = &args.nodes else {
         return Fleet::uniform(&args.shape, args.count, &machines).map_err(Failure::bad_input);
     };
-    let bytes = input::read_up_to(path, MAX_TRACE_BYTES)?;
+    let bytes = input::read_large(path, MAX_TRACE_BYTES, "drop the unused columns")?;
     Fleet::parse(&bytes, &machines).map_err(|error| input::bad_file(path, error))
 }
 
@@ -148,7 +148,7 @@ fn read_jobs(args: &Args, fleet: &Fleet) -> Result<Jobs, Failure> {
         synthetic.load = args.load;
         return Ok(synthetic.jobs(fleet));
     };
-    let bytes = input::read_up_to(path, MAX_TRACE_BYTES)?;
+    let bytes = input::read_large(path, MAX_TRACE_BYTES, "take a shorter period")?;
     let jobs = Jobs::parse(&bytes).map_err(|error| input::bad_file(path, error))?;
     if args.queues.is_some() {
         jobs.check_names_for_queues().map_err(|error| input::bad_file(path, error))?;

@@ -108,9 +108,22 @@ fn dashed_columns(line: &str) -> Option<Vec<Range<usize>>> {
     Some(columns)
 }
 
+/// Cuts a line into `columns`, which are in order and do not overlap.
 pub(super) fn fixed_width_cells<'a>(line: &'a str, columns: &[Range<usize>]) -> Vec<&'a str> {
-    let byte_offset =
-        |position| line.char_indices().nth(position).map_or(line.len(), |(offset, _)| offset);
-    let cell = |column: &Range<usize>| &line[byte_offset(column.start)..byte_offset(column.end)];
-    columns.iter().map(cell).map(str::trim).collect()
+    let mut cells = Vec::with_capacity(columns.len());
+    let mut rest = line;
+    let mut position = 0;
+    for column in columns {
+        let (_gap, from_cell) = split_after_chars(rest, column.start - position);
+        let (cell, after_cell) = split_after_chars(from_cell, column.len());
+        cells.push(cell.trim());
+        rest = after_cell;
+        position = column.end;
+    }
+    cells
+}
+
+fn split_after_chars(text: &str, count: usize) -> (&str, &str) {
+    let offset = text.char_indices().nth(count).map_or(text.len(), |(offset, _)| offset);
+    text.split_at(offset)
 }
