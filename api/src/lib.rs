@@ -43,5 +43,7 @@ pub use server::{Reloader, Server};
 pub mod shared {
     pub use crate::auth::{Authenticator, Identification};
     pub use crate::demo::Demo;
+    pub use crate::http::BufferedBody;
     pub use crate::http::tls::server_config as tls_server;
+    pub use crate::problem::Problem;
 }

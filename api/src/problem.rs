@@ -7,7 +7,7 @@ use tightknit_collectives::JoinRefusal;
 use tightknit_scheduler::cluster::{Refusal, State};
 
 /// A longer detail is cut off. Parsers quote their input, which can be long.
-const MAX_DETAIL_CHARS: usize = 1000;
+pub(crate) const MAX_DETAIL_CHARS: usize = 1000;
 
 /// A problem's code, attached to its response so that the middleware can log it.
 #[derive(Clone, Copy)]
@@ -15,10 +15,10 @@ pub(crate) struct ProblemCode(pub &'static str);
 
 /// Why a request failed. docs/service.md lists the codes.
 #[derive(Debug)]
-pub(crate) struct Problem {
+pub struct Problem {
     status: StatusCode,
     code: &'static str,
-    pub detail: String,
+    pub(crate) detail: String,
 }
 
 impl Problem {

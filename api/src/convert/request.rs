@@ -10,7 +10,6 @@ use tightknit_scheduler::cluster::{
     NodeFilter, NodeName, NodeSettings, Owner, Report,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
-use tightknit_topology::MAX_GPUS;
 
 use crate::problem::Problem;
 
@@ -119,9 +118,6 @@ fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Proble
 /// Converts an agent's report, and the capabilities that came with it.
 pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<Report, Problem> {
     let busy = reported_gpus(given.busy)?;
-    if given.tenants.len() > MAX_GPUS {
-        return Err(Problem::invalid(format!("there are over {MAX_GPUS} tenants, the limit")));
-    }
     let mut tenants = BTreeMap::new();
     for (name, gpus) in given.tenants {
         tenants.insert(name, reported_gpus(gpus)?);

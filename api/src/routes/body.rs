@@ -1,52 +1,71 @@
-//! Reads request bodies, within limits of size and time. The content type is ignored, so that a
-//! plain `curl -d` works.
+//! Parses request bodies. The content type is ignored, so that a plain `curl -d` works.
 
-use std::time::Duration;
+use axum::body::Body;
+use serde::de::DeserializeOwned;
+use tightknit_scheduler::cluster::{MAX_CONTAINERS, MAX_LABELS};
+use tightknit_topology::shared::{FieldLimit, SizeLimits, shortened};
+use tightknit_topology::{Error, MAX_GPUS, MAX_INPUT_BYTES};
+use tokio::sync::Semaphore;
 
-use axum::body::{Body, Bytes, HttpBody};
-use axum::http::StatusCode;
-use serde::de::{DeserializeOwned, IgnoredAny};
-use tightknit_topology::{Error, MAX_INPUT_BYTES};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use super::throttle::{self, run_blocking};
+use crate::http::{BufferedBody, SMALL_BODY_BYTES};
+use crate::problem::{MAX_DETAIL_CHARS, Problem};
 
-use super::throttle::run_blocking;
-use crate::problem::Problem;
+/// The lists that have a limit, in the JSON of any route.
+const JSON_LIMITS: SizeLimits = SizeLimits {
+    values: 400_000,
+    fields: &[
+        FieldLimit { path: "pods", max: MAX_CONTAINERS, entries: "pods", fix: "split the gang" },
+        FieldLimit {
+            path: "taken",
+            max: MAX_CONTAINERS,
+            entries: "nodes",
+            fix: "list only the allocation's",
+        },
+        FieldLimit {
+            path: "tenants",
+            max: MAX_GPUS,
+            entries: "tenants",
+            fix: "list only those that have GPUs",
+        },
+        labels("*require.labels"),
+        labels("*prefer.labels"),
+    ],
+};
 
-/// The limit of a body, unless its route sets another.
-const DEFAULT_LIMIT_BYTES: usize = 64 << 10;
-const DEADLINE: Duration = Duration::from_secs(15);
-
-/// The memory for all bodies over [`DEFAULT_LIMIT_BYTES`] that are being read or parsed, in KiB.
-static LARGE_BODY_KIB: Semaphore = Semaphore::const_new(256 << 10);
-
-/// A body in memory. It counts against [`LARGE_BODY_KIB`] until it is dropped.
-struct BufferedBody {
-    bytes: Bytes,
-    _memory: SemaphorePermit<'static>,
+const fn labels(path: &'static str) -> FieldLimit {
+    FieldLimit { path, max: MAX_LABELS, entries: "labels", fix: "ask for fewer" }
 }
+
+/// Limits the files that are parsed at once, since a parse can take many times its file's size.
+static PARSE_PERMITS: Semaphore = Semaphore::const_new(4);
+/// A file over this size takes two of the [`PARSE_PERMITS`].
+const LARGE_FILE_BYTES: usize = 1 << 20;
 
 /// Reads a JSON object of up to 64 KiB.
 pub(super) async fn json<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
-    json_up_to(body, DEFAULT_LIMIT_BYTES).await
+    json_up_to(body, SMALL_BODY_BYTES).await
 }
 
 pub(super) async fn json_up_to<T: DeserializeOwned>(
     body: Body,
     limit_bytes: usize,
 ) -> Result<T, Problem> {
-    let body = buffer(body, limit_bytes).await?;
-    let text = body.bytes.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&body.bytes);
+    let body = BufferedBody::read(body, limit_bytes).await?;
+    let text = body.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(&body);
     // Without this check, serde would also fill a struct from a list.
     if !starts_like_json_object(text) {
         return Err(Problem::malformed("the body must be a JSON object in UTF-8"));
     }
-    // Check the syntax by itself first, since serde reports some wrong types as bad syntax.
-    if let Err(error) = serde_json::from_slice::<IgnoredAny>(text) {
-        return Err(Problem::malformed(format!("bad JSON: {error}")));
+    // This pass also checks the syntax alone, since serde calls some wrong types bad syntax.
+    match JSON_LIMITS.check_json(text) {
+        Ok(()) => {}
+        Err(error @ Error::Syntax { .. }) => return Err(Problem::malformed(error)),
+        Err(error) => return Err(Problem::invalid(error)),
     }
     let mut deserializer = serde_json::Deserializer::from_slice(text);
     serde_path_to_error::deserialize(&mut deserializer)
-        .map_err(|error| Problem::invalid(without_rust_terms(&error.to_string())))
+        .map_err(|error| Problem::invalid(without_rust_terms(&shortened(error, MAX_DETAIL_CHARS))))
 }
 
 /// Reads a file such as a topology, and parses it on a blocking thread.
@@ -54,55 +73,34 @@ pub(super) async fn file<T: Send + 'static>(
     body: Body,
     parse: fn(&[u8]) -> Result<T, Error>,
 ) -> Result<T, Problem> {
-    let body = buffer(body, MAX_INPUT_BYTES).await?;
-    run_blocking(move || parse_file(body, parse)).await?
+    let body = BufferedBody::read(body, MAX_INPUT_BYTES).await?;
+    let permit_count = if body.len() > LARGE_FILE_BYTES { 2 } else { 1 };
+    let permits = throttle::acquire_many(&PARSE_PERMITS, permit_count).await?;
+    // The parse holds the permits, since it goes on even if the caller disconnects.
+    let run = move || {
+        let _permits = permits;
+        parse_file(&body, parse)
+    };
+    run_blocking(run).await?
 }
 
 /// Checks that a body is empty. A caller that sends one would believe that it had an effect.
 pub(super) async fn empty(body: Body, why: &str) -> Result<(), Problem> {
-    let body = buffer(body, DEFAULT_LIMIT_BYTES).await?;
-    match body.bytes.trim_ascii() {
+    let body = BufferedBody::read(body, SMALL_BODY_BYTES).await?;
+    match body.trim_ascii() {
         b"" | b"{}" | b"null" => Ok(()),
         _ => Err(Problem::invalid(format!("this route takes no body: {why}"))),
     }
 }
 
-async fn buffer(body: Body, limit_bytes: usize) -> Result<BufferedBody, Problem> {
-    let announced = body.size_hint();
-    if announced.lower() > limit_bytes as u64 {
-        return Err(too_large(limit_bytes));
-    }
-    let memory = reserve_memory(announced.upper().map_or(limit_bytes, |bytes| bytes as usize))?;
-    match tokio::time::timeout(DEADLINE, axum::body::to_bytes(body, limit_bytes)).await {
-        Ok(Ok(bytes)) => Ok(BufferedBody { bytes, _memory: memory }),
-        Ok(Err(_)) => Err(too_large(limit_bytes)),
-        Err(_elapsed) => {
-            let detail = format!("the body did not arrive within {} s", DEADLINE.as_secs());
-            Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "too_slow", detail))
-        }
-    }
-}
-
-fn reserve_memory(bytes: usize) -> Result<SemaphorePermit<'static>, Problem> {
-    let kib = if bytes > DEFAULT_LIMIT_BYTES { bytes >> 10 } else { 0 };
-    let permit = LARGE_BODY_KIB.try_acquire_many(kib as u32);
-    permit.map_err(|_| Problem::busy("too many large bodies are on their way"))
-}
-
-fn too_large(limit_bytes: usize) -> Problem {
-    let limit_kib = limit_bytes >> 10;
-    let detail = format!("the body is over this route's limit of {limit_kib} KiB, or it broke off");
-    Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", detail)
-}
-
-fn parse_file<T>(body: BufferedBody, parse: fn(&[u8]) -> Result<T, Error>) -> Result<T, Problem> {
-    let error = match parse(&body.bytes) {
+fn parse_file<T>(body: &[u8], parse: fn(&[u8]) -> Result<T, Error>) -> Result<T, Problem> {
+    let error = match parse(body) {
         Ok(parsed) => return Ok(parsed),
         Err(error) => error,
     };
     // `curl -d @file` strips the file's line breaks.
-    let is_one_line = !body.bytes.trim_ascii().contains(&b'\n');
-    if is_one_line && !starts_like_json_object(&body.bytes) {
+    let is_one_line = !body.trim_ascii().contains(&b'\n');
+    if is_one_line && !starts_like_json_object(body) {
         return Err(Problem::invalid(format!(
             "{error}; the body has no line breaks, so with curl use --data-binary, not -d"
         )));

@@ -20,7 +20,14 @@ pub(super) async fn run_blocking<T: Send + 'static>(
 pub(super) async fn acquire(
     permits: &'static Semaphore,
 ) -> Result<SemaphorePermit<'static>, Problem> {
-    match tokio::time::timeout(MAX_PERMIT_WAIT, permits.acquire()).await {
+    acquire_many(permits, 1).await
+}
+
+pub(super) async fn acquire_many(
+    permits: &'static Semaphore,
+    count: u32,
+) -> Result<SemaphorePermit<'static>, Problem> {
+    match tokio::time::timeout(MAX_PERMIT_WAIT, permits.acquire_many(count)).await {
         Ok(Ok(permit)) => Ok(permit),
         _ => Err(Problem::busy("too many requests of this kind are in hand")),
     }

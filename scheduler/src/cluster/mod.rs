@@ -65,6 +65,8 @@ pub use model::{
     NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Preemption,
     Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
+#[doc(hidden)]
+pub use model::{MAX_CONTAINERS, MAX_LABELS};
 pub use state::Cluster;
 pub use words::{counted, listed};
 

@@ -40,6 +40,7 @@ pub use conditions::{Conditions, Level};
 pub use external_gang::{ExternalGang, Member, NodeCapacity, NodeFilter};
 pub(super) use health::AGENT_TIMEOUT;
 pub use health::{Agent, Health, Report};
+pub use limits::{MAX_CONTAINERS, MAX_LABELS};
 pub(super) use limits::{MAX_DOMAIN_DEPTH, MAX_PENDING, MAX_QUEUE_DEPTH};
 pub(crate) use limits::{MAX_MODELS, MAX_NODES};
 pub use names::{AllocationId, NodeName};
