@@ -18,6 +18,7 @@ mod gang;
 mod names;
 mod node_reconcile;
 mod pod_api;
+mod pod_limits;
 mod ungate;
 mod watch;
 mod webhooks;

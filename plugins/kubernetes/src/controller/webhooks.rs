@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::body::Body;
+use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
@@ -13,13 +14,12 @@ use base64::prelude::BASE64_STANDARD;
 use k8s_openapi::api::core::v1 as core;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tightknit_api::shared::{BufferedBody, Problem};
 
 use super::cache::{Pod, Resources};
 use super::context::Context;
+use super::pod_limits::{MAX_POD_BYTES, POD_LIMITS};
 use super::{gang, names};
-
-/// The largest review. It holds an object as large as etcd can store, twice.
-const MAX_BODY_BYTES: usize = 7 << 20;
 
 #[derive(Deserialize)]
 struct AdmissionReview {
@@ -38,7 +38,6 @@ pub fn router(context: Arc<Context>) -> Router {
         .route("/scheduler/{name}", post(set_scheduler_name))
         .route("/healthz", get(""))
         .route("/readyz", get(readiness))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(context)
 }
 
@@ -47,26 +46,31 @@ async fn readiness(State(context): State<Arc<Context>>) -> StatusCode {
 }
 
 /// Gives the pod to the chart's second kube-scheduler.
-async fn set_scheduler_name(
-    Path(name): Path<String>,
-    Json(review): Json<AdmissionReview>,
-) -> Json<Value> {
-    allow(&review.request.uid, vec![set_field("/spec/schedulerName", json!(name))])
+async fn set_scheduler_name(Path(name): Path<String>, body: Body) -> Result<Json<Value>, Problem> {
+    let request = read_review(body).await?;
+    Ok(allow(&request.uid, vec![set_field("/spec/schedulerName", json!(name))]))
 }
 
 /// Refuses a pod that cannot be in a gang, and gates any other.
 async fn admit_gang_pod(
     State(context): State<Arc<Context>>,
-    Json(review): Json<AdmissionReview>,
-) -> Json<Value> {
-    let AdmissionRequest { uid, object } = review.request;
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let AdmissionRequest { uid, object } = read_review(body).await?;
     let pod = Pod::from_api(object.clone(), &context.resource);
     if let Err(message) = gang::validate_member(&pod) {
-        return deny(&uid, &message);
+        return Ok(deny(&uid, &message));
     }
     // The pod has no UID yet, and may have no name, so the review's UID names its Secret.
     let secret = format!("{}{uid}", names::OBJECT_PREFIX);
-    allow(&uid, gang_patch(object, pod.is_gated(), &secret, &context.resource))
+    Ok(allow(&uid, gang_patch(object, pod.is_gated(), &secret, &context.resource)))
+}
+
+async fn read_review(body: Body) -> Result<AdmissionRequest, Problem> {
+    let body = BufferedBody::read(body, MAX_POD_BYTES).await?;
+    POD_LIMITS.check_json(&body).map_err(Problem::invalid)?;
+    let review: AdmissionReview = serde_json::from_slice(&body).map_err(Problem::invalid)?;
+    Ok(review.request)
 }
 
 /// Adds our gate, and a Secret to read variables from. A pod's variables are fixed when the pod is

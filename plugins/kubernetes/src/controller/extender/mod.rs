@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
 
-use axum::body::Bytes;
-use axum::extract::{DefaultBodyLimit, State};
+use axum::body::Body;
+use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
@@ -17,6 +17,8 @@ use k8s_openapi::api::core::v1 as core;
 use kube::Api;
 use kube::api::PostParams;
 use serde_json::{Value, json};
+use tightknit_api::shared::{BufferedBody, Problem};
+use tightknit_topology::shared::shortened;
 
 use super::cache::{Cache, Pod};
 use super::context::Context;
@@ -27,22 +29,22 @@ use messages::BindingArgs;
 /// The largest request. Without `nodeCacheCapable`, kube-scheduler sends up to 5,000 Node objects
 /// of up to 50 kB.
 const MAX_BODY_BYTES: usize = 256 << 20;
+/// A request to bind has four names.
+const MAX_BIND_BYTES: usize = 64 << 10;
 /// The highest score that an extender may give.
 const MAX_SCORE: u8 = 10;
-
-type HttpError = (StatusCode, String);
 
 pub fn router(context: Arc<Context>) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
         .route("/bind", post(bind))
-        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
         .with_state(context)
 }
 
 /// Rejects the nodes that the pod must not go to, and usually passes only the best of the rest.
-async fn filter(State(context): State<Arc<Context>>, body: Bytes) -> Result<Response, HttpError> {
+async fn filter(State(context): State<Arc<Context>>, body: Body) -> Result<Response, Problem> {
+    let body = BufferedBody::read(body, MAX_BODY_BYTES).await?;
     let (pod, candidates) = messages::parse_args(&body).map_err(bad_request)?;
     let pod = Arc::new(Pod::from_api(pod, &context.resource));
     let mut cache = lock_cache_without(&context, &pod);
@@ -73,7 +75,7 @@ async fn filter(State(context): State<Arc<Context>>, body: Bytes) -> Result<Resp
     }
 
     let json = serde_json::to_vec(&candidates.filter_result(passed, failed))
-        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+        .map_err(|error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "internal", error))?;
     Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
@@ -81,8 +83,9 @@ async fn filter(State(context): State<Arc<Context>>, body: Bytes) -> Result<Resp
 /// of its own, all the cheapest nodes get that score, and the preferences decide.
 async fn prioritize(
     State(context): State<Arc<Context>>,
-    body: Bytes,
-) -> Result<Json<Vec<Value>>, HttpError> {
+    body: Body,
+) -> Result<Json<Vec<Value>>, Problem> {
+    let body = BufferedBody::read(body, MAX_BODY_BYTES).await?;
     let (pod, candidates) = messages::parse_args(&body).map_err(bad_request)?;
     let pod = Arc::new(Pod::from_api(pod, &context.resource));
     let mut cache = lock_cache_without(&context, &pod);
@@ -103,12 +106,13 @@ async fn prioritize(
 }
 
 /// Binds the pod to the node that kube-scheduler has chosen, and assumes it there at once.
-async fn bind(State(context): State<Arc<Context>>, body: Bytes) -> Result<Json<Value>, HttpError> {
+async fn bind(State(context): State<Arc<Context>>, body: Body) -> Result<Json<Value>, Problem> {
+    let body = BufferedBody::read(body, MAX_BIND_BYTES).await?;
     let args: BindingArgs = serde_json::from_slice(&body).map_err(bad_request)?;
     // Both names become part of a URL.
     if !is_object_name(&args.pod_name) || !is_object_name(&args.pod_namespace) {
         let message = "PodName and PodNamespace must be Kubernetes names";
-        return Err((StatusCode::BAD_REQUEST, message.into()));
+        return Err(Problem::malformed(message));
     }
     assume_cached_pod(&context, &args);
     match create_binding(&context.kube, &args).await {
@@ -159,6 +163,6 @@ fn is_object_name(name: &str) -> bool {
         && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
 }
 
-fn bad_request(error: serde_json::Error) -> HttpError {
-    (StatusCode::BAD_REQUEST, format!("this is not what kube-scheduler sends: {error}"))
+fn bad_request(error: serde_json::Error) -> Problem {
+    Problem::malformed(format!("this is not what kube-scheduler sends: {}", shortened(error, 400)))
 }
