@@ -23,7 +23,7 @@ use crate::framing::{self, Garbled};
 use crate::link::Socket;
 use crate::options::Transport;
 
-const MAX_GREETING_BYTES: usize = 16 << 10;
+pub(super) const MAX_GREETING_BYTES: usize = 16 << 10;
 const GREETING_TIME: Duration = Duration::from_secs(10);
 /// Past this many connections without a greeting, the oldest are dropped. A rank greets as soon as
 /// it connects.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use tightknit_client::env;
 
 use super::invitation::Invitation;
-use super::listener::{Connection, ListenAddress, Listener};
+use super::listener::{Connection, ListenAddress, Listener, MAX_GREETING_BYTES};
 use super::peer_info::PeerInfo;
 use super::token::secrets_match;
 use super::{address, stream};
@@ -132,8 +132,10 @@ impl Connector<'_> {
         let deadline = self.step_deadline() + MIN_STEP_TIME;
         let blame_root = |error| connection_error(0, &error);
         stream::send_frame(&socket, &greeting, None, deadline).map_err(blame_root)?;
+        // Each rank's part of the roster has fitted in a greeting.
+        let max_bytes = MAX_ROSTER_BYTES.min(self.options.size * MAX_GREETING_BYTES);
         let roster: Roster =
-            stream::receive_frame(&socket, MAX_ROSTER_BYTES, deadline).map_err(blame_root)?;
+            stream::receive_frame(&socket, max_bytes, deadline).map_err(blame_root)?;
         match roster {
             Ok(peers) if peers.len() == self.options.size => Ok((listener, peers)),
             Ok(_) => Err(Error::Garbled { rank: 0 }),
