@@ -10,6 +10,7 @@ mod input;
 mod logging;
 mod output;
 mod process;
+mod runtime;
 mod service;
 mod set_text;
 mod settings;

@@ -9,7 +9,6 @@ use tightknit_api::{Config, Server, Storage};
 use tightknit_client::Allocation;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Error, Reading, Topology};
-use tokio::runtime::Runtime;
 
 use super::local_ranks::verify_ranks;
 use super::local_service::LocalService;
@@ -43,7 +42,7 @@ pub struct Args {
 pub fn run(args: Args) -> Result<(), Failure> {
     logging::start_for_warnings();
     if args.serve {
-        let runtime = Runtime::new().map_err(Failure::failed)?;
+        let runtime = crate::runtime::for_service()?;
         return runtime.block_on(serve_simulated_cluster(args.nodes, args.port));
     }
     let machine = Machine::new(read_machine(&args.topology)?);

@@ -23,7 +23,7 @@ pub struct LocalService {
 
 impl LocalService {
     pub fn start(topology: &Topology) -> Result<Self, Failure> {
-        let runtime = Runtime::new().map_err(Failure::failed)?;
+        let runtime = crate::runtime::for_service()?;
         let config = Config::new(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)), Storage::Memory);
         let server = runtime.block_on(Server::start(config)).map_err(Failure::failed)?;
         let url = format!("http://{}", server.address());

@@ -8,13 +8,12 @@ use tightknit_api::{Config, Reloader, Role, Server, Storage, TlsConfig};
 use tightknit_kubernetes::ServiceAccounts;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::Domains;
-use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::args::{StorageArgs, WeightsArg, parse_address};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
-use crate::{input, process};
+use crate::{input, process, runtime};
 
 #[derive(clap::Args)]
 #[command(after_help = "SIGHUP reads the files of queues, domains, tokens and certificates again.")]
@@ -106,7 +105,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     config.max_connections = args.max_connections as usize;
     config.journal_bytes = usize::from(args.journal_mib) << 20;
 
-    let runtime = Runtime::new().map_err(Failure::failed)?;
+    let runtime = runtime::for_service()?;
     runtime.block_on(serve(config, args.security, args.cluster_files))
 }
 

@@ -57,7 +57,12 @@ impl Service {
 
     /// Starts the service, and waits until it listens.
     pub fn start(&mut self, arguments: &str) {
-        let mut process = Process::start(&mut self.command(arguments), "");
+        self.start_as(self.command(arguments));
+    }
+
+    /// Like [`Self::start`], with a command that execs [`Self::command`].
+    pub fn start_as(&mut self, mut command: Command) {
+        let mut process = Process::start(&mut command, "");
         // A connection would prove nothing: until it execs, a child that another test has forked
         // still holds the listener that found this port.
         eventually(|| process.log().contains("listening on") || process.has_ended());
@@ -73,6 +78,14 @@ impl Service {
 
     pub fn log(&self) -> String {
         self.process.as_ref().unwrap().log()
+    }
+
+    /// The most resident memory that the service has had so far.
+    pub fn peak_memory_mib(&self) -> usize {
+        let id = self.process.as_ref().unwrap().id();
+        let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
+        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
     }
 
     pub fn signal(&self, signal: Signal) {
