@@ -40,6 +40,12 @@ impl Weights {
         Self { base: Base::Hadoop, ..Self::default() }
     }
 
+    /// Whether these are Hadoop's weights, or a site's on top of them.
+    #[doc(hidden)]
+    pub fn is_hadoop(&self) -> bool {
+        self.base == Base::Hadoop
+    }
+
     /// The built-in profile of that name: `default` or `hadoop`.
     pub fn named(name: &str) -> Option<Self> {
         match name.to_ascii_lowercase().as_str() {

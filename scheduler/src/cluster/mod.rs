@@ -60,10 +60,10 @@ pub use command::{Command, TimeLeft};
 pub use event::{Event, OpaquePlanChange};
 pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{
-    Agent, Allocation, AllocationId, AllocationSpec, Cause, Conditions, Container, Cost,
-    ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission, NodeCapacity,
-    NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo, Preemption,
-    Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
+    Agent, Allocation, AllocationId, AllocationSpec, Bottleneck, Cause, Conditions, Container,
+    Cost, ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission,
+    NodeCapacity, NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo,
+    Preemption, Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
 #[doc(hidden)]
 pub use model::{MAX_CONTAINERS, MAX_LABELS};

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 use tightknit_topology::{LinkType, MAX_GPUS, Topology};
 
+use super::nics::NicMap;
 use crate::GpuSet;
 
 /// A node without its names, models and addresses. Nodes that are equal in this get equal answers.
@@ -14,6 +15,7 @@ pub(super) struct FlatTopology {
     vertices: Vec<Vertex>,
     /// The GPUs that no job may have.
     pub withheld: GpuSet,
+    pub nics: NicMap,
 }
 
 /// The link between two GPUs.
@@ -76,7 +78,7 @@ impl FlatTopology {
                 withheld.insert(index);
             }
         }
-        Self { edges, vertices, withheld }
+        Self { edges, vertices, withheld, nics: NicMap::new(topology) }
     }
 
     pub fn gpus(&self) -> GpuSet {

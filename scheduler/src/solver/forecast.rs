@@ -36,8 +36,12 @@ impl Solver {
         let mut ideal_gpus_lost = 0u16;
         for &size in sizes.iter().filter(|&&size| size > 0) {
             let each = Request::new(size, free - gpus);
-            let cheapest =
-                self.place_joint(&JointRequest { each, containers: 1, linked: false })?;
+            let cheapest = self.place_joint(&JointRequest {
+                each,
+                containers: 1,
+                linked: false,
+                least_nics: 0,
+            })?;
             if require.is_some() {
                 self.check_requirement(&Request { require, ..each }, cheapest.gpus)?;
             }

@@ -31,7 +31,7 @@ impl Fragmentation {
 impl Solver {
     /// How many fewer GPUs later jobs could have in sets as good as an empty node's, summed over
     /// the sizes that the look-ahead expects.
-    pub(super) fn ideal_gpus_lost(&self, free: GpuSet, taken: GpuSet) -> u16 {
+    pub(crate) fn ideal_gpus_lost(&self, free: GpuSet, taken: GpuSet) -> u16 {
         let mut before = 0;
         let mut after = 0;
         for size in LATER_SIZES {

@@ -3,6 +3,7 @@
 //! The best set for all of them together is tried first. Only if that set cannot be cut into
 //! containers that each meet the requirement are the containers searched for one by one.
 
+use itertools::Itertools;
 use tightknit_topology::MAX_GPUS;
 
 use super::flat_topology::FlatTopology;
@@ -23,6 +24,8 @@ pub(crate) struct JointRequest {
     pub containers: usize,
     /// Whether NVLinks must connect the GPUs of all the containers.
     pub linked: bool,
+    /// The fewest NICs that the GPUs of all the containers must reach.
+    pub least_nics: u8,
 }
 
 /// The GPUs of all the containers of a [`JointRequest`], taken as one set.
@@ -34,6 +37,8 @@ pub(crate) struct JointPlacement {
     pub optimal: bool,
     /// Whether NVLinks connect the GPUs.
     pub linked: bool,
+    /// How many NICs the GPUs reach.
+    pub nics: u8,
     /// See [`Solver::ideal_gpus_lost`].
     pub(super) ideal_gpus_lost: u16,
 }
@@ -77,12 +82,58 @@ impl Solver {
             lower_bound: whole.lower_bound,
             optimal: whole.optimal,
             linked: nvlink::is_connected(&self.node, whole.gpus),
+            nics: self.nics().count(whole.gpus) as u8,
             ideal_gpus_lost,
         })
     }
 
     fn partition(&self, request: &JointRequest) -> Result<Partition, NoFit> {
-        let JointRequest { each, containers, linked } = *request;
+        let best = self.partition_whatever_nics(request)?;
+        if self.nics().count(best.whole.gpus) >= request.least_nics.into() {
+            return Ok(best);
+        }
+        self.partition_reaching_nics(request, &best.whole).ok_or(NoFit::Undecided)
+    }
+
+    /// The best partition that reaches enough NICs. None can beat the `relaxed` placement.
+    fn partition_reaching_nics(
+        &self,
+        request: &JointRequest,
+        relaxed: &Placement,
+    ) -> Option<Partition> {
+        let free = request.each.free & self.usable_gpus();
+        let least_nics = usize::from(request.least_nics);
+        if self.nics().count(free).min(request.total_gpus()) < least_nics {
+            return None;
+        }
+        let can_list_sets = free.len() <= MAX_LISTED_GPUS;
+        let mut sets = Vec::new();
+        if can_list_sets {
+            sets.extend(
+                free.iter().combinations(request.total_gpus()).flat_map(GpuSet::from_indices),
+            );
+            sets.sort_by_cached_key(|&set| request.score_of(self.cost(set)));
+        } else {
+            let include = self.nics().with_own_nic(free).take_lowest(least_nics);
+            let whole =
+                Request { gpus: request.total_gpus(), include, require: None, ..request.each };
+            sets.push(self.place(&whole).ok()?.gpus);
+        }
+
+        let mut reaching = sets.into_iter().filter(|&set| self.nics().count(set) >= least_nics);
+        let mut found = reaching.find_map(|free| {
+            let each = Request { free, ..request.each };
+            self.partition_whatever_nics(&JointRequest { each, ..*request }).ok()
+        })?;
+        if !can_list_sets {
+            found.whole.optimal = relaxed.optimal && found.whole.cost == relaxed.cost;
+            found.whole.lower_bound = relaxed.lower_bound.min(found.whole.cost);
+        }
+        Some(found)
+    }
+
+    fn partition_whatever_nics(&self, request: &JointRequest) -> Result<Partition, NoFit> {
+        let JointRequest { each, containers, linked, .. } = *request;
         if containers == 1 && (!linked || each.require == Some(Require::Nvlink)) {
             let whole = self.place_or_no_fit(&each)?;
             return Ok(Partition { whole, container_sets: vec![whole.gpus] });
@@ -157,6 +208,11 @@ impl JointRequest {
     /// The GPUs of all containers, but at most one more than a node can have.
     fn total_gpus(&self) -> usize {
         (self.each.gpus * self.containers).min(MAX_GPUS + 1)
+    }
+
+    /// A cost as a score, which is lower the better it suits the policy.
+    fn score_of(&self, cost: u64) -> Score {
+        if self.each.policy == Policy::Spread { -(cost as Score) } else { cost as Score }
     }
 
     fn unmet_requirement(&self, free: GpuSet) -> NoFit {
@@ -251,8 +307,7 @@ impl<'a> PartitionSearch<'a> {
     /// Keeps a set for each container if together they are the best so far.
     fn consider(&mut self, sets: &[GpuSet]) {
         let all = union(sets);
-        let cost = self.node.cost(all) as Score;
-        let score = if self.request.each.policy == Policy::Spread { -cost } else { cost };
+        let score = self.request.score_of(self.node.cost(all));
         if score >= self.best_score {
             return;
         }

@@ -15,7 +15,7 @@
 //! Answers are kept in a bounded `cache`, and nodes with equal flat topologies share one solver.
 //!
 //! Built on that: `explain` finds the runner-up, `joint` places several containers on one node,
-//! `fragmentation` ranks nodes of equal cost, `forecast` predicts a device plugin's choice, and
+//! `nics` counts the NICs that a set reaches, `fragmentation` ranks nodes of equal cost, `forecast` predicts a device plugin's choice, and
 //! `ring` orders a set's GPUs into ranks.
 
 mod branch_and_bound;
@@ -28,6 +28,7 @@ mod flat_topology;
 mod forecast;
 mod fragmentation;
 mod joint;
+mod nics;
 mod nvlink;
 mod problem;
 mod ranking;
@@ -58,6 +59,7 @@ pub use explain::{Alternative, Explanation};
 pub use forecast::Forecast;
 pub(crate) use fragmentation::Fragmentation;
 pub(crate) use joint::{JointPlacement, JointRequest};
+pub(crate) use nics::{NicMap, Rail};
 pub use ranking::Criterion;
 pub use report::{PlaceReport, links_inside};
 pub use request::{BadRequest, NoFit, PlaceError, Placement, Policy, Request, Require};
@@ -112,6 +114,10 @@ impl Solver {
     /// The GPUs that are not withheld. No request gets another, whatever it calls free.
     pub fn usable_gpus(&self) -> GpuSet {
         self.gpus() - self.node.withheld
+    }
+
+    pub(crate) fn nics(&self) -> &NicMap {
+        &self.node.nics
     }
 
     /// The sum of the weights of a set's pairs. Indices that the node lacks count for nothing.

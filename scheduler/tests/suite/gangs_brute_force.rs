@@ -1,4 +1,6 @@
-//! On small clusters, a placement's level and cost beside those of every placement there is.
+//! On small clusters, a placement's level, nodes, NICs and cost beside those of every placement there is.
+
+use std::cmp::Reverse;
 
 use crate::support::driver::*;
 use crate::support::*;
@@ -13,6 +15,8 @@ struct Node {
     model: usize,
     domains: [Option<usize>; 3],
     free: Vec<usize>,
+    /// The nearest NICs of each GPU, one bit for each.
+    nearest_nics: Vec<u8>,
 }
 
 type Gpu = (usize, usize);
@@ -28,7 +32,16 @@ fn random_nodes(rng: &mut fastrand::Rng) -> Vec<Node> {
             rack,
             rack.filter(|&rack| rack < 3).map(|rack| rack / 2),
         ];
-        Node { topology: of_model(&links, ["A", "B"][model]), model, domains, free: Vec::new() }
+        let mut topology = of_model(&links, ["A", "B"][model]);
+        let mut nearest_nics = Vec::from_iter((0..links.gpu_count()).map(|gpu| 1 << gpu));
+        if rng.u8(..4) > 0 {
+            let nics = rng.usize(1..=4);
+            nearest_nics.fill_with(|| {
+                if rng.bool() { 1 << rng.usize(..nics) } else { rng.u8(1..1 << nics) }
+            });
+            topology = with_nics(&topology, nics, |nic, gpu| nearest_nics[gpu] >> nic & 1 == 1);
+        }
+        Node { topology, model, domains, free: Vec::new(), nearest_nics }
     };
     (0..6).map(&mut node).collect()
 }
@@ -75,6 +88,24 @@ fn level_and_cost(nodes: &[Node], gpus: &[Gpu]) -> (Level, u64) {
         None => Level::Anywhere,
     };
     (level, cost)
+}
+
+/// The most of some GPUs that can each have another NIC, beside those `taken`.
+fn nics_reached(node: &Node, gpus: &[usize], taken: u8) -> usize {
+    let [gpu, others @ ..] = gpus else { return 0 };
+    let open = (0..8).map(|nic| 1 << nic).filter(|nic| node.nearest_nics[*gpu] & !taken & nic != 0);
+    let with_one = open.map(|nic| 1 + nics_reached(node, others, taken | nic));
+    with_one.fold(nics_reached(node, others, taken), usize::max)
+}
+
+/// The number of nodes and the NICs of the worst one, at a level where they count.
+fn breadth(nodes: &[Node], gpus: &[Gpu], level: Level) -> Option<(usize, Reverse<usize>)> {
+    let mut nics = Vec::new();
+    for (at, node) in nodes.iter().enumerate() {
+        let own = Vec::from_iter(gpus.iter().filter(|gpu| gpu.0 == at).map(|gpu| gpu.1));
+        nics.extend((!own.is_empty()).then(|| nics_reached(node, &own, 0)));
+    }
+    (level > Level::Node).then(|| (nics.len(), Reverse(nics.into_iter().min().unwrap())))
 }
 
 fn meets(topology: &Topology, set: &[usize], require: Option<Require>) -> bool {
@@ -144,7 +175,7 @@ fn check_gang(
         &mut |chosen| {
             let (level, cost) = level_and_cost(&nodes, chosen);
             // One container goes by cost alone.
-            let rank = ((containers > 1).then_some(level), cost);
+            let rank = ((containers > 1).then_some(level), breadth(&nodes, chosen, level), cost);
             if (mix_models
                 || chosen.iter().all(|gpu| nodes[gpu.0].model == nodes[chosen[0].0].model))
                 && widest.is_none_or(|widest| level <= widest)
@@ -177,7 +208,10 @@ fn check_gang(
         }
         let (level, cost) = level_and_cost(&nodes, &chosen);
         let placement = granted.placement.unwrap();
-        prop_assert_eq!(Some(((containers > 1).then_some(level), cost)), best);
+        let breadth = breadth(&nodes, &chosen, level);
+        prop_assert_eq!(Some(((containers > 1).then_some(level), breadth, cost)), best);
+        let bottleneck = placement.bottleneck.as_ref().map(|bottleneck| Reverse(bottleneck.nics));
+        prop_assert_eq!(bottleneck, breadth.map(|(_, nics)| nics));
         prop_assert_eq!((placement.cost.value, placement.cost.optimal), (cost, true));
         prop_assert!(containers == 1 || placement.level == level, "{:?} {}", placement, level);
     }
@@ -188,10 +222,10 @@ proptest! {
     #![proptest_config(seeded(1500))]
 
     #[test]
-    fn level_and_cost_equal_brute_force(
+    fn level_nodes_nics_and_cost_equal_brute_force(
         seed: u64,
         gpus in 1usize..=3,
-        containers in 1usize..=5,
+        containers in 1usize..=7,
         mix_models: bool,
     ) {
         check_gang(seed, gpus, containers, mix_models)?;

@@ -9,6 +9,7 @@ mod gangs_brute_force;
 mod histories;
 mod large_machines;
 mod measured_nodes;
+mod narrowest;
 mod owners;
 mod pauses;
 mod queues;

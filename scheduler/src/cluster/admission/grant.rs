@@ -52,6 +52,8 @@ impl AdmissionView<'_> {
             place: placement.place,
             ideal_cost: ideal.cost,
             ideal_level: ideal.level,
+            bottleneck: placement.bottleneck,
+            ideal_nics: ideal.nics,
             runner_up: placement.runner_up,
             chosen_from: (query.containers == 1).then(|| placement.parts[0].request.each.free),
             unmet: unmet.into_iter().map(String::from).collect(),
@@ -64,14 +66,18 @@ impl AdmissionView<'_> {
         let mut containers = Vec::with_capacity(count);
         for part in &placement.parts {
             let node = &self.inventory[part.node];
+            let first = containers.len();
             if part.request.containers == 1 {
                 containers.push(node.container(part.answer.gpus, Cost::of(&part.answer)));
-                continue;
+            } else {
+                for gpus in node.solver.container_sets(&part.request) {
+                    let value = node.solver.cost(gpus);
+                    let cost = Cost { value, optimal: part.answer.optimal, lower_bound: value };
+                    containers.push(node.container(gpus, cost));
+                }
             }
-            for gpus in node.solver.container_sets(&part.request) {
-                let value = node.solver.cost(gpus);
-                let cost = Cost { value, optimal: part.answer.optimal, lower_bound: value };
-                containers.push(node.container(gpus, cost));
+            if placement.parts.len() > 1 {
+                node.name_nics(&mut containers[first..]);
             }
         }
         containers

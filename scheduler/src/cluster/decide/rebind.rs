@@ -110,6 +110,9 @@ fn moved_allocation(node: &Node, bookings: &[Booking]) -> Option<Allocation> {
         let optimal = container.cost.optimal && new_cost <= old_cost;
         *container = node.container(booking.gpus, Cost { value, optimal, lower_bound: value });
     }
+    if allocation.containers.len() > bookings.len() {
+        node.name_nics(&mut allocation.containers);
+    }
     if let Some(placement) = &mut allocation.placement {
         let cost = &mut Arc::make_mut(placement).cost;
         cost.value = cost.value.saturating_sub(old_cost) + new_cost;

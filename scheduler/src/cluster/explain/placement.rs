@@ -45,6 +45,8 @@ pub(crate) fn explain_placement(
 fn runner_up_elsewhere(other: &RunnerUp) -> ExplainedRunnerUp {
     let because = match other.lost_on {
         LostOn::Simulated => "its GPUs are simulated",
+        LostOn::Nodes => "it takes more nodes",
+        LostOn::Nics => "its worst node reaches fewer NICs",
         LostOn::Cost => LOST_ON_COST,
         LostOn::Fragmentation => "it would leave less room in one piece for later jobs",
         LostOn::Order => "it is as good, and comes later by name",

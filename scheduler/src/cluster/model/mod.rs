@@ -50,7 +50,7 @@ pub(crate) use node::{Node, NodeId};
 pub use node_settings::{NodeAdmission, NodeSettings};
 pub use owner::{Owner, Tenant};
 pub(crate) use placement_info::gpus_by_node;
-pub use placement_info::{Container, Cost, LostOn, PlacementInfo, RunnerUp};
+pub use placement_info::{Bottleneck, Container, Cost, LostOn, PlacementInfo, RunnerUp};
 pub use preemption::Preemption;
 pub use queues::Queues;
 pub(super) use queues::{Amount, DEFAULT_QUEUE, QueueSettings};

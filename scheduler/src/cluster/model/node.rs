@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
 use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
@@ -186,6 +187,24 @@ impl Node {
             simulated: self.simulated,
             cost,
             ring: if ring.is_sorted() { Vec::new() } else { ring },
+            nics: Vec::new(),
+        }
+    }
+
+    /// Names the NICs of the `containers` of one allocation that lie on this node.
+    pub fn name_nics(&self, containers: &mut [Container]) {
+        if self.solver.nics().is_assumed {
+            return;
+        }
+        let is_here = |container: &&mut Container| container.node == self.name;
+        let mut here: Vec<&mut Container> = containers.iter_mut().filter(is_here).collect();
+        let gpus = here.iter().fold(GpuSet::EMPTY, |all, container| all | container.gpus);
+        let rails: Vec<_> = self.solver.nics().rails(gpus).collect();
+        for container in &mut here {
+            let own = rails.iter().filter(|&&(gpu, _)| container.gpus.contains(gpu));
+            let nics = own.map(|&(_, rail)| &self.topology.nics()[usize::from(rail)]);
+            let names = nics.map(|nic| nic.device.as_ref().unwrap_or(&nic.name));
+            container.nics = names.unique().cloned().collect();
         }
     }
 

@@ -46,6 +46,9 @@ pub struct Container {
     /// The GPUs in the order of their ranks; empty if that is the order of their indices.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ring: Vec<usize>,
+    /// The NICs of the GPUs, if the allocation spans nodes and the node's NICs are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nics: Vec<String>,
 }
 
 /// The GPUs of some containers, by node. The containers of one node must come together, as they
@@ -71,6 +74,12 @@ pub struct PlacementInfo {
     pub ideal_cost: u64,
     /// What would hold the grant in an empty cluster.
     pub ideal_level: Level,
+    /// What limits a grant whose nodes talk over the network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bottleneck: Option<Bottleneck>,
+    /// How many NICs the bottleneck would reach in an empty cluster, if there would be one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ideal_nics: Option<usize>,
     /// The next best node or domain at the grant's level.
     pub runner_up: Option<RunnerUp>,
     /// For a grant of one container: the GPUs of its node that it could choose from.
@@ -78,6 +87,17 @@ pub struct PlacementInfo {
     pub chosen_from: Option<GpuSet>,
     /// The fields of the spec's `prefers` that could not be had.
     pub unmet: Vec<String>,
+}
+
+/// The node of a grant that reaches the fewest NICs, and so sets the pace of its collectives.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bottleneck {
+    /// The node's name.
+    pub node: NodeName,
+    /// How many NICs the grant's GPUs reach there.
+    pub nics: usize,
+    /// Whether the node's NICs are unknown, so that one for each GPU is counted.
+    pub is_assumed: bool,
 }
 
 /// A placement that was not chosen.
@@ -97,6 +117,10 @@ pub struct RunnerUp {
 pub enum LostOn {
     /// Its GPUs are simulated.
     Simulated,
+    /// It takes more nodes.
+    Nodes,
+    /// Its worst node reaches fewer NICs.
+    Nics,
     /// Its cost suits the policy less.
     Cost,
     /// It would leave less room in one piece for later jobs.

@@ -1,6 +1,6 @@
 //! Splits a gang's containers among the nodes of one domain, at the lowest cost.
 //!
-//! A pair of GPUs on two nodes weighs what the innermost domain around both does. So the best cost
+//! A [`ShareRule`] says which shares a node may take. A pair of GPUs on two nodes weighs what the innermost domain around both does. So the best cost
 //! of each number of containers in a domain follows from those in its members, as in a
 //! knapsack. Where that would take too many steps, the members with the most room are taken whole
 //! until one holds the rest, and `gang_bound` says how good that is.
@@ -9,33 +9,40 @@ use std::cmp::Reverse;
 use std::ops::{Add, AddAssign};
 
 use super::domain_tree::{Domain, DomainId};
-use super::gang_bound::lower_bound;
+use super::narrowest::Breadth;
 use super::node_costs::NodeCosts;
 use super::rooms::{FittingNode, Member, Rooms};
 use crate::cluster::model::NodeId;
 
 /// The budget for all the domains that one search tries: about a millisecond.
-const MAX_STEPS: usize = 600_000;
+pub(super) const MAX_STEPS: usize = 600_000;
 const STEPS_PER_TABLE: usize = 60;
 
-/// How good a split is; lower is better. Scores compare by the cost, then by the free GPUs of the
-/// nodes used, then by those of the domains used. The fewer those are, the more whole nodes and
-/// domains are left.
+/// How good a split is; lower is better. Scores compare by the number of nodes, where that counts,
+/// then by the cost, then by the free GPUs of the nodes used, then by those of the domains used.
+/// The fewer those are, the more whole nodes and domains are left.
 ///
-/// The three are packed into one number, since the knapsack's inner loop adds and compares scores.
+/// The four are packed into one number, since the knapsack's inner loop adds and compares scores.
+/// The limits on an allocation and on the cluster keep each within its bits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct SplitScore(u128);
 
 impl SplitScore {
     const ZERO: Self = Self(0);
-    const WORST: Self = Self(u128::MAX);
+    /// The score of what no split allows. It stays the same whatever is added.
+    pub const IMPOSSIBLE: Self = Self(u128::MAX);
 
-    fn of_cost(cost: u64) -> Self {
-        Self(u128::from(cost) << 64)
+    const NODES_SHIFT: u32 = 113;
+    const COST_SHIFT: u32 = 51;
+    const NODES_FREE_GPUS_SHIFT: u32 = 29;
+
+    pub fn of_cost(cost: u64) -> Self {
+        Self(u128::from(cost) << Self::COST_SHIFT)
     }
 
-    fn of_node(cost: u64, free_gpus: usize) -> Self {
-        Self::of_cost(cost) + Self((free_gpus as u128) << 32)
+    pub fn of_node(rule: ShareRule, cost: u64, free_gpus: usize) -> Self {
+        let node = Self(u128::from(rule.counts_nodes) << Self::NODES_SHIFT);
+        node + Self::of_cost(cost) + Self((free_gpus as u128) << Self::NODES_FREE_GPUS_SHIFT)
     }
 
     fn of_domain(domain: &Domain) -> Self {
@@ -43,7 +50,8 @@ impl SplitScore {
     }
 
     pub fn cost(self) -> u64 {
-        (self.0 >> 64) as u64
+        let without_nodes = self.0 % (1 << Self::NODES_SHIFT);
+        (without_nodes >> Self::COST_SHIFT) as u64
     }
 }
 
@@ -51,13 +59,13 @@ impl Add for SplitScore {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
-        Self(self.0 + other.0)
+        Self(self.0.saturating_add(other.0))
     }
 }
 
 impl AddAssign for SplitScore {
     fn add_assign(&mut self, other: Self) {
-        self.0 += other.0;
+        *self = *self + other;
     }
 }
 
@@ -71,41 +79,73 @@ pub(crate) struct NodeCount {
 /// A gang's containers, split among nodes.
 pub(super) struct Split {
     pub counts: Vec<NodeCount>,
+    pub breadth: Breadth,
     pub score: SplitScore,
-    /// No split in the same domain costs less.
+    /// No split of the same breadth in the same domain costs less.
     pub lower_bound: u64,
 }
 
 /// The part of a split that lies on one node.
 #[derive(Clone, Copy)]
-struct Share {
-    node: FittingNode,
-    containers: usize,
+pub(super) struct Share {
+    pub node: FittingNode,
+    pub containers: usize,
 }
 
-pub(super) struct GangSearch<'a> {
-    rooms: &'a Rooms<'a>,
-    costs: NodeCosts<'a>,
-    steps_left: usize,
+impl Share {
+    pub fn count(&self) -> NodeCount {
+        NodeCount { node: self.node.id, containers: self.containers }
+    }
 }
 
-impl<'a> GangSearch<'a> {
-    pub fn new(costs: NodeCosts<'a>) -> Self {
-        Self { rooms: costs.rooms, costs, steps_left: MAX_STEPS }
+/// What each share of a split must be like.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct ShareRule {
+    pub least_containers: usize,
+    pub least_nics: usize,
+    /// Whether fewer shares go before a lower cost.
+    pub counts_nodes: bool,
+}
+
+impl ShareRule {
+    pub const ANY: Self = Self { least_containers: 1, least_nics: 0, counts_nodes: false };
+}
+
+pub(super) struct GangSearch<'a, 'b> {
+    rooms: &'b Rooms<'a>,
+    costs: &'b mut NodeCosts<'a>,
+    rule: ShareRule,
+    steps_left: &'b mut usize,
+}
+
+impl<'a, 'b> GangSearch<'a, 'b> {
+    pub fn new(
+        rooms: &'b Rooms<'a>,
+        costs: &'b mut NodeCosts<'a>,
+        rule: ShareRule,
+        steps_left: &'b mut usize,
+    ) -> Self {
+        Self { rooms, costs, rule, steps_left }
     }
 
-    /// Splits the gang in a domain that has room for it.
-    pub fn split_in(&mut self, domain: DomainId) -> Split {
+    /// A split of `wanted` containers in a domain that has room for them, and whether it is known
+    /// to be the best. The rule must allow each node's whole room, and any rest that those leave.
+    pub fn shares_in(&mut self, domain: DomainId, wanted: usize) -> (Vec<Share>, bool) {
         let mut shares = Vec::new();
-        let is_exact = self.split(Member::Domain(domain), self.costs.containers, &mut shares);
-        let score = self.score_of(&shares);
-        let lower_bound = if is_exact && self.costs.all_optimal {
-            score.cost()
-        } else {
-            lower_bound(&mut self.costs, domain)
-        };
-        let count = |share: &Share| NodeCount { node: share.node.id, containers: share.containers };
-        Split { counts: shares.iter().map(count).collect(), score, lower_bound }
+        let is_exact = self.split(Member::Domain(domain), wanted, &mut shares);
+        (shares, is_exact)
+    }
+
+    /// The best split of `wanted` containers in a domain that has room for them; `None` if finding
+    /// it would take too many steps. It is empty if the rule allows no split.
+    pub fn exact_shares_in(&mut self, domain: DomainId, wanted: usize) -> Option<Vec<Share>> {
+        *self.steps_left = self.steps_left_after_table(domain, wanted, *self.steps_left)?;
+        let table = self.table(Member::Domain(domain), wanted);
+        let mut shares = Vec::new();
+        if table.scores[wanted] != SplitScore::IMPOSSIBLE {
+            table.read_split(wanted, &mut shares);
+        }
+        Some(shares)
     }
 
     /// Adds to `shares` a split of `wanted` containers in a member, and says whether the split is
@@ -118,9 +158,8 @@ impl<'a> GangSearch<'a> {
             }
             Member::Domain(domain) => domain,
         };
-        if let Some(steps_left) = self.steps_left_after_table(domain, wanted, self.steps_left) {
-            self.steps_left = steps_left;
-            self.table(member, wanted).read_split(wanted, shares);
+        if let Some(exact) = self.exact_shares_in(domain, wanted) {
+            shares.extend(exact);
             return true;
         }
         self.split_greedily(domain, wanted, shares);
@@ -133,7 +172,7 @@ impl<'a> GangSearch<'a> {
         let mut members: Vec<_> = rooms.members(domain).iter().copied().enumerate().collect();
         members.sort_by_cached_key(|&(_, member)| {
             let when_full = match member {
-                Member::Node(node) => Some(self.full_node_score(node)),
+                Member::Node(node) => Some(self.node_score(node, node.room)),
                 Member::Domain(_) => None,
             };
             (Reverse(rooms.of(member)), when_full)
@@ -144,7 +183,7 @@ impl<'a> GangSearch<'a> {
         while let [(_, roomiest), others @ ..] = untaken
             && rooms.of(*roomiest) < wanted
         {
-            self.take_whole(*roomiest, shares);
+            rooms.add_whole_shares(*roomiest, shares);
             wanted -= rooms.of(*roomiest);
             untaken = others;
         }
@@ -157,7 +196,7 @@ impl<'a> GangSearch<'a> {
             self.split(member, wanted, &mut in_member);
             let score = match member {
                 Member::Node(node) => self.node_score(node, wanted),
-                Member::Domain(_) => self.score_of(&in_member),
+                Member::Domain(_) => self.costs.score_of(&in_member, self.rule),
             };
             let sort_key = (score, position);
             if best.as_ref().is_none_or(|(best_sort_key, _)| sort_key < *best_sort_key) {
@@ -166,18 +205,6 @@ impl<'a> GangSearch<'a> {
         }
         if let Some((_, in_member)) = best {
             shares.extend(in_member);
-        }
-    }
-
-    /// Fills all the room of a member.
-    fn take_whole(&self, member: Member, shares: &mut Vec<Share>) {
-        match member {
-            Member::Node(node) => shares.push(Share { node, containers: node.room }),
-            Member::Domain(domain) => {
-                for &inner in self.rooms.members(domain) {
-                    self.take_whole(inner, shares);
-                }
-            }
         }
     }
 
@@ -225,24 +252,7 @@ impl<'a> GangSearch<'a> {
     }
 
     fn node_score(&mut self, node: FittingNode, containers: usize) -> SplitScore {
-        let costs = self.costs.on(node);
-        SplitScore::of_node(costs.by_count[containers].value, costs.free_gpus)
-    }
-
-    /// The score of as many containers as a node holds.
-    fn full_node_score(&mut self, node: FittingNode) -> SplitScore {
-        let costs = self.costs.on(node);
-        SplitScore::of_node(costs.by_count.last().map_or(0, |cost| cost.value), costs.free_gpus)
-    }
-
-    fn score_of(&mut self, shares: &[Share]) -> SplitScore {
-        let gpus_each = self.costs.query.gpus;
-        let gpus_by_node = shares.iter().map(|share| (share.node.id, share.containers * gpus_each));
-        let mut score = SplitScore::of_cost(self.rooms.tree.span(gpus_by_node).cost);
-        for share in shares {
-            score += self.node_score(share.node, share.containers);
-        }
-        score
+        self.costs.on(node).score_of(containers, self.rule)
     }
 }
 
@@ -266,9 +276,12 @@ impl Table {
     /// cost `container_pair_cost`.
     fn add_child(&mut self, child: Self, wanted: usize, container_pair_cost: u64) {
         let length = (self.scores.len() + child.scores.len() - 1).min(wanted + 1);
-        let mut merged = vec![SplitScore::WORST; length];
+        let mut merged = vec![SplitScore::IMPOSSIBLE; length];
         let mut takes = vec![0; length];
         for (in_child, &child_score) in child.scores.iter().enumerate() {
+            if child_score == SplitScore::IMPOSSIBLE {
+                continue;
+            }
             let per_earlier_container = SplitScore::of_cost(container_pair_cost * in_child as u64);
             let mut added = child_score;
             // Goes through 0, 1, 2… containers in the earlier children.

@@ -8,15 +8,21 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
 use super::domain_tree::DomainId;
+use super::gang::ShareRule;
 use super::node_costs::NodeCosts;
-use super::rooms::{FittingNode, Member};
+use super::rooms::{FittingNode, Member, Rooms};
 
-pub(super) fn lower_bound(costs: &mut NodeCosts, domain: DomainId) -> u64 {
+pub(super) fn lower_bound(
+    rooms: &Rooms,
+    costs: &mut NodeCosts,
+    rule: ShareRule,
+    domain: DomainId,
+) -> u64 {
     let mut savings = Savings::default();
-    savings.add_members(costs, domain, 0);
+    savings.add_members(rooms, costs, rule, domain, 0);
     let containers = costs.containers as i128;
     let gpus_each = costs.query.gpus as i128;
-    let mut doubled = i128::from(costs.rooms.tree.weight(domain)) * (containers * gpus_each).pow(2);
+    let mut doubled = i128::from(rooms.tree.weight(domain)) * (containers * gpus_each).pow(2);
 
     // Domains save most if those with the most room are filled first.
     for mut layer in savings.by_depth.into_values() {
@@ -61,13 +67,19 @@ struct LayerSaving {
 
 impl Savings {
     /// Adds the nodes and domains in a domain, which lies at some depth.
-    fn add_members(&mut self, costs: &mut NodeCosts, domain: DomainId, depth: usize) {
-        let rooms = costs.rooms;
+    fn add_members(
+        &mut self,
+        rooms: &Rooms,
+        costs: &mut NodeCosts,
+        rule: ShareRule,
+        domain: DomainId,
+        depth: usize,
+    ) {
         let weight_of = |domain| i128::from(rooms.tree.weight(domain));
         for &member in rooms.members(domain) {
             match member {
                 Member::Node(node) => {
-                    if let Some(rate) = best_rate(costs, node, weight_of(domain)) {
+                    if let Some(rate) = best_rate(costs, rule, node, weight_of(domain)) {
                         self.nodes.push(NodeSaving { rate, room: node.room });
                     }
                 }
@@ -75,7 +87,7 @@ impl Savings {
                     let layer = self.by_depth.entry(depth).or_default();
                     layer.per_pair = layer.per_pair.max(weight_of(domain) - weight_of(inner));
                     layer.rooms.push(rooms.in_domain(inner));
-                    self.add_members(costs, inner, depth + 1);
+                    self.add_members(rooms, costs, rule, inner, depth + 1);
                 }
             }
         }
@@ -83,9 +95,14 @@ impl Savings {
 }
 
 /// The most that a node saves for each container, against pairs of this weight.
-fn best_rate(costs: &mut NodeCosts, node: FittingNode, pair_weight: i128) -> Option<Rate> {
+fn best_rate(
+    costs: &mut NodeCosts,
+    rule: ShareRule,
+    node: FittingNode,
+    pair_weight: i128,
+) -> Option<Rate> {
     let on_node = costs.on(node);
-    let rates = on_node.by_count.iter().enumerate().skip(1).map(|(containers, cost)| {
+    let rates = on_node.shares(rule).map(|(containers, cost)| {
         let pairs = (containers * costs.query.gpus).pow(2) as i128;
         let saving = pair_weight * pairs - 2 * i128::from(cost.lower_bound);
         Rate { saving, containers: containers as i128 }

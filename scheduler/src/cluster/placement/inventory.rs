@@ -16,7 +16,9 @@ use super::domain_tree::DomainTree;
 use super::index::{Horizon, NodeIndex};
 use super::node_query::GpuFamily;
 use crate::GpuSet;
-use crate::cluster::model::{Closure, Conditions, Node, NodeId, NodeName, NodeSettings, Owner};
+use crate::cluster::model::{
+    Closure, Conditions, Level, Node, NodeId, NodeName, NodeSettings, Owner,
+};
 use crate::cluster::multiset::Multiset;
 use crate::resources::Availability;
 use crate::solver::Solvers;
@@ -192,6 +194,12 @@ impl Inventory {
             Some(weights) => Cow::Owned(topology.clone().with_weights(weights)),
             None => Cow::Borrowed(topology),
         }
+    }
+
+    /// Whether the nodes and NICs of a gang at a level count before its cost. Within an NVLink
+    /// domain the NICs play no part, and Hadoop's weights keep to Hadoop's rule.
+    pub(super) fn goes_by_breadth(&self, level: Level) -> bool {
+        level > Level::Node && !self.weights.as_ref().is_some_and(Weights::is_hadoop)
     }
 
     pub fn domain_tree(&self) -> &DomainTree {

@@ -8,9 +8,10 @@
 //!    NVLink domain, within one rack, and so on.
 //! 2. A `survey` puts a candidate's question to the `index`, which keeps the nodes in groups that
 //!    must answer alike. So one node of each group is asked, and not every node.
-//! 3. `search` takes the first level at which a candidate has room, and the lowest cost there.
-//! 4. Where that level is a domain, `rooms` adds the answers up along the `domain_tree`, and `gang`
-//!    splits the containers among the domain's nodes.
+//! 3. `search` takes the first level at which a candidate has room, and the best place there.
+//! 4. Where that level is a domain, `in_domain` takes over. `rooms` adds the answers up along the
+//!    `domain_tree`. `narrowest` settles how many nodes the gang takes and how many NICs each must
+//!    reach, `gang` finds the cheapest such split, and `rails` lines the nodes' GPUs up.
 //!
 //! `soonest` finds the nodes for a reservation.
 
@@ -23,12 +24,15 @@ mod domain_tree;
 mod gang;
 mod gang_bound;
 mod hierarchy;
+mod in_domain;
 mod index;
 mod inventory;
+mod narrowest;
 mod node_costs;
 mod node_query;
 mod preferences;
 mod query;
+mod rails;
 mod rooms;
 mod search;
 mod soonest;

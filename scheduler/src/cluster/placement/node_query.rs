@@ -376,7 +376,7 @@ impl NodeQuery {
             ..Request::new(self.gpus, available)
         };
         let linked = matches!(self.question, Question::HoldsAll { linked: true, .. });
-        JointRequest { each, containers, linked }
+        JointRequest { each, containers, linked, least_nics: 0 }
     }
 
     /// Where some containers go among the `available` GPUs of a node.

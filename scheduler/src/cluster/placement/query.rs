@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::narrowest::Breadth;
 use super::node_query::{GpuFamily, NodeQuery, Question, SharedFilter};
 use crate::cluster::model::{AllocationSpec, Conditions, Level, NodeName};
 use crate::{Policy, Require};
@@ -30,7 +31,10 @@ pub(crate) struct PlacementQuery {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Ideal {
     pub level: Level,
+    pub breadth: Breadth,
     pub cost: u64,
+    /// The NICs that the worst node reaches, if the GPUs talk over the network.
+    pub nics: Option<usize>,
 }
 
 impl PlacementQuery {

@@ -2,9 +2,11 @@
 //! nodes hold.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use super::domain_tree::{DomainId, DomainTree};
+use super::gang::Share;
 use super::survey::Survey;
 use crate::cluster::model::NodeId;
 
@@ -52,14 +54,28 @@ impl<'a> Rooms<'a> {
     /// The rooms for a gang of some `containers`. Of the nodes that are alike in one domain, only
     /// as many count as the gang could use. So a room is exact if it is too small for the gang.
     pub fn new(survey: &'a Survey<'a>, containers: usize) -> Self {
+        Self::of_groups(survey, containers, 0..survey.fits.len())
+    }
+
+    /// The rooms of only some groups, by their positions in the survey.
+    pub(super) fn restricted_to(&self, fits: &[usize]) -> Self {
+        Self::of_groups(self.survey, self.containers, fits.iter().copied())
+    }
+
+    fn of_groups(
+        survey: &'a Survey<'a>,
+        containers: usize,
+        fits: impl Iterator<Item = usize>,
+    ) -> Self {
         let tree = survey.inventory.domain_tree();
         let mut domains = vec![DomainRoom::default(); tree.id_count()];
         let mut cells = Vec::new();
-        for (position, fit) in survey.fits.iter().enumerate() {
+        for position in fits {
+            let fit = &survey.fits[position];
             for cell in survey.cells(fit) {
                 let nodes = &cell.nodes[..cell.nodes.len().min(containers)];
                 let domain = &mut domains[cell.domain.index()];
-                domain.room += nodes.len() * fit.score.containers;
+                domain.room += nodes.len() * fit.score.containers.min(containers);
                 let next = domain.first_cell.replace(cells.len() as u32);
                 cells.push(FittingCell { fit: position, nodes, next });
             }
@@ -95,13 +111,49 @@ impl<'a> Rooms<'a> {
         self.domains[domain.index()].members.get_or_init(|| {
             let mut nodes = Vec::new();
             for cell in self.cells_in(domain) {
-                let room = self.survey.fits[cell.fit].score.containers;
-                nodes.extend(cell.nodes.iter().map(|&id| FittingNode { id, room, fit: cell.fit }));
+                nodes.extend(cell.nodes.iter().map(|&id| self.fitting_node(id, cell.fit)));
             }
             nodes.sort_by_key(|node| self.survey.inventory.index.name(node.id));
             let inner = self.inner_with_room(domain).map(Member::Domain);
             inner.chain(nodes.into_iter().map(Member::Node)).collect()
         })
+    }
+
+    fn fitting_node(&self, id: NodeId, fit: usize) -> FittingNode {
+        FittingNode { id, room: self.survey.fits[fit].score.containers.min(self.containers), fit }
+    }
+
+    /// A node of each group that has any in a domain, with how many the group has there.
+    pub(super) fn groups_in(&self, domain: DomainId) -> Vec<(FittingNode, usize)> {
+        let mut groups = BTreeMap::<usize, (FittingNode, usize)>::new();
+        let mut unvisited = vec![domain];
+        while let Some(domain) = unvisited.pop() {
+            unvisited.extend(self.inner_with_room(domain));
+            for cell in self.cells_in(domain) {
+                let group = groups.entry(cell.fit);
+                group.or_insert((self.fitting_node(cell.nodes[0], cell.fit), 0)).1 +=
+                    cell.nodes.len();
+            }
+        }
+        groups.into_values().collect()
+    }
+
+    /// All the room of a domain, node by node.
+    pub(super) fn whole_shares_in(&self, domain: DomainId) -> Vec<Share> {
+        let mut shares = Vec::new();
+        self.add_whole_shares(Member::Domain(domain), &mut shares);
+        shares
+    }
+
+    pub(super) fn add_whole_shares(&self, member: Member, shares: &mut Vec<Share>) {
+        match member {
+            Member::Node(node) => shares.push(Share { node, containers: node.room }),
+            Member::Domain(domain) => {
+                for &inner in self.members(domain) {
+                    self.add_whole_shares(inner, shares);
+                }
+            }
+        }
     }
 
     /// A hash of all in a domain that has room. Domains with the same one offer the same costs.

@@ -1,22 +1,20 @@
-//! The best place for a query: the tightest level that holds it, and the lowest cost there.
+//! The best place for a query: the tightest level that holds it, and the best nodes there.
 
+use std::cmp::Reverse;
 use std::fmt;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 use super::access::Access;
 use super::caches::{FloorScope, IdealPlacement};
 use super::candidates::Candidate;
-use super::domain_tree::{Domain, DomainId};
-use super::gang::{GangSearch, Split};
 use super::inventory::Inventory;
-use super::node_costs::NodeCosts;
-use super::node_query::{NodeQuery, cost_key};
+use super::narrowest::Breadth;
+use super::node_query::{NodeQuery, Rank, cost_key};
 use super::query::{Ideal, PlacementQuery};
 use super::rooms::Rooms;
-use crate::cluster::model::{Cost, Level, LostOn, NodeId, RunnerUp};
+use crate::cluster::model::{Bottleneck, Cost, Level, LostOn, NodeId, RunnerUp};
 use crate::solver::{JointPlacement, JointRequest};
 use crate::{GpuSet, Policy};
 
@@ -29,9 +27,23 @@ pub(crate) struct ClusterPlacement {
     pub level: Level,
     /// The name of that node or domain; `None` for the whole cluster.
     pub place: Option<Arc<str>>,
+    pub bottleneck: Option<Bottleneck>,
+    pub(super) breadth: Breadth,
     pub runner_up: Option<RunnerUp>,
     /// The tier of the candidate that gave the placement.
-    tier: Option<usize>,
+    pub(super) tier: Option<usize>,
+}
+
+impl ClusterPlacement {
+    fn new(
+        parts: SmallVec<[NodePart; 1]>,
+        cost: Cost,
+        level: Level,
+        place: Option<Arc<str>>,
+    ) -> Self {
+        let breadth = Breadth::default();
+        Self { parts, cost, level, place, bottleneck: None, breadth, runner_up: None, tier: None }
+    }
 }
 
 /// One node's part of a placement.
@@ -53,12 +65,6 @@ pub(crate) trait Chooser: fmt::Debug + Send {
         access: Access,
         containers: usize,
     ) -> Vec<(NodeId, GpuSet)>;
-}
-
-/// The best split of a gang that one domain offers.
-struct DomainSplit<'a> {
-    domain: &'a Domain,
-    split: Split,
 }
 
 impl Inventory {
@@ -140,7 +146,7 @@ impl Inventory {
         self.ideal_placement(query).map(|placement| placement.ideal)
     }
 
-    fn ideal_placement(&self, query: &PlacementQuery) -> Option<IdealPlacement> {
+    pub(super) fn ideal_placement(&self, query: &PlacementQuery) -> Option<IdealPlacement> {
         self.cached_ideal(query, || {
             let best = self.find(query, Access::EmptyCluster)?;
             let is_floor = best.cost.optimal && query.policy == Policy::Pack;
@@ -149,7 +155,9 @@ impl Inventory {
                 Some(tier) if is_floor => Some(FloorScope { tier, simulated }),
                 _ => None,
             };
-            let ideal = Ideal { level: best.level, cost: best.cost.value };
+            let nics = best.bottleneck.map(|bottleneck| bottleneck.nics);
+            let ideal =
+                Ideal { level: best.level, breadth: best.breadth, cost: best.cost.value, nics };
             Some(IdealPlacement { ideal, floor_of })
         })
     }
@@ -187,103 +195,13 @@ impl Inventory {
             } else {
                 let is_tied =
                     second.rank == best.rank && second.free_gpus_around == best.free_gpus_around;
-                lost_on(best.rank.cost_key, second.rank.cost_key, is_tied)
+                let standing = |rank: Rank| (Breadth::default(), rank.cost_key);
+                lost_on(standing(best.rank), standing(second.rank), is_tied)
             };
             let place = Some(Arc::clone(&second.name.0));
             placement.runner_up = Some(RunnerUp { place, cost, lost_on });
         }
         Some(placement)
-    }
-
-    fn find_in_one_domain(
-        &self,
-        query: &PlacementQuery,
-        node_query: &NodeQuery,
-        tier: usize,
-        access: Access,
-    ) -> Option<ClusterPlacement> {
-        // 1. List the domains with room, fullest first.
-        let tree = self.domain_tree();
-        let survey = self.survey(query, node_query, access);
-        if survey.room() < query.containers {
-            return None;
-        }
-        let rooms = Rooms::new(&survey, query.containers);
-        let mut domains: Vec<DomainId> = rooms.domains_with_room(tier).collect();
-        if domains.is_empty() {
-            return None;
-        }
-        let mut floor = None;
-        if access.is_immediate() {
-            domains.sort_by_key(|&domain| tree[domain].free_gpus);
-            if domains.len() > 2 {
-                floor = self.cost_floor(query, node_query, tier);
-            }
-        } else {
-            // Without their jobs most domains are alike, and one of each kind will do.
-            let mut seen = FxHashSet::default();
-            domains.retain(|&domain| seen.insert(rooms.fingerprint(domain)));
-        }
-
-        // 2. Split the gang in each domain, and keep the best two. Once the best costs what it
-        //    would in an empty cluster, no other domain can be cheaper.
-        let costs = NodeCosts::new(self, &rooms, node_query, access, query.containers);
-        let mut search = GangSearch::new(costs);
-        let mut best_two = Vec::<DomainSplit>::new();
-        let mut lower_bound = u64::MAX;
-        for domain in domains {
-            let split = search.split_in(domain);
-            lower_bound = lower_bound.min(split.lower_bound.max(floor.unwrap_or(0)));
-            best_two.push(DomainSplit { domain: &tree[domain], split });
-            best_two.sort_by_key(|tried| tried.split.score);
-            best_two.truncate(2);
-            if best_two.len() == 2 && Some(best_two[0].split.score.cost()) == floor {
-                break;
-            }
-        }
-        let best = &best_two[0];
-
-        // 3. Choose the GPUs on each node. Only here does the query's policy count.
-        let node_query = NodeQuery { policy: query.policy, ..node_query.clone() };
-        let mut parts = SmallVec::with_capacity(best.split.counts.len());
-        for count in &best.split.counts {
-            let node = &self[count.node];
-            let available = node_query.available_gpus(node, access.on(node));
-            parts.push(self.node_part(&node_query, count.node, available, count.containers)?);
-        }
-        let mut placement = self.placement_of(parts);
-        placement.tier = Some(tier);
-        // This is one node of an NVLink domain, whose own matrix shows no NVLink between the GPUs.
-        if best.domain.level < placement.level {
-            placement.level = best.domain.level;
-            placement.place = best.domain.name.clone();
-        }
-
-        // 4. Say how good the placement is. The splits were compared by their packed cost, so they
-        //    tell nothing of a query that spreads.
-        if query.policy == Policy::Pack {
-            let cost = placement.cost.value;
-            if query.insists_on.is_some_and(|ideal| cost > ideal.cost) {
-                return None;
-            }
-            placement.cost.optimal = lower_bound >= cost;
-            placement.cost.lower_bound = lower_bound.min(cost);
-            placement.runner_up = best_two.get(1).map(|second| second.as_runner_up_to(best));
-        }
-        Some(placement)
-    }
-
-    /// A cost below which no domain of a tier can hold the gang, if the empty cluster proves one.
-    fn cost_floor(
-        &self,
-        query: &PlacementQuery,
-        node_query: &NodeQuery,
-        tier: usize,
-    ) -> Option<u64> {
-        let simulated = node_query.family.as_ref().is_some_and(|family| family.simulated);
-        let in_empty_cluster = self.ideal_placement(&query.without_hold_out())?;
-        let applies = in_empty_cluster.floor_of == Some(FloorScope { tier, simulated });
-        applies.then_some(in_empty_cluster.ideal.cost)
     }
 
     fn node_part(
@@ -298,7 +216,7 @@ impl Inventory {
     }
 
     /// Adds up the cost of some parts, and finds what holds them.
-    fn placement_of(&self, mut parts: SmallVec<[NodePart; 1]>) -> ClusterPlacement {
+    pub(super) fn placement_of(&self, mut parts: SmallVec<[NodePart; 1]>) -> ClusterPlacement {
         let mut cost = Cost { value: 0, optimal: true, lower_bound: 0 };
         for part in &parts {
             cost.value += part.answer.cost;
@@ -310,7 +228,7 @@ impl Inventory {
             let is_over_nvlink = only.answer.linked && only.answer.gpus.len() > 1;
             let level = if is_over_nvlink { Level::Nvlink } else { Level::Node };
             let place = Some(Arc::clone(&self[only.node].name.0));
-            return ClusterPlacement { parts, cost, level, place, runner_up: None, tier: None };
+            return ClusterPlacement::new(parts, cost, level, place);
         }
 
         let tree = self.domain_tree();
@@ -322,7 +240,24 @@ impl Inventory {
         cost.lower_bound += span.cost;
         let level = tree[span.domain].level;
         let place = tree[span.domain].name.clone();
-        ClusterPlacement { parts, cost, level, place, runner_up: None, tier: None }
+        let mut placement = ClusterPlacement::new(parts, cost, level, place);
+        if level != Level::Nvlink {
+            placement.bottleneck = self.bottleneck_of(&placement.parts);
+        }
+        if let Some(bottleneck) =
+            placement.bottleneck.as_ref().filter(|_| self.goes_by_breadth(level))
+        {
+            placement.breadth =
+                Breadth { nodes: placement.parts.len(), nics: Reverse(bottleneck.nics) };
+        }
+        placement
+    }
+
+    fn bottleneck_of(&self, parts: &[NodePart]) -> Option<Bottleneck> {
+        let worst = parts.iter().min_by_key(|part| part.answer.nics)?;
+        let node = &self[worst.node];
+        let is_assumed = node.solver.nics().is_assumed;
+        Some(Bottleneck { node: node.name.clone(), nics: worst.answer.nics.into(), is_assumed })
     }
 
     /// The better of two placements at one level. The other becomes its runner-up, unless it has a
@@ -333,11 +268,11 @@ impl Inventory {
         other: ClusterPlacement,
         policy: Policy,
     ) -> ClusterPlacement {
-        // By cost, then the fuller nodes, then the fewer nodes.
+        // By breadth, then cost, then the fuller nodes, then the fewer nodes.
         let sort_key = |placement: &ClusterPlacement| {
             let parts = &placement.parts;
             let free_gpus: usize = parts.iter().map(|part| self[part.node].free().len()).sum();
-            (cost_key(policy, placement.cost.value), free_gpus, parts.len())
+            (placement.breadth, cost_key(policy, placement.cost.value), free_gpus, parts.len())
         };
         let order = sort_key(&other).cmp(&sort_key(&one));
         let mut best = one;
@@ -348,12 +283,14 @@ impl Inventory {
 
         let cost = second.cost.value;
         let is_nearer = |own: &RunnerUp| cost_key(policy, cost) < cost_key(policy, own.cost);
-        if best.runner_up.as_ref().is_none_or(is_nearer) {
-            let lost_on = lost_on(best.cost.value, cost, order.is_eq());
+        let is_as_narrow = second.breadth == best.breadth;
+        if best.runner_up.as_ref().is_none_or(|own| is_as_narrow && is_nearer(own)) {
+            let lost_on =
+                lost_on((best.breadth, best.cost.value), (second.breadth, cost), order.is_eq());
             best.runner_up = Some(RunnerUp { place: second.place, cost, lost_on });
         }
         let could_have_won = !second.cost.optimal && second.cost.lower_bound < best.cost.value;
-        if could_have_won && policy == Policy::Pack {
+        if could_have_won && is_as_narrow && policy == Policy::Pack {
             best.cost.optimal = false;
             best.cost.lower_bound = best.cost.lower_bound.min(second.cost.lower_bound);
         }
@@ -361,18 +298,14 @@ impl Inventory {
     }
 }
 
-impl DomainSplit<'_> {
-    fn as_runner_up_to(&self, best: &Self) -> RunnerUp {
-        let cost = self.split.score.cost();
-        let is_tied =
-            self.split.score == best.split.score && self.domain.free_gpus == best.domain.free_gpus;
-        let lost_on = lost_on(best.split.score.cost(), cost, is_tied);
-        RunnerUp { place: self.domain.name.clone(), cost, lost_on }
-    }
-}
-
-fn lost_on(winning_cost: u64, losing_cost: u64, is_tied: bool) -> LostOn {
-    if winning_cost != losing_cost {
+/// What decides between two placements, each given by its breadth and its cost.
+pub(super) fn lost_on(winner: (Breadth, u64), loser: (Breadth, u64), is_tied: bool) -> LostOn {
+    let ((winners_breadth, winners_cost), (losers_breadth, losers_cost)) = (winner, loser);
+    if winners_breadth.nodes != losers_breadth.nodes {
+        LostOn::Nodes
+    } else if winners_breadth.nics != losers_breadth.nics {
+        LostOn::Nics
+    } else if winners_cost != losers_cost {
         LostOn::Cost
     } else if is_tied {
         LostOn::Order

@@ -72,6 +72,21 @@ pub fn with_numa_and_nic(topology: &Topology, numa: &[usize], to_nic: &[&str]) -
     serde_json::from_value(document).unwrap()
 }
 
+/// The same machine with some NICs. One that `is_near` a GPU shares its PCIe switch.
+pub fn with_nics(
+    topology: &Topology,
+    count: usize,
+    is_near: impl Fn(usize, usize) -> bool,
+) -> Topology {
+    let mut document = serde_json::to_value(topology).unwrap();
+    let nic = |nic| json!({"name": format!("NIC{nic}"), "device": format!("mlx5_{nic}")});
+    let path = |nic, gpu| if is_near(nic, gpu) { "PIX" } else { "SYS" };
+    let paths = |nic| Vec::from_iter((0..topology.gpu_count()).map(|gpu| path(nic, gpu)));
+    document["nics"] = (0..count).map(nic).collect();
+    document["nic_links"] = (0..count).map(paths).collect();
+    serde_json::from_value(document).unwrap()
+}
+
 pub fn with_random_weights(topology: &Topology, most: u32, rng: &mut fastrand::Rng) -> Topology {
     let mut document = serde_json::to_value(topology).unwrap();
     for (a, b, _) in topology.links() {
