@@ -21,10 +21,12 @@ impl Cluster {
         mut observe: impl FnMut(&Self, &Event),
     ) -> Result<(), Refusal> {
         let is_tick = matches!(command, Command::Tick | Command::TickUpTo(_));
+        let always_serves = is_tick || matches!(command, Command::Resume);
         let events = self.decide(command, now)?;
+        let serves = always_serves || !events.iter().all(Event::only_moves_deadlines);
         self.apply_observed(events, &mut observe);
         // A command that changes nothing, as most reports and all renewals, schedules nothing.
-        if !is_tick && !self.plan.needs_cycle {
+        if !serves {
             return Ok(());
         }
         let mut budget = SearchBudget::new(is_tick);

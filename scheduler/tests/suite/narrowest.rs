@@ -34,7 +34,7 @@ fn leave_free(driver: &mut Driver, node: &str, free: &str) {
         driver.ask(&format!("{node}-{job}"), &format!(r#""node": "{node}""#));
     }
     for job in (0..8).map(|job| format!("{node}-{job}")) {
-        if driver.get(&job).containers[0].gpus.is_subset(set(free)) {
+        if driver.get(&job).containers[0].gpus.iter().all(|gpu| set(free).contains(gpu)) {
             driver.release(&job);
         }
     }

@@ -38,7 +38,7 @@ pub(crate) enum Obstacle<'a> {
         kept: Option<KeptRoom<'a>>,
     },
     Nodes {
-        diagnosis: Diagnosis,
+        diagnosis: Box<Diagnosis>,
         /// How much longer the allocation holds out for an ideal set.
         hold_out_left: Option<Duration>,
         reservation: Option<ReservationRole<'a>>,
@@ -142,7 +142,7 @@ impl<'a> Obstacle<'a> {
             hold_out_left = allocation.hold_out_end().map(|end| end.saturating_sub(view.now));
         }
         let diagnosis = Diagnosis::new(view.inventory, query, Access::Now(&may_use));
-        Self::Nodes { diagnosis, hold_out_left, reservation }
+        Self::Nodes { diagnosis: Box::new(diagnosis), hold_out_left, reservation }
     }
 }
 

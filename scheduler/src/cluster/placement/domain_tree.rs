@@ -229,6 +229,11 @@ impl DomainTree {
         std::iter::successors(Some(domain), |&id| self[id].parent)
     }
 
+    /// Whether a node lies in a domain, or in a domain in it.
+    pub fn contains(&self, domain: DomainId, node: NodeId) -> bool {
+        self.around(self.of_node(node)).any(|around| around == domain)
+    }
+
     /// The whole cluster, then the domains that have a node, each before those in it.
     pub fn in_order(&self) -> &[DomainId] {
         &self.layout().in_order

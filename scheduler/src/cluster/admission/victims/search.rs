@@ -19,7 +19,9 @@ use crate::GpuSet;
 use crate::cluster::admission::limits::{Limit, Limits};
 use crate::cluster::admission::view::AdmissionView;
 use crate::cluster::model::{Allocation, NodeId};
-use crate::cluster::placement::{Access, Candidate, DomainId, NodeQuery, PlacementQuery, Rooms};
+use crate::cluster::placement::{
+    Access, Candidate, DomainId, Inventory, NodeQuery, PlacementQuery, Rooms,
+};
 
 /// How many nodes the first attempt compares, beyond those that the containers need.
 const SPARE_NODES: usize = 16;
@@ -233,7 +235,7 @@ impl<'a> VictimSearch<'a, '_> {
         for &id in nodes.iter().sorted_by_key(|&&id| &inventory[id].name) {
             let mut selection = Selection::default();
             if self.clear_node(id, query, self.query.containers, &mut selection) > 0 {
-                best = better(best, self.complete(selection, query, &[id], level));
+                best = better(best, self.complete(selection, query, Within::Node(id), level));
             }
         }
         best
@@ -297,9 +299,7 @@ impl<'a> VictimSearch<'a, '_> {
         if self.is_small(domain) {
             return usable.nodes_in(domain).collect();
         }
-        let is_inside = |&id: &NodeId| {
-            usable.room_on(id) > 0 && tree.around(tree.of_node(id)).any(|around| around == domain)
-        };
+        let is_inside = |&id: &NodeId| usable.room_on(id) > 0 && tree.contains(domain, id);
         let listed =
             shortlist.nodes.iter().copied().filter(is_inside).take(self.max_compared_nodes());
         let free = inventory.survey(self.query, query, self.access);
@@ -335,13 +335,18 @@ impl<'a> VictimSearch<'a, '_> {
 
         // 2. Clear nodes in the order of either list, and keep the better result.
         let is_same = mildest == fullest;
-        let best = self.clear_in_order(query, fullest, level);
-        if is_same { best } else { better(best, self.clear_in_order(query, mildest, level)) }
+        let best = self.clear_in_order(query, domain, fullest, level);
+        if is_same {
+            best
+        } else {
+            better(best, self.clear_in_order(query, domain, mildest, level))
+        }
     }
 
     fn clear_in_order(
         &mut self,
         query: &NodeQuery,
+        domain: DomainId,
         mut offers: Vec<Offer>,
         level: usize,
     ) -> Option<Outcome> {
@@ -352,9 +357,8 @@ impl<'a> VictimSearch<'a, '_> {
             wanted -=
                 self.clear_node(offer.node, query, wanted.min(offer.containers), &mut selection);
             if wanted == 0 {
-                // A victim on several nodes may free more of them than were cleared for.
-                let nodes: Vec<NodeId> = offers.iter().map(|offer| offer.node).collect();
-                return self.complete(selection, query, &nodes, level);
+                let nodes = offers.iter().map(|offer| offer.node).collect();
+                return self.complete(selection, query, Within::Domain(domain, nodes), level);
             }
         }
         None
@@ -378,15 +382,16 @@ impl<'a> VictimSearch<'a, '_> {
         clearing.containers
     }
 
-    /// Completes a selection that frees enough on some `nodes`.
+    /// Completes a selection that frees enough `within` a node or a domain.
     fn complete(
         &mut self,
         mut selection: Selection<'a>,
         query: &NodeQuery,
-        nodes: &[NodeId],
+        within: Within,
         level: usize,
     ) -> Option<Outcome> {
         selection.make_room(&self.rules, self.limits, self.work)?;
+        let nodes = &within.nodes(&selection, self.rules.view.inventory);
         let mut cleared = self.cleared_nodes(query, self.query.containers, nodes, &selection);
         selection.spare_needless(&self.rules, self.limits, &mut cleared);
         *self.work += WORK_PER_NEW_NODE * (nodes.len() + selection.victims.len());
@@ -428,6 +433,28 @@ impl<'a> VictimSearch<'a, '_> {
             takes_borrowers: selection.victims.iter().any(|victim| victim.queue != own_queue),
             preemption: Preemption { gpus, victims: selection.into_sequences() },
         })
+    }
+}
+
+/// Where a selection is to free room.
+enum Within {
+    Node(NodeId),
+    /// With the nodes that were compared in it.
+    Domain(DomainId, Vec<NodeId>),
+}
+
+impl Within {
+    /// The nodes on which the room may lie. In a domain, victims may free more nodes than they were
+    /// chosen for.
+    fn nodes(self, selection: &Selection, inventory: &Inventory) -> Vec<NodeId> {
+        let (domain, compared) = match self {
+            Self::Node(id) => return vec![id],
+            Self::Domain(domain, compared) => (domain, compared),
+        };
+        let held = selection.victims.iter().flat_map(|victim| victim.allocation.held_gpus());
+        let vacated = held.filter_map(|(name, _)| inventory.id(name));
+        let inside = vacated.filter(|&id| inventory.domain_tree().contains(domain, id));
+        compared.into_iter().chain(inside).unique().collect()
     }
 }
 
