@@ -15,7 +15,7 @@
 //! |---|---|
 //! | `handle`, `decide`, `apply`, `check` | Commands and events on the [`Cluster`] of `state` |
 //! | `explain` | Typed reasons, and their wording |
-//! | `admission` | Who is next: the pending queue, quotas, the reservation and preemption |
+//! | `admission` | Who is next: the pending queue, quotas, reservations and preemption |
 //! | `placement` | Where a request fits best |
 //! | `model` | The data: specs, allocations, nodes and queues |
 //! | [`resources`](crate::resources) | Which GPUs of a node are free |
