@@ -49,7 +49,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
         for (queue, line) in self.view.pending.lines() {
             let is_behind =
                 |first: PendingEntry| self.view.quotas.compare(queue, first.queue).is_gt();
-            let has_work = !line.worklist.unchecked.is_empty() || self.most_opened_gpus > 0;
+            let has_work = line.worklist.has_work(self.most_opened_gpus);
             if has_work && !first.is_some_and(is_behind) && !self.limits.is_blocked(queue) {
                 self.search(&line.worklist, &mut first);
             }
@@ -76,6 +76,9 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
         }
         for (queue, line) in self.view.pending.lines() {
             let is_limited = !self.view.quotas[queue].limited.is_empty();
+            if !is_limited && self.view.plan.nominations.is_empty() {
+                continue;
+            }
             let worklists =
                 [&line.nominees].into_iter().chain(is_limited.then_some(&line.worklist));
             let heads = worklists.flat_map(|worklist| worklist.unfit_up_to(self.most_opened_gpus));
@@ -100,13 +103,20 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
             if stamp.get() == Some(inventory.openings()) {
                 continue;
             }
+            let was_unfit = stamp.take().is_some();
             let (cohort, entry) = pending.find(*holder);
+            let class = pending.class_of(pending.cohort(cohort));
+            let may_use = |holder| self.view.may_use_reservation(&entry, holder);
+            let access = Access::Now(&may_use);
+            if was_unfit && !self.could_help(class, access) {
+                stamp.set(Some(inventory.openings()));
+                continue;
+            }
             let is_ahead = first.is_none_or(|first| self.view.is_ahead(&entry, &first));
             if !is_ahead || self.limits.check(&entry).is_err() {
                 continue;
             }
-            let may_use = |holder| self.view.may_use_reservation(&entry, holder);
-            if self.fits(&entry, pending.class_of(pending.cohort(cohort)), Access::Now(&may_use)) {
+            if self.fits(&entry, class, access) {
                 first = Some(entry);
             } else {
                 stamp.set(Some(inventory.openings()));

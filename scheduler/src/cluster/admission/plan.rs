@@ -74,7 +74,8 @@ pub(crate) struct Reservation {
     pub(super) ready_times: Multiset<Duration>,
     /// The nodes on which some reserved GPU is idle.
     pub(super) idle_nodes: BTreeSet<NodeId>,
-    /// The inventory's count of openings at which the holder was last found not to fit.
+    /// The inventory's count of openings at which the holder was last found not to fit; `None` if
+    /// it may fit without another opening.
     pub(super) unfit_at: Cell<Option<u64>>,
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::access::Access;
+use super::domain_tree::FreeGpusAround;
 use super::inventory::Inventory;
 use super::node_query::NodeQuery;
 use super::query::PlacementQuery;
@@ -25,7 +26,7 @@ impl Inventory {
     ) -> Result<(), String> {
         let survey = self.survey(query, node_query, access);
         let mut unfit_counts = BTreeMap::new();
-        let mut best_rank = None;
+        let mut standings = Vec::new();
         for (name, &id) in self.by_name() {
             if query.node.as_ref().is_some_and(|pinned| pinned != name) {
                 continue;
@@ -35,13 +36,24 @@ impl Inventory {
                 return Err(format!("the index is wrong about the room on node {name}"));
             }
             match answer {
-                Ok(score) => best_rank = best_rank.into_iter().chain([score.rank]).min(),
+                Ok(score) => {
+                    let tree = self.domain_tree();
+                    let mut around = FreeGpusAround::default();
+                    if access.is_immediate() {
+                        around = tree.free_gpus_around(tree.of_node(id));
+                    }
+                    standings.push((score.rank, around));
+                }
                 Err(reason) => *unfit_counts.entry(reason).or_insert(0) += 1,
             }
         }
 
-        let [best, _] = survey.best_two(true);
-        if best.map(|best| best.rank) != best_rank {
+        standings.sort_unstable();
+        let best_two = survey.best_two(access.is_immediate()).into_iter().flatten();
+        if !best_two
+            .map(|node| (node.rank, node.free_gpus_around))
+            .eq(standings.into_iter().take(2))
+        {
             return Err("the index is wrong about the best node".into());
         }
         if self.unfit_counts(query, node_query, access) != Vec::from_iter(unfit_counts) {

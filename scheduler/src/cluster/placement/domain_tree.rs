@@ -5,7 +5,7 @@
 //! joins or leaves touches only the domains around it.
 
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
 
@@ -43,6 +43,8 @@ pub(crate) struct DomainTree {
     brought: HashMap<(DomainId, Arc<str>), DomainId>,
     /// The innermost domain around each node, by node id.
     of_nodes: Vec<DomainId>,
+    /// The domains with a node directly in them, by [`Domain::least_free_around`].
+    by_fullness: BTreeSet<(FreeGpusAround, DomainId)>,
     /// Made again when a domain gets its first node or loses its last.
     layout: OnceCell<Layout>,
 }
@@ -56,6 +58,8 @@ pub(crate) struct Domain {
     /// The nodes in the domain, and in the domains in it.
     pub nodes: usize,
     pub free_gpus: usize,
+    /// Those of its nodes that are in no domain within it.
+    own_nodes: usize,
 }
 
 /// The domains that have a node, and how they lie to each other.
@@ -133,6 +137,7 @@ impl DomainTree {
             listed,
             brought: HashMap::new(),
             of_nodes: Vec::new(),
+            by_fullness: BTreeSet::new(),
             layout: OnceCell::new(),
         }
     }
@@ -153,6 +158,7 @@ impl DomainTree {
         if self[innermost].nodes == 0 {
             self.layout.take();
         }
+        self.update(innermost, |domain| domain.own_nodes += 1);
         self.update_around(id, |domain| {
             domain.nodes += 1;
             domain.free_gpus += node.free().len();
@@ -181,6 +187,7 @@ impl DomainTree {
     }
 
     pub(super) fn remove_node(&mut self, id: NodeId, node: &Node) {
+        self.update(self.of_node(id), |domain| domain.own_nodes -= 1);
         self.update_around(id, |domain| {
             domain.nodes -= 1;
             domain.free_gpus -= node.free().len();
@@ -205,9 +212,21 @@ impl DomainTree {
     fn update_around(&mut self, node: NodeId, change: impl Fn(&mut Domain)) {
         let mut next = Some(self.of_node(node));
         while let Some(id) = next {
-            let domain = &mut self.domains[id.index()];
-            change(domain);
-            next = domain.parent;
+            self.update(id, &change);
+            next = self[id].parent;
+        }
+    }
+
+    fn update(&mut self, id: DomainId, change: impl FnOnce(&mut Domain)) {
+        let domain = &mut self.domains[id.index()];
+        let old = domain.least_free_around();
+        change(domain);
+        let new = domain.least_free_around();
+        if old != new {
+            if let Some(old) = old {
+                self.by_fullness.remove(&(old, id));
+            }
+            self.by_fullness.extend(new.map(|new| (new, id)));
         }
     }
 }
@@ -273,6 +292,12 @@ impl DomainTree {
         self.in_tier(tier) == [CLUSTER]
     }
 
+    /// The domains that have free GPUs and a node directly in them, fullest first. Each comes with
+    /// a bound below what [`Self::free_gpus_around`] gives for it.
+    pub(super) fn fullest_first(&self) -> impl Iterator<Item = (FreeGpusAround, DomainId)> {
+        self.by_fullness.iter().copied()
+    }
+
     pub(super) fn free_gpus_around(&self, innermost: DomainId) -> FreeGpusAround {
         let mut around = FreeGpusAround::default();
         for id in self.around(innermost) {
@@ -320,7 +345,19 @@ impl DomainTree {
 
 impl Domain {
     fn empty(name: Option<Arc<str>>, level: Level, parent: Option<DomainId>) -> Self {
-        Self { name, level, parent, nodes: 0, free_gpus: 0 }
+        Self { name, level, parent, nodes: 0, free_gpus: 0, own_nodes: 0 }
+    }
+
+    /// A bound below the [`FreeGpusAround`] of the domain's own nodes, which does not change with
+    /// the domains around it. `None` if no search could end on such a node.
+    fn least_free_around(&self) -> Option<FreeGpusAround> {
+        let mut least = FreeGpusAround::default();
+        match self.level {
+            Level::Nvlink => least.nvlink_domain = self.free_gpus,
+            Level::Node | Level::Rack => least.rack = self.free_gpus,
+            Level::Spine | Level::Anywhere => {}
+        }
+        (self.own_nodes > 0 && self.free_gpus > 0).then_some(least)
     }
 }
 

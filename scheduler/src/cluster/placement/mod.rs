@@ -17,6 +17,7 @@
 
 mod access;
 mod audit;
+mod best_nodes;
 mod caches;
 mod candidates;
 mod changes;

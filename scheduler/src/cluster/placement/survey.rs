@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::access::Access;
-use super::domain_tree::{DomainId, FreeGpusAround};
+use super::domain_tree::DomainId;
 use super::index::{Cell, Group, Grouping, Horizon, Layer, Selection, Shape};
 use super::inventory::Inventory;
-use super::node_query::{NodeQuery, NodeScore, Rank, UnfitReason};
+use super::node_query::{NodeQuery, NodeScore, UnfitReason};
 use super::query::PlacementQuery;
-use crate::cluster::model::{NodeId, NodeName};
+use crate::cluster::model::NodeId;
 
 /// The nodes that fit one question.
 pub(crate) struct Survey<'a> {
@@ -37,16 +37,6 @@ pub(super) struct Fit {
     group: usize,
     pub node_count: usize,
     pub score: NodeScore,
-}
-
-/// A node that fits. Nodes compare by their fields, in order, and the lowest is best.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct RankedNode<'a> {
-    pub rank: Rank,
-    pub free_gpus_around: FreeGpusAround,
-    domain_position: usize,
-    pub name: &'a NodeName,
-    pub id: NodeId,
 }
 
 impl Scope<'_> {
@@ -180,7 +170,7 @@ fn node_count(groups: &[Group]) -> usize {
     groups.iter().map(|group| group.node_count).sum()
 }
 
-impl<'a> Survey<'a> {
+impl Survey<'_> {
     /// How many containers the nodes hold together.
     pub fn room(&self) -> usize {
         self.fits.iter().map(|fit| fit.node_count * fit.score.containers).sum()
@@ -225,12 +215,15 @@ impl<'a> Survey<'a> {
             Some(domain)
         });
         let cells = domains.flat_map(move |domain| {
-            self.fits.iter().filter_map(move |fit| {
-                let cells = self.cells(fit);
-                Some(&cells[cells.binary_search_by_key(&domain, |cell| cell.domain).ok()?])
-            })
+            self.fits.iter().filter_map(move |fit| self.cell_in(fit, domain))
         });
         cells.flat_map(|cell| cell.nodes.iter().copied())
+    }
+
+    /// The nodes of a group that fits which lie directly in a domain.
+    pub(super) fn cell_in(&self, fit: &Fit, domain: DomainId) -> Option<&Cell> {
+        let cells = self.cells(fit);
+        Some(&cells[cells.binary_search_by_key(&domain, |cell| cell.domain).ok()?])
     }
 
     /// The nodes of a group that fits, by domain.
@@ -240,57 +233,5 @@ impl<'a> Survey<'a> {
             Scope::Selected(selection) => &selection.grouping.groups()[fit.group].cells,
             Scope::Pinned(cell) => cell.as_slice(),
         }
-    }
-
-    /// The best node and the second best. With `packs_domains`, of two nodes of equal rank the one
-    /// in fuller domains is better.
-    pub(super) fn best_two(&self, packs_domains: bool) -> [Option<RankedNode<'a>>; 2] {
-        let tree = self.inventory.domain_tree();
-        let mut best = [None, None];
-        let Some(worst_rank) = self.second_best_rank() else { return best };
-        for fit in self.fits.iter().filter(|fit| fit.score.rank <= worst_rank) {
-            let rank = fit.score.rank;
-            for cell in self.cells(fit) {
-                let mut free_gpus_around = FreeGpusAround::default();
-                if packs_domains {
-                    free_gpus_around = tree.free_gpus_around(cell.domain);
-                }
-                let is_beaten = |second: RankedNode| {
-                    (second.rank, second.free_gpus_around) < (rank, free_gpus_around)
-                };
-                if best[1].is_some_and(is_beaten) {
-                    continue;
-                }
-                let domain_position = tree.position(cell.domain);
-                for &id in cell.nodes.iter().take(2) {
-                    let name = self.inventory.index.name(id);
-                    let node = RankedNode { rank, free_gpus_around, domain_position, name, id };
-                    keep_lowest_two(&mut best, node);
-                }
-            }
-        }
-        best
-    }
-
-    /// The rank of the second best node, or of the only one.
-    fn second_best_rank(&self) -> Option<Rank> {
-        let mut ranks = [None, None];
-        for fit in &self.fits {
-            for _ in 0..fit.node_count.min(2) {
-                keep_lowest_two(&mut ranks, fit.score.rank);
-            }
-        }
-        ranks[1].or(ranks[0])
-    }
-}
-
-fn keep_lowest_two<T: Ord + Copy>(lowest: &mut [Option<T>; 2], value: T) {
-    if lowest[1].is_some_and(|second| second <= value) {
-        return;
-    }
-    if lowest[0].is_none_or(|first| value < first) {
-        *lowest = [Some(value), lowest[0]];
-    } else {
-        lowest[1] = Some(value);
     }
 }

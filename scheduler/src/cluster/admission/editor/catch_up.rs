@@ -10,6 +10,9 @@ impl PlanEditor<'_> {
     pub(in crate::cluster::admission) fn catch_up(&mut self) {
         let changes = self.inventory.take_changes();
         self.pending.follow_nodes(&changes, self.inventory);
+        if changes.ideals {
+            self.wake_holders();
+        }
         for name in &changes.lasting {
             if let Some(id) = self.inventory.id(name) {
                 for pool in self.pools_that_could_reserve(&self.inventory[id]) {
@@ -24,6 +27,13 @@ impl PlanEditor<'_> {
             }
         }
         self.pending.review_users(self.quotas);
+    }
+
+    /// Makes the cycle try the holders again, whether or not a node has opened.
+    fn wake_holders(&self) {
+        for holder in &self.plan.unpinned_holders {
+            self.plan.reservations[holder].unfit_at.set(None);
+        }
     }
 
     /// The blocked pools that could use a node which none of their blockers could.
@@ -55,6 +65,9 @@ impl PlanEditor<'_> {
         let has_reservations = !self.plan.reservations.is_empty();
         let mut lost = Vec::new();
         let has_work = self.pending.follow_quotas(self.quotas, has_reservations, &mut lost);
+        if has_work {
+            self.wake_holders();
+        }
         if lost.is_empty() {
             return has_work;
         }

@@ -24,6 +24,8 @@ pub(in crate::cluster::admission) struct Line {
     pub(super) tells_users_apart: bool,
     /// What the cohorts were checked against.
     pub(super) seen: QuotaSummary,
+    /// The version of the quotas that `seen` was last compared with.
+    pub(super) seen_version: u64,
 }
 
 /// All of a queue's quota that decides which GPUs its cohorts may have, and which are parked.
@@ -76,6 +78,7 @@ impl Line {
             groups_by_user: FxHashMap::default(),
             tells_users_apart: quotas[queue].tells_users_apart(),
             seen: QuotaSummary::of(queue, quotas),
+            seen_version: quotas.version_around(queue),
         }
     }
 

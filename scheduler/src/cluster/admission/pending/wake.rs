@@ -68,6 +68,10 @@ impl PendingQueue {
     ) -> bool {
         let mut to_wake = Vec::new();
         for (&queue, line) in &mut self.lines {
+            let version = quotas.version_around(queue);
+            if std::mem::replace(&mut line.seen_version, version) == version {
+                continue;
+            }
             let new = QuotaSummary::of(queue, quotas);
             if new == line.seen {
                 continue;

@@ -24,6 +24,11 @@ pub(in crate::cluster::admission) struct Worklist {
 }
 
 impl Worklist {
+    /// Whether the cycle has anything to look at, if no opened node has more than this many GPUs.
+    pub fn has_work(&self, opened_gpus: usize) -> bool {
+        !self.unchecked.is_empty() || self.unfit_up_to(opened_gpus).any(|heads| !heads.is_empty())
+    }
+
     /// The unfit cohorts that this many GPUs on one node could help.
     pub fn unfit_up_to(&self, gpus: usize) -> impl Iterator<Item = &Heads> {
         self.unfit.range(..=gpus).map(|(_, heads)| heads)

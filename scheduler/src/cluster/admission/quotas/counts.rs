@@ -92,6 +92,7 @@ impl Quotas {
     /// Follows a change to a queue's counts, its quota or its recent usage.
     pub(super) fn refresh(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
+        queue.version += 1;
         queue.fair_share = FairShare::of(queue);
         self.review_contender(id);
     }

@@ -93,6 +93,12 @@ impl Quotas {
         self.queues.iter()
     }
 
+    /// A number that rises whenever a leaf's claims or limits may have changed. They depend only
+    /// on the queues under the same queue at the top of the tree.
+    pub fn version_around(&self, leaf: QueueId) -> u64 {
+        self[self[leaf].path[0]].version
+    }
+
     /// The queue that a spec names, if that queue takes allocations.
     pub fn find(&self, spec: &AllocationSpec) -> Option<QueueId> {
         let id = *self.by_name.get(spec.queue_name())?;

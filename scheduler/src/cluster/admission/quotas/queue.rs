@@ -54,6 +54,8 @@ pub(crate) struct Queue {
     pub path: QueueIds,
     /// The queues on `path` whose maximum is below that of their parent, innermost first.
     pub limited: QueueIds,
+    /// Rises with each change to the counts or the quota of the queue, or of a queue in it.
+    pub(super) version: u64,
     /// The queues on `path` that limit models, innermost first.
     pub(super) limiting_models: QueueIds,
     /// The GPUs of the queue's allocations that have a nomination.
