@@ -105,7 +105,10 @@ impl Cluster {
     }
 
     /// Takes an allocation's old record out of every index, and puts the new one in.
-    fn replace_allocation(&mut self, allocation: Allocation) {
+    fn replace_allocation(&mut self, mut allocation: Allocation) {
+        if let Some(gang) = &mut allocation.spec.external_gang {
+            self.filters.share(&mut gang.node_filter);
+        }
         let sequence = allocation.sequence;
         let was_queued =
             self.allocation(&allocation.id).is_some_and(|old| old.state == State::Queued);

@@ -12,7 +12,7 @@ use super::admission::{
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
     Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Preemption, Queues,
-    RecentUsage, State,
+    RecentUsage, SharedFilters, State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
@@ -27,6 +27,7 @@ pub struct Cluster {
     pub(super) pending: PendingQueue,
     pub(super) plan: Plan,
     pub(super) victims: VictimIndex,
+    pub(super) filters: SharedFilters,
     pub(super) timers: Timers,
     /// In a simulation: the rule of placement that stands in for ours.
     pub(crate) chooser: Option<Box<dyn Chooser>>,
@@ -74,7 +75,10 @@ impl Cluster {
         // The deadline does not depend on the view's time.
         let victim_search = self.admission_view(Duration::ZERO).next_victim_search();
         let usage_update = self.quotas.next_usage_update();
-        [self.timers.next_deadline(), victim_search, usage_update].into_iter().flatten().min()
+        [self.timers.next_deadline(), self.plan.next_deadline(), victim_search, usage_update]
+            .into_iter()
+            .flatten()
+            .min()
     }
 }
 

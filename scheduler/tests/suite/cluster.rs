@@ -231,6 +231,7 @@ fn a_command_that_changes_nothing_serves_nothing() {
     // The node opens without a command, so the next scheduling cycle grants the waiting job.
     let name = NodeName::new("a").unwrap();
     driver.cluster.apply(Event::NodeSettings(name, NodeSettings::default()));
+    driver.is_unchecked = true;
 
     driver.report("a", |_| {}).unwrap();
     driver.send(Command::Renew(id("leased"))).unwrap();

@@ -276,6 +276,53 @@ fn held_back_gpus_do_not_make_a_reservations_start_unknown() {
     assert_eq!(driver.state("large"), Granted);
 }
 
+#[test]
+fn a_job_gives_up_on_gpus_that_never_go_idle_and_takes_other_victims() {
+    let mut driver = Driver::with("m n", &pairs_on_two_sockets());
+    driver.queues("queues: [{name: owed, guaranteed: 50%}, {name: default}]").unwrap();
+    driver.report("m", |_| {}).unwrap();
+    driver.ask("stubborn", r#""gpus": 8, "node": "m""#);
+    driver.ask("borrower", r#""gpus": 8"#);
+    driver.release("stubborn");
+    driver.ask("owed", &job("owed", 8, ""));
+    for (seconds, noticed) in [(350, ""), (20, "borrower")] {
+        for _ in 0..seconds / 10 {
+            driver.report("m", |report| report.busy = set("0-7")).unwrap();
+            driver.pass(10);
+        }
+        assert_eq!(driver.noticed(), noticed);
+    }
+}
+
+#[test]
+fn a_job_that_preempts_keeps_its_room_under_a_limit_on_a_model() {
+    let mut driver = Driver::with("m n", &of_model(&pairs_on_two_sockets(), "H100"));
+    driver
+        .queues("queues: [{name: a, guaranteed: 12, model_limits: {H100: 8}}, {name: b}]")
+        .unwrap();
+    driver.ask("low", &job("b", 8, ""));
+    driver.ask("high", &job("b", 4, URGENT));
+    driver.ask("owed", &job("a", 8, r#", "node": "m""#));
+    assert_eq!((driver.noticed().as_str(), driver.ask("small", &job("a", 1, ""))), ("low", Queued));
+    driver.release("low");
+    assert_eq!(waiting(&driver), "small");
+}
+
+#[test]
+fn many_nodes_with_a_faulty_gpu_do_not_keep_a_large_job_from_its_reservation() {
+    let mut driver = Driver { is_unchecked: true, ..Driver::default() };
+    for number in 0..200 {
+        let name = format!("faulty{number}");
+        driver.register(&name, pairs_on_two_sockets()).unwrap();
+        driver.report(&name, |report| drop(report.faults.insert(0, "Xid 79".into()))).unwrap();
+    }
+    driver.register("sound", pairs_on_two_sockets()).unwrap();
+    driver.report("sound", |_| {}).unwrap();
+    driver.ask("small", r#""gpus": 4, "node": "sound""#);
+    driver.ask("large", &job("default", 8, ""));
+    assert!(driver.reason("large").ends_with("it holds the reservation on sound"));
+}
+
 /// A cluster that is nearly full, and a request that may have to preempt.
 fn crowded(seed: u64) -> (Driver, AllocationSpec) {
     let rng = &mut Rng::with_seed(seed);

@@ -82,6 +82,31 @@ fn a_new_filter_keeps_a_gangs_reservation_and_victims_if_it_allows_their_nodes()
 }
 
 #[test]
+fn a_gang_takes_as_many_victims_as_its_filter_needs() {
+    for (ever, victims) in [(2, 1), (1, 2)] {
+        let mut driver = kubelets("a");
+        driver.queues("queues: [{name: default}]").unwrap();
+        for name in ["first", "second"] {
+            driver.allocate(name, pods(name, 1, 4, filter(&[("a", 2, 2)]))).unwrap();
+        }
+        let urgent =
+            AllocationSpec { priority: 1, ..pods("gang", 1, 4, filter(&[("a", 0, ever)])) };
+        driver.allocate("gang", urgent).unwrap();
+        assert_eq!(driver.noticed().split(' ').count(), victims);
+    }
+}
+
+#[test]
+fn waiting_gangs_share_equal_filters() {
+    let mut driver = kubelets("a");
+    let [one, other] = ["one", "other"].map(|name| {
+        let queued = driver.allocate(name, pods(name, 1, 4, filter(&[("a", 0, 1)]))).unwrap();
+        queued.spec.external_gang.unwrap().node_filter
+    });
+    assert!(Arc::ptr_eq(&one, &other));
+}
+
+#[test]
 fn a_plain_request_lands_only_on_the_services_own_nodes() {
     let mut driver = Driver::with("a b c", &pairs_on_two_sockets());
     follow(&mut driver, "a", Owner::Kubelet, &[]).unwrap();

@@ -26,6 +26,7 @@ struct Findings {
 impl PlanEditor<'_> {
     /// Runs the cycle once. `None` means that nothing more can be done for the pending allocations.
     pub fn run_cycle(&mut self, now: Duration, budget: &mut SearchBudget) -> Option<Step> {
+        self.give_up_overdue_nominations(now);
         while self.plan.needs_cycle {
             // 1. Wake the pending allocations that the latest changes can help.
             self.catch_up();
@@ -51,8 +52,9 @@ impl PlanEditor<'_> {
             self.pending.pools.end_review(pool, blockers);
         }
         if let Some(missed) = findings.missed {
-            self.pending.settle(&missed, self.inventory.openings());
+            self.pending.close_openings(&missed);
         }
+        self.pending.file_unfit(self.inventory.openings());
     }
 }
 

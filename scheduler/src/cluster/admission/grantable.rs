@@ -159,7 +159,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
         }
         let class = self.view.pending.class_of(cohort);
         let is_nominee = cohort.key.is_nominated;
-        let may_use = |holder| !is_nominee && self.view.may_use_reservation(head, holder);
+        let may_use = |holder| self.view.may_use_reservation(head, holder);
         let access = Access::Now(&may_use);
 
         if !was_unfit || self.could_help(class, access) {

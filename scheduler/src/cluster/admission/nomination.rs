@@ -24,8 +24,8 @@ impl<'a> AdmissionView<'a> {
             return Some(self.grant_nominee(limits, self.allocations.live(nominee), nomination));
         }
         // GPUs that have come free elsewhere spare the nominee's victims.
-        let nominee = self.allocation_of(&search.first_nominee()?);
-        self.grant(nominee, Access::UNRESERVED).map(Step::Grant)
+        let nominee = search.first_nominee()?;
+        self.grant_in_turn(self.allocation_of(&nominee), &nominee).map(Step::Grant)
     }
 
     /// Grants a nominee whose GPUs are cleared, or drops the nomination if that cannot be done.

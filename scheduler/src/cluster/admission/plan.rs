@@ -30,6 +30,8 @@ pub(crate) struct Plan {
     pub(super) nominees_by_victim: BTreeMap<u64, BTreeSet<u64>>,
     /// The nominees whose victims have left and whose GPUs are idle.
     pub(super) ready_nominees: BTreeSet<u64>,
+    /// The nominees by [`Nomination::deadline`].
+    pub(super) nominees_by_deadline: BTreeSet<(Duration, u64)>,
     /// The victims whose notice no nomination needs.
     pub(super) needless_notices: BTreeSet<u64>,
     pub(super) search: SearchPass,
@@ -49,6 +51,11 @@ impl Plan {
     pub fn note_change(&mut self) {
         self.needs_cycle = true;
         self.search.has_unseen_changes = true;
+    }
+
+    /// When the first nomination runs out.
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.nominees_by_deadline.first().map(|&(deadline, _)| deadline)
     }
 
     pub fn reservation_of(&self, holder: u64) -> Option<&Reservation> {
@@ -94,6 +101,10 @@ impl Reservation {
     }
 }
 
+/// How long a nominee waits for its GPUs after the last notice has run out. It is well over the
+/// time that an agent gives ranks to stop.
+pub(super) const NOMINEE_PATIENCE: Duration = Duration::from_secs(300);
+
 /// GPUs that preemption is clearing for one allocation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Nomination {
@@ -103,6 +114,8 @@ pub(crate) struct Nomination {
     pub victims: BTreeSet<u64>,
     /// See [`PlanChange::MarkCleared`].
     pub(super) is_cleared: bool,
+    /// When the nominee gives up on GPUs that are still not idle.
+    pub(super) deadline: Duration,
 }
 
 /// A change to the plan.

@@ -19,7 +19,8 @@
 //!
 //! If the nominee fits elsewhere in the meantime, it is granted there. Its nomination goes, as it
 //! does if the nominee is released or one of the nodes fails it. The end of the next pass then
-//! withdraws the notices that no nomination needs.
+//! withdraws the notices that no nomination needs. A nominee also gives up on GPUs that are not idle
+//! long after the notices have run out, and then looks for other victims.
 //!
 //! A command does only a slice of a pass, and a tick that is due at once does the next slice. So
 //! a pass never holds other callers up, and yet no allocation waits for another round of notices.
@@ -33,7 +34,7 @@ use super::editor::PlanEditor;
 use super::entry::{PendingEntry, QueueKey};
 use super::limits::Limits;
 use super::pending::CohortId;
-use super::plan::{Nomination, PlanChange};
+use super::plan::{NOMINEE_PATIENCE, Nomination, PlanChange};
 use super::quotas::{QueueId, User};
 use super::step::Step;
 use super::victims::{Preemption, Work, find_victims};
@@ -42,8 +43,8 @@ use crate::cluster::model::{Allocation, Cause, Notice, State};
 
 /// The work of one slice: about a millisecond.
 const WORK_PER_SLICE: Work = 20_000;
-/// The work of passing over an allocation that needs no search.
-const WORK_PER_SKIP: Work = 3;
+/// The work of passing over an allocation that needs no search, beside one for each line.
+const WORK_PER_SKIP: Work = 2;
 /// The rest after a pass is the longer the more of its work was in vain, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);
 const MAX_REST: Duration = Duration::from_secs(10);
@@ -131,7 +132,7 @@ impl PlanEditor<'_> {
                 self.plan.search.end(progress.vain_work, now);
                 return self.view(now).withdraw_needless_notices();
             };
-            let mut work = WORK_PER_SKIP;
+            let mut work = WORK_PER_SKIP + view.pending.lines().len();
             step = view.try_preemptor(&limits, &preemptor, &mut progress, &mut work);
             view.inventory.count_steps(work);
             budget.work_left = budget.work_left.saturating_sub(work);
@@ -238,8 +239,10 @@ impl<'a> AdmissionView<'a> {
                 victims.push(victim.with_notice(Some(notice)));
             }
         }
-        let nomination =
-            Nomination { gpus: preemption.gpus, victims: preemption.victims, is_cleared: false };
+        // The deadline moves on if a notice turns out to end later.
+        let deadline = self.now + Duration::from_secs(grace_seconds.into()) + NOMINEE_PATIENCE;
+        let Preemption { gpus, victims: awaited } = preemption;
+        let nomination = Nomination { gpus, victims: awaited, is_cleared: false, deadline };
         let change = PlanChange::Nominate { nominee: preemptor.sequence, nomination };
         Some(Step::Preempt { victims, change })
     }

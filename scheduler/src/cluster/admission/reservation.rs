@@ -18,6 +18,9 @@ use crate::cluster::placement::{Access, NodeQuery, PlacementQuery};
 
 /// How many reservations there can be at a time, beside those of pinned allocations.
 const MAX_UNPINNED_RESERVATIONS: usize = 64;
+/// With more pinned pools under review, as after new queues, they wait until the grants are done.
+/// Going through them before each grant would take quadratic time.
+const MAX_PINNED_BEFORE_GRANT: usize = 256;
 /// How many nodes of a reservation tell whether its holder is a rival. Its nodes are much alike.
 const SAMPLED_NODES: usize = 8;
 
@@ -68,6 +71,9 @@ impl<'a> AdmissionView<'a> {
         }
 
         // 3. The pinned pools. They cannot take each other's nodes, so their order does not matter.
+        if next.is_some() && pools.pinned_under_review.len() > MAX_PINNED_BEFORE_GRANT {
+            return None;
+        }
         for &pool in &pools.pinned_under_review {
             if let Some(holder) = self.holder_on_node_of(pool)
                 && !self.may_keep_reservation(limits, holder)

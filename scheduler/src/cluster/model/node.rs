@@ -43,6 +43,8 @@ pub(crate) struct Node {
     pub gpus: NodeGpus,
     /// The sequence number of the allocation that has a reservation here.
     pub reserved_for: Option<u64>,
+    /// The GPUs that a nominee has waited for in vain. They count until they are idle.
+    pub overdue: GpuSet,
     /// The allocations that hold GPUs here.
     pub holders: Vec<Holder>,
     /// Changes only through [`Self::set_health`].
@@ -90,6 +92,7 @@ impl Node {
             simulated: topology.is_simulated(),
             gpus: NodeGpus::new(solver.gpus(), solver.usable_gpus()),
             reserved_for: None,
+            overdue: GpuSet::EMPTY,
             holders: Vec::new(),
             health: Box::default(),
             owner: Owner::default(),

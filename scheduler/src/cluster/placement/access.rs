@@ -16,7 +16,6 @@ pub(crate) enum Access<'a> {
 }
 
 impl Access<'_> {
-    pub const UNRESERVED: Access<'static> = Access::Now(&|_| false);
     pub const INCLUDING_RESERVED: Access<'static> = Access::Now(&|_| true);
 
     pub fn is_immediate(self) -> bool {

@@ -142,7 +142,9 @@ mod tests {
             let needs = Some(Arc::new(Conditions { labels, ..Conditions::default() }));
             let query =
                 PlacementQuery::of(&AllocationSpec { needs, ..AllocationSpec::new(1 + kind % 8) });
-            costs.push(inventory.find(&query, Access::UNRESERVED).map(|found| found.cost.value));
+            costs.push(
+                inventory.find(&query, Access::INCLUDING_RESERVED).map(|found| found.cost.value),
+            );
             inventory.trim_caches();
             most_bytes = most_bytes.max(inventory.cache_bytes());
         }

@@ -76,7 +76,7 @@ impl JobEnds {
 /// Whether a node belongs in [`Inventory::coming_free`].
 fn is_coming_free(node: &Node) -> bool {
     let gpus = node.leaving_gpus() | (node.gpus.held_back - node.gpus.allocated);
-    node.closure().is_none() && !gpus.is_subset(node.gpus.nominated)
+    node.closure().is_none() && !gpus.is_subset(node.gpus.nominated | node.overdue)
 }
 
 /// What the inventory keeps of a node outside the node, and so compares after a change.
@@ -342,6 +342,7 @@ impl Inventory {
         self.steps.update(|count| count + 1);
         let old = Snapshot::of(node);
         change(node);
+        node.overdue = node.overdue & node.gpus.in_use();
         let new = Snapshot::of(node);
 
         self.quota_gpus = self.quota_gpus - old.quota_gpus + new.quota_gpus;

@@ -81,6 +81,12 @@ impl Inventory {
     /// How many nodes could drop out, at least, with a query still fitting; `None` if it does not
     /// fit. The cost that a gang insists on plays no part.
     pub fn spare_nodes(&self, query: &PlacementQuery, access: Access) -> Option<usize> {
+        // A filter's selection is costly to make, and of no use in a cluster that is full.
+        if query.node_filter.is_some()
+            && self.most_containers(query.gpus, access) < query.containers
+        {
+            return None;
+        }
         // One question tells most gangs that do not fit, whatever their levels and models.
         let is_gang = query.containers > 1;
         if is_gang

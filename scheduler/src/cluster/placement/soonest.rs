@@ -162,7 +162,10 @@ impl SoonestSearch<'_> {
             if self.node_query.filter_shape(sample, Access::Eventually).is_err() {
                 continue;
             }
-            let nodes = groups.iter().rev().flat_map(|group| group.nodes());
+            // A node with a faulty GPU may stay the emptiest, and yet never have room.
+            let with_room =
+                groups.iter().rev().filter(|group| self.survey.room_on(group.sample()) > 0);
+            let nodes = with_room.flat_map(|group| group.nodes());
             let looked_at = nodes.take(self.max_looks());
             emptiest.extend(looked_at.filter(|&id| self.is_usable(id)).take(most));
         }

@@ -84,6 +84,16 @@ impl Inventory {
         Survey { inventory: self, scope, fits }
     }
 
+    /// How many containers of some `gpus` all nodes hold at most, whatever else is asked of them.
+    pub(super) fn most_containers(&self, gpus: usize, access: Access) -> usize {
+        let groups = self.index.layer(Horizon::of(access)).grouping.groups();
+        let room_of = |group: &Group| {
+            let node = &self[group.sample()];
+            group.node_count * (node.gpus.available(access.on(node)).len() / gpus)
+        };
+        groups.iter().filter(|group| usize::from(group.key.open_gpus) >= gpus).map(room_of).sum()
+    }
+
     /// How many of the nodes do not fit for each reason, in the order of the reasons. A query that
     /// names a node counts only that one.
     pub fn unfit_counts(

@@ -14,7 +14,7 @@ pub struct Driver {
     pub cluster: Cluster,
     pub now: Duration,
     pub stored: Vec<Event>,
-    /// Set for a large cluster, where the checks would take too long.
+    /// Set where the checks would take too long, or the pending queue is not yet served.
     pub is_unchecked: bool,
 }
 
@@ -190,7 +190,10 @@ impl Driver {
         }) {
             self.cluster.apply(event.clone());
         }
+        // The pending queue has caught up with the recovered nodes only once it has resumed.
+        let was_unchecked = std::mem::replace(&mut self.is_unchecked, true);
         self.pause(downtime_seconds);
+        self.is_unchecked = was_unchecked;
         self.send(Command::Resume).unwrap();
     }
 }

@@ -1,8 +1,10 @@
 //! Makes and ends nominations, and follows their victims.
 
+use std::time::Duration;
+
 use super::PlanEditor;
 use crate::GpuSet;
-use crate::cluster::admission::plan::Nomination;
+use crate::cluster::admission::plan::{NOMINEE_PATIENCE, Nomination};
 use crate::cluster::model::{Allocation, Cause, NodeId, State};
 use crate::cluster::placement::PlacementQuery;
 use crate::resources::Availability;
@@ -19,8 +21,12 @@ impl PlanEditor<'_> {
             self.plan.nominees_by_victim.entry(victim).or_default().insert(nominee);
             self.plan.needless_notices.remove(&victim);
         }
+        let allocation = self.allocations.live(nominee);
+        self.quotas.add_nomination(&allocation.spec);
+        let on_nodes = nomination.gpus.iter().map(|&(id, gpus)| (&self.inventory[id], gpus));
+        self.quotas.charge_models(allocation, on_nodes);
+        self.plan.nominees_by_deadline.insert((nomination.deadline, nominee));
         self.plan.nominations.insert(nominee, nomination);
-        self.quotas.add_nomination(&self.allocations.live(nominee).spec);
         self.refile(nominee, |standing| standing.is_nominee = true);
         self.review_readiness(nominee);
     }
@@ -30,11 +36,14 @@ impl PlanEditor<'_> {
         nomination.is_cleared = true;
         let gpus = nomination.gpus.clone();
         self.free_nominated_gpus(&gpus);
+        self.quotas.refund_models(self.allocations.live(nominee));
     }
 
     pub(super) fn drop_nomination(&mut self, nominee: u64) {
         let Some(nomination) = self.plan.nominations.remove(&nominee) else { return };
         self.plan.ready_nominees.remove(&nominee);
+        self.plan.nominees_by_deadline.remove(&(nomination.deadline, nominee));
+        self.quotas.refund_models(self.allocations.live(nominee));
         for &(id, _) in &nomination.gpus {
             self.plan.nominees_by_node.remove(&(id, nominee));
         }
@@ -53,6 +62,27 @@ impl PlanEditor<'_> {
         self.refile(nominee, |standing| standing.is_nominee = false);
         // The allocation may need victims again.
         self.plan.note_change();
+    }
+
+    /// Drops the nominations whose GPUs are overdue, and keeps later searches off those GPUs.
+    pub(in crate::cluster::admission) fn give_up_overdue_nominations(&mut self, now: Duration) {
+        while self.plan.next_deadline().is_some_and(|deadline| deadline <= now)
+            && let Some((_, nominee)) = self.plan.nominees_by_deadline.pop_first()
+            && let Some(nomination) = self.plan.nominations.get_mut(&nominee)
+        {
+            let victims = nomination.victims.iter().map(|&victim| self.allocations.live(victim));
+            let last_notice_end = victims.filter_map(Allocation::notice_end).max();
+            nomination.deadline =
+                last_notice_end.unwrap_or_default().saturating_add(NOMINEE_PATIENCE);
+            if nomination.deadline > now {
+                self.plan.nominees_by_deadline.insert((nomination.deadline, nominee));
+                continue;
+            }
+            for &(id, gpus) in &nomination.gpus {
+                self.inventory.update(id, |node| node.overdue |= gpus);
+            }
+            self.drop_nomination(nominee);
+        }
     }
 
     fn free_nominated_gpus(&mut self, gpus: &[(NodeId, GpuSet)]) {

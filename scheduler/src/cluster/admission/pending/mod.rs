@@ -83,7 +83,7 @@ impl PendingQueue {
     }
 
     /// The queues in which any allocation is pending, in order of id.
-    pub(super) fn lines(&self) -> impl Iterator<Item = (QueueId, &Line)> {
+    pub(super) fn lines(&self) -> impl ExactSizeIterator<Item = (QueueId, &Line)> {
         self.lines.iter().map(|(&queue, line)| (queue, line))
     }
 

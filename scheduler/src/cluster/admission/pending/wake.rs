@@ -108,14 +108,17 @@ impl PendingQueue {
         has_work
     }
 
-    /// Files what the cycle has learnt, once it finds nothing to grant. The `missed` cohorts could
-    /// use an opened node, but a limit kept the cycle from trying them.
-    pub(in crate::cluster::admission) fn settle(&mut self, missed: &[CohortId], openings: u64) {
+    /// Forgets the opened nodes, once the cycle finds nothing to grant. The `missed` cohorts could
+    /// use one of them, but a limit kept the cycle from trying them.
+    pub(in crate::cluster::admission) fn close_openings(&mut self, missed: &[CohortId]) {
         for &id in missed {
             self.wake(id);
         }
         self.opened.clear();
+    }
 
+    /// Files the unchecked cohorts that the cycle has found not to fit at this count of openings.
+    pub(in crate::cluster::admission) fn file_unfit(&mut self, openings: u64) {
         let mut unfit = Vec::new();
         for worklist in self.lines.values().flat_map(|line| [&line.worklist, &line.nominees]) {
             if worklist.has_findings.take() {

@@ -1,5 +1,6 @@
 //! Counts what the queues hold and wait for. A change costs a few steps for each queue on one path.
 
+use super::models::held_on_nodes;
 use super::order::FairShare;
 use super::queue::UserCounts;
 use super::{Queue, QueueId, Quotas, User};
@@ -25,7 +26,9 @@ impl Quotas {
     /// Counts an allocation's record, in any state. The inventory tells the models of its GPUs.
     pub fn add_allocation(&mut self, allocation: &Allocation, inventory: &Inventory) {
         self.count_allocation(allocation, Direction::Add);
-        self.charge_models(allocation, inventory);
+        if !allocation.held_containers().is_empty() {
+            self.charge_models(allocation, held_on_nodes(allocation, inventory));
+        }
     }
 
     /// Takes back a record that is replaced or forgotten.

@@ -6,8 +6,9 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{QueueId, Quotas};
+use crate::GpuSet;
 use crate::cluster::model::{
-    Allocation, AllocationTable, Conditions, Model, NodeName, is_of_model,
+    Allocation, AllocationTable, Conditions, Model, Node, NodeName, is_of_model,
 };
 use crate::cluster::placement::Inventory;
 
@@ -17,7 +18,7 @@ pub struct ModelLimit {
     pub(crate) queue: QueueId,
     /// Words of the model's name, as in [`Conditions::model`](crate::cluster::Conditions::model).
     pub model: Arc<str>,
-    /// How many GPUs of the model the queue's allocations hold.
+    /// How many GPUs of the model the queue's allocations hold, or are clearing by preemption.
     pub used: usize,
     /// The most GPUs of the model that they may hold.
     pub maximum: usize,
@@ -82,21 +83,27 @@ impl Quotas {
         for holder in &node.holders {
             let allocation = &allocations[&holder.id];
             self.refund_models(allocation);
-            self.charge_models(allocation, inventory);
+            self.charge_models(allocation, held_on_nodes(allocation, inventory));
         }
     }
 
-    pub(super) fn charge_models(&mut self, allocation: &Allocation, inventory: &Inventory) {
-        if allocation.held_containers().is_empty() {
+    /// Counts the GPUs that an allocation holds, or has a nomination for.
+    pub fn charge_models<'a>(
+        &mut self,
+        allocation: &Allocation,
+        on_nodes: impl Iterator<Item = (&'a Node, GpuSet)>,
+    ) {
+        let leaf = self.queue_of(&allocation.spec);
+        if self[leaf].limiting_models.is_empty() {
             return;
         }
-        let leaf = self.queue_of(&allocation.spec);
+        let on_nodes: Vec<_> = on_nodes.collect();
         let mut charges = SmallVec::new();
         for index in 0..self[leaf].limiting_models.len() {
             let queue = self[leaf].limiting_models[index];
             let limits = &mut self.queues[queue].status.model_limits;
             for (position, limit) in limits.iter_mut().enumerate() {
-                let gpus = gpus_under(limit, allocation, inventory);
+                let gpus = gpus_under(limit, &on_nodes);
                 if gpus > 0 {
                     limit.used += gpus;
                     charges.push(Charge { queue, position, gpus });
@@ -108,7 +115,7 @@ impl Quotas {
         }
     }
 
-    pub(super) fn refund_models(&mut self, allocation: &Allocation) {
+    pub fn refund_models(&mut self, allocation: &Allocation) {
         let Some(charges) = self.model_charges.remove(&allocation.sequence) else { return };
         for Charge { queue, position, gpus } in charges {
             self.queues[queue].status.model_limits[position].used -= gpus;
@@ -116,13 +123,15 @@ impl Quotas {
     }
 }
 
-/// How many of an allocation's GPUs count against a limit.
-fn gpus_under(limit: &ModelLimit, allocation: &Allocation, inventory: &Inventory) -> usize {
-    let mut count = 0;
-    for (name, gpus) in allocation.held_gpus() {
-        if let Some(node) = inventory.get(name) {
-            count += (gpus & node.gpus_of_models(|model| limit.covers(model))).len();
-        }
-    }
-    count
+/// How many of the GPUs on some nodes count against a limit.
+fn gpus_under(limit: &ModelLimit, on_nodes: &[(&Node, GpuSet)]) -> usize {
+    let covered = |node: &Node| node.gpus_of_models(|model| limit.covers(model));
+    on_nodes.iter().map(|&(node, gpus)| (gpus & covered(node)).len()).sum()
+}
+
+pub(super) fn held_on_nodes<'a>(
+    allocation: &'a Allocation,
+    inventory: &'a Inventory,
+) -> impl Iterator<Item = (&'a Node, GpuSet)> {
+    allocation.held_gpus().filter_map(|(name, gpus)| Some((inventory.get(name)?, gpus)))
 }

@@ -18,12 +18,24 @@ pub(super) fn eligible_gpus(node: &Node, query: &NodeQuery, access: Access) -> G
     if node.closure().is_some() {
         return GpuSet::EMPTY;
     }
-    query.suitable_gpus(node) & node.gpus.available_by_preemption(access.on(node))
+    query.suitable_gpus(node) & (node.gpus.available_by_preemption(access.on(node)) - node.overdue)
+}
+
+/// How many containers the node filter would allow once some GPUs are `freed`. The filter tells only
+/// what fits now and on the emptied node, so each victim is taken to free its part of the difference.
+fn allowed_by_filter(node: &Node, query: &NodeQuery, freed: GpuSet) -> usize {
+    if query.node_filter.is_none() {
+        return usize::MAX;
+    }
+    let Some(capacity) = query.capacity_if_selected(node) else { return 0 };
+    let allocated = node.gpus.allocated;
+    let gain = usize::from(capacity.ever.saturating_sub(capacity.now)) * (freed & allocated).len();
+    usize::from(capacity.now) + gain.checked_div(allocated.len()).unwrap_or(0)
 }
 
 /// How many containers some GPUs of a node hold, within what the node filter allows.
 pub(super) fn room_among(node: &Node, query: &NodeQuery, gpus: GpuSet) -> usize {
-    let allowed = query.capacity_if_selected(node).map_or(0, |capacity| capacity.ever.into());
+    let allowed = allowed_by_filter(node, query, gpus);
     if gpus.len() < query.gpus || allowed < query.least_containers() {
         return 0;
     }
@@ -123,7 +135,9 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
         subsets.steps_left -= 1;
 
         let containers = subsets.containers;
-        if let Ok(placement) = self.query.place(self.node, free, containers) {
+        if allowed_by_filter(self.node, self.query, free) >= containers
+            && let Ok(placement) = self.query.place(self.node, free, containers)
+        {
             let set_cost = cost_key(self.query.policy, placement.cost);
             let clearing = Clearing { containers, victims: subsets.chosen.clone(), harm, set_cost };
             if subsets.best.as_ref().is_none_or(|best| clearing.sort_key() < best.sort_key()) {

@@ -47,9 +47,7 @@ pub(in crate::cluster::admission) fn find_victims<'a>(
     }
     let limits: Vec<Limit> = limits.on(&preemptor).collect();
     let mut query = PlacementQuery::of(&allocation.spec);
-    // The queue's other nominees may land on the same model.
-    let planned_gpus = preemptor.gpus + view.quotas[preemptor.queue].nominated();
-    query.barred_models = view.quotas.barred_models(preemptor.queue, planned_gpus);
+    query.barred_models = view.quotas.barred_models(preemptor.queue, preemptor.gpus);
     let mut search = |rules, access: Access| {
         VictimSearch { rules, limits: &limits, query: &query, access, work: &mut *work }.run()
     };
