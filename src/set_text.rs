@@ -1,4 +1,4 @@
-//! Describes a set of GPUs in words: its links, and how its cost compares.
+//! Describes the links of a set of GPUs in words.
 
 use std::collections::BTreeMap;
 
@@ -30,12 +30,4 @@ pub fn link_summary(topology: &Topology, gpus: GpuSet) -> String {
         counts.push(format!("{} {}", group.pairs.len(), group.link));
     }
     if counts.is_empty() { "none".into() } else { counts.join(", ") }
-}
-
-/// The end of a sentence, such as ", 3.33 times as much". It is empty if the costs are equal.
-pub fn cost_ratio(cost: u64, baseline: u64) -> String {
-    if baseline == 0 || cost == baseline {
-        return String::new();
-    }
-    format!(", {:.2} times as much", cost as f64 / baseline as f64)
 }

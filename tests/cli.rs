@@ -61,13 +61,30 @@ fn place_says_why() {
         run(&mut tightknit("place - --gpus 2 --free 1-4 --weights hadoop"), PAIRS).succeeded();
     let expected = "\
 GPUs       2,3
-Cost       60, proven optimal
+Cost       60, proven optimal; 1.0 × ideal
 Links      NV4   2-3
            narrowest cut: 4 NVLinks
 Runner-up  1,2 costs 200
 First fit  1,2 costs 200, 3.33 times as much
 ";
     assert_eq!(table, expected);
+}
+
+#[test]
+fn place_compares_its_set_with_the_best_of_the_empty_node() {
+    for (options, ideal_cost, words) in [
+        ("--gpus 1", 0, "1.0 × ideal"),
+        ("--gpus 2 --free 1,2", 60, "3.3 × ideal"),
+        ("--gpus 2 --include 0,4", 60, "5.0 × ideal"),
+        ("--gpus 2 --policy spread", 300, "1.0 × ideal"),
+        ("--gpus 2 --policy spread --require socket", 200, "1.0 × ideal"),
+        ("--gpus 2 --policy spread --free 0-3", 300, "less spread than ideal"),
+    ] {
+        let mut command = tightknit(&format!("place - --weights hadoop --format json {options}"));
+        let answer = run(&mut command, PAIRS).json();
+        assert_eq!(answer["ideal_cost"], ideal_cost, "{options}");
+        assert_eq!(answer["versus_ideal"], words, "{options}");
+    }
 }
 
 #[test]

@@ -90,13 +90,54 @@ fn a_grant_is_explained_beside_the_ideal_and_the_runner_up() {
     let (id, _) = allocate(&service, "--gpus 2 --policy SPREAD");
     assert_has(
         &service.cli(&format!("explain {id}"), "").succeeded(),
-        &["Cost 166667, ideal 166667", "Runner-up a:"],
+        &["Cost 1.0 × ideal", "it costs 1.0 × ideal", "Runner-up a:"],
     );
     let (id, _) = allocate(&service, "--gpus 1 --prefer model=H100,near-nic");
     assert_has(
         &service.cli(&format!("explain {id}"), "").succeeded(),
         &["could not have the preferred model, near_nic"],
     );
+}
+
+/// Four GPUs on an NVSwitch, each with a NIC of its own.
+const NIC_FOR_EACH_GPU: &str = "\
+     GPU0 GPU1 GPU2 GPU3 mlx5_0 mlx5_1 mlx5_2 mlx5_3
+GPU0 X    NV18 NV18 NV18 PIX    SYS    SYS    SYS
+GPU1 NV18 X    NV18 NV18 SYS    PIX    SYS    SYS
+GPU2 NV18 NV18 X    NV18 SYS    SYS    PIX    SYS
+GPU3 NV18 NV18 NV18 X    SYS    SYS    SYS    PIX
+mlx5_0 PIX SYS SYS SYS X SYS SYS SYS
+mlx5_1 SYS PIX SYS SYS SYS X SYS SYS
+mlx5_2 SYS SYS PIX SYS SYS SYS X SYS
+mlx5_3 SYS SYS SYS PIX SYS SYS SYS X
+";
+
+#[test]
+fn a_lopsided_gang_names_its_nics_and_its_bottleneck_although_it_costs_less() {
+    let mut service = Service::stopped();
+    service.start("");
+    service.cli("nodes add n[0-1] - --simulated", NIC_FOR_EACH_GPU).succeeded();
+    let even = service.cli("allocate --gpus 1 --containers 6 --dry-run", "").succeeded();
+    assert_has(&even, &["Cost 1.0 × ideal", "reaches 3 NICs"]);
+
+    let (_, small) = allocate(&service, "--gpus 2 --node n1");
+    assert_eq!((small.get("bottleneck"), small["containers"][0].get("nics")), (None, None));
+    let (id, gang) = allocate(&service, "--gpus 1 --containers 6");
+    assert!(gang["cost"].as_u64() < gang["ideal_cost"].as_u64());
+    assert_eq!(gang["bottleneck"], json!({"node": "n1", "nics": 2, "assumed": false}));
+    assert_eq!(gang["ideal_nics"], 3);
+    for container in gang["containers"].as_array().unwrap() {
+        assert_eq!(container["nics"], json!([format!("mlx5_{}", container["gpus"][0])]));
+    }
+
+    let words =
+        ["narrower bottleneck than ideal", "n1 reaches 2 NICs, against 3 in an empty cluster"];
+    assert_eq!([&gang["versus_ideal"], &gang["limited_by"]], words);
+    assert_has(&service.cli("list", "").succeeded(), &words);
+    let explained = service.cli(&format!("explain {id}"), "").succeeded();
+    assert_has(&explained, &words);
+    assert_has(&explained, &["n1:3 via mlx5_3"]);
+    assert!(!explained.contains(&gang["cost"].to_string()), "{explained}");
 }
 
 #[test]

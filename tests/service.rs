@@ -47,7 +47,7 @@ fn a_grant_is_made_shown_listed_and_released() {
         "id": id, "state": "granted", "revision": grant["revision"],
         "queue": "default", "priority": 0, "total_gpus": 2,
         "cost": 12_500, "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500,
-        "containers": [container],
+        "versus_ideal": "1.0 × ideal", "containers": [container],
     });
     assert_eq!((created.status, &grant), (201, &expected));
 

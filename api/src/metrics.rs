@@ -51,7 +51,7 @@ impl Metrics {
             worse_than_ideal: register(
                 &mut registry,
                 "worse_than_ideal_grants",
-                "Grants that cost more than in an empty cluster",
+                "Grants that are worse than in an empty cluster",
                 Counter::default(),
             ),
             wait_seconds: register(

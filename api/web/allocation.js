@@ -13,10 +13,8 @@ export function stateBadge({ state, notice_seconds, faults }) {
   return badge(state === "queued" ? "waiting" : state, tones[state] ?? "warn");
 }
 
-export const cost = ({ cost, ideal_cost }) =>
-  ideal_cost === undefined
-    ? number(cost)
-    : `${number(cost)} (${cost === ideal_cost ? "ideal" : `ideal: ${number(ideal_cost)}`})`;
+/** Of a job or a tenant. A grant that was stored without its ideal has only the bare cost. */
+export const cost = ({ cost, versus_ideal }) => versus_ideal ?? number(cost);
 
 export function jobTable(jobs) {
   const row = (job) => [
@@ -46,16 +44,16 @@ const victim = ({ id, queue, user, total_gpus }) =>
 /** Of a reply of `explain` or a dry run. */
 export function account(job) {
   const { containers, runner_up: rival } = job;
-  const proof = job.optimal
-    ? "proven best of what was free"
-    : `not proven best; none costs under ${number(job.lower_bound ?? 0)}`;
+  const proof = `${job.optimal ? "proven" : "not proven"} best of what was free`;
+  const hasNics = containers.some(({ nics }) => nics);
   const rivalGpus = rival?.gpus ? ` GPU ${gpuList(rival.gpus)}` : "";
   const rows = containers
     .slice(0, MAX_CONTAINERS)
-    .map(({ node, gpus, simulated }, index) => [
+    .map(({ node, gpus, nics = [], simulated }, index) => [
       index,
       [link("node", node), " ", simulated && badge("simulated")],
       gpuList(gpus),
+      ...(hasNics ? [nics.join(", ")] : []),
       ...(job.pods ? [job.pods[index]?.name] : []),
     ]);
   const grounds = facts({
@@ -66,15 +64,16 @@ export function account(job) {
     User: job.user,
     Queue: `${job.queue}, priority ${job.priority}`,
     Cost: job.cost !== null && `${cost(job)}, ${proof}`,
+    Limit: job.limited_by,
     "Why there": job.explanation && sentence(job.explanation),
-    "Runner-up": rival && `${rival.place}${rivalGpus}, at a cost of ${number(rival.cost)}: ${rival.lost_because}`,
+    "Runner-up": rival && `${rival.place}${rivalGpus} (${cost(rival)}): ${rival.lost_because}`,
   });
   return [
     el("div.card", grounds),
     rows.length > 0 &&
       section(
         "Containers",
-        table(["Node", "GPUs", ...(job.pods ? ["Pod"] : [])], rows),
+        table(["Node", "GPUs", ...(hasNics ? ["NICs"] : []), ...(job.pods ? ["Pod"] : [])], rows),
         extent(rows.length, containers.length),
       ),
   ];

@@ -159,6 +159,19 @@ pub struct Allocation {
     /// What the same request would cost in an empty cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ideal_cost: Option<u64>,
+    /// How the grant compares with that in an empty cluster, in words for people: "1.0 × ideal",
+    /// "2.4 × ideal" or "narrower bottleneck than ideal".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versus_ideal: Option<String>,
+    /// What limits the job, in words for people: "n3 reaches 2 NICs".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limited_by: Option<String>,
+    /// The node that reaches the fewest NICs. Not given within one node or one NVLink domain.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bottleneck: Option<Bottleneck>,
+    /// How many NICs the bottleneck would reach in an empty cluster, if there would be one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ideal_nics: Option<usize>,
     /// The length of the lease, which restarts at the grant and at each renewal.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_seconds: Option<u32>,
@@ -193,6 +206,19 @@ pub struct Allocation {
     pub containers: Vec<Container>,
 }
 
+/// The node of a grant that reaches the fewest NICs, and so sets the pace of its collectives.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Bottleneck {
+    /// The node's name.
+    pub node: String,
+    /// How many NICs the allocation's GPUs on the node reach.
+    pub nics: usize,
+    /// Whether the node's NICs are unknown, so that one is counted for each GPU.
+    pub assumed: bool,
+}
+
 /// A placement that was not chosen.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -205,6 +231,9 @@ pub struct RunnerUp {
     pub gpus: Option<Vec<usize>>,
     /// The placement's cost.
     pub cost: u64,
+    /// How the placement compares with that in an empty cluster, in words for people.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versus_ideal: Option<String>,
     /// Why the placement was not chosen, in words.
     pub lost_because: String,
 }
@@ -247,6 +276,10 @@ pub struct Container {
     pub node: String,
     /// The indices of the container's GPUs on the node. Local rank `i` uses the `i`-th.
     pub gpus: Vec<usize>,
+    /// The NICs of those GPUs, such as `mlx5_0`. Given if the allocation spans nodes and the node's
+    /// NICs are known.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nics: Vec<String>,
     /// Whether the GPUs are simulated.
     #[serde(default)]
     pub simulated: bool,
@@ -262,6 +295,7 @@ impl fmt::Debug for Container {
         f.debug_struct("Container")
             .field("node", &self.node)
             .field("gpus", &self.gpus)
+            .field("nics", &self.nics)
             .field("simulated", &self.simulated)
             .field("env", &public)
             .finish()

@@ -42,8 +42,8 @@ pub use agent::Fault;
 #[doc(hidden)]
 pub use agent::{Report, Task, Work};
 pub use allocation::{
-    Allocation, AllocationPage, AllocationRequest, Container, Policy, Preemption, RunnerUp, State,
-    Victim,
+    Allocation, AllocationPage, AllocationRequest, Bottleneck, Container, Policy, Preemption,
+    RunnerUp, State, Victim,
 };
 pub use clique::{JoinReply, JoinRequest, Offer};
 pub use conditions::{Conditions, Level, Require};

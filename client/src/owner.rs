@@ -37,6 +37,9 @@ pub struct Tenant {
     pub cost: u64,
     /// What the same number of GPUs would cost on the empty node.
     pub ideal_cost: u64,
+    /// The cost as a multiple of the ideal, in words for people: "2.4 × ideal".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub versus_ideal: Option<String>,
 }
 
 /// The body of `POST /v1/gangs`.

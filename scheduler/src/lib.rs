@@ -23,6 +23,7 @@ pub mod simulation;
 
 mod gpu_set;
 mod solver;
+mod versus_ideal;
 
 pub use gpu_set::{GpuSet, ParseGpuSetError};
 pub use solver::{
@@ -35,4 +36,5 @@ pub use solver::{
 pub mod shared {
     pub use crate::cluster::{counted, listed};
     pub use crate::solver::{Forecast, PlaceReport, Solvers, links_inside};
+    pub use crate::versus_ideal::VersusIdeal;
 }

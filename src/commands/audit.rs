@@ -3,6 +3,8 @@
 use std::net::SocketAddr;
 
 use tightknit_kubernetes::{Audit, Finding, Findings};
+use tightknit_scheduler::Policy;
+use tightknit_scheduler::shared::VersusIdeal;
 
 use super::kube::{self, KubeletArgs};
 use crate::args::{GpuArgs, WeightsArg, parse_address};
@@ -13,7 +15,7 @@ use crate::output::{self, Format, counted};
 #[derive(clap::Args)]
 #[command(
     after_help = "BEST NOW is the lowest cost among a container's own GPUs and the free ones. \
-                  IDEAL is that on the empty node."
+                  The ideal is the lowest on the empty node."
 )]
 pub struct Args {
     #[command(flatten)]
@@ -50,7 +52,7 @@ fn table_and_summary(findings: &Findings) -> String {
     if items.is_empty() {
         return format!("No container on this node has {kind}.");
     }
-    let headings = ["POD", "CONTAINER", "GPUS", "COST", "BEST NOW", "IDEAL"];
+    let headings = ["POD", "CONTAINER", "GPUS", "COST", "BEST NOW"];
     let table = output::table(headings, items.iter().map(row));
     let costlier = items.iter().filter(|finding| finding.cost > finding.ideal_cost).count();
     format!(
@@ -60,13 +62,13 @@ fn table_and_summary(findings: &Findings) -> String {
     )
 }
 
-fn row(finding: &Finding) -> [String; 6] {
+fn row(finding: &Finding) -> [String; 5] {
+    let versus_ideal = |cost| VersusIdeal::by_cost(cost, finding.ideal_cost, Policy::Pack);
     [
         finding.pod.clone(),
         finding.container.clone(),
         output::gpu_list(&finding.gpus),
-        finding.cost.to_string(),
-        finding.best_cost.to_string(),
-        finding.ideal_cost.to_string(),
+        versus_ideal(finding.cost).to_string(),
+        versus_ideal(finding.best_cost).to_string(),
     ]
 }

@@ -7,6 +7,7 @@ use tightknit_agent::{Eligibility, Exclusion, VisibleGpus};
 use tightknit_api::shared::Demo;
 use tightknit_api::{Config, Server, Storage};
 use tightknit_client::Allocation;
+use tightknit_scheduler::shared::VersusIdeal;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Error, Reading, Topology};
 
@@ -15,7 +16,7 @@ use super::local_service::LocalService;
 use crate::args::TopologyArgs;
 use crate::failure::Failure;
 use crate::output::{self, counted, gpu_noun, line};
-use crate::set_text::{cost_ratio, link_summary};
+use crate::set_text::link_summary;
 use crate::{logging, process};
 
 #[derive(clap::Args)]
@@ -156,11 +157,11 @@ fn print_placement(machine: &Machine, chosen: GpuSet, busy: GpuSet) -> Result<()
 
     let request = Request::new(chosen.len(), machine.eligible - busy);
     let first_fit = machine.solver.explain(&request)?.first_fit.gpus;
+    let ideal_cost = machine.solver.place(&Request::new(chosen.len(), machine.eligible))?.cost;
     for (name, set) in [("Tightknit", chosen), ("First fit", first_fit)] {
         let links = link_summary(&machine.topology, set);
-        let cost = machine.solver.cost(set);
-        let ratio = cost_ratio(cost, machine.solver.cost(chosen));
-        line(format!("   {name}: GPUs {set}  links {links}  cost {cost}{ratio}"))?;
+        let cost = VersusIdeal::by_cost(machine.solver.cost(set), ideal_cost, request.policy);
+        line(format!("   {name}: GPUs {set}  links {links}  cost {cost}"))?;
     }
     Ok(())
 }

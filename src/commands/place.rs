@@ -1,14 +1,14 @@
 //! `tightknit place`: chooses the best GPUs of one node for a job, and says why.
 
 use tightknit_agent::Eligibility;
-use tightknit_scheduler::shared::PlaceReport;
+use tightknit_scheduler::shared::{PlaceReport, VersusIdeal};
 use tightknit_scheduler::{Criterion, Explanation, GpuSet, Placement, Request, Solver};
 use tightknit_topology::Topology;
 
 use crate::args::{PlacementArgs, TopologyArgs};
 use crate::failure::Failure;
 use crate::output::{self, counted};
-use crate::set_text::{cost_ratio, link_groups};
+use crate::set_text::link_groups;
 
 /// Beyond this many pairs of one link type, the table counts them instead of listing them.
 const MAX_LISTED_PAIRS: usize = 12;
@@ -60,9 +60,12 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let explanation = solver.explain(&request)?;
     warn_of_unknown_p2p(&topology, &request, explanation.placement.gpus);
     let chosen: Vec<usize> = explanation.placement.gpus.iter().collect();
+    let report = PlaceReport::new(&topology, &solver, &request, &explanation);
     match args.format {
-        Format::Table => output::print(table(&topology, &request, &explanation)),
-        Format::Json => output::json(&PlaceReport::new(&topology, &explanation)),
+        Format::Table => {
+            output::print(table(&topology, &request, &explanation, report.versus_ideal))
+        }
+        Format::Json => output::json(&report),
         Format::Dot => output::print(topology.to_dot(&chosen)),
         Format::Svg => output::print(topology.to_svg(&chosen)),
     }
@@ -95,11 +98,16 @@ fn warn_of_unknown_p2p(topology: &Topology, request: &Request, chosen: GpuSet) {
     }
 }
 
-fn table(topology: &Topology, request: &Request, explanation: &Explanation) -> String {
+fn table(
+    topology: &Topology,
+    request: &Request,
+    explanation: &Explanation,
+    versus_ideal: VersusIdeal,
+) -> String {
     let placement = &explanation.placement;
     let simulated = if topology.is_simulated() { " (simulated)" } else { "" };
     let mut text = row("GPUs", &format!("{}{simulated}", placement.gpus));
-    text += &row("Cost", &cost_text(placement));
+    text += &row("Cost", &format!("{}; {versus_ideal}", cost_text(placement)));
     for (index, links) in link_lines(topology, placement.gpus).iter().enumerate() {
         text += &row(if index == 0 { "Links" } else { "" }, links);
     }
@@ -152,6 +160,14 @@ fn first_fit_text(explanation: &Explanation) -> String {
     }
     let ratio = cost_ratio(first_fit.cost, explanation.placement.cost);
     format!("{} costs {}{ratio}", first_fit.gpus, first_fit.cost)
+}
+
+/// The end of a sentence, such as ", 3.33 times as much". It is empty if the costs are equal.
+fn cost_ratio(cost: u64, baseline: u64) -> String {
+    if baseline == 0 || cost == baseline {
+        return String::new();
+    }
+    format!(", {:.2} times as much", cost as f64 / baseline as f64)
 }
 
 /// Why a runner-up of equal cost lost, as the end of a sentence. Empty if the cost decided.

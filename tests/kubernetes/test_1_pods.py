@@ -49,7 +49,7 @@ def test_small_pods_leave_a_socket_whole(service):
     assert list(given.values()) == [[0], [2, 3], [1], [4, 5, 6, 7]]
     until(lambda: service.tenants() == given)
     cost = next(it["cost"] for it in service.node()["tenants"] if it["name"] == "default/two")
-    described("two", f"simulated GPUs 2,3 of lab at cost {cost};")
+    described("two", "simulated GPUs 2,3 of lab; 1.0 × ideal")
     until(
         lambda: get("pod two")["metadata"].get("annotations", {}).get("tightknit/cost") == str(cost)
     )

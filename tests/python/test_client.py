@@ -59,6 +59,16 @@ def test_the_queues_and_a_dry_run_that_would_preempt(url):
     assert queue.model_limits == [tightknit.ModelLimit("H100", maximum=2, held=0)]
 
 
+def test_a_gang_names_its_bottleneck_and_the_nics_that_are_known(url):
+    put(
+        f"{url}/v1/nodes/b", b"GPU0 GPU1 mlx5_0\nGPU0 X NV4 PIX\nGPU1 NV4 X PIX\nmlx5_0 PIX PIX X\n"
+    )
+    gang = tightknit.Client(url).allocate(2, containers=3)
+    assert (gang.versus_ideal, gang.limited_by) == ("1.0 × ideal", "b reaches 1 NIC")
+    assert (gang.bottleneck, gang.ideal_nics) == (tightknit.Bottleneck("b", 1, assumed=False), 1)
+    assert {each.node: each.nics for each in gang.containers} == {"a": [], "b": ["mlx5_0"]}
+
+
 def test_a_clique_by_name(url):
     with tightknit.join(service=url, name="job", secret="s", rank=0, size=1) as clique:
         assert (clique.size, clique.generation) == (1, 1)

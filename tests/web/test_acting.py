@@ -119,7 +119,7 @@ def test_the_playground_lights_the_set_that_place_gives(page, service):
     flags = ["--gpus", 2, "--free", "1-3", "--weights", "hadoop", "--format", "json"]
     placed = json.loads(tightknit("place", EXAMPLES / "pairs.txt", *flags))
     assert placed["gpus"] == [2, 3]
-    expect(page.get_by_text(f"{placed['cost']}, proven optimal")).to_be_visible()
+    expect(page.get_by_text(f"{placed['cost']}, proven optimal; 1.0 × ideal")).to_be_visible()
 
     page.get_by_label("GPUs wanted").fill("4")
     page.keyboard.press("Enter")

@@ -114,6 +114,15 @@ def test_a_node_shows_its_jobs_on_its_links_and_its_findings(page, service):
     expect(page.get_by_text("proven best")).to_be_visible()
 
 
+def test_a_gang_shows_its_nics_and_what_limits_it(page, service):
+    service.add("a", "b", topology="GPU0 mlx5_0\nGPU0 X PIX\nmlx5_0 PIX X\n")
+    gang = service.allocate(1, containers=2)
+    page.goto(f"{service.url}/#/job/{gang}")
+    expect(page.locator("[data-key=Cost]")).to_contain_text("1.0 × ideal, proven best")
+    expect(page.locator("[data-key=Limit]")).to_contain_text("reaches 1 NIC")
+    expect(region(page, "Containers").get_by_role("cell", name="mlx5_0")).to_have_count(2)
+
+
 def test_a_node_of_another_owner_shows_its_tenants(page, service):
     for owner, words in [("kubelet", "kubelet"), ("node_manager", "NodeManager")]:
         service.add(owner)
@@ -122,7 +131,7 @@ def test_a_node_of_another_owner_shows_its_tenants(page, service):
         expect(page.get_by_text(f"owned by its {words}")).to_be_visible()
         expect_marks(page, {0: "ml/train-0", 1: "free", 2: "ml/train-0", 3: "free"})
         [tenant] = service.call("GET", f"nodes/{owner}")["tenants"]
-        cost = f"{tenant['cost']:,} (ideal: {tenant['ideal_cost']:,})"
+        cost = f"{tenant['cost'] / tenant['ideal_cost']:.1f} × ideal"
         expect(cells(page, "ml/train-0")).to_have_text(["ml/train-0", "0,2", cost])
 
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, env};
 use tightknit_scheduler::cluster::{
-    Allocation, Cluster, Container, ExplainedRunnerUp, NodeName, Preemption, State,
+    Allocation, Bottleneck, Cluster, Container, ExplainedRunnerUp, NodeName, Preemption, State,
 };
 
 /// How an allocation's ranks reach their clique.
@@ -62,6 +62,10 @@ pub(crate) fn to_wire(
         view.level = Some(placement.level.to_string());
         view.place = placement.place.as_deref().map(String::from);
         view.ideal_cost = Some(placement.ideal_cost);
+        view.versus_ideal = Some(placement.versus_ideal(spec.policy).to_string());
+        view.limited_by = placement.limited_by();
+        view.bottleneck = placement.bottleneck.as_ref().map(bottleneck);
+        view.ideal_nics = placement.ideal_nics;
     }
 
     for member in spec.members().iter() {
@@ -156,6 +160,7 @@ fn container_without_env(container: &Container) -> wire::Container {
     let mut view = wire::Container::default();
     view.node = container.node.to_string();
     view.gpus = container.gpus.iter().collect();
+    view.nics = container.nics.clone();
     view.simulated = container.simulated;
     view
 }
@@ -183,11 +188,20 @@ fn state(state: State) -> wire::State {
     }
 }
 
+fn bottleneck(bottleneck: &Bottleneck) -> wire::Bottleneck {
+    let mut view = wire::Bottleneck::default();
+    view.node = bottleneck.node.to_string();
+    view.nics = bottleneck.nics;
+    view.assumed = bottleneck.is_assumed;
+    view
+}
+
 fn runner_up(runner_up: ExplainedRunnerUp) -> wire::RunnerUp {
     let mut view = wire::RunnerUp::default();
     view.place = runner_up.place;
     view.gpus = runner_up.gpus.map(|gpus| gpus.iter().collect());
     view.cost = runner_up.cost;
+    view.versus_ideal = Some(runner_up.versus_ideal.to_string());
     view.lost_because = runner_up.because.into();
     view
 }

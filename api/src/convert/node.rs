@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use tightknit_client as wire;
 use tightknit_scheduler::cluster::{NodeAdmission, NodeName, NodeStatus, Owner};
-use tightknit_scheduler::{GpuSet, Solver};
+use tightknit_scheduler::shared::VersusIdeal;
+use tightknit_scheduler::{GpuSet, Policy, Solver};
 use tightknit_topology::{Reading, Topology};
 
 pub(crate) fn to_wire(node: &NodeStatus) -> wire::Node {
@@ -76,6 +77,8 @@ fn tenant(name: &str, gpus: GpuSet, solver: &Solver) -> wire::Tenant {
     view.gpus = gpus.iter().collect();
     view.cost = solver.cost(gpus);
     view.ideal_cost = solver.best_cost(gpus.len(), solver.gpus()).unwrap_or(view.cost);
+    let versus_ideal = VersusIdeal::by_cost(view.cost, view.ideal_cost, Policy::Pack);
+    view.versus_ideal = Some(versus_ideal.to_string());
     view
 }
 

@@ -9,6 +9,7 @@ use tightknit_scheduler::cluster::{
     Allocation, AllocationId, Cluster, Event, Health, NodeAdmission, NodeName, NodeSettings,
     NodeStatus, State,
 };
+use tightknit_scheduler::shared::VersusIdeal;
 use tightknit_topology::Topology;
 
 use super::cliques::Cliques;
@@ -102,7 +103,7 @@ impl Recorder<'_> {
         let Some(placement) = &allocation.placement else { return };
         let waited_ms = granted_ms.saturating_sub(allocation.submitted_ms.unwrap_or(granted_ms));
         self.metrics.wait_seconds.observe(waited_ms as f64 / 1000.0);
-        if placement.cost.value > placement.ideal_cost {
+        if placement.versus_ideal(allocation.spec.policy) != VersusIdeal::AsGood {
             self.metrics.worse_than_ideal.inc();
         }
     }

@@ -131,7 +131,8 @@ impl Trial {
         };
         match solver.explain(&request) {
             Ok(explanation) => {
-                outcome.placement = Some(PlaceReport::new(&reading.topology, &explanation));
+                let report = PlaceReport::new(&reading.topology, &solver, &request, &explanation);
+                outcome.placement = Some(report);
             }
             Err(PlaceError::NoFit(reason)) => outcome.reason = Some(reason.to_string()),
             Err(error) => return Err(Problem::invalid(error)),

@@ -77,7 +77,7 @@ function jobTable(jobs) {
     stateBadge(job),
     job.user,
     job.queue,
-    job.cost !== null && cost(job),
+    job.cost !== null && [cost(job), job.limited_by && el("div.quiet", job.limited_by)],
     releaseButton(job),
   ];
   return table(["Job", "GPUs", "State", "User", "Queue", "Cost of the whole job", ""], inOrder(jobs).map(row));

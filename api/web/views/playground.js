@@ -116,6 +116,7 @@ function takenBoxes({ offered, taken }, ask) {
 
 function grounds({
   cost,
+  versus_ideal,
   optimal,
   lower_bound,
   upper_bound,
@@ -133,7 +134,7 @@ function grounds({
   );
   const rival = (set) => `GPU ${gpuList(set.gpus)}, at a cost of ${number(set.cost)}`;
   return facts({
-    Cost: `${number(cost)}, ${proof}`,
+    Cost: `${number(cost)}, ${proof}; ${versus_ideal}`,
     Links: kinds.join(", ") + (cut ? `; narrowest cut: ${counted(cut, "NVLink")}` : ""),
     "Runner-up": runner_up && [rival(runner_up), LOST_BECAUSE[decided_by]].filter(Boolean).join(": "),
     "First fit":

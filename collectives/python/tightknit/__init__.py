@@ -7,7 +7,7 @@ Start a script with `tightknit run --gpus K -- python train.py`:
 """
 
 from ._arrays import Array, Op
-from .client import Allocation, Client, Container, ModelLimit, Preemption, Queue, Victim
+from .client import Allocation, Bottleneck, Client, Container, ModelLimit, Preemption, Queue, Victim
 from .clique import Clique, join
 from .errors import CliqueError, ServiceError
 from .keyed import Batch, Commands, Context, Source
@@ -16,6 +16,7 @@ __all__ = [
     "Allocation",
     "Array",
     "Batch",
+    "Bottleneck",
     "Client",
     "Clique",
     "CliqueError",

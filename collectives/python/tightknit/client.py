@@ -15,12 +15,25 @@ Conditions = Literal["nvlink", "socket", "node", "rack", "spine"] | dict[str, An
 
 @dataclass(frozen=True)
 class Container:
-    """One container's share of a grant. Start each rank with `env`, plus LOCAL_RANK."""
+    """One container's share of a grant. Start each rank with `env`, plus LOCAL_RANK.
+
+    `nics` names the NICs of the GPUs, if the grant spans nodes and they are known.
+    """
 
     node: str
     gpus: list[int]
     simulated: bool
     env: dict[str, str] = field(repr=False)
+    nics: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Bottleneck:
+    """The node of a grant that reaches the fewest NICs. If `assumed`, each GPU counts as one."""
+
+    node: str
+    nics: int
+    assumed: bool
 
 
 @dataclass(frozen=True)
@@ -47,7 +60,8 @@ class Allocation:
     """`state` is "queued", "granted", "expired", "preempted" or "released".
 
     `reason` says why it waits, has notice or has ended. With `notice_seconds`, stop the job and
-    release it within that time.
+    release it within that time. `versus_ideal` and `limited_by` are words for people, such as
+    "2.4 × ideal" and "n3 reaches 2 NICs".
     """
 
     id: str
@@ -63,6 +77,10 @@ class Allocation:
     ttl_seconds: int | None = None
     max_run_seconds: int | None = None
     would_preempt: Preemption | None = None
+    versus_ideal: str | None = None
+    limited_by: str | None = None
+    bottleneck: Bottleneck | None = None
+    ideal_nics: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,7 +119,7 @@ def _known_fields(kind: type[Any], reply: Any) -> dict[str, Any]:
 
 
 def _containers(items: Any) -> list[Container]:
-    return [Container(**_known_fields(Container, item)) for item in items]
+    return [Container(**_known_fields(Container, {"nics": [], **item})) for item in items]
 
 
 def _preemption(reply: Any) -> Preemption:
@@ -112,6 +130,8 @@ def _preemption(reply: Any) -> Preemption:
 def _allocation(reply: Any) -> Allocation:
     values = _known_fields(Allocation, reply)
     values["containers"] = _containers(reply["containers"])
+    if "bottleneck" in reply:
+        values["bottleneck"] = Bottleneck(**_known_fields(Bottleneck, reply["bottleneck"]))
     if "would_preempt" in reply:
         values["would_preempt"] = _preemption(reply["would_preempt"])
     return Allocation(**values)

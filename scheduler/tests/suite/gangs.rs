@@ -192,9 +192,11 @@ fn a_request_holds_out_for_an_ideal_set_and_then_takes_what_there_is() {
         driver.ask("picky", r#""gpus": 2, "wait": true, "hold_out_seconds": 60"#),
         State::Queued
     );
-    assert!(driver.reason("picky").contains(
-        "1 has no set of the ideal cost 12500; it holds out for an ideal set for another 60 s"
-    ));
+    assert!(
+        driver
+            .reason("picky")
+            .contains("1 has no ideal set; it holds out for an ideal set for another 60 s")
+    );
     let stored = driver.stored.len();
     driver.release(&second);
     assert_eq!(driver.place("picky"), "a:0,1");

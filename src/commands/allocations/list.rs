@@ -10,7 +10,7 @@ use crate::failure::Failure;
 use crate::output::{self, Format, json_name, optional_cell};
 
 const HEADINGS: [&str; 10] =
-    ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "IDEAL", "REASON"];
+    ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "LIMIT", "REASON"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -83,8 +83,8 @@ fn row(allocation: &Allocation) -> [String; 10] {
         allocation.priority.to_string(),
         text::gpu_count(allocation),
         text::location(allocation),
-        optional_cell(allocation.cost),
-        optional_cell(allocation.ideal_cost),
+        optional_cell(text::cost(allocation)),
+        optional_cell(allocation.limited_by.as_ref()),
         reasons.join("; "),
     ]
 }

@@ -61,7 +61,8 @@ fn fact_table(allocation: &Allocation) -> String {
     );
     facts.add("GPUs", gpu_count(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
-    facts.add_if_known("Cost", cost(allocation));
+    facts.add_if_known("Cost", cost_and_proof(allocation));
+    facts.add_if_known("Limit", allocation.limited_by.as_ref());
     facts.add_list("Where", &allocation.containers, container);
     facts.add_if_known("In line", allocation.position.map(|position| format!("number {position}")));
     facts.add_if_known("Reason", allocation.reason.as_ref());
@@ -85,19 +86,26 @@ fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
     text
 }
 
-fn cost(allocation: &Allocation) -> Option<String> {
-    let mut text = allocation.cost?.to_string();
-    if let Some(ideal) = allocation.ideal_cost {
-        text += &format!(", ideal {ideal}");
-        if let Some(bound) = allocation.lower_bound {
-            text += &format!("; the best there was costs at least {bound}");
-        }
+/// The grant beside the ideal. An older service, or a grant that was stored without its ideal, gives
+/// only the bare cost.
+pub(super) fn cost(allocation: &Allocation) -> Option<String> {
+    allocation.versus_ideal.clone().or(allocation.cost.map(|cost| cost.to_string()))
+}
+
+fn cost_and_proof(allocation: &Allocation) -> Option<String> {
+    let mut text = cost(allocation)?;
+    if allocation.optimal == Some(false) {
+        text += ", not proven the best of what was free";
     }
     Some(text)
 }
 
 fn container(container: &Container) -> String {
-    node_and_gpus(&container.node, &container.gpus)
+    let gpus = node_and_gpus(&container.node, &container.gpus);
+    if container.nics.is_empty() {
+        return gpus;
+    }
+    format!("{gpus} via {}", container.nics.join(","))
 }
 
 fn victim(victim: &Victim) -> String {
@@ -110,7 +118,8 @@ fn runner_up(runner_up: &RunnerUp) -> String {
         Some(gpus) => node_and_gpus(&runner_up.place, gpus),
         None => runner_up.place.clone(),
     };
-    format!("{location} at cost {}; {}", runner_up.cost, runner_up.lost_because)
+    let cost = runner_up.versus_ideal.clone().unwrap_or_else(|| format!("cost {}", runner_up.cost));
+    format!("{location} ({cost}); {}", runner_up.lost_because)
 }
 
 /// The first pod's name and a count of the others. `None` unless the allocation is a gang of pods.

@@ -2,6 +2,8 @@
 
 use serde_json::json;
 use tightknit_client::{Node, Owner};
+use tightknit_scheduler::Policy;
+use tightknit_scheduler::shared::VersusIdeal;
 
 use crate::failure::Failure;
 use crate::output::{self, Format, gpu_list, json_name};
@@ -10,7 +12,7 @@ const NODE_HEADINGS: [&str; 12] = [
     "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "OWNER", "MODEL", "DOMAINS", "LABELS",
     "AGENT", "NOTE",
 ];
-const TENANT_HEADINGS: [&str; 5] = ["NODE", "TENANT", "GPUS", "COST", "IDEAL"];
+const TENANT_HEADINGS: [&str; 4] = ["NODE", "TENANT", "GPUS", "COST"];
 
 pub(super) fn print_nodes(nodes: &[Node], format: Format) -> Result<(), Failure> {
     match format {
@@ -96,7 +98,7 @@ fn tenant_objects(nodes: &[Node]) -> Vec<serde_json::Value> {
     objects
 }
 
-fn tenant_rows(nodes: &[Node]) -> Vec<[String; 5]> {
+fn tenant_rows(nodes: &[Node]) -> Vec<[String; 4]> {
     let mut rows = Vec::new();
     for node in nodes {
         for tenant in &node.tenants {
@@ -104,8 +106,7 @@ fn tenant_rows(nodes: &[Node]) -> Vec<[String; 5]> {
                 node.name.clone(),
                 tenant.name.clone(),
                 gpu_list(&tenant.gpus),
-                tenant.cost.to_string(),
-                tenant.ideal_cost.to_string(),
+                VersusIdeal::by_cost(tenant.cost, tenant.ideal_cost, Policy::Pack).to_string(),
             ]);
         }
     }

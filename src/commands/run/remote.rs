@@ -62,6 +62,9 @@ fn announce(allocation: &Allocation) {
     for container in &allocation.containers {
         message += &format!(" {}", node_and_gpus(&container.node, &container.gpus));
     }
+    for remark in allocation.versus_ideal.iter().chain(&allocation.limited_by) {
+        message += &format!("; {remark}");
+    }
     output::stderr_line("tightknit", message);
 }
 

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashSet;
 use serde_json::json;
 use tightknit_client::{self as wire, Tenant};
-use tightknit_scheduler::{GpuSet, Request, Require, Solver};
+use tightknit_scheduler::shared::VersusIdeal;
+use tightknit_scheduler::{GpuSet, Policy, Request, Require, Solver};
 use tokio::time::sleep;
 
 use super::cache::{Cache, NodeInfo, Phase, Pod, ServiceNode, gpu_set};
@@ -149,10 +150,8 @@ async fn report_placement(
 ) -> Result<(), CallError> {
     let gpus = gpu_set(&tenant.gpus);
     let kind = if node.view.simulated { "simulated GPUs" } else { "GPUs" };
-    let message = format!(
-        "{kind} {gpus} of {} at cost {}; the best on the empty node costs {}",
-        node.view.name, tenant.cost, tenant.ideal_cost
-    );
+    let versus_ideal = VersusIdeal::by_cost(tenant.cost, tenant.ideal_cost, Policy::Pack);
+    let message = format!("{kind} {gpus} of {}; {versus_ideal}", node.view.name);
     context.events.record(pod, Reason::Placed, &message);
 
     if misses_required_links(pod, &node.solver, gpus) {

@@ -46,7 +46,7 @@ impl Diagnosis {
                 format!("no one GPU model has room for {gang}, the most is for {most}; {advice}")
             }
             Shortage::NotIdeal(ideal) => {
-                format!("no {} holds {gang} at the ideal cost of {}", noun(ideal.level), ideal.cost)
+                format!("no {} holds {gang} at 1.0 × ideal", noun(ideal.level))
             }
             Shortage::NotWithinLevel { nodes, domains } => {
                 let mut parts = Vec::new();
@@ -98,10 +98,7 @@ impl Diagnosis {
             UnfitReason::NoNvlinkSet => Has(format!("no NVLink set of {gpus}")),
             UnfitReason::NoSocketSet => Has(format!("no set of {gpus} within one socket")),
             UnfitReason::OutOfSteps => Has("no set that the step budget could find".into()),
-            UnfitReason::NoIdealSet => {
-                let cost = self.query.insists_on.map_or(0, |ideal| ideal.cost);
-                Has(format!("no set of the ideal cost {cost}"))
-            }
+            UnfitReason::NoIdealSet => Has("no ideal set".into()),
             UnfitReason::Hindered(hindrance) => Has(describe_hindrance(hindrance).into()),
             UnfitReason::Closed(Closure::Cordoned) => Is("cordoned"),
             UnfitReason::Closed(Closure::SilentAgent) => Has("a silent agent".into()),

@@ -9,11 +9,13 @@
 //! | Why does an allocation wait, or why is it refused? | `wait` | `wait_text` |
 //! | Why must an allocation leave? | `ending` | the same file |
 //! | Why is a grant where it is? | the stored `PlacementInfo` | `placement` |
+//! | How good is a grant, and what limits it? | `VersusIdeal` | `ideal` |
 
 mod diagnosis;
 mod diagnosis_text;
 mod ending;
 mod faults;
+mod ideal;
 mod placement;
 mod terms;
 mod wait;

@@ -1,9 +1,10 @@
 //! In words: why a grant is where it is.
 
 use super::terms::noun;
-use crate::cluster::model::{Allocation, Level, LostOn, PlacementInfo, RunnerUp};
+use crate::cluster::model::{Allocation, Cost, Level, LostOn, PlacementInfo, RunnerUp};
 use crate::cluster::placement::Inventory;
-use crate::{Criterion, GpuSet, Request};
+use crate::versus_ideal::VersusIdeal;
+use crate::{Criterion, GpuSet, Policy, Request};
 
 const LOST_ON_COST: &str = "its cost suits the policy less";
 
@@ -25,6 +26,8 @@ pub struct ExplainedRunnerUp {
     pub gpus: Option<GpuSet>,
     /// The placement's cost.
     pub cost: u64,
+    /// The placement beside the ideal.
+    pub versus_ideal: VersusIdeal,
     /// Completes "it lost because …".
     pub because: &'static str,
 }
@@ -35,14 +38,20 @@ pub(crate) fn explain_placement(
     allocation: &Allocation,
 ) -> Option<PlacementExplanation> {
     let placement = allocation.placement.as_deref()?;
+    let policy = allocation.spec.policy;
     let on_same_node = runner_up_on_same_node(inventory, allocation, placement);
-    let elsewhere = placement.runner_up.as_ref().map(runner_up_elsewhere);
+    let elsewhere =
+        placement.runner_up.as_ref().map(|other| runner_up_elsewhere(other, placement, policy));
     let runners_up = on_same_node.into_iter().chain(elsewhere);
     let nearest = runners_up.min_by_key(|other| other.cost.abs_diff(placement.cost.value));
-    Some(PlacementExplanation { summary: summary(placement), runner_up: nearest })
+    Some(PlacementExplanation { summary: summary(placement, policy), runner_up: nearest })
 }
 
-fn runner_up_elsewhere(other: &RunnerUp) -> ExplainedRunnerUp {
+fn runner_up_elsewhere(
+    other: &RunnerUp,
+    placement: &PlacementInfo,
+    policy: Policy,
+) -> ExplainedRunnerUp {
     let because = match other.lost_on {
         LostOn::Simulated => "its GPUs are simulated",
         LostOn::Nodes => "it takes more nodes",
@@ -52,7 +61,8 @@ fn runner_up_elsewhere(other: &RunnerUp) -> ExplainedRunnerUp {
         LostOn::Order => "it is as good, and comes later by name",
     };
     let place = other.place.as_deref().unwrap_or("the cluster").into();
-    ExplainedRunnerUp { place, gpus: None, cost: other.cost, because }
+    let versus_ideal = placement.runner_up_versus_ideal(other.cost, other.lost_on, policy);
+    ExplainedRunnerUp { place, gpus: None, cost: other.cost, versus_ideal, because }
 }
 
 /// For a grant of one container: searches its node again, for the second best set.
@@ -83,14 +93,22 @@ fn runner_up_on_same_node(
     };
     let other = explanation.runner_up?;
     let place = container.node.to_string();
-    Some(ExplainedRunnerUp { place, gpus: Some(other.gpus), cost: other.cost, because })
+    let versus_ideal = VersusIdeal::by_cost(other.cost, placement.ideal_cost, spec.policy);
+    Some(ExplainedRunnerUp {
+        place,
+        gpus: Some(other.gpus),
+        cost: other.cost,
+        versus_ideal,
+        because,
+    })
 }
 
-fn summary(placement: &PlacementInfo) -> String {
-    let mut clauses = vec![describe_place(placement), describe_cost(placement)];
+fn summary(placement: &PlacementInfo, policy: Policy) -> String {
+    let mut clauses =
+        vec![describe_place(placement), describe_cost(placement.versus_ideal(policy))];
+    clauses.extend(placement.limited_by());
     if !placement.cost.optimal {
-        let bound = placement.cost.lower_bound;
-        clauses.push(format!("it is not proven the best, which costs at least {bound}"));
+        clauses.push(describe_missing_proof(placement.cost));
     }
     if !placement.unmet.is_empty() {
         clauses.push(format!("it could not have the preferred {}", placement.unmet.join(", ")));
@@ -107,14 +125,21 @@ fn describe_place(placement: &PlacementInfo) -> String {
     }
 }
 
-fn describe_cost(placement: &PlacementInfo) -> String {
-    let PlacementInfo { level, ideal_cost, ideal_level, .. } = *placement;
-    let cost = placement.cost.value;
-    if cost == ideal_cost {
-        format!("its cost of {cost} is what an empty cluster offers")
-    } else if level == ideal_level {
-        format!("it costs {cost}, and {ideal_cost} in an empty cluster")
-    } else {
-        format!("it costs {cost}, and {ideal_cost} at level {ideal_level} in an empty cluster")
+fn describe_cost(versus_ideal: VersusIdeal) -> String {
+    match versus_ideal {
+        VersusIdeal::Costlier { ideal_cost: 0, .. } | VersusIdeal::LessSpread => {
+            format!("it is {versus_ideal}")
+        }
+        VersusIdeal::AsGood | VersusIdeal::Costlier { .. } => format!("it costs {versus_ideal}"),
+        VersusIdeal::Narrower | VersusIdeal::Wider => format!("it has a {versus_ideal}"),
     }
+}
+
+fn describe_missing_proof(cost: Cost) -> String {
+    let gap = cost.value.saturating_sub(cost.lower_bound);
+    if gap == 0 {
+        return "it is not proven the best".into();
+    }
+    let percent = (100 * u128::from(gap)).div_ceil(cost.value.into());
+    format!("it is not proven the best, which costs at most {percent} % less")
 }

@@ -246,13 +246,10 @@ impl Reconciler<'_> {
             return;
         }
         gang.is_started = true;
-        let message = format!(
-            "allocation {} in queue {}, at cost {}; the best in an empty cluster costs {}",
-            allocation.id,
-            allocation.queue,
-            allocation.cost.unwrap_or(0),
-            allocation.ideal_cost.unwrap_or(0)
-        );
+        let mut message = format!("allocation {} in queue {}", allocation.id, allocation.queue);
+        for remark in allocation.versus_ideal.iter().chain(&allocation.limited_by) {
+            message += &format!("; {remark}");
+        }
         self.events.record(pods, Reason::Granted, &message);
     }
 
