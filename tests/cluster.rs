@@ -272,3 +272,37 @@ fn mistakes_name_their_fix() {
     }
     Service::stopped().cli("list", "").failed(1, "start it with `tightknit serve`");
 }
+
+#[test]
+fn nodes_bring_their_domains_and_a_gang_spans_zones_only_if_it_may() {
+    let labels = "--domain-labels rack=tor,zone=hall";
+    let mut service = Service::stopped();
+    service.start(labels);
+    service.cli("nodes add n[0-1] - --simulated", PAIRS).succeeded();
+    service.cli("nodes label n[0-1] hall=west", "").succeeded();
+    let _agent = service.agent("n2", "--labels tor=t2,hall=east");
+    service.stop(Signal::SIGKILL);
+    service.start(labels);
+    assert_eq!(service.client().node("n2").unwrap().domains, ["t2", "east"]);
+    let east = service.call("GET", "/v1/overview?domain=east", "").body;
+    assert_eq!([&east["total"]["level"], &east["domains"][0]["level"]], ["zone", "rack"]);
+
+    let gang = |options: &str| service.cli(&format!("allocate --gpus 8 --dry-run {options}"), "");
+    assert_has(&gang("--containers 2").succeeded(), &["it lies in zone west"]);
+    assert_has(&gang("--containers 3").stderr, &["0 of 2 zones hold"]);
+    assert_has(&gang("--containers 3 --span-zones").succeeded(), &["it spans the cluster"]);
+}
+
+#[test]
+fn an_agent_sets_only_labels_that_name_domains() {
+    let service = two_racks();
+    for (query, problem) in [
+        ("await_report=true&labels=pool=a", "the label `pool` names no domain"),
+        ("await_report=true&labels=west", "give `labels` as KEY=VALUE"),
+        ("labels=nvidia.com/gpu.clique=a", "only with `await_report`"),
+    ] {
+        let reply = service.call("PUT", &format!("/v1/nodes/new?{query}"), PAIRS);
+        assert_has(reply.body["detail"].as_str().unwrap(), &[problem]);
+        assert!(service.client().node("new").is_err());
+    }
+}

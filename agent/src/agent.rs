@@ -30,6 +30,7 @@ pub struct Agent {
     /// The node's name at the service.
     node: String,
     gpus: Gpus,
+    labels: Vec<String>,
     /// `None` for an agent that only reports.
     task_config: Option<TaskConfig>,
 }
@@ -37,7 +38,13 @@ pub struct Agent {
 impl Agent {
     /// An agent that only reports.
     pub fn new(client: Client, node: &str, gpus: Gpus) -> Self {
-        Self { client, node: node.into(), gpus, task_config: None }
+        Self { client, node: node.into(), gpus, labels: Vec::new(), task_config: None }
+    }
+
+    /// Makes the agent register its node with these `KEY=VALUE` labels, which name its domains.
+    pub fn with_labels(mut self, labels: &[String]) -> Self {
+        self.labels = labels.to_vec();
+        self
     }
 
     /// Makes the agent start ranks too, if there is a `task_config`.
@@ -53,6 +60,7 @@ impl Agent {
     pub fn run(self, should_stop: impl Fn() -> bool) -> Result<(), AgentError> {
         let mut monitor = GpuMonitor::start(self.gpus)?;
         let mut reporter = Reporter::new(self.client, &self.node)?;
+        reporter.labels = self.labels;
         let client = reporter.client().clone();
         let instance = &reporter.report.instance;
         let mut tasks = TaskManager::new(&client, &self.node, instance, self.task_config)?;

@@ -18,6 +18,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 pub struct Reporter {
     /// The report that is sent next.
     pub report: Report,
+    /// The `KEY=VALUE` labels that the node is registered with.
+    pub(crate) labels: Vec<String>,
     client: Client,
     node: String,
     /// The topology that the service is believed to have. `None` if the node must be registered.
@@ -42,6 +44,7 @@ impl Reporter {
         report.instance = random_token().map_err(AgentError::host("get random bytes"))?;
         Ok(Self {
             report,
+            labels: Vec::new(),
             client: client.with_timeout(CALL_TIMEOUT).with_retry_time(Duration::ZERO),
             node: node.into(),
             registered_topology: None,
@@ -116,7 +119,7 @@ impl Reporter {
         if self.registered_topology.as_ref() == Some(topology) {
             return Ok(());
         }
-        if let Err(error) = self.client.enlist_node(&self.node, topology) {
+        if let Err(error) = self.client.enlist_labelled_node(&self.node, topology, &self.labels) {
             if matches!(&error, CallError::Refused(problem) if problem.code == "gpu_in_use") {
                 // If this fails too, the next attempt repeats it.
                 let _ = self.report_changed_gpus();

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tightknit_client::Access;
 use tightknit_scheduler::cluster::Queues;
+use tightknit_topology::shared::DomainLabels;
 use tightknit_topology::{Domains, Weights};
 
 use crate::auth::Authenticator;
@@ -25,6 +26,8 @@ pub struct Config {
     pub queues: Option<Queues>,
     /// Domains that replace the stored ones.
     pub domains: Option<Domains>,
+    /// The labels that name a node's domains.
+    pub domain_labels: DomainLabels,
     /// The URL that grants give to their ranks. By default it is made from `listen`.
     pub advertise_url: Option<String>,
     /// The URL at which other replicas reach this one. By default it is made from `listen`.
@@ -104,6 +107,7 @@ impl Config {
             weights: None,
             queues: None,
             domains: None,
+            domain_labels: DomainLabels::default(),
             advertise_url: None,
             peer_url: None,
             tokens_file: None,

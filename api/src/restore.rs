@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tightknit_client::Event;
 use tightknit_client::shared::EventKind;
-use tightknit_scheduler::cluster::Health;
+use tightknit_scheduler::cluster::{Cluster, Health};
 
 use crate::ledger::Ledger;
 use crate::metrics::Metrics;
@@ -52,7 +52,7 @@ fn changes_to_restore(backup: Backup) -> Result<Vec<Change>, BackupError> {
     changes.extend(record_restored_event(&state, now));
 
     // A backup on which the service could not start must not replace a store.
-    Ledger::recover(state, None, usize::MAX, Arc::new(Metrics::new()), now)?;
+    Ledger::recover(state, Cluster::default(), usize::MAX, Arc::new(Metrics::new()), now)?;
     Ok(changes)
 }
 

@@ -13,6 +13,9 @@ imagePullSecrets: []
 resource: nvidia.com/gpu
 # `default`, `hadoop`, or the text of a file of weights.
 weights: default
+# The labels that name a node's domains, nearest first, as in [rack=example.com/tor, zone=example.com/hall].
+# `default` stands for those of Topograph, the GPU Operator, GKE and EKS, and Kubernetes' zone. [] turns them off.
+domainLabels: [default]
 
 simulated:
   # Gives every node simulated GPUs, which pods can ask for and cannot use.

@@ -42,6 +42,9 @@ pub struct AllocationRequest {
     /// Whether a gang may have GPUs of several models; false if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mix_models: Option<bool>,
+    /// Whether a gang may have nodes of several zones, if no one zone holds it; false if left out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub span_zones: Option<bool>,
     /// Whether to take the cheapest or the costliest set of GPUs; `pack` if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<Policy>,
@@ -73,6 +76,7 @@ impl AllocationRequest {
             require: None,
             prefer: None,
             mix_models: None,
+            span_zones: None,
             policy: None,
             ttl_seconds: None,
             wait: None,

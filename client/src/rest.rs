@@ -242,7 +242,21 @@ impl Client {
     #[doc(hidden)]
     #[cfg(feature = "topology")]
     pub fn enlist_node(&self, node: &str, topology: &Topology) -> Result<RegisteredNode, Error> {
-        self.fetch(Call::new(Method::PUT, node_path(node, "?await_report=true")).json(topology))
+        self.enlist_labelled_node(node, topology, &[])
+    }
+
+    /// As [`Self::enlist_node`], with `KEY=VALUE` labels that name the node's domains.
+    #[cfg(feature = "topology")]
+    #[doc(hidden)]
+    pub fn enlist_labelled_node(
+        &self,
+        node: &str,
+        topology: &Topology,
+        labels: &[String],
+    ) -> Result<RegisteredNode, Error> {
+        let labels = (!labels.is_empty()).then(|| labels.join(","));
+        let call = Call::new(Method::PUT, node_path(node, "?await_report=true"));
+        self.fetch(call.query("labels", labels).json(topology))
     }
 
     /// For an agent: reports the state of its node.

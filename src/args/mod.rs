@@ -14,4 +14,4 @@ pub use node::{GpuArgs, NodeNameArg};
 pub use placement::PlacementArgs;
 pub use service::{AccessArgs, ServiceArgs};
 pub use storage::StorageArgs;
-pub use topology::{TopologyArgs, TopologyInput, WeightsArg};
+pub use topology::{DomainLabelsArg, TopologyArgs, TopologyInput, WeightsArg};

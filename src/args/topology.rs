@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use tightknit_topology::shared::DomainLabels;
 use tightknit_topology::{Domains, Error, Reading, Weights};
 
 use crate::failure::Failure;
@@ -95,4 +96,13 @@ impl WeightsArg {
         output::warn_all(&warnings);
         Ok(Some(weights))
     }
+}
+
+#[derive(clap::Args)]
+pub struct DomainLabelsArg {
+    /// The labels that name a node's domains, nearest first, as in
+    /// nvlink=KEY,rack=KEY,spine=KEY,zone=KEY; or `none`. `default` has those of Topograph, the GPU
+    /// Operator, GKE and EKS, and Kubernetes' zone
+    #[arg(long, value_name = "LIST", default_value = "default")]
+    pub domain_labels: DomainLabels,
 }

@@ -15,6 +15,9 @@ use crate::process;
 pub struct Args {
     #[command(flatten)]
     node: NodeNameArg,
+    /// Labels that name the node's domains, such as topology.kubernetes.io/zone=west
+    #[arg(long, value_name = "KEY=VALUE", value_delimiter = ',')]
+    labels: Vec<String>,
     #[command(flatten)]
     access: AccessArgs,
     #[command(flatten)]
@@ -50,7 +53,9 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let gpus = args.gpus.gpus()?;
     let client = args.access.client()?;
     let task_config = args.launch.task_config(&args.access)?;
-    let agent = Agent::new(client, &args.node.name(), gpus).with_task_config(task_config);
+    let agent = Agent::new(client, &args.node.name(), gpus)
+        .with_labels(&args.labels)
+        .with_task_config(task_config);
 
     // SIGHUP is ignored: an operator who sends it expects a reload, not the end of the node's jobs.
     process::catch_signals(&[SIGHUP])?;

@@ -9,7 +9,7 @@ use tightknit_api::TlsConfig;
 use tightknit_kubernetes::{Controller, DevicePlugin, Error, Exposure, Kubelet};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::args::{AccessArgs, GpuArgs, NodeNameArg, WeightsArg, parse_address};
+use crate::args::{AccessArgs, DomainLabelsArg, GpuArgs, NodeNameArg, WeightsArg, parse_address};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
 use crate::output;
@@ -100,6 +100,8 @@ pub struct ControllerArgs {
     #[arg(long)]
     queue_by_namespace: bool,
     #[command(flatten)]
+    labels: DomainLabelsArg,
+    #[command(flatten)]
     name: ResourceArg,
     #[command(flatten)]
     access: AccessArgs,
@@ -170,6 +172,7 @@ fn run_controller(args: ControllerArgs) -> Result<(), Failure> {
         webhooks: args.webhook_listen,
         bind_timeout: Duration::from_secs(args.bind_seconds.into()),
         queue_by_namespace: args.queue_by_namespace,
+        domain_labels: args.labels.domain_labels,
     };
     run_until_signal(controller.run())
 }

@@ -10,7 +10,7 @@ use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::Domains;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::args::{StorageArgs, WeightsArg, parse_address};
+use crate::args::{DomainLabelsArg, StorageArgs, WeightsArg, parse_address};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
 use crate::{input, process, runtime};
@@ -33,6 +33,8 @@ pub struct Args {
     weights: WeightsArg,
     #[command(flatten)]
     cluster_files: ClusterFileArgs,
+    #[command(flatten)]
+    labels: DomainLabelsArg,
     /// Refuse connections beyond this many
     #[arg(long, value_name = "N", default_value_t = 50_000)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
@@ -100,6 +102,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let cluster = args.cluster_files.read()?;
     config.queues = cluster.queues;
     config.domains = cluster.domains;
+    config.domain_labels = args.labels.domain_labels;
     config.advertise_url = args.advertise_url;
     config.peer_url = args.peer_url;
     config.max_connections = args.max_connections as usize;

@@ -13,3 +13,14 @@ def test_imex_channels_reach_the_device_plugin_only_when_set():
     assert "--imex-channels" not in by_default
     assert "- --imex-channels=0,7\n" in rendered("--set=node.imexChannels={0,7}")
     assert "minimum" in rendered("--set=node.imexChannels={-1}")
+
+
+def test_the_service_and_the_controller_get_the_same_domain_labels():
+    for values, flag in [
+        ([], "default"),
+        (["--set=domainLabels={rack=example.com/tor,default}"], "rack=example.com/tor,default"),
+        (["--set-json=domainLabels=[]"], "none"),
+        (["--set=domainLabels=null"], "default"),
+    ]:
+        assert rendered(*values).count(f"- --domain-labels={flag}\n") == 2
+    assert "pattern" in rendered("--set=domainLabels={example.com/tor}")

@@ -82,6 +82,21 @@ def test_a_gang_gets_only_nodes_that_kubernetes_would_give_it(service):
     service.remove_node("tainted")
 
 
+def test_domains_follow_the_labels_and_a_gang_spans_zones_only_if_it_may(service):
+    service.add_node("far", "NV12")
+    kubectl("label node far topology.kubernetes.io/zone=east fabric.topograph.run/tier-0=leaf")
+    until(lambda: service.node("far")["domains"] == ["leaf", "east"])
+    create(*gang("near", 2, 8, hostNetwork=False))
+    described("near-0", "0 of 2 zones hold")
+    kubectl("delete pods --all")
+    create(*gang("apart", 2, 8, {"tightknit/span-zones": "true"}, hostNetwork=False))
+    assert {node_of("apart-0"), node_of("apart-1")} == {"lab", "far"}
+    kubectl("label node far topology.kubernetes.io/zone-")
+    until(lambda: service.node("far")["domains"] == ["leaf"])
+    kubectl("delete pods --all --force")
+    service.remove_node("far")
+
+
 def test_a_lost_node_ends_its_gang(service):
     service.add_node("doomed", "NV12")
     create(*gang("wide", 2, 8, hostNetwork=False))

@@ -6,7 +6,7 @@ use crate::error::Error;
 use crate::syntax;
 use crate::text::Text;
 
-pub use crate::domains::host_names;
+pub use crate::domains::{DomainLabels, LabelledDomains, host_names};
 pub use crate::dump::aligned;
 pub use crate::error::{excerpt, shortened};
 pub use crate::id_list::ids;

@@ -33,6 +33,7 @@ pub(crate) fn allocation_spec(request: wire::AllocationRequest) -> Result<Alloca
     spec.needs = conditions(required)?;
     spec.prefers = conditions(preferred)?;
     spec.mix_models = request.mix_models.unwrap_or(false);
+    spec.span_zones = request.span_zones.unwrap_or(false);
     if let Some(node) = request.node {
         spec.node = Some(NodeName::new(&node)?);
     }

@@ -27,7 +27,7 @@ use tightknit_scheduler::cluster::{
     Allocation, AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, NodeStatus,
     Queues, Refusal, State,
 };
-use tightknit_topology::{Domains, Weights};
+use tightknit_topology::Domains;
 
 use crate::context::RequestContext;
 use crate::convert::allocation::clique_size;
@@ -77,16 +77,15 @@ impl ClusterSettings {
 
 /// Recovery and commits: what the writer calls.
 impl Ledger {
-    /// Rebuilds the state from what is stored. Nothing is decided again, and no lease runs until
+    /// Rebuilds the state from what is stored, in an empty `cluster`. Nothing is decided again, and no lease runs until
     /// [`Self::resume`].
     pub fn recover(
         stored: StoredState,
-        weights: Option<Weights>,
+        mut cluster: Cluster,
         journal_bytes: usize,
         metrics: Arc<Metrics>,
         now: Duration,
     ) -> Result<Self, StoreError> {
-        let mut cluster = Cluster::new(weights);
         if let Some(queues) = stored.queues {
             cluster.apply(Event::Queues(Arc::new(queues)));
         }

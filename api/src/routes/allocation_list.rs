@@ -157,7 +157,7 @@ impl PageBuilder {
 mod tests {
     use std::time::Duration;
 
-    use tightknit_scheduler::cluster::{AllocationSpec, Command, NodeName};
+    use tightknit_scheduler::cluster::{AllocationSpec, Cluster, Command, NodeName};
     use tightknit_topology::Topology;
 
     use super::*;
@@ -169,7 +169,8 @@ mod tests {
     fn a_page_that_is_read_in_slices_shows_no_gpu_twice() {
         let metrics = Arc::new(Metrics::new());
         let mut ledger =
-            Ledger::recover(StoredState::default(), None, 0, metrics, Duration::ZERO).unwrap();
+            Ledger::recover(StoredState::default(), Cluster::default(), 0, metrics, Duration::ZERO)
+                .unwrap();
         let mesh = Arc::new(Topology::simulated_mesh());
         ledger.execute(Command::Register(NodeName::new("a").unwrap(), mesh)).unwrap();
         let [first, second, third, fourth] = [8, 4, 4, 4].map(|gpus| {

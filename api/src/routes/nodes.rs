@@ -10,7 +10,7 @@ use axum::http::StatusCode;
 use tightknit_client::{Node, NodeChange, NodePage, RegisteredNode};
 use tightknit_scheduler::cluster::{Command, NodeName, Refusal};
 use tightknit_topology::Topology;
-use tightknit_topology::shared::parse_tolerant;
+use tightknit_topology::shared::{DomainLabels, excerpt, parse_tolerant};
 
 use super::app::App;
 use super::body;
@@ -29,6 +29,37 @@ pub(super) struct RegisterQuery {
     /// a JSON topology are ignored.
     #[serde(default)]
     await_report: bool,
+    /// With `await_report`: labels that name the node's domains, as comma-separated `KEY=VALUE`.
+    labels: Option<String>,
+}
+
+impl RegisterQuery {
+    /// The change that gives the node its labels.
+    fn labelling(&self) -> Result<NodeChange, Problem> {
+        let mut change = NodeChange::default();
+        for label in self.labels.iter().flat_map(|list| list.split(',')) {
+            // Without `await_report` the node could get a job before it has its labels.
+            let (Some((key, value)), true) = (label.split_once('='), self.await_report) else {
+                return Err(Problem::invalid(
+                    "give `labels` as KEY=VALUE,KEY=VALUE, and only with `await_report`",
+                ));
+            };
+            change.labels.insert(key.into(), Some(value.into()));
+        }
+        Ok(change)
+    }
+}
+
+/// A node may say where it is. Other labels select nodes for jobs, so only an admin sets those.
+fn check_name_domains(change: &NodeChange, domain_labels: &DomainLabels) -> Result<(), Problem> {
+    match change.labels.keys().find(|key| !domain_labels.has_key(key)) {
+        None => Ok(()),
+        Some(key) => Err(Problem::invalid(format!(
+            "the label `{}` names no domain; add it to the service's --domain-labels, or set it \
+             with `tightknit nodes label`",
+            excerpt(key)
+        ))),
+    }
 }
 
 /// Adds a node, or replaces its topology
@@ -55,7 +86,9 @@ pub(super) async fn register(
 ) -> Result<(StatusCode, Json<RegisteredNode>), Problem> {
     let name = node_name(name)?;
     caller.may_act_for_node(&name)?;
-    let is_from_agent = query?.await_report;
+    let Query(query) = query?;
+    let is_from_agent = query.await_report;
+    let labelling = query.labelling()?;
     // An unknown field is a typo if a person wrote it, and a newer format if an agent did.
     let parse = if is_from_agent { parse_tolerant } else { tightknit_topology::parse };
     let reading = body::file(body, parse).await?;
@@ -65,7 +98,11 @@ pub(super) async fn register(
     let register = move |ledger: &mut Ledger| {
         let existed = ledger.cluster.has_node(&name);
         if is_from_agent {
-            ledger.execute(Command::RegisterByAgent(name, topology))?;
+            check_name_domains(&labelling, ledger.cluster.domain_labels())?;
+            ledger.execute(Command::RegisterByAgent(name.clone(), topology))?;
+            if !labelling.labels.is_empty() {
+                change_node(ledger, &name, labelling)?;
+            }
         } else {
             ledger.execute(Command::Register(name, topology))?;
         }

@@ -4,7 +4,7 @@
 //! instant.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -13,8 +13,8 @@ use axum::extract::{Query, State};
 use serde::{Deserialize, Serialize};
 use tightknit_client::NodeState;
 use tightknit_scheduler::GpuSet;
-use tightknit_scheduler::cluster::{NodeName, NodeStatus};
-use tightknit_topology::{Domains, Level, Withheld};
+use tightknit_scheduler::cluster::{Level, NodeName, NodeStatus};
+use tightknit_topology::Withheld;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
@@ -77,7 +77,7 @@ pub(super) struct Overview {
 struct DomainUse {
     /// The domain's name; `None` for the whole cluster.
     name: Option<String>,
-    /// `nvlink`, `rack` or `spine`; `None` for the whole cluster.
+    /// `nvlink`, `rack`, `spine` or `zone`; `None` for the whole cluster.
     level: Option<String>,
     nodes: usize,
     simulated_nodes: usize,
@@ -111,10 +111,8 @@ pub(super) async fn show(
 ) -> Result<Json<Overview>, Problem> {
     caller.may_read()?;
     let Query(query) = query?;
-    let mut builder = OverviewBuilder::new(query)?;
+    let builder = OverviewBuilder::new(query)?;
     let _permit = throttle::acquire(&OVERVIEW_PERMIT).await?;
-    builder.configured_domains =
-        app.writer.call(|ledger| Ok(ledger.cluster.domains().cloned())).await?;
     let count = app.writer.scan_nodes(None, builder, |builder, node| {
         builder.count_node(node);
         ControlFlow::Continue(())
@@ -127,8 +125,6 @@ pub(super) async fn show(
 struct OverviewBuilder {
     query: OverviewQuery,
     page: PageBounds<NodeName>,
-    /// The file of domains, which has each domain's level.
-    configured_domains: Option<Arc<Domains>>,
     outer_domains: Vec<String>,
     total: Counts,
     inner_domains: BTreeMap<Arc<str>, Counts>,
@@ -144,7 +140,6 @@ impl OverviewBuilder {
         Ok(Self {
             query,
             page,
-            configured_domains: None,
             outer_domains: Vec::new(),
             total: Counts::default(),
             inner_domains: BTreeMap::new(),
@@ -162,14 +157,17 @@ impl OverviewBuilder {
         };
         let Some(position) = position else { return };
         if self.total.nodes == 0 {
+            self.total.level = node.domain_levels.get(position).copied();
             let outer = node.domains.iter().skip(position + 1);
             self.outer_domains = outer.rev().map(ToString::to_string).collect();
         }
 
         let gpus = GpusByState::of(node);
         self.total.add(node, &gpus);
-        if let Some(inner) = node.domains[..position].last() {
-            self.inner_domains.entry(Arc::clone(inner)).or_default().add(node, &gpus);
+        if let Some(inner) = position.checked_sub(1) {
+            let counts = self.inner_domains.entry(Arc::clone(&node.domains[inner])).or_default();
+            counts.level = Some(node.domain_levels[inner]);
+            counts.add(node, &gpus);
         }
         if self.matches(node, &gpus) {
             self.matching_nodes += 1;
@@ -204,12 +202,6 @@ impl OverviewBuilder {
         if self.query.domain.is_some() && self.total.nodes == 0 {
             return Err(Problem::not_found("no node counts in a domain of this name"));
         }
-        let mut levels = HashMap::new();
-        if let Some(configured) = &self.configured_domains {
-            for domain in configured.iter() {
-                levels.insert(&*domain.name, domain.level);
-            }
-        }
 
         let mut inner: Vec<(&Arc<str>, &Counts)> = self.inner_domains.iter().collect();
         if let Some(state) = self.query.state {
@@ -217,11 +209,11 @@ impl OverviewBuilder {
         }
         let more_domains = inner.len().saturating_sub(MAX_DOMAINS);
         inner.truncate(MAX_DOMAINS);
-        let domains = inner.iter().map(|(name, counts)| counts.to_wire(Some(name), &levels));
+        let domains = inner.iter().map(|(name, counts)| counts.to_wire(Some(name)));
 
         Ok(Overview {
             within: self.outer_domains,
-            total: self.total.to_wire(self.query.domain.as_deref(), &levels),
+            total: self.total.to_wire(self.query.domain.as_deref()),
             domains: domains.collect(),
             more_domains,
             matching_nodes: self.matching_nodes,
@@ -234,6 +226,8 @@ impl OverviewBuilder {
 /// The nodes and GPUs of one domain, or of the cluster.
 #[derive(Default)]
 struct Counts {
+    /// `None` for the whole cluster.
+    level: Option<Level>,
     nodes: usize,
     simulated_nodes: usize,
     /// Indexed by [`GpuState`].
@@ -256,9 +250,11 @@ impl Counts {
     }
 
     /// `domain` is `None` for the whole cluster.
-    fn to_wire(&self, domain: Option<&str>, levels: &HashMap<&str, Level>) -> DomainUse {
-        // Only an NVLink fabric forms a domain without being in the file of domains.
-        let level = domain.map(|name| levels.get(name).map_or("nvlink".into(), Level::to_string));
+    fn to_wire(&self, domain: Option<&str>) -> DomainUse {
+        let level = self.level.map(|level| match level {
+            Level::Anywhere => "zone".into(),
+            level => level.to_string(),
+        });
         DomainUse {
             name: domain.map(String::from),
             level,

@@ -9,7 +9,7 @@ use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 use tightknit_client::{LoadedDomains, QueueList, QueueUsage};
-use tightknit_scheduler::cluster::{Command, Queues};
+use tightknit_scheduler::cluster::{Command, Level, Queues};
 use tightknit_topology::Domains;
 
 use super::app::App;
@@ -131,7 +131,8 @@ pub(super) async fn set_domains(
 
     app.writer.execute(Command::SetDomains(Some(Arc::new(domains)))).await?;
     let count_outside = app.writer.scan_nodes(None, 0, |count, node| {
-        *count += usize::from(node.domains.is_empty());
+        let has_at_most_a_zone = node.domain_levels.iter().all(|&level| level == Level::Anywhere);
+        *count += usize::from(has_at_most_a_zone);
         ControlFlow::Continue(())
     });
     let nodes_outside = count_outside.await?;

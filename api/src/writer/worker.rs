@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use tightknit_scheduler::cluster::TimeLeft;
+use tightknit_scheduler::cluster::{Cluster, TimeLeft};
 use tightknit_topology::Weights;
+use tightknit_topology::shared::DomainLabels;
 use tokio::sync::watch;
 
 use super::batch::{Batch, Message, Reply, SnapshotSender};
@@ -43,6 +44,7 @@ pub(super) struct Worker {
     store: Box<dyn Store>,
     lead: watch::Receiver<Lead>,
     weights: Option<Weights>,
+    domain_labels: DomainLabels,
     journal_bytes: usize,
     metrics: Arc<Metrics>,
     clock: Clock,
@@ -64,6 +66,7 @@ impl Worker {
             lead: store.lead(),
             store,
             weights: config.weights.clone(),
+            domain_labels: config.domain_labels.clone(),
             journal_bytes: config.journal_bytes,
             metrics,
             clock: Clock::start(),
@@ -266,7 +269,9 @@ impl Worker {
     fn load_ledger(&mut self) -> Result<Ledger, StoreError> {
         let stored = store::load_state(&mut *self.store)?;
         let metrics = Arc::clone(&self.metrics);
-        Ledger::recover(stored, self.weights.clone(), self.journal_bytes, metrics, self.clock.now())
+        let cluster =
+            Cluster::new(self.weights.clone()).with_domain_labels(self.domain_labels.clone());
+        Ledger::recover(stored, cluster, self.journal_bytes, metrics, self.clock.now())
     }
 
     fn commit(&mut self, ledger: &mut Ledger) -> Result<(), StoreError> {

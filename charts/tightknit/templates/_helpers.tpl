@@ -101,3 +101,8 @@ metadata: {name: {{ quote $roleName }}, annotations: {{ $annotations }}}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ quote $roleName }}}
 subjects: [{kind: ServiceAccount, name: {{ $name }}, namespace: {{ $root.Release.Namespace | quote }}}]
 {{- end }}
+
+{{/* An upgrade with --reuse-values from a release without the value gets the default. */}}
+{{- define "tightknit.domainLabels" -}}
+{{ hasKey .Values "domainLabels" | ternary (join "," .Values.domainLabels | default "none") "default" }}
+{{- end }}

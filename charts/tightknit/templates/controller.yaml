@@ -51,6 +51,7 @@ spec:
             - --tls-key=/tls/tls.key
             - --client-ca=/clients/ca.crt
             - --resource={{ .Values.resource }}
+            - --domain-labels={{ include "tightknit.domainLabels" . }}
             - --bind-seconds={{ int $values.bindSeconds }}
             {{- if $values.queueByNamespace }}
             - --queue-by-namespace

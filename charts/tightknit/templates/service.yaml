@@ -67,6 +67,7 @@ spec:
             - --listen=0.0.0.0:7450
             - --advertise-url={{ include "tightknit.url" . }}
             - --weights={{ include "tightknit.weights" . }}
+            - --domain-labels={{ include "tightknit.domainLabels" . }}
             - --tokens=/tokens/tokens.yaml
             - --kube-node-account={{ $namespace }}/{{ $name }}-node
             - --kube-admin-account={{ $namespace }}/{{ $name }}-controller

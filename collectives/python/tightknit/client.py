@@ -163,6 +163,7 @@ class Client:
         require: Conditions | None = None,
         prefer: Conditions | None = None,
         mix_models: bool = False,
+        span_zones: bool = False,
         policy: Literal["pack", "spread"] | None = None,
         ttl_seconds: int | None = None,
         max_run_seconds: int | None = None,
@@ -192,6 +193,9 @@ class Client:
             "wait": wait,
             "hold_out_seconds": hold_out_seconds,
         }
+        # An older service refuses the field, even as null.
+        if span_zones:
+            request["span_zones"] = True
         # `operator.index` lets NumPy's integers pass as numbers.
         body = json.dumps(request, default=operator.index)
         if dry_run:

@@ -4,6 +4,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tightknit_topology::shared::DomainLabels;
 use tightknit_topology::{Domains, Topology, Weights};
 
 use super::admission::{
@@ -37,6 +38,13 @@ impl Cluster {
     /// An empty cluster. Any `weights` replace those that each node's topology carries.
     pub fn new(weights: Option<Weights>) -> Self {
         Self { inventory: Inventory::new(weights), ..Self::default() }
+    }
+
+    /// The same cluster, in which these labels name a node's domains instead of the default ones.
+    #[must_use]
+    pub fn with_domain_labels(mut self, labels: DomainLabels) -> Self {
+        self.inventory.set_domain_labels(labels);
+        self
     }
 
     pub(super) fn admission_view(&self, now: Duration) -> AdmissionView<'_> {
@@ -103,8 +111,15 @@ impl Cluster {
 
     fn node_status(&self, id: NodeId) -> NodeStatus<'_> {
         let tree = self.inventory.domain_tree();
-        let names = tree.around(tree.of_node(id)).filter_map(|domain| tree[domain].name.clone());
-        self.inventory[id].status(names.collect())
+        let around = tree.around(tree.of_node(id)).map(|domain| &tree[domain]);
+        let (names, levels) =
+            around.filter_map(|domain| Some((domain.name.clone()?, domain.level))).unzip();
+        self.inventory[id].status(names, levels)
+    }
+
+    /// The labels that name a node's domains.
+    pub fn domain_labels(&self) -> &DomainLabels {
+        self.inventory.domain_labels()
     }
 
     /// The solver of a node, which knows the weights of the node's links.

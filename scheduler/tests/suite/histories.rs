@@ -31,6 +31,7 @@ const GUARANTEES: [&str; 2] = [
     "grace_seconds: 0\nqueues: [{name: z, guaranteed: 8}, {name: p, guaranteed: 24, \
      queues: [{name: x, guaranteed: 10}, {name: y, guaranteed: 6}]}]",
 ];
+const ZONE: &str = "topology.kubernetes.io/zone";
 const DOMAINS: [&str; 2] = [
     "domains: [{name: r0, level: rack, nodes: 'a,b'}, {name: r1, level: rack, nodes: 'c,d'}, \
      {name: s, level: spine, domains: 'r[0-1]'}]",
@@ -46,6 +47,7 @@ fn any_spec(rng: &mut Rng) -> AllocationSpec {
     spec.priority = rng.i32(-1..3);
     spec.wait = rng.u8(..5) > 0;
     spec.mix_models = rng.bool();
+    spec.span_zones = rng.u8(..4) == 0;
     for _ in 0..2 {
         match rng.u8(..16) {
             0 => spec.require = rng.choice([Require::Nvlink, Require::Socket]),
@@ -101,6 +103,9 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
                 ])
                 .unwrap();
             settings.labels.insert("pool".into(), rng.u8(..2).to_string());
+            for key in [ZONE, "fabric.topograph.run/tier-0"] {
+                settings.labels.insert(key.into(), rng.choice(["", "", "p", "q"]).unwrap().into());
+            }
             driver.send(Command::Configure(node, settings))
         }
         5 => driver.queues(rng.choice(QUEUES).unwrap()),
@@ -163,7 +168,14 @@ fn audit(auditor: &mut Cluster, event: &Event) {
             .map(|other| other.containers.len() * other.spec.gpus)
             .sum();
         assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= limit));
+        let zone_of = |node| {
+            let zone = auditor.node(node).unwrap().settings.labels.get(ZONE);
+            zone.filter(|zone| !zone.is_empty())
+        };
         for container in &job.containers {
+            assert!(
+                job.spec.span_zones || zone_of(&container.node) == zone_of(&job.containers[0].node)
+            );
             let NodeStatus { settings, health, .. } = auditor.node(&container.node).unwrap();
             let is_out = |gpu| {
                 health.faults.contains_key(&gpu)

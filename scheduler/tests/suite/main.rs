@@ -7,6 +7,7 @@ mod fairness;
 mod gangs;
 mod gangs_brute_force;
 mod histories;
+mod labelled_domains;
 mod large_machines;
 mod measured_nodes;
 mod narrowest;

@@ -44,7 +44,7 @@ fn steps_of(driver: &mut Driver, act: impl FnOnce(&mut Driver)) -> u64 {
 #[test]
 fn a_change_to_one_node_or_request_costs_the_same_among_more_nodes_and_kinds() {
     type Change = fn(&mut Driver);
-    let changes: [(&str, Change); 5] = [
+    let changes: [(&str, Change); 6] = [
         ("a fault", |driver| {
             let fail = |report: &mut tightknit_scheduler::cluster::Report| {
                 report.faults.insert(0, "Xid 79".into());
@@ -53,6 +53,11 @@ fn a_change_to_one_node_or_request_costs_the_same_among_more_nodes_and_kinds() {
         }),
         ("a label", |driver| {
             driver.configure("n00151", |node| drop(node.labels.insert("a".into(), "b".into())));
+        }),
+        ("a move to another rack", |driver| {
+            driver.configure("n00152", |node| {
+                node.labels.insert("fabric.topograph.run/tier-0".into(), "r1".into());
+            });
         }),
         ("a join", |driver| {
             let topology = of_model(&pairs_on_two_sockets(), "H100").into();

@@ -49,6 +49,9 @@ pub struct Args {
     /// Let a gang have GPUs of several models
     #[arg(long)]
     mix_models: bool,
+    /// Let a gang have nodes of several zones, if no one zone holds it
+    #[arg(long)]
+    span_zones: bool,
     /// Use only this node
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
@@ -118,6 +121,7 @@ fn build_request(args: &Args) -> Result<AllocationRequest, Failure> {
         ));
     }
     request.mix_models = Some(args.mix_models);
+    request.span_zones = args.span_zones.then_some(true);
     if args.policy.eq_ignore_ascii_case("spread") {
         request.policy = Some(Policy::Spread);
     }

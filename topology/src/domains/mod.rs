@@ -4,9 +4,11 @@ mod document;
 mod dump;
 mod hostlist;
 mod infiniband;
+mod labels;
 mod slurm;
 
 pub use hostlist::host_names;
+pub use labels::{DomainLabels, LabelledDomains};
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;

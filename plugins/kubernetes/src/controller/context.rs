@@ -5,6 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashSet;
 use tightknit_client::{self as wire, Client};
+use tightknit_topology::shared::DomainLabels;
 use tokio::sync::{Notify, watch};
 use tokio::task::spawn_blocking;
 
@@ -45,6 +46,7 @@ impl Context {
         events: EventRecorder,
         resource: String,
         queue_by_namespace: bool,
+        domain_labels: DomainLabels,
     ) -> Self {
         Self {
             kube,
@@ -53,7 +55,7 @@ impl Context {
             resource,
             queue_by_namespace,
             wake_gang_loop: Notify::new(),
-            cache: Mutex::default(),
+            cache: Mutex::new(Cache::new(domain_labels)),
             stale_allocations: Mutex::default(),
             rejected_pods: Mutex::default(),
             unsynced_kinds: watch::Sender::new(WATCHED_KINDS),

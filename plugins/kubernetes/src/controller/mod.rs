@@ -1,12 +1,13 @@
 //! The controller, which runs once in a cluster.
 //!
-//! `watch` fills one `cache` of pods and nodes, from Kubernetes and from the service. Four parts
+//! `watch` fills one `cache` of pods and nodes, from Kubernetes and from the service. Five parts
 //! read that cache:
 //!
 //! - `webhooks` gate the new pods of a gang.
 //! - `gang` asks the service for an allocation for them, and starts and ends them together.
 //! - `extender` tells kube-scheduler which node a pod should go to.
 //! - `node_reconcile` acts on nodes that have changed.
+//! - `label_sync` gives the service the labels that name each node's domains.
 //!
 //! The controller stores nothing. What it needs after a restart is in the pods and in the service.
 
@@ -15,6 +16,7 @@ mod context;
 mod events;
 mod extender;
 mod gang;
+mod label_sync;
 mod names;
 mod node_reconcile;
 mod pod_api;
@@ -30,6 +32,7 @@ use std::time::Duration;
 
 use tightknit_api::TlsConfig;
 use tightknit_client::Client;
+use tightknit_topology::shared::DomainLabels;
 
 use crate::api_server;
 use crate::error::Error;
@@ -57,6 +60,8 @@ pub struct Controller {
     pub bind_timeout: Duration,
     /// Whether every pod with GPUs is in the queue that has its namespace's name.
     pub queue_by_namespace: bool,
+    /// The labels of nodes that are copied to the service.
+    pub domain_labels: DomainLabels,
 }
 
 impl Controller {
@@ -74,6 +79,7 @@ impl Controller {
             events,
             self.resource.clone(),
             self.queue_by_namespace,
+            self.domain_labels.clone(),
         ));
         let weak_context = Arc::downgrade(&context);
         std::thread::spawn(move || watch::watch_service(&weak_context));
@@ -121,6 +127,7 @@ impl Controller {
             never = server.serve(extender::router(Arc::clone(context))) => Ok(never),
             never = gang::run(context, self.bind_timeout) => Ok(never),
             never = node_reconcile::run(context) => Ok(never),
+            never = label_sync::run(context) => Ok(never),
         }
     }
 }

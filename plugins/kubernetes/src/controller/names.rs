@@ -11,6 +11,7 @@ pub const GANG_SIZE: &str = "tightknit/gang-size";
 pub const REQUIRE: &str = "tightknit/require";
 pub const PREFER: &str = "tightknit/prefer";
 pub const QUEUE: &str = "tightknit/queue";
+pub const SPAN_ZONES: &str = "tightknit/span-zones";
 pub const MAX_RUN_SECONDS: &str = "tightknit/max-run-seconds";
 
 // Annotations that we set.

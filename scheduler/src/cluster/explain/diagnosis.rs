@@ -156,7 +156,9 @@ fn domain_shortage(
     let tree = inventory.domain_tree();
     let rooms: Vec<Rooms> = by_family.iter().map(|survey| Rooms::new(survey, containers)).collect();
     let room_in = |domain: DomainId| rooms.iter().map(|rooms| rooms.in_domain(domain)).max();
-    let domains = tree.in_order().iter().copied().filter(|&domain| tree[domain].level == level);
+    // The first in order is the whole cluster.
+    let domains =
+        tree.in_order()[1..].iter().copied().filter(|&domain| tree[domain].level == level);
     let total = domains.clone().count();
     // In reverse, so that the first of several equals is named.
     let roomiest = domains.rev().max_by_key(|&domain| room_in(domain));

@@ -2,7 +2,7 @@
 
 use super::diagnosis::{Diagnosis, DomainShortage, NodeShortage, NodeTally, Shortage};
 use super::terms::noun;
-use crate::cluster::model::{Closure, Owner};
+use crate::cluster::model::{Closure, Level, Owner};
 use crate::cluster::placement::UnfitReason;
 use crate::cluster::words::counted;
 use crate::resources::Hindrance;
@@ -156,6 +156,13 @@ fn describe_domain_shortage(shortage: &DomainShortage, gang: &str) -> String {
         DomainShortage::NoDomains(level) => {
             let domain = noun(*level);
             format!("no registered node is in any {domain}, and nothing tighter holds {gang}")
+        }
+        DomainShortage::TooSmall { level: Level::Anywhere, total, roomiest, room } => {
+            let roomiest = roomiest.as_deref().unwrap_or("the nodes without a zone");
+            format!(
+                "0 of {total} zones hold {gang}: the roomiest, {roomiest}, holds {room}; \
+                 `span_zones` would let it use several"
+            )
         }
         DomainShortage::TooSmall { level, total, roomiest, room } => {
             let domain = noun(*level);

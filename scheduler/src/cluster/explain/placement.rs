@@ -120,6 +120,7 @@ fn describe_place(placement: &PlacementInfo) -> String {
     let place = placement.place.as_deref().unwrap_or_default();
     match placement.level {
         Level::Nvlink => format!("it is connected over NVLink in {place}"),
+        Level::Anywhere if placement.place.is_some() => format!("it lies in zone {place}"),
         Level::Anywhere => "it spans the cluster, since no one domain held it".into(),
         level => format!("it lies in {} {place}", noun(level)),
     }

@@ -98,7 +98,7 @@ pub enum Level {
     Rack,
     /// One spine.
     Spine,
-    /// Nothing smaller than the cluster.
+    /// Nothing smaller than a zone, or the cluster.
     Anywhere,
 }
 

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
+use super::conditions::Level;
 use super::health::Health;
 use super::names::{AllocationId, NodeName};
 use super::node_settings::{NodeAdmission, NodeSettings};
@@ -211,8 +212,8 @@ impl Node {
         }
     }
 
-    /// The node as callers see it, in the domains of these names.
-    pub fn status(&self, domains: Vec<Arc<str>>) -> NodeStatus<'_> {
+    /// The node as callers see it, in the domains of these names and levels.
+    pub fn status(&self, domains: Vec<Arc<str>>, domain_levels: Vec<Level>) -> NodeStatus<'_> {
         NodeStatus {
             name: &self.name,
             topology: &self.topology,
@@ -223,6 +224,7 @@ impl Node {
             reserved: self.gpus.free_but_claimed(),
             holders: self.holders.iter().map(|holder| (&holder.id, holder.gpus)).collect(),
             domains,
+            domain_levels,
             node: self,
         }
     }
@@ -261,6 +263,8 @@ pub struct NodeStatus<'a> {
     pub holders: Vec<(&'a AllocationId, GpuSet)>,
     /// The domains that the node counts in, innermost first.
     pub domains: Vec<Arc<str>>,
+    /// The level of each of those domains. A zone's is [`Level::Anywhere`].
+    pub domain_levels: Vec<Level>,
     node: &'a Node,
 }
 

@@ -35,6 +35,9 @@ pub struct AllocationSpec {
     /// Whether a gang may have GPUs of several models.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub mix_models: bool,
+    /// Whether a gang may have nodes of several zones.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub span_zones: bool,
     /// The one node that will do; `None` is any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeName>,
@@ -83,6 +86,7 @@ impl AllocationSpec {
             needs: None,
             prefers: None,
             mix_models: false,
+            span_zones: false,
             node: None,
             queue: None,
             user: None,

@@ -30,7 +30,7 @@ impl Inventory {
         let may_span_nodes = query.node.is_none() && widest != Level::Node;
         let mut nvlink_tiers = Vec::new();
         let mut wider_tiers = Vec::new();
-        for (tier, level) in self.domain_tree().tiers() {
+        for (tier, level) in self.domain_tree().tiers(query.span_zones) {
             if !may_span_nodes || level > widest {
                 continue;
             }

@@ -1,17 +1,19 @@
 //! The tree of the domains, and the weight of a link between two nodes.
 //!
-//! The operator's domains stay in the tree whether or not they have nodes. A node can also bring a
-//! domain with it, that of its NVLink fabric, which lasts as long as it has a node. So a node that
-//! joins or leaves touches only the domains around it.
+//! A node brings its domains with it, and a domain lasts as long as it has a node. So a node that
+//! joins, leaves or moves touches only the domains around it.
+//!
+//! Directly in the cluster lie the zones, whose level is `Anywhere`. The nodes that name no zone
+//! share one without a name.
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
 
-use tightknit_topology::{Domains, LinkType, Weights};
+use tightknit_topology::{LinkType, Weights};
 
-use super::hierarchy::Hierarchy;
+use super::hierarchy::{DomainKey, Hierarchy};
 use crate::cluster::model::{Level, Node, NodeId};
 
 /// A domain's number in the tree. It passes to another domain once its own is gone.
@@ -32,15 +34,12 @@ const FABRIC_NVLINKS: u8 = 18;
 #[derive(Debug)]
 pub(crate) struct DomainTree {
     weights: Weights,
-    /// By id: the whole cluster, the operator's domains in order, and those that nodes brought.
+    hierarchy: Hierarchy,
+    /// By id. The first is the whole cluster.
     domains: Vec<Domain>,
-    /// How many of `domains` are not brought by nodes.
-    permanent: usize,
     vacant_ids: Vec<DomainId>,
-    /// The innermost of the operator's domains around each node that they list, by its name.
-    listed: HashMap<Box<str>, DomainId>,
-    /// The domains that nodes brought, by their parent and name.
-    brought: HashMap<(DomainId, Arc<str>), DomainId>,
+    /// The domains that have a node, by their parent and key.
+    ids: HashMap<(DomainId, DomainKey), DomainId>,
     /// The innermost domain around each node, by node id.
     of_nodes: Vec<DomainId>,
     /// The domains with a node directly in them, by [`Domain::least_free_around`].
@@ -55,6 +54,8 @@ pub(crate) struct Domain {
     pub name: Option<Arc<str>>,
     pub level: Level,
     pub parent: Option<DomainId>,
+    /// As in its [`DomainKey`].
+    order: usize,
     /// The nodes in the domain, and in the domains in it.
     pub nodes: usize,
     pub free_gpus: usize,
@@ -103,7 +104,7 @@ pub(super) struct FreeGpusAround {
 
 impl Default for DomainTree {
     fn default() -> Self {
-        Self::new(None, Weights::default())
+        Self::new(Hierarchy::default(), Weights::default())
     }
 }
 
@@ -117,25 +118,14 @@ impl Index<DomainId> for DomainTree {
 
 /// Changing the tree.
 impl DomainTree {
-    /// The tree of an operator's domains, with no node in it yet.
-    pub(super) fn new(domains: Option<&Domains>, weights: Weights) -> Self {
-        let hierarchy = Hierarchy::of(domains);
-        let mut domains = Vec::new();
-        for branch in hierarchy.branches {
-            let parent = (!domains.is_empty()).then_some(DomainId(branch.parent as u32));
-            domains.push(Domain::empty(branch.name, branch.level, parent));
-        }
-        let mut listed = HashMap::new();
-        for (node, branch) in hierarchy.parents_of_nodes {
-            listed.insert(node.into(), DomainId(branch as u32));
-        }
+    /// A tree with no node in it yet.
+    pub(super) fn new(hierarchy: Hierarchy, weights: Weights) -> Self {
         Self {
             weights,
-            permanent: domains.len(),
-            domains,
+            hierarchy,
+            domains: vec![Domain::empty(DomainKey::unlisted(Level::Anywhere, None), None)],
             vacant_ids: Vec::new(),
-            listed,
-            brought: HashMap::new(),
+            ids: HashMap::new(),
             of_nodes: Vec::new(),
             by_fullness: BTreeSet::new(),
             layout: OnceCell::new(),
@@ -143,12 +133,9 @@ impl DomainTree {
     }
 
     pub(super) fn add_node(&mut self, id: NodeId, node: &Node) {
-        let mut innermost = self.listed.get(&*node.name.0).copied().unwrap_or(CLUSTER);
-        if self[innermost].level != Level::Nvlink
-            && let Some(fabric) = node.fabric()
-        {
-            let name = format!("{}.{}", fabric.cluster_uuid, fabric.clique_id);
-            innermost = self.bring_domain(innermost, name.into(), Level::Nvlink);
+        let mut innermost = CLUSTER;
+        for key in self.hierarchy.path_of(node).into_iter().rev() {
+            innermost = self.bring_domain(innermost, key);
         }
         if self.of_nodes.len() <= id.index() {
             self.of_nodes.resize(id.index() + 1, CLUSTER);
@@ -165,13 +152,12 @@ impl DomainTree {
         });
     }
 
-    /// The domain of some name in a parent, which is made if no node has brought it yet.
-    fn bring_domain(&mut self, parent: DomainId, name: Arc<str>, level: Level) -> DomainId {
-        let key = (parent, Arc::clone(&name));
-        if let Some(&id) = self.brought.get(&key) {
+    /// The domain of some key in a parent, which is made if no node has brought it yet.
+    fn bring_domain(&mut self, parent: DomainId, key: DomainKey) -> DomainId {
+        if let Some(&id) = self.ids.get(&(parent, key.clone())) {
             return id;
         }
-        let domain = Domain::empty(Some(name), level, Some(parent));
+        let domain = Domain::empty(key.clone(), Some(parent));
         let id = match self.vacant_ids.pop() {
             Some(id) => {
                 self.domains[id.index()] = domain;
@@ -182,7 +168,7 @@ impl DomainTree {
                 DomainId(self.domains.len() as u32 - 1)
             }
         };
-        self.brought.insert(key, id);
+        self.ids.insert((parent, key), id);
         id
     }
 
@@ -195,10 +181,8 @@ impl DomainTree {
         let emptied = self.around(self.of_node(id)).take_while(|&domain| self[domain].nodes == 0);
         for id in emptied.collect::<Vec<_>>() {
             self.layout.take();
-            if id.index() >= self.permanent
-                && let Domain { parent: Some(parent), name: Some(name), .. } = &self[id]
-            {
-                self.brought.remove(&(*parent, Arc::clone(name)));
+            if let Some(parent) = self[id].parent {
+                self.ids.remove(&(parent, self[id].key()));
                 self.vacant_ids.push(id);
             }
         }
@@ -243,6 +227,12 @@ impl DomainTree {
         self.of_nodes[node.index()]
     }
 
+    /// Whether a node is still in the domains that its labels name.
+    pub(super) fn is_in_place(&self, id: NodeId, node: &Node) -> bool {
+        let around = self.around(self.of_node(id)).filter(|&domain| domain != CLUSTER);
+        around.map(|domain| self[domain].key()).eq(self.hierarchy.path_of(node))
+    }
+
     /// A domain and those around it, innermost first. The whole cluster is the last.
     pub fn around(&self, domain: DomainId) -> impl Iterator<Item = DomainId> {
         std::iter::successors(Some(domain), |&id| self[id].parent)
@@ -273,9 +263,13 @@ impl DomainTree {
         self.layout().places[domain.index()].weight
     }
 
-    /// Each tier with its level, tightest first.
-    pub(super) fn tiers(&self) -> impl Iterator<Item = (usize, Level)> {
-        self.layout().tiers.iter().map(|domains| self[domains[0]].level).enumerate()
+    /// Each tier with its level, tightest first. The last is that of the zones, unless a gang may
+    /// span several.
+    pub(super) fn tiers(&self, span_zones: bool) -> impl Iterator<Item = (usize, Level)> {
+        let with_cluster = span_zones && self.inner(CLUSTER).len() > 1;
+        let tiers =
+            self.layout().tiers.iter().filter(move |tier| with_cluster || tier[0] != CLUSTER);
+        tiers.map(|domains| self[domains[0]].level).enumerate()
     }
 
     pub fn in_tier(&self, tier: usize) -> &[DomainId] {
@@ -289,7 +283,7 @@ impl DomainTree {
     }
 
     pub fn is_whole_cluster(&self, tier: usize) -> bool {
-        self.in_tier(tier) == [CLUSTER]
+        matches!(*self.in_tier(tier), [only] if self[only].level == Level::Anywhere)
     }
 
     /// The domains that have free GPUs and a node directly in them, fullest first. Each comes with
@@ -344,8 +338,13 @@ impl DomainTree {
 }
 
 impl Domain {
-    fn empty(name: Option<Arc<str>>, level: Level, parent: Option<DomainId>) -> Self {
-        Self { name, level, parent, nodes: 0, free_gpus: 0, own_nodes: 0 }
+    fn empty(key: DomainKey, parent: Option<DomainId>) -> Self {
+        let DomainKey { order, name, level } = key;
+        Self { name, level, parent, order, nodes: 0, free_gpus: 0, own_nodes: 0 }
+    }
+
+    fn key(&self) -> DomainKey {
+        DomainKey { order: self.order, name: self.name.clone(), level: self.level }
     }
 
     /// A bound below the [`FreeGpusAround`] of the domain's own nodes, which does not change with
@@ -363,11 +362,10 @@ impl Domain {
 
 impl Layout {
     fn of(tree: &DomainTree) -> Self {
-        // The operator's domains keep their order, and the others follow by name. So the layout
-        // does not depend on the order in which the nodes joined.
+        // By key, so that the layout does not depend on the order in which the nodes joined.
         let all = (0..tree.domains.len() as u32).map(DomainId);
         let mut with_nodes: Vec<DomainId> = all.filter(|&id| tree[id].nodes > 0).collect();
-        with_nodes.sort_by_key(|&id| (id.index().min(tree.permanent), &tree[id].name));
+        with_nodes.sort_by_cached_key(|&id| tree[id].key());
         let mut places = vec![Place::default(); tree.domains.len()];
         for id in with_nodes {
             if let Some(parent) = tree[id].parent {
@@ -379,8 +377,12 @@ impl Layout {
         layout.add(tree, CLUSTER);
         let mut tiers = BTreeMap::<_, Vec<DomainId>>::new();
         for &id in &layout.in_order {
-            let inner_spines = layout.places[id.index()].inner_spines;
-            tiers.entry((tree[id].level, inner_spines)).or_default().push(id);
+            // All zones are one tier, whatever lies in them, and the cluster is the last.
+            let height = match tree[id].level {
+                Level::Anywhere => u8::from(id == CLUSTER),
+                _ => layout.places[id.index()].inner_spines,
+            };
+            tiers.entry((tree[id].level, height)).or_default().push(id);
         }
         layout.tiers = tiers.into_values().collect();
         for (tier, domains) in layout.tiers.iter().enumerate() {
@@ -401,21 +403,22 @@ impl Layout {
             inner_spines = inner_spines.max(self.add(tree, child));
         }
         let level = tree[id].level;
-        let weight = pair_weight(level, inner_spines, &tree.weights);
+        let weight = pair_weight(&tree[id], inner_spines, &tree.weights);
         self.places[id.index()] = Place { position, tier: 0, inner, inner_spines, weight };
         inner_spines + u8::from(level == Level::Spine)
     }
 }
 
-/// What a pair of GPUs weighs whose nodes meet at a level. `docs/weights.md` gives the reasons.
-fn pair_weight(level: Level, inner_spines: u8, weights: &Weights) -> u64 {
+/// What a pair of GPUs weighs whose nodes meet in a domain. `docs/weights.md` gives the reasons.
+fn pair_weight(domain: &Domain, inner_spines: u8, weights: &Weights) -> u64 {
     let weight_of = |link| u64::from(weights.weight(link));
     let costliest = LinkType::all().map(weight_of).max().unwrap_or(0);
     let inner_spines = u64::from(inner_spines);
-    match level {
+    match domain.level {
         Level::Nvlink => LinkType::nvlink(FABRIC_NVLINKS).map_or(0, weight_of),
         Level::Node | Level::Rack => costliest * 6 / 5,
         Level::Spine => costliest * 3 / 2 + costliest * inner_spines / (2 * inner_spines + 2),
-        Level::Anywhere => costliest * 2,
+        Level::Anywhere if domain.parent.is_some() => costliest * 2,
+        Level::Anywhere => costliest * 3,
     }
 }

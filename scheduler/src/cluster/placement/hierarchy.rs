@@ -1,48 +1,101 @@
-//! Turns the operator's domains, which may overlap, into a strict hierarchy.
+//! Says which domains a node is in, by the operator's file, the node's labels and its GPUs.
 //!
-//! Each node and each domain gets one parent: the tightest domain that lists it, then the largest,
-//! then the first.
+//! The file's domains may overlap, so each node and each domain there gets one parent: the tightest
+//! domain that lists it, then the largest, then the first.
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tightknit_topology::shared::DomainLabels;
 use tightknit_topology::{self as topology, Domains};
 
-use crate::cluster::model::{Level, MAX_DOMAIN_DEPTH};
+use crate::cluster::model::{Level, MAX_DOMAIN_DEPTH, Node};
 
 /// The number of the branch that stands for the whole cluster.
 const CLUSTER: usize = 0;
 
-pub(super) struct Hierarchy<'a> {
-    /// By number: the whole cluster, then the operator's domains in order.
-    pub branches: Vec<Branch>,
-    /// The branch of each node that a domain lists.
-    pub parents_of_nodes: HashMap<&'a str, usize>,
+#[derive(Debug, Default)]
+pub(super) struct Hierarchy {
+    /// By number: the whole cluster, then the file's domains in order.
+    branches: Vec<Branch>,
+    /// The branch of each node that the file lists.
+    parents_of_nodes: HashMap<Box<str>, usize>,
+    labels: DomainLabels,
 }
 
-/// A domain, or the whole cluster.
-pub(super) struct Branch {
+/// A domain of the file, or the whole cluster.
+#[derive(Debug)]
+struct Branch {
+    name: Option<Arc<str>>,
+    level: Level,
+    parent: usize,
+}
+
+/// What tells a domain from the others in its parent, and orders them.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct DomainKey {
+    /// The file's domains keep their order, and come first.
+    pub order: usize,
     pub name: Option<Arc<str>>,
     pub level: Level,
-    pub parent: usize,
 }
 
-impl<'a> Hierarchy<'a> {
-    pub fn of(domains: Option<&'a Domains>) -> Self {
+impl DomainKey {
+    /// The key of a domain that is not in the file.
+    pub fn unlisted(level: Level, name: Option<&str>) -> Self {
+        Self { order: usize::MAX, name: name.map(Arc::from), level }
+    }
+}
+
+impl Hierarchy {
+    pub fn new(domains: Option<&Domains>, labels: DomainLabels) -> Self {
         let domains: Vec<&topology::Domain> = domains.into_iter().flat_map(Domains::iter).collect();
         let mut branches = vec![Branch { name: None, level: Level::Anywhere, parent: CLUSTER }];
         for domain in &domains {
             let name = Some(domain.name.as_str().into());
-            branches.push(Branch { name, level: level_of(domain), parent: CLUSTER });
+            branches.push(Branch { name, level: level_of(domain.level), parent: CLUSTER });
         }
-        let parents_of_nodes = choose_parents(&domains, &mut branches);
-        Self { branches, parents_of_nodes }
+        let parents = choose_parents(&domains, &mut branches).into_iter();
+        let parents_of_nodes = parents.map(|(node, branch)| (node.into(), branch)).collect();
+        Self { branches, parents_of_nodes, labels }
+    }
+
+    /// The domains around a node, from the innermost to its zone. The file overrides the GPUs, and
+    /// those override the labels.
+    pub fn path_of(&self, node: &Node) -> Vec<DomainKey> {
+        let labelled = self.labels.domains_of(&node.settings.labels);
+        let mut path = self.listed_path(node);
+        if path.first().is_none_or(|innermost| innermost.level != Level::Nvlink) {
+            let fabric = node.fabric().map(|it| format!("{}.{}", it.cluster_uuid, it.clique_id));
+            if let Some(name) = fabric.as_deref().or(labelled.nvlink) {
+                path.insert(0, DomainKey::unlisted(Level::Nvlink, Some(name)));
+            }
+        }
+        if path.iter().all(|domain| domain.level == Level::Nvlink) {
+            for (level, name) in labelled.switches {
+                path.push(DomainKey::unlisted(level_of(level), Some(name)));
+            }
+        }
+        path.push(DomainKey::unlisted(Level::Anywhere, labelled.zone));
+        path
+    }
+
+    /// The file's domains around a node, innermost first.
+    fn listed_path(&self, node: &Node) -> Vec<DomainKey> {
+        let mut path = Vec::new();
+        let mut branch = self.parents_of_nodes.get(&*node.name.0).copied().unwrap_or(CLUSTER);
+        while branch != CLUSTER {
+            let Branch { name, level, parent } = &self.branches[branch];
+            path.push(DomainKey { order: branch, name: name.clone(), level: *level });
+            branch = *parent;
+        }
+        path
     }
 }
 
-fn level_of(domain: &topology::Domain) -> Level {
-    match domain.level {
+fn level_of(level: topology::Level) -> Level {
+    match level {
         topology::Level::Nvlink => Level::Nvlink,
         topology::Level::Rack => Level::Rack,
         _ => Level::Spine,

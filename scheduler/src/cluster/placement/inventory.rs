@@ -8,11 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use tightknit_topology::shared::DomainLabels;
 use tightknit_topology::{Domains, Topology, Weights};
 
 use super::caches::Caches;
 use super::changes::NodeChanges;
 use super::domain_tree::DomainTree;
+use super::hierarchy::Hierarchy;
 use super::index::{Horizon, NodeIndex};
 use super::node_query::GpuFamily;
 use crate::GpuSet;
@@ -28,6 +30,7 @@ pub(crate) struct Inventory {
     /// If set, these replace the weights that each node's topology carries.
     weights: Option<Weights>,
     domains: Option<Arc<Domains>>,
+    domain_labels: DomainLabels,
     pub(super) solvers: Solvers,
 
     /// By node id.
@@ -123,7 +126,8 @@ impl Index<NodeId> for Inventory {
 /// Reading the nodes.
 impl Inventory {
     pub fn new(weights: Option<Weights>) -> Self {
-        let domain_tree = DomainTree::new(None, weights.clone().unwrap_or_default());
+        let domain_tree =
+            DomainTree::new(Hierarchy::default(), weights.clone().unwrap_or_default());
         Self { weights, domain_tree, ..Self::default() }
     }
 
@@ -188,6 +192,10 @@ impl Inventory {
         self.domains.as_ref()
     }
 
+    pub fn domain_labels(&self) -> &DomainLabels {
+        &self.domain_labels
+    }
+
     /// A topology under the weights that count in this cluster.
     pub fn weighted<'a>(&self, topology: &'a Topology) -> Cow<'a, Topology> {
         match &self.weights {
@@ -239,8 +247,8 @@ impl Inventory {
 
     /// Builds the tree and the index anew, since any node may be in another domain.
     pub fn set_domains(&mut self, domains: Option<Arc<Domains>>) {
-        self.domain_tree =
-            DomainTree::new(domains.as_deref(), self.weights.clone().unwrap_or_default());
+        let hierarchy = Hierarchy::new(domains.as_deref(), self.domain_labels.clone());
+        self.domain_tree = DomainTree::new(hierarchy, self.weights.clone().unwrap_or_default());
         self.domains = domains;
         self.index = NodeIndex::default();
         self.caches = Caches { max_bytes: self.caches.max_bytes, ..Caches::default() };
@@ -251,6 +259,11 @@ impl Inventory {
         }
         self.changes.domains = true;
         self.openings += 1;
+    }
+
+    pub fn set_domain_labels(&mut self, labels: DomainLabels) {
+        self.domain_labels = labels;
+        self.set_domains(self.domains.clone());
     }
 
     /// Adds a node, or replaces its topology.
@@ -329,8 +342,18 @@ impl Inventory {
             return;
         }
         self.index.relabel(id, node, &old_labels);
-        let has_labels = |conditions: &Arc<Conditions>| !conditions.labels.is_empty();
-        self.caches.ideals.get_mut().retain(|query, _| !query.conditions.iter().any(has_labels));
+        if self.domain_tree.is_in_place(id, node) {
+            let has_labels = |conditions: &Arc<Conditions>| !conditions.labels.is_empty();
+            self.caches
+                .ideals
+                .get_mut()
+                .retain(|query, _| !query.conditions.iter().any(has_labels));
+        } else {
+            self.domain_tree.remove_node(id, node);
+            self.domain_tree.add_node(id, node);
+            self.index.move_to_domain(id, node, self.domain_tree.of_node(id));
+            self.caches.ideals.take();
+        }
         self.changes.ideals = true;
         self.changes.lasting.insert(node.name.clone());
         self.note_opening(id);

@@ -18,6 +18,7 @@ pub(crate) struct PlacementQuery {
     /// The spec's needs, and those of its preferences that have been added. All must hold.
     pub conditions: Vec<Arc<Conditions>>,
     pub mix_models: bool,
+    pub span_zones: bool,
     pub node: Option<NodeName>,
     /// The filter of an external gang.
     pub node_filter: Option<SharedFilter>,
@@ -47,6 +48,7 @@ impl PlacementQuery {
             require: spec.require,
             conditions: spec.needs.iter().cloned().collect(),
             mix_models: spec.mix_models,
+            span_zones: spec.span_zones,
             node: spec.node.clone(),
             node_filter: spec.external_gang.as_ref().map(|gang| SharedFilter::of(gang)),
             barred_models: Vec::new(),

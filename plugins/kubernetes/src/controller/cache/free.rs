@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 use tightknit_scheduler::GpuSet;
 
 use super::kube_node::KubeNode;
+use super::labels::LabelDrift;
 use super::node::{NodeInfo, ServiceNode, gpu_set};
 use super::pod::Pod;
 
@@ -50,16 +51,21 @@ pub struct NodeSnapshot {
 
 struct SnapshotEntry {
     info: Arc<NodeInfo>,
+    has_stale_domains: bool,
     /// The pods that have a grant on the node, and are neither bound nor assumed yet.
     granted_pods: Vec<Arc<Pod>>,
 }
 
 impl NodeSnapshot {
-    pub(super) fn of(nodes: &FxHashMap<String, Arc<NodeInfo>>) -> Self {
+    pub(super) fn of(nodes: &FxHashMap<String, Arc<NodeInfo>>, drift: &LabelDrift) -> Self {
         let mut entries = BTreeMap::new();
         for (name, info) in nodes {
             if info.service.is_some() {
-                let entry = SnapshotEntry { info: Arc::clone(info), granted_pods: Vec::new() };
+                let entry = SnapshotEntry {
+                    info: Arc::clone(info),
+                    has_stale_domains: drift.changes.contains_key(name),
+                    granted_pods: Vec::new(),
+                };
                 entries.insert(name.clone(), entry);
             }
         }
@@ -88,6 +94,7 @@ impl SnapshotEntry {
         Some(Headroom {
             kube: self.info.kube.as_deref()?,
             service: self.info.service.as_deref()?,
+            has_stale_domains: self.has_stale_domains,
             pods: self.info.pods.iter().chain(&self.granted_pods).map(Arc::as_ref).collect(),
         })
     }
@@ -98,6 +105,8 @@ impl SnapshotEntry {
 pub struct Headroom<'a> {
     pub kube: &'a KubeNode,
     pub service: &'a ServiceNode,
+    /// Whether the service has yet to get the labels that name the node's domains.
+    pub has_stale_domains: bool,
     pods: Vec<&'a Pod>,
 }
 

@@ -6,6 +6,7 @@
 mod constraints;
 mod free;
 mod kube_node;
+mod labels;
 mod node;
 mod pod;
 mod quantity;
@@ -18,10 +19,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use tightknit_topology::shared::DomainLabels;
 
 pub use constraints::NodeConstraints;
 pub use free::{Headroom, NodeSnapshot};
 pub use kube_node::KubeNode;
+use labels::{LabelDrift, Labels};
 pub use node::{NodeInfo, ServiceNode, gpu_set};
 pub use pod::{Phase, Pod};
 pub use resources::Resources;
@@ -39,6 +42,7 @@ pub struct Cache {
     pub pending: FxHashSet<String>,
     /// The node that the service has granted to each pod with an allocation, by the pod's UID.
     pub granted_nodes: FxHashMap<String, String>,
+    pub label_drift: LabelDrift,
     changed_nodes: FxHashSet<String>,
     /// By the pod's UID.
     assumed: FxHashMap<String, Assumption>,
@@ -57,17 +61,39 @@ struct Expiry {
 }
 
 impl Cache {
+    pub fn new(domain_labels: DomainLabels) -> Self {
+        Self { label_drift: LabelDrift::new(domain_labels), ..Self::default() }
+    }
+
     /// Sets or removes what Kubernetes says of a node.
     pub fn set_kube_node(&mut self, name: &str, kube: Option<KubeNode>) {
         let known = self.nodes.get(name).and_then(|node| node.kube.as_deref());
         if known != kube.as_ref() {
             self.update_node(name, |node| node.kube = kube.map(Arc::new));
+            self.compare_labels(name);
         }
+    }
+
+    /// Sets the labels that a node has at the service; `None` if the service has no such node.
+    pub fn set_service_labels(&mut self, name: &str, labels: Option<Labels>) {
+        self.label_drift.set_at_service(name, labels);
+        self.compare_labels(name);
+    }
+
+    fn compare_labels(&mut self, name: &str) {
+        let kube = self.nodes.get(name).and_then(|node| node.kube.as_deref());
+        self.label_drift.compare(name, kube.map(|kube| &kube.labels));
     }
 
     /// Sets or removes what the service says of a node.
     pub fn set_service_node(&mut self, name: &str, service: Option<ServiceNode>) {
         self.update_node(name, |node| node.service = service.map(Arc::new));
+    }
+
+    /// Forgets all that the service said of a node.
+    pub fn remove_service_node(&mut self, name: &str) {
+        self.set_service_node(name, None);
+        self.set_service_labels(name, None);
     }
 
     pub fn kube_node(&self, name: &str) -> Option<&KubeNode> {
@@ -165,7 +191,7 @@ impl Cache {
 
     /// Copies the service's nodes, so that what fits on them can be counted without the lock.
     pub fn snapshot(&self) -> NodeSnapshot {
-        let mut snapshot = NodeSnapshot::of(&self.nodes);
+        let mut snapshot = NodeSnapshot::of(&self.nodes, &self.label_drift);
         for (uid, node) in &self.granted_nodes {
             if self.pending.contains(uid)
                 && let Some(pod) = self.pods.get(uid)

@@ -57,6 +57,21 @@ fn a_deleted_pod_frees_its_gpus_before_the_ledger_knows() {
     assert_eq!(cache.nodes["a"].free_gpus.to_string(), "0,2,3,4,5,6,7");
 }
 
+#[test]
+fn only_the_labels_of_domains_follow_kubernetes() {
+    let mut cache = Cache::new("rack=tor,spine=row,zone=hall".parse().unwrap());
+    let labels = from_value(json!({"tor": "t1", "hall": "h", "os": "linux"})).unwrap();
+    cache.set_kube_node("a", Some(KubeNode { labels, ..KubeNode::default() }));
+    assert_eq!(json!(cache.label_drift.changes), json!({}));
+
+    let at_service = json!({"row": "old", "hall": "h", "pool": "p"});
+    cache.set_service_labels("a", Some(from_value(at_service).unwrap()));
+    assert_eq!(json!(cache.label_drift.changes), json!({"a": {"tor": "t1", "row": null}}));
+
+    cache.set_kube_node("a", None);
+    assert_eq!(json!(cache.label_drift.changes), json!({}));
+}
+
 proptest! {
     #![proptest_config(crate::seeded(128))]
 

@@ -65,7 +65,8 @@ impl<'a> PodNeeds<'a> {
         } else {
             GpuLimit::Ignored
         };
-        let now = self.pods_that_fit(&node, gpu_limit);
+        // Until the service knows a new node's zone, a gang on that node could span zones.
+        let now = if node.has_stale_domains { 0 } else { self.pods_that_fit(&node, gpu_limit) };
         node.remove_pods(Pod::has_gpus);
         let ever = self.pods_that_fit(&node, GpuLimit::Ignored);
 
@@ -146,6 +147,19 @@ mod tests {
         assert_eq!(needs.node_capacity(&snapshot), expected.into());
         assert_eq!(needs.first_overfull_node(&snapshot, &["a", "a", "b", "b"]), None);
         assert_eq!(needs.first_overfull_node(&snapshot, &["b", "a", "a", "a"]), Some("a"));
+    }
+
+    #[test]
+    fn a_node_has_no_room_until_the_service_knows_its_zone() {
+        let mut cache = cache(&[("a", json!({}))]);
+        let mut node = cache.kube_node("a").unwrap().clone();
+        node.labels.insert("topology.kubernetes.io/zone".into(), "west".into());
+        cache.set_kube_node("a", Some(node.clone()));
+        let pods = gang(json!({}));
+        for (labels, room) in [(BTreeMap::new(), Room::new(0, 4)), (node.labels, Room::new(4, 4))] {
+            cache.set_service_labels("a", Some(labels));
+            assert_eq!(PodNeeds::of(&pods, GPU).node_capacity(&cache.snapshot())["a"], room);
+        }
     }
 
     #[test]

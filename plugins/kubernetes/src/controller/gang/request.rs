@@ -167,6 +167,9 @@ fn pod_request(pod: &Pod, queue_by_namespace: bool) -> Result<AllocationRequest,
     request.max_run_seconds = pod.parse_annotation(names::MAX_RUN_SECONDS, |text| {
         text.parse().map_err(|_| format!("is {text:?}; give whole seconds"))
     })?;
+    request.span_zones = pod.parse_annotation(names::SPAN_ZONES, |text| {
+        text.parse().map_err(|_| format!("is {text:?}; give true or false"))
+    })?;
     request.user = Some(pod.namespace().into());
     request.wait = Some(true);
     request.priority = pod.pending.as_ref().map(|pending| pending.priority);
@@ -231,6 +234,16 @@ mod tests {
         for size in ["0", "two", "4097"] {
             assert!(outcome(vec![member("a", 1, size)])[0].contains("from 1 to 4096"));
         }
+    }
+
+    #[test]
+    fn an_annotation_lets_a_gang_span_zones() {
+        let request = |text: &str| {
+            let more = json!({"metadata": {"annotations": {names::SPAN_ZONES: text}}});
+            pod_request(&pod("a", 1, more), false)
+        };
+        assert_eq!(request("true").unwrap().span_zones, Some(true));
+        assert!(request("yes").unwrap_err().contains("give true or false"));
     }
 
     #[test]

@@ -71,7 +71,8 @@ impl ServiceWatcher {
         let cursor = service.events(None, Duration::ZERO)?.next;
         context.stale_allocations().all = true;
 
-        let mut unlisted: BTreeSet<String> = context.cache().nodes.keys().cloned().collect();
+        let mut unlisted: BTreeSet<String> =
+            context.cache().label_drift.service_nodes().cloned().collect();
         let views = all_pages(|page| service.nodes(page).map(|page| (page.items, page.next)))?;
         for view in views {
             let name = view.name.clone();
@@ -80,7 +81,7 @@ impl ServiceWatcher {
             store_node(context, &name, node)?;
         }
         for name in unlisted {
-            context.cache().set_service_node(&name, None);
+            context.cache().remove_service_node(&name);
         }
         self.cursor = Some(cursor);
         Ok(())
@@ -127,13 +128,14 @@ impl ServiceWatcher {
     }
 
     /// Pairs a node with `known_solver`, or else with the solver for its topology at the service.
-    /// Returns `None` for a node whose GPUs no kubelet owns.
+    /// Returns `None` for a node whose GPUs no kubelet owns, of which only the labels are kept.
     fn with_solver(
         &mut self,
         context: &Context,
         view: wire::Node,
         known_solver: Option<Arc<Solver>>,
     ) -> Result<Option<ServiceNode>, Error> {
+        context.cache().set_service_labels(&view.name, Some(view.labels.clone()));
         if view.owner != Owner::Kubelet {
             return Ok(None);
         }
@@ -151,12 +153,13 @@ fn store_node(
     name: &str,
     node: Result<Option<ServiceNode>, Error>,
 ) -> Result<(), Error> {
-    let node = match node {
-        Ok(node) => node,
-        Err(Error::Refused(problem)) if problem.status == 404 => None,
+    match node {
+        Ok(node) => context.cache().set_service_node(name, node),
+        Err(Error::Refused(problem)) if problem.status == 404 => {
+            context.cache().remove_service_node(name);
+        }
         Err(error) => return Err(error),
-    };
-    context.cache().set_service_node(name, node);
+    }
     Ok(())
 }
 

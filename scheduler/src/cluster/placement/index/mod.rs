@@ -50,7 +50,7 @@ pub(super) struct NodeIndex {
     pub state_ids: RefCell<StateIds>,
 }
 
-/// What stays the same for as long as a node is in the index.
+/// What the jobs on a node do not change.
 #[derive(Debug)]
 struct Identity {
     name: NodeName,
@@ -102,6 +102,14 @@ impl NodeIndex {
             Horizon::Lasting => &mut self.lasting,
         };
         layer.put(id, key, domain, |other| &identity(&self.identities, other).name);
+    }
+
+    pub fn move_to_domain(&mut self, id: NodeId, node: &Node, domain: DomainId) {
+        if let Some(identity) = &mut self.identities[id.index()] {
+            identity.domain = domain;
+        }
+        self.regroup(Horizon::Now, id, node);
+        self.regroup(Horizon::Lasting, id, node);
     }
 
     /// Follows a change of a node's labels, which were `old`.
