@@ -110,9 +110,7 @@ impl Cluster {
             self.filters.share(&mut gang.node_filter);
         }
         let sequence = allocation.sequence;
-        let was_queued =
-            self.allocation(&allocation.id).is_some_and(|old| old.state == State::Queued);
-        if was_queued && allocation.state == State::Queued {
+        if allocation.state == State::Queued && self.pending.contains(sequence) {
             return self.replace_node_filter_of(allocation);
         }
         let may_concern_nominations = allocation.notice.is_some() || self.plan.has_victims();

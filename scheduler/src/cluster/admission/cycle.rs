@@ -30,6 +30,11 @@ impl PlanEditor<'_> {
         while self.plan.needs_cycle {
             // 1. Wake the pending allocations that the latest changes can help.
             self.catch_up();
+            if !self.pending.is_worth_a_look(self.quotas) && self.plan.ready_nominees.is_empty() {
+                self.plan.needs_cycle = false;
+                break;
+            }
+            self.pending.has_news = true;
 
             // 2 to 5. Grant, or reserve.
             let mut findings = Findings::default();
@@ -41,6 +46,7 @@ impl PlanEditor<'_> {
 
             // 6. The steps so far may have given some allocations a claim to reserved GPUs.
             self.plan.needs_cycle = self.catch_up_with_quotas();
+            self.pending.has_news = self.plan.needs_cycle;
         }
 
         // 7. Nothing can be granted. Search for victims, if a search is due.

@@ -3,12 +3,8 @@
 //! Under each limit, room is kept for the first pending allocation. Otherwise small jobs could
 //! hold a queue at its limit, and a large job out, for ever.
 
-use std::cell::RefCell;
-
-use smallvec::SmallVec;
-
 use super::entry::PendingEntry;
-use super::pending::keeps_room_from;
+use super::pending::{CohortId, keeps_room_from};
 use super::quotas::{QueueId, User};
 use super::view::AdmissionView;
 
@@ -40,19 +36,14 @@ pub(crate) struct Excess<'a> {
     pub kept_for: Option<PendingEntry<'a>>,
 }
 
-/// A limited queue, and the pending allocation that room is kept for under its limit.
-type FirstUnder<'a> = (QueueId, Option<PendingEntry<'a>>);
-
 /// The limits at one instant.
 pub(crate) struct Limits<'a> {
     view: AdmissionView<'a>,
-    /// What is known so far of each limited queue, in order of id.
-    firsts: RefCell<SmallVec<[FirstUnder<'a>; 4]>>,
 }
 
 impl<'a> Limits<'a> {
     pub fn new(view: &AdmissionView<'a>) -> Self {
-        Self { view: *view, firsts: RefCell::default() }
+        Self { view: *view }
     }
 
     /// The limits on an entry, innermost first.
@@ -156,18 +147,13 @@ impl<'a> Limits<'a> {
         if let Some(user) = limit.user {
             return self.view.pending.first_of_user(limit.queue, user, self.view.quotas);
         }
-        let mut firsts = self.firsts.borrow_mut();
-        let known = firsts.binary_search_by_key(&limit.queue, |&(queue, _)| queue);
-        let position = known.unwrap_or_else(|position| {
-            firsts.insert(position, (limit.queue, self.find_first_under(limit.queue)));
-            position
-        });
-        firsts[position].1
+        let find = || self.find_first_under(limit.queue);
+        self.view.pending.first_under_limit(limit.queue, self.view.quotas, find)
     }
 
     /// The first pending allocation under a queue's limit that no other limit stops before that
     /// one does. The heads of the lines are within their users' limits.
-    fn find_first_under(&self, limited: QueueId) -> Option<PendingEntry<'a>> {
+    fn find_first_under(&self, limited: QueueId) -> Option<CohortId> {
         let AdmissionView { pending, quotas, .. } = self.view;
         let mut first: Option<PendingEntry> = None;
         for (queue, line) in pending.lines_from(limited) {
@@ -191,6 +177,6 @@ impl<'a> Limits<'a> {
                 first = Some(head);
             }
         }
-        first
+        first.map(|first| pending.find(first.sequence()).0)
     }
 }

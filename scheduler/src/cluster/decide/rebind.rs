@@ -6,7 +6,9 @@
 
 use std::sync::Arc;
 
-use crate::cluster::model::{Allocation, AllocationTable, Cost, Health, Node};
+use crate::cluster::model::{
+    Allocation, AllocationTable, Bottleneck, Cost, Health, Node, PlacementInfo,
+};
 use crate::resources::NodeGpus;
 use crate::{GpuSet, Request};
 
@@ -114,7 +116,12 @@ fn moved_allocation(node: &Node, bookings: &[Booking]) -> Option<Allocation> {
         node.name_nics(&mut allocation.containers);
     }
     if let Some(placement) = &mut allocation.placement {
-        let cost = &mut Arc::make_mut(placement).cost;
+        let PlacementInfo { cost, bottleneck, .. } = Arc::make_mut(placement);
+        let nics = node.solver.nics().count(new_gpus);
+        if let Some(bottleneck) = bottleneck.as_mut().filter(|old| nics < old.nics) {
+            let is_assumed = node.solver.nics().is_assumed;
+            *bottleneck = Bottleneck { node: node.name.clone(), nics, is_assumed };
+        }
         cost.value = cost.value.saturating_sub(old_cost) + new_cost;
         cost.lower_bound = cost.lower_bound.min(cost.value);
         cost.optimal = cost.value == cost.lower_bound;

@@ -14,8 +14,17 @@ pub(crate) struct AllocationTable {
     /// By sequence number.
     live: BTreeMap<u64, AllocationId>,
     /// By release sequence number.
-    released: BTreeMap<u64, AllocationId>,
+    released: BTreeMap<u64, Released>,
     last_sequence: u64,
+}
+
+/// What decides when a released allocation is forgotten. Each release looks at the oldest of these,
+/// whose records have long left the CPU's cache.
+#[derive(Debug)]
+pub(crate) struct Released {
+    pub id: AllocationId,
+    pub sequence: u64,
+    pub released_ms: Option<u64>,
 }
 
 /// For an id that the core's own indexes give.
@@ -47,8 +56,8 @@ impl AllocationTable {
     }
 
     /// The released allocations, in the order of their release.
-    pub fn released(&self) -> impl ExactSizeIterator<Item = &Allocation> {
-        self.released.values().map(|id| &self[id])
+    pub fn released(&self) -> impl ExactSizeIterator<Item = &Released> {
+        self.released.values()
     }
 
     /// The highest sequence number so far.
@@ -62,20 +71,24 @@ impl AllocationTable {
 
     pub fn insert(&mut self, allocation: Box<Allocation>) {
         let id = allocation.id.clone();
-        match allocation.release_sequence {
-            Some(release_sequence) => self.released.insert(release_sequence, id.clone()),
-            None => self.live.insert(allocation.sequence, id.clone()),
-        };
+        let Allocation { sequence, released_ms, .. } = *allocation;
+        if let Some(release_sequence) = allocation.release_sequence {
+            self.released
+                .insert(release_sequence, Released { id: id.clone(), sequence, released_ms });
+        } else {
+            self.live.insert(sequence, id.clone());
+        }
         self.last_sequence = self.last_sequence.max(allocation.sequence);
         self.by_id.insert(id, allocation);
     }
 
     pub fn remove(&mut self, id: &AllocationId) -> Option<Box<Allocation>> {
         let allocation = self.by_id.remove(id)?;
-        match allocation.release_sequence {
-            Some(release_sequence) => self.released.remove(&release_sequence),
-            None => self.live.remove(&allocation.sequence),
-        };
+        if let Some(release_sequence) = allocation.release_sequence {
+            self.released.remove(&release_sequence);
+        } else {
+            self.live.remove(&allocation.sequence);
+        }
         Some(allocation)
     }
 }

@@ -95,7 +95,8 @@ impl<'a> Survey<'a> {
     fn second_best_rank(&self) -> Option<Rank> {
         let mut ranks = [None, None];
         for fit in &self.fits {
-            for _ in 0..fit.node_count.min(2) {
+            keep_lowest_two(&mut ranks, fit.score.rank);
+            if fit.node_count > 1 {
                 keep_lowest_two(&mut ranks, fit.score.rank);
             }
         }

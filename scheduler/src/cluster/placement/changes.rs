@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use smallvec::SmallVec;
+
 use crate::cluster::model::{NodeId, NodeName};
 
 /// What has happened to the nodes since the scheduling cycle last looked.
 #[derive(Debug, Default)]
 pub(crate) struct NodeChanges {
-    /// The nodes on which a request may fit now that did not before.
-    pub opened: BTreeSet<NodeId>,
+    /// The nodes on which a request may fit now that did not before. One may be listed twice.
+    pub opened: SmallVec<[NodeId; 4]>,
     /// The nodes that joined or left, or changed in a way that outlasts their jobs: a fault, a
     /// cordon, a label.
     pub lasting: BTreeSet<NodeName>,

@@ -330,7 +330,7 @@ impl Inventory {
 
         self.forget_ideals();
         self.changes.lasting.insert(name.clone());
-        self.changes.opened.remove(&id);
+        self.changes.opened.retain(|opened| *opened != id);
         Some(node)
     }
 
@@ -404,7 +404,9 @@ impl Inventory {
 
     /// Notes that a request may fit on a node that did not before.
     pub fn note_opening(&mut self, id: NodeId) {
-        self.changes.opened.insert(id);
+        if self.changes.opened.last() != Some(&id) {
+            self.changes.opened.push(id);
+        }
         self.openings += 1;
     }
 

@@ -75,7 +75,7 @@ impl Inventory {
     ) -> Survey<'_> {
         let scope = self.scope(query, node_query, Horizon::of(access));
         let least_gpus = node_query.gpus * node_query.least_containers();
-        let mut fits = Vec::new();
+        let mut fits = Vec::with_capacity(scope.grouping().map_or(1, |all| all.groups().len()));
         self.ask(&scope, node_query, access, least_gpus, |group, node_count, answer| {
             if let Ok(score) = answer {
                 fits.push(Fit { group, node_count, score });

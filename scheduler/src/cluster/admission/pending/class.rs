@@ -12,6 +12,7 @@ use super::cohort::CohortId;
 use super::pool::{PoolId, Pools};
 use crate::cluster::admission::quotas::Quotas;
 use crate::cluster::model::{AllocationSpec, Conditions, NodeName};
+use crate::cluster::multiset::Multiset;
 use crate::cluster::placement::{Access, Inventory, NodeChanges, NodeQuery, PlacementQuery};
 use crate::resources::Availability;
 
@@ -86,6 +87,8 @@ pub(super) struct Classes {
     /// The unpinned classes that cannot.
     never_fitting: BTreeSet<ClassId>,
     holding_out: BTreeSet<ClassId>,
+    /// The GPUs of each class's containers.
+    container_sizes: Multiset<usize>,
     /// The pinned classes, by their node.
     pinned: FxHashMap<NodeName, BTreeSet<ClassId>>,
 }
@@ -105,6 +108,11 @@ impl IndexMut<ClassId> for Classes {
 }
 
 impl Classes {
+    /// Whether this many GPUs on one node are enough for a container of any class.
+    pub fn has_container_within(&self, gpus: usize) -> bool {
+        self.container_sizes.lowest().is_some_and(|&smallest| smallest <= gpus)
+    }
+
     pub fn pinned_to(&self, node: &NodeName) -> impl Iterator<Item = ClassId> {
         self.pinned.get(node).into_iter().flatten().copied()
     }
@@ -126,6 +134,7 @@ impl Classes {
         if key.holds_out {
             self.holding_out.insert(id);
         }
+        self.container_sizes.insert(query.gpus);
         self.by_key.insert(key.clone(), id);
         self.all.insert(Class {
             key,
@@ -144,6 +153,7 @@ impl Classes {
     pub fn remove(&mut self, id: ClassId, pools: &mut Pools) {
         let class = self.all.remove(id.0);
         self.by_key.remove(&class.key);
+        self.container_sizes.remove(class.query.gpus);
         self.fitting.remove(&(class.sure_until, id));
         self.never_fitting.remove(&id);
         self.holding_out.remove(&id);
@@ -201,9 +211,6 @@ impl Classes {
             return self.all.iter().map(|(id, _)| ClassId(id)).collect();
         }
         let mut concerned = Vec::new();
-        if changes.lasting.is_empty() {
-            return concerned;
-        }
         let unsure = self.fitting.iter().take_while(|(until, _)| *until < self.lasting_changes);
         concerned.extend(unsure.map(|&(_, id)| id));
         concerned.extend(changes.lasting.iter().flat_map(|name| self.pinned_to(name)));

@@ -75,6 +75,7 @@ impl PendingQueue {
         if old == new {
             return;
         }
+        self.heads_version += 1;
         cohort.head = head.map(|(&key, user)| (key, user.clone()));
 
         let queue = cohort.key.queue;

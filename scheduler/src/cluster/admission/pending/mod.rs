@@ -26,6 +26,7 @@ mod pool;
 mod wake;
 mod worklist;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rustc_hash::FxHashMap;
@@ -58,6 +59,20 @@ pub(crate) struct PendingQueue {
     users_to_review: BTreeSet<(QueueId, User)>,
     /// The nodes on which GPUs have become available since the cycle last found nothing to grant.
     opened: BTreeSet<NodeId>,
+    /// Whether anything but the quotas has changed since the cycle last found nothing to do.
+    pub(super) has_news: bool,
+    /// Rises whenever a cohort gets another head.
+    heads_version: u64,
+    /// A cache for `limits`, by limited queue.
+    firsts_under_limits: RefCell<FxHashMap<QueueId, FirstUnderLimit>>,
+}
+
+/// The cohort that room is kept for under a queue's limit, while two versions stay the same.
+#[derive(Debug, Clone, Copy)]
+struct FirstUnderLimit {
+    quotas_version: u64,
+    heads_version: u64,
+    cohort: Option<CohortId>,
 }
 
 /// Where one allocation is in the pending queue.
@@ -80,6 +95,10 @@ pub(crate) struct Standing {
 impl PendingQueue {
     pub fn len(&self) -> usize {
         self.slots.len()
+    }
+
+    pub fn contains(&self, sequence: u64) -> bool {
+        self.slots.contains_key(&sequence)
     }
 
     /// The queues in which any allocation is pending, in order of id.
@@ -106,6 +125,36 @@ impl PendingQueue {
         (slot.cohort, self.cohorts[slot.cohort].entry(slot.key, &slot.user))
     }
 
+    /// The head that room is kept for under a queue's limit: from the cache, or else from `find`.
+    pub(super) fn first_under_limit(
+        &self,
+        queue: QueueId,
+        quotas: &Quotas,
+        find: impl FnOnce() -> Option<CohortId>,
+    ) -> Option<PendingEntry<'_>> {
+        let quotas_version = quotas.version_around(queue);
+        let heads_version = self.heads_version;
+        let mut cache = self.firsts_under_limits.borrow_mut();
+        let cached = cache.get(&queue).filter(|cached| {
+            cached.quotas_version == quotas_version && cached.heads_version == heads_version
+        });
+        let cohort = match cached {
+            Some(cached) => cached.cohort,
+            None => {
+                let cohort = find();
+                cache.insert(queue, FirstUnderLimit { quotas_version, heads_version, cohort });
+                cohort
+            }
+        };
+        cohort.map(|id| self.cohorts[id].head())
+    }
+
+    /// Whether the cycle could find anything to do that it did not the last time.
+    pub(super) fn is_worth_a_look(&self, quotas: &Quotas) -> bool {
+        self.has_news
+            || self.lines().any(|(queue, line)| line.seen_version != quotas.version_around(queue))
+    }
+
     pub(super) fn opened(&self) -> &BTreeSet<NodeId> {
         &self.opened
     }
@@ -130,6 +179,7 @@ impl PendingQueue {
         quotas: &Quotas,
         inventory: &Inventory,
     ) {
+        self.has_news = true;
         let entry = PendingEntry::of(allocation, quotas);
         let class_key = ClassKey::of(&allocation.spec, standing.holds_out, quotas);
         let class = self.classes.find_or_add(class_key, inventory, &mut self.pools);
@@ -149,6 +199,7 @@ impl PendingQueue {
 
     pub fn remove(&mut self, sequence: u64) {
         let Some(Slot { key, cohort, user }) = self.slots.remove(&sequence) else { return };
+        self.has_news = true;
         self.edit_group(cohort, &user, |keys| keys.remove(&key));
 
         let entry = self.cohorts[cohort].entry(key, &user);

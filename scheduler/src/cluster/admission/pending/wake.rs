@@ -23,18 +23,23 @@ impl PendingQueue {
         changes: &NodeChanges,
         inventory: &Inventory,
     ) {
-        for class in self.classes.follow(changes, inventory) {
-            self.wake_class(class);
-            self.review_users_of(class);
-            self.pools.review_afresh(self.classes[class].pool);
+        if changes.domains || !changes.lasting.is_empty() {
+            self.has_news = true;
+            for class in self.classes.follow(changes, inventory) {
+                self.wake_class(class);
+                self.review_users_of(class);
+                self.pools.review_afresh(self.classes[class].pool);
+            }
         }
         for &id in &changes.opened {
             let node = &inventory[id];
             let available = node.gpus.available(Availability::IncludingReserved);
-            if node.closure().is_none() && !available.is_empty() && !self.slots.is_empty() {
+            if node.closure().is_none() && self.classes.has_container_within(available.len()) {
+                self.has_news = true;
                 self.opened.insert(id);
             }
             for class in self.classes.pinned_to(&node.name).collect::<Vec<_>>() {
+                self.has_news = true;
                 self.wake_class(class);
                 self.pools.review(self.classes[class].pool);
             }
