@@ -26,10 +26,22 @@ fn the_figures_are_those_worked_out_by_hand() {
             .json();
     assert_eq!(
         column(&report, "policy"),
-        json!(["tightknit", "first-fit", "best-fit", "hadoop", "nvidia"])
+        json!([
+            "tightknit",
+            "first-fit",
+            "best-fit",
+            "hadoop",
+            "nvidia",
+            "slurm",
+            "kueue",
+            "kueue-balanced"
+        ])
     );
-    assert_eq!(column(&report, "worse_than_ideal"), json!([0.0, 0.5, 0.5, 0.0, 0.0]));
-    assert_eq!(column(&report, "cost_over_ideal"), json!([1.0, 5.5, 5.5, 1.0, 1.0]));
+    assert_eq!(
+        column(&report, "worse_than_ideal"),
+        json!([0.0, 0.5, 0.5, 0.0, 0.0, 0.0, 0.0, 0.0])
+    );
+    assert_eq!(column(&report, "cost_over_ideal"), json!([1.0, 5.5, 5.5, 1.0, 1.0, 1.0, 1.0, 1.0]));
     let ours = &report["results"][0];
     assert_eq!(ours["utilisation"], json!(11.0 / 16.0));
     assert_eq!(ours["fragmentation"], json!(1.0));
@@ -39,6 +51,17 @@ fn the_figures_are_those_worked_out_by_hand() {
     );
     assert_eq!(ours["makespan_seconds"], json!(200.0));
     assert_eq!(report["simulated"], json!(true));
+}
+
+#[test]
+fn a_lopsided_gang_is_narrower_and_one_over_two_racks_is_wider() {
+    let nodes = "name,gpus,topology,count,rack\na,8,switch,1,r0\nb,8,switch,2,r1\n";
+    let jobs = "submit,duration,gpus,containers\n0,10,1,10\n";
+    let arguments = "--format json --policies tightknit,first-fit,kueue,kueue-balanced";
+    let report = simulate(nodes, jobs, arguments).json();
+    assert_eq!(column(&report, "narrower_than_ideal"), json!([0.0, 1.0, 1.0, 0.0]));
+    assert_eq!(column(&report, "wider_than_ideal"), json!([0.0, 1.0, 0.0, 0.0]));
+    assert_eq!(column(&report, "narrower_or_wider"), json!([0.0, 1.0, 1.0, 0.0]));
 }
 
 #[test]

@@ -72,4 +72,4 @@ pub use words::{counted, listed};
 
 // For the simulator, which puts other rules of placement in the place of ours.
 pub(crate) use model::{MAX_MODELS, MAX_NODES, Node, NodeId, gpus_by_node};
-pub(crate) use placement::{Access, Chooser, Inventory, NodeQuery};
+pub(crate) use placement::{Access, Chooser, DomainId, Inventory, NodeQuery};

@@ -25,5 +25,5 @@ pub use baselines::Rule;
 pub use machines::Machines;
 pub use outcome::{Outcome, Sample, Waits};
 pub use replay::Simulation;
-pub use synthetic::Synthetic;
+pub use synthetic::{JobSize, Synthetic};
 pub use trace::{Fleet, Jobs, MAX_TRACE_BYTES, TraceError};

@@ -35,6 +35,12 @@ pub struct Outcome {
     /// The share of multi-GPU grants that got, on some node, a costlier set than that node offers
     /// when empty.
     pub worse_than_ideal: f64,
+    /// The share of multi-GPU grants whose worst node reaches fewer NICs than in an empty cluster.
+    pub narrower_than_ideal: f64,
+    /// The share of multi-GPU grants at a wider level than in an empty cluster.
+    pub wider_than_ideal: f64,
+    /// The share of multi-GPU grants that are narrower, wider or both.
+    pub narrower_or_wider: f64,
     /// The mean cost of multi-GPU grants, each divided by its cost in an empty cluster.
     pub cost_over_ideal: f64,
     /// The waits of all jobs.
@@ -53,6 +59,8 @@ pub struct Outcome {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the names say it")]
 pub struct Waits {
+    #[serde(skip)]
+    pub jobs: usize,
     pub mean: f64,
     pub median: f64,
     pub p95: f64,
@@ -63,6 +71,7 @@ impl Waits {
     pub(super) fn of(mut waits: Vec<f64>) -> Self {
         waits.sort_by(f64::total_cmp);
         Self {
+            jobs: waits.len(),
             mean: ratio(waits.iter().sum(), waits.len() as f64),
             median: quantile(&waits, 0.5),
             p95: quantile(&waits, 0.95),

@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use tightknit_topology::{Domains, Weights};
 
-use super::baselines::{Baseline, Rule};
+use super::baselines::Rule;
 use super::outcome::Outcome;
 use super::trace::{Fleet, Jobs};
 use crate::cluster::{AllocationId, Cluster, Command, Event, Queues, State, gpus_by_node};
@@ -96,9 +96,7 @@ struct JobEnd {
 impl<'a> Replay<'a> {
     fn new(simulation: &'a Simulation<'a>, rule: Rule) -> Self {
         let mut cluster = Cluster::new(simulation.weights.clone());
-        if rule != Rule::Tightknit {
-            cluster.chooser = Some(Box::new(Baseline::new(rule)));
-        }
+        rule.install(&mut cluster);
         // Nodes of one model share a topology, UUIDs and all, which a command would refuse.
         for (name, topology) in &simulation.fleet.nodes {
             cluster.apply(Event::Node(name.clone(), Arc::clone(topology)));

@@ -10,11 +10,13 @@ const MEDIAN_RUN_SECONDS: f64 = 3600.0;
 /// The standard deviation of the run time's logarithm.
 const RUN_TIME_SIGMA: f64 = 1.0;
 
-#[derive(Clone, Copy)]
-struct JobSize {
-    gpus_per_container: usize,
-    containers: usize,
-    percent_of_jobs: usize,
+/// One size of job, and how common it is.
+#[derive(Debug, Clone, Copy)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct JobSize {
+    pub gpus_per_container: usize,
+    pub containers: usize,
+    pub percent_of_jobs: usize,
 }
 
 const JOB_SIZES: [JobSize; 7] = [
@@ -37,18 +39,20 @@ pub struct Synthetic {
     pub seed: u64,
     /// The GPU time asked for, as a share of what the cluster has.
     pub load: f64,
+    /// The sizes of the jobs.
+    pub sizes: Vec<JobSize>,
 }
 
 impl Synthetic {
     /// A load of 0.8.
     pub fn new(jobs: usize, seed: u64) -> Self {
-        Self { jobs, seed, load: 0.8 }
+        Self { jobs, seed, load: 0.8, sizes: JOB_SIZES.to_vec() }
     }
 
     /// The jobs. Sizes that the fleet's largest node, or half of its nodes, could not hold are
-    /// left out.
+    /// left out; if that is all of them, there are no jobs.
     pub fn jobs(&self, fleet: &Fleet) -> Jobs {
-        let sizes = weighted_sizes(fleet);
+        let sizes = weighted_sizes(&self.sizes, fleet);
         let total_gpus: usize =
             sizes.iter().map(|size| size.gpus_per_container * size.containers).sum();
         let mean_gpus = total_gpus as f64 / sizes.len() as f64;
@@ -58,7 +62,7 @@ impl Synthetic {
         let mut rng = fastrand::Rng::with_seed(self.seed);
         let mut submit_seconds = 0.0;
         let mut jobs = Vec::with_capacity(self.jobs);
-        for _ in 0..self.jobs {
+        while jobs.len() < self.jobs && !sizes.is_empty() {
             submit_seconds += mean_gap_seconds * exponential(&mut rng);
             let run_seconds = MEDIAN_RUN_SECONDS * (RUN_TIME_SIGMA * normal(&mut rng)).exp();
             let size = sizes[rng.u32(..sizes.len() as u32) as usize];
@@ -81,13 +85,14 @@ impl Synthetic {
 }
 
 /// The sizes that suit the fleet, each repeated once for each per cent of jobs that have it.
-fn weighted_sizes(fleet: &Fleet) -> Vec<JobSize> {
+fn weighted_sizes(all_sizes: &[JobSize], fleet: &Fleet) -> Vec<JobSize> {
     let gpu_counts = fleet.nodes.iter().map(|(_, topology)| topology.gpu_count());
     let most_gpus = gpu_counts.max().unwrap_or(1);
-    let most_containers = fleet.nodes.len().div_ceil(2);
+    let most_nodes = fleet.nodes.len().div_ceil(2);
     let mut sizes = Vec::new();
-    for size in JOB_SIZES {
-        if size.gpus_per_container <= most_gpus && size.containers <= most_containers {
+    for &size in all_sizes {
+        let on_one_node = most_gpus.checked_div(size.gpus_per_container).unwrap_or(0);
+        if size.containers <= on_one_node * most_nodes {
             sizes.extend(std::iter::repeat_n(size, size.percent_of_jobs));
         }
     }

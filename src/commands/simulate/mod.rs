@@ -179,7 +179,7 @@ fn chosen_rules(names: &[String]) -> Vec<Rule> {
 
 /// Runs the simulation under each rule, with one progress bar for all.
 fn run_rules(simulation: &Simulation, rules: &[Rule], job_count: usize) -> Vec<Outcome> {
-    let template = "{msg:10} {wide_bar} {percent:>3} %, {eta} left";
+    let template = "{msg:14} {wide_bar} {percent:>3} %, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is valid");
     let total = (rules.len() * job_count) as u64;
     let bar = ProgressBar::with_draw_target(Some(total), ProgressDrawTarget::hidden());

@@ -1,19 +1,24 @@
 //! The report's plots, as SVG. They hold no text from the inputs.
 
 use plotters::prelude::*;
-use tightknit_scheduler::simulation::{Outcome, Sample};
+use tightknit_scheduler::simulation::{Outcome, Rule, Sample};
 
 use super::report::Report;
 
 const SIZE: (u32, u32) = (580, 300);
 const FONT: (&str, u32) = ("sans-serif", 16);
+/// For the names under the bars, which must not touch.
+const SMALL_FONT: (&str, u32) = ("sans-serif", 13);
 /// Okabe and Ito's colours, which stay apart for the colour-blind.
-const COLOURS: [RGBColor; 5] = [
+const COLOURS: [RGBColor; Rule::ALL.len()] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
     RGBColor(213, 94, 0),
     RGBColor(204, 121, 167),
+    RGBColor(86, 180, 233),
+    RGBColor(0, 0, 0),
+    RGBColor(240, 228, 66),
 ];
 
 type DrawResult<T> = Result<T, DrawingAreaErrorKind<std::io::Error>>;
@@ -99,6 +104,7 @@ fn bar_chart(report: &Report, value: impl Fn(&Outcome) -> f64) -> DrawResult<Str
             .max_light_lines(0)
             .y_labels(6)
             .label_style(FONT)
+            .x_label_style(SMALL_FONT)
             .x_labels(results.len() + 1)
             .x_label_formatter(&rule_at)
             .draw()?;
@@ -120,7 +126,7 @@ fn line_chart(report: &Report, value: impl Fn(&Sample) -> f64) -> DrawResult<Str
     let end_seconds = axis_end(samples().map(|sample| sample.seconds));
     let axis = time_axis(report, end_seconds);
     // The room on the right is for the legend.
-    let right = 1.3 * end_seconds / axis.seconds_per_unit;
+    let right = 1.4 * end_seconds / axis.seconds_per_unit;
     let top = 1.05 * axis_end(samples().map(&value));
     let point = |sample: &Sample| (sample.seconds / axis.seconds_per_unit, value(sample));
     to_svg(|builder| {

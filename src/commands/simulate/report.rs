@@ -80,6 +80,7 @@ impl Report {
         let mut columns = vec![
             Column::new("Policy", |outcome| outcome.policy.name().into()),
             Column::new("Worse set", |outcome| percent(outcome.worse_than_ideal)),
+            Column::new("Narrower or wider", |outcome| percent(outcome.narrower_or_wider)),
             Column::new("Cost / ideal", |outcome| format!("{:.3}", outcome.cost_over_ideal)),
             Column::new("Utilisation", |outcome| percent(outcome.utilisation)),
         ];
@@ -131,12 +132,15 @@ impl Report {
     }
 
     /// What the summary's columns mean.
-    pub fn legend(&self) -> [&'static str; 3] {
+    pub fn legend(&self) -> [&'static str; 4] {
         let worse_set =
             "Worse set: multi-GPU jobs that got a costlier set than their node offers when empty.";
+        let narrower_or_wider = "Narrower or wider: those with fewer NICs on their worst node, \
+                                 or a wider level, than in an empty cluster.";
         if self.timed {
             [
                 worse_set,
+                narrower_or_wider,
                 "Utilisation: GPU time in use, to the last end. \
                  Under load: to the last submission.",
                 "Fragmentation: free GPU time that lies on partly used nodes.",
@@ -144,6 +148,7 @@ impl Report {
         } else {
             [
                 worse_set,
+                narrower_or_wider,
                 "Utilisation: GPUs in use at the end.",
                 "Fragmentation: free GPUs that lie on partly used nodes.",
             ]

@@ -42,7 +42,7 @@ mod survey;
 pub(crate) use access::Access;
 pub(super) use candidates::Candidate;
 pub(super) use changes::NodeChanges;
-pub(super) use domain_tree::DomainId;
+pub(crate) use domain_tree::DomainId;
 pub(super) use gang::NodeCount;
 pub(super) use hierarchy::nests_too_deep;
 pub(crate) use inventory::Inventory;

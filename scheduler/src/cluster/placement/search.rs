@@ -126,7 +126,8 @@ impl Inventory {
         })
     }
 
-    /// The placement that another rule makes of a query that fits.
+    /// The placement that another rule makes of a query that fits. Such rules know no models,
+    /// so they get the one on which they reach the tightest level, and then the most NICs.
     pub fn find_with_chooser(
         &self,
         chooser: &dyn Chooser,
@@ -137,14 +138,21 @@ impl Inventory {
             1 => vec![None],
             _ => self.families_for(query).into_iter().map(Some).collect(),
         };
-        let mut node_queries = families.into_iter().map(|family| query.count_on_one_node(family));
-        let node_query = node_queries
-            .find(|node_query| self.survey(query, node_query, access).room() >= query.containers)?;
-        let mut parts = SmallVec::new();
-        for (node, gpus) in chooser.choose(self, &node_query, access, query.containers) {
-            parts.push(self.node_part(&node_query, node, gpus, gpus.len() / query.gpus)?);
-        }
-        Some(self.placement_of(parts))
+        let placements = families.into_iter().filter_map(|family| {
+            let node_query = query.count_on_one_node(family);
+            if self.survey(query, &node_query, access).room() < query.containers {
+                return None;
+            }
+            let mut parts = SmallVec::new();
+            for (node, gpus) in chooser.choose(self, &node_query, access, query.containers) {
+                parts.push(self.node_part(&node_query, node, gpus, gpus.len() / query.gpus)?);
+            }
+            Some(self.placement_of(parts))
+        });
+        placements.min_by_key(|placement| {
+            let nics = placement.bottleneck.as_ref().map(|bottleneck| bottleneck.nics);
+            (placement.level, Reverse(nics))
+        })
     }
 
     /// What an empty cluster offers a query.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::Request;
-use crate::cluster::{Allocation, Cluster, NodeName, Refusal, gpus_by_node};
+use crate::cluster::{Allocation, Cluster, NodeName, PlacementInfo, Refusal, gpus_by_node};
 use crate::simulation::baselines::Rule;
 use crate::simulation::outcome::{History, Outcome, Sample, Waits, ratio};
 use crate::simulation::trace::Jobs;
@@ -25,6 +25,9 @@ pub(super) struct Tally {
     multi_gpu_jobs: usize,
     /// The multi-GPU jobs whose set on some node is worse than that node's best.
     worse_than_ideal_jobs: usize,
+    narrower_jobs: usize,
+    wider_jobs: usize,
+    narrower_or_wider_jobs: usize,
     /// Over the multi-GPU jobs: each one's cost, divided by its cost in an empty cluster.
     sum_of_cost_ratios: f64,
 }
@@ -82,6 +85,11 @@ impl Tally {
         if is_worse_than_ideal(cluster, allocation) {
             self.worse_than_ideal_jobs += 1;
         }
+        let is_narrower = has_narrower_bottleneck(placement);
+        let is_wider = placement.level > placement.ideal_level;
+        self.narrower_jobs += usize::from(is_narrower);
+        self.wider_jobs += usize::from(is_wider);
+        self.narrower_or_wider_jobs += usize::from(is_narrower || is_wider);
         self.sum_of_cost_ratios += match placement.ideal_cost {
             0 => 1.0,
             ideal_cost => placement.cost.value as f64 / ideal_cost as f64,
@@ -113,6 +121,7 @@ impl Tally {
             0 => 1.0,
             count => self.sum_of_cost_ratios / count as f64,
         };
+        let share_of_multi_gpu = |jobs: usize| ratio(jobs as f64, self.multi_gpu_jobs as f64);
         Outcome {
             policy: rule,
             placed: waits.len(),
@@ -123,13 +132,25 @@ impl Tally {
             utilisation_under_load: ratio(under_load.busy_gpus, gpus),
             fragmentation: ratio(overall.stranded_gpus, gpus - overall.busy_gpus).min(1.0),
             multi_gpu_jobs: self.multi_gpu_jobs,
-            worse_than_ideal: ratio(self.worse_than_ideal_jobs as f64, self.multi_gpu_jobs as f64),
+            worse_than_ideal: share_of_multi_gpu(self.worse_than_ideal_jobs),
+            narrower_than_ideal: share_of_multi_gpu(self.narrower_jobs),
+            wider_than_ideal: share_of_multi_gpu(self.wider_jobs),
+            narrower_or_wider: share_of_multi_gpu(self.narrower_or_wider_jobs),
             cost_over_ideal,
             wait_seconds: Waits::of(waits),
             wait_seconds_by_gpus: waits_by_gpus.collect(),
             makespan_seconds,
             timeline: self.history.timeline(),
         }
+    }
+}
+
+/// Whether a grant's worst node reaches fewer NICs than it would in an empty cluster. A grant that
+/// would need no network there, and does here, has a wider level instead.
+fn has_narrower_bottleneck(placement: &PlacementInfo) -> bool {
+    match (&placement.bottleneck, placement.ideal_nics) {
+        (Some(bottleneck), Some(ideal_nics)) => bottleneck.nics < ideal_nics,
+        _ => false,
     }
 }
 

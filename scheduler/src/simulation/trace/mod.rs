@@ -137,6 +137,24 @@ impl Jobs {
         self.jobs.first().is_some_and(|job| job.run.is_some())
     }
 
+    /// What each job asks for, to be changed.
+    pub fn specs_mut(&mut self) -> impl Iterator<Item = &mut AllocationSpec> {
+        self.jobs.iter_mut().map(|job| &mut job.spec)
+    }
+
+    /// Stretches the time between submissions, so that the jobs ask for a share `load` of the
+    /// fleet's GPU time up to the last one. Jobs that never end, or all come at once, are left alone.
+    pub fn stretch_to_load(&mut self, fleet: &Fleet, load: f64) {
+        let gpu_seconds = |job: &Job| Some(job.run?.as_secs_f64() * job.spec.total_gpus() as f64);
+        let Some(asked) = self.jobs.iter().map(gpu_seconds).sum::<Option<f64>>() else { return };
+        let span_seconds = self.jobs.last().map_or(0.0, |job| job.submit.as_secs_f64());
+        let factor = asked / (load * fleet.gpus() as f64 * span_seconds);
+        for job in &mut self.jobs {
+            let stretched = Duration::try_from_secs_f64(factor * job.submit.as_secs_f64());
+            job.submit = stretched.unwrap_or(job.submit);
+        }
+    }
+
     /// The same jobs without their times: each is offered once, in order, and none ends.
     #[must_use]
     pub fn into_filling(mut self) -> Self {
@@ -156,6 +174,15 @@ impl Jobs {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn stretching_sets_the_load() {
+        let fleet = Fleet::uniform("mesh", 1, &crate::simulation::Machines::default()).unwrap();
+        let mut jobs = Jobs::parse(b"submit,duration,gpus\n0,50,4\n1,50,2\n4,50,2\n").unwrap();
+        jobs.stretch_to_load(&fleet, 0.5);
+        let submissions: Vec<u64> = jobs.jobs.iter().map(|job| job.submit.as_secs()).collect();
+        assert_eq!(submissions, [0, 25, 100]);
+    }
 
     #[test]
     fn a_byte_that_is_not_utf8_is_refused_only_where_it_counts() {
