@@ -87,19 +87,23 @@ def scheduler(text: str) -> list[Panel]:
     ]
 
 
+def by_rule(table: Table, column: str) -> dict[str, list[float]]:
+    series: dict[str, list[float]] = {}
+    for row in table:
+        series.setdefault(row["Rule"], []).append(number(row[column]))
+    return series
+
+
 def quality(text: str) -> list[Panel]:
-    (table,) = tables(text, "Worse set")
-    labels = list(dict.fromkeys(f"{row['Nodes']}, load {row['Load']}" for row in table))
-
-    def by_rule(column: str) -> dict[str, list[float]]:
-        series: dict[str, list[float]] = {}
-        for row in table:
-            series.setdefault(row["Rule"], []).append(number(row[column]))
-        return series
-
+    (within,) = tables(text, "Worse set")
+    (between,) = tables(text, "Narrower or wider")
+    loads = list(dict.fromkeys(f"{row['Nodes']}, load {row['Load']}" for row in within))
+    sites = list(dict.fromkeys(f"{row['Cluster']}: {row['Jobs']}" for row in between))
+    percent = "%, less is better"
     return [
-        Panel("Simulated jobs with a worse set", "%, less is better", labels, by_rule("Worse set")),
-        Panel("Their mean wait", "minutes, less is better", labels, by_rule("Mean wait")),
+        Panel("Simulated jobs with a worse set", percent, loads, by_rule(within, "Worse set")),
+        Panel("Their mean wait", "minutes, less is better", loads, by_rule(within, "Mean wait")),
+        Panel("Jobs narrower or wider", percent, sites, by_rule(between, "Narrower or wider")),
     ]
 
 
