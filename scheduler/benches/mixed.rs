@@ -3,6 +3,8 @@
 
 #[path = "../tests/suite/support/mixed.rs"]
 mod mixed;
+#[path = "../tests/suite/support/racks.rs"]
+mod racks;
 
 use std::time::Duration;
 
@@ -35,7 +37,8 @@ fn main() {
         let small = Costs::of(&small, operation);
         let large = Costs::of(&large, operation);
         println!(
-            "| {operation:?} | {:.0} µs | {:.0} µs | {:.1} | {:.2} ms | {:.1} ms | {} |",
+            "| {} | {:.0} µs | {:.0} µs | {:.1} | {:.2} ms | {:.1} ms | {} |",
+            name_of(operation),
             small.mean * 1e6,
             large.mean * 1e6,
             large.mean / small.mean,
@@ -56,6 +59,20 @@ fn main() {
     }
     println!();
     println!("Memory at 12,500 nodes: {megabytes:.0} MB");
+}
+
+fn name_of(operation: Operation) -> &'static str {
+    match operation {
+        Operation::Submit => "Submit",
+        Operation::Release => "Release",
+        Operation::IdleReport => "Report GPUs idle, and serve the line",
+        Operation::UnchangedReport => "Report nothing new",
+        Operation::FaultReport => "Report a fault, or its end",
+        Operation::Label => "Label or cordon",
+        Operation::Join => "Join: register, label, report",
+        Operation::Leave => "Leave",
+        Operation::Tick => "A slice of a search for victims",
+    }
 }
 
 /// Times are in seconds.

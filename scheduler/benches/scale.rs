@@ -1,22 +1,22 @@
 //! Times the scheduler's core on one thread, with no store or network. `docs/benchmarks.md` has the
 //! method.
 
-use std::fmt::Write;
+#[path = "../tests/suite/support/racks.rs"]
+mod racks;
+
 use std::process;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use tightknit_scheduler::cluster::{
-    AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, Queues, State,
+    AllocationId, AllocationSpec, Cluster, Command, Event, Queues, State,
 };
-use tightknit_topology::{Domains, Topology};
+use tightknit_topology::Topology;
 
 const SMALL_NODES: usize = 125;
 const LARGE_NODES: usize = 12_500;
 const GPUS_PER_NODE: usize = 8;
-const NODES_PER_RACK: usize = 25;
-const RACKS_PER_SPINE: usize = 20;
 const PENDING: usize = 10_000;
 const TEAMS: usize = 8;
 const GANG_GPUS: usize = 1024;
@@ -197,7 +197,7 @@ fn median(mut values: Vec<f64>) -> f64 {
 /// The events that set up an empty cluster.
 fn settings(nodes: usize) -> impl Iterator<Item = Event> {
     let queues = Event::Queues(Arc::new(queues()));
-    let domains = Event::Domains(Some(Arc::new(domains(nodes))));
+    let domains = Event::Domains(Some(Arc::new(racks::domains(nodes))));
     [queues, domains].into_iter().chain((0..nodes).map(node))
 }
 
@@ -213,28 +213,13 @@ fn queues() -> Queues {
     Queues::parse(yaml.as_bytes()).unwrap()
 }
 
-fn domains(nodes: usize) -> Domains {
-    let racks = nodes / NODES_PER_RACK;
-    let mut text = String::new();
-    for rack in 0..racks {
-        let first = rack * NODES_PER_RACK;
-        let last = first + NODES_PER_RACK - 1;
-        writeln!(text, "SwitchName=r{rack} Nodes=n[{first:05}-{last:05}]").unwrap();
-    }
-    for first in (0..racks).step_by(RACKS_PER_SPINE) {
-        let last = racks.min(first + RACKS_PER_SPINE) - 1;
-        writeln!(text, "SwitchName=s{first} Switches=r[{first}-{last}]").unwrap();
-    }
-    Domains::parse(text.as_bytes()).unwrap().0
-}
-
 /// Registers a mesh whose GPUs have UUIDs of their own.
 fn node(number: usize) -> Event {
     let mut mesh = serde_json::to_value(Topology::simulated_mesh()).unwrap();
     for gpu in 0..GPUS_PER_NODE {
         mesh["gpus"][gpu]["uuid"] = format!("GPU-{number:08x}-0000-0000-0000-{gpu:012x}").into();
     }
-    let name = NodeName::new(&format!("n{number:05}")).unwrap();
+    let name = racks::node_name(number);
     Event::Node(name, Arc::new(serde_json::from_value(mesh).unwrap()))
 }
 

@@ -4,7 +4,8 @@
 use tightknit_scheduler::cluster::{AllocationSpec, Command, State};
 
 use crate::support::driver::*;
-use crate::support::mixed::{MixedSite, Operation, Size, node_name};
+use crate::support::mixed::{MixedSite, Operation, Size};
+use crate::support::racks::node_name;
 use crate::support::*;
 
 const MODELS: [&str; 4] = ["H100", "A100", "H200", "L40S"];

@@ -128,7 +128,6 @@ impl PlanEditor<'_> {
         let mut step = None;
         while step.is_none() && budget.may_resume && budget.work_left > 0 {
             let Some(preemptor) = view.next_preemptor(&progress) else {
-                drop(limits);
                 self.plan.search.end(progress.vain_work, now);
                 return self.view(now).withdraw_needless_notices();
             };
@@ -140,7 +139,6 @@ impl PlanEditor<'_> {
                 progress.vain_work += work;
             }
         }
-        drop(limits);
         self.plan.search.progress = Some(progress);
         step
     }

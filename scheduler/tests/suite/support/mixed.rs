@@ -15,12 +15,12 @@ use tightknit_scheduler::cluster::{
     AllocationId, AllocationSpec, Cluster, Command, Conditions, Event, Level, NodeAdmission,
     NodeName, NodeSettings, Queues, Report, State,
 };
-use tightknit_topology::{Domains, LinkType, Topology};
+use tightknit_topology::{LinkType, Topology};
+
+use super::racks::{NODES_PER_RACK, domains, node_name};
 
 const MODELS: [(&str, u32); 4] =
     [("H100", 81_559), ("A100", 40_960), ("H200", 143_771), ("L40S", 46_068)];
-const NODES_PER_RACK: usize = 25;
-const RACKS_PER_SPINE: usize = 20;
 const TEAMS: usize = 8;
 const STORAGE_TIERS: usize = 3;
 /// The containers and their GPUs, once for each 5 % of the kinds.
@@ -292,26 +292,6 @@ fn queues(size: Size) -> Queues {
             .unwrap();
     }
     Queues::parse(yaml.as_bytes()).unwrap()
-}
-
-/// Racks of 25 nodes, and spines of 20 racks.
-pub fn domains(nodes: usize) -> Domains {
-    let racks = nodes / NODES_PER_RACK;
-    let mut text = String::new();
-    for rack in 0..racks {
-        let first = rack * NODES_PER_RACK;
-        let last = first + NODES_PER_RACK - 1;
-        writeln!(text, "SwitchName=r{rack} Nodes=n[{first:05}-{last:05}]").unwrap();
-    }
-    for first in (0..racks).step_by(RACKS_PER_SPINE) {
-        let last = racks.min(first + RACKS_PER_SPINE) - 1;
-        writeln!(text, "SwitchName=s{first} Switches=r[{first}-{last}]").unwrap();
-    }
-    Domains::parse(text.as_bytes()).unwrap().0
-}
-
-pub fn node_name(number: usize) -> NodeName {
-    NodeName::new(&format!("n{number:05}")).unwrap()
 }
 
 fn settings(number: usize) -> NodeSettings {

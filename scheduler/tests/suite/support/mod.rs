@@ -3,6 +3,7 @@
 pub mod driver;
 #[allow(dead_code, reason = "the benchmark uses the rest")]
 pub mod mixed;
+pub mod racks;
 
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;

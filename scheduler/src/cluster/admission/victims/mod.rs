@@ -6,9 +6,11 @@
 //! | `rules` | Which allocations may be preempted, and what harm that does |
 //! | `index` | The running allocations, least harmful first |
 //! | `shortlist` | The nodes that are worth a closer look |
+//! | `attempt` | The best preemption among those nodes |
 //! | `node` | The victims on one node |
 //! | `selection` | The victims on all nodes, and those for room under a limit |
 
+mod attempt;
 mod index;
 mod node;
 mod rules;
