@@ -44,6 +44,9 @@ final class Cluster {
         UnprivilegedExecutor.class,
         ContainerExecutor.class);
     conf.set("yarn.nodemanager.disk-health-checker.enable", "false");
+    // Even without the checker, a NodeManager starts by rejecting folders on a disk over 90 % full.
+    conf.set(
+        "yarn.nodemanager.disk-health-checker.max-disk-utilization-per-disk-percentage", "100");
     conf.set("yarn.nodemanager.container-monitor.enabled", "false");
     conf.set("yarn.nodemanager.log.retain-seconds", "0");
     conf.set("yarn.nodemanager.process-kill-wait.ms", "500");
