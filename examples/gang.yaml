@@ -7,6 +7,14 @@ spec:
   completionMode: Indexed
   completions: 3
   parallelism: 3
+  # Pods that are preempted, or deleted with a failed one, do not count as failures.
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget, status: "True"}]
+  # With a limit for each index, the gang is back after 10 s. Without, that doubles for each pod.
+  backoffLimitPerIndex: 3
+  maxFailedIndexes: 0
   template:
     metadata:
       labels:

@@ -143,3 +143,43 @@ def test_a_single_pod_keeps_to_its_queue(service):
     assert "nodeName" not in get("pod late")["spec"]
     kubectl("delete pod early")
     running("late")
+
+
+def job_of_sleepers(name, size, script="until [ -e /go ]; do sleep 1; done", **spec):
+    """The manual's Job, with one GPU for each pod."""
+    job = example_job(name)
+    job["spec"] |= {"completions": size, "parallelism": size} | spec
+    template = job["spec"]["template"]
+    template["metadata"]["labels"]["tightknit/gang-size"] = str(size)
+    template["spec"] = pod(name, 1)["spec"]
+    template["spec"]["containers"][0]["command"] = ["sh", "-c", script]
+    return job
+
+
+def running_pods(job, count):
+    def names():
+        found = pods(f"-l job-name={job} --field-selector status.phase=Running")
+        alive = [name for name, it in found.items() if "deletionTimestamp" not in it["metadata"]]
+        return len(alive) == count and sorted(alive)
+
+    return until(names, seconds=180)
+
+
+def finish(job, members):
+    for member in members:
+        kubectl(f"exec {member} -- touch /go", check=False)
+    kubectl(f"wait --for=condition=complete --timeout=120s job/{job}")
+
+
+def test_a_job_of_eight_pods_is_preempted_three_times_and_completes(service):
+    create(job_of_sleepers("patient", 8, backoffLimit=0, backoffLimitPerIndex=0))
+    seen = set()
+    for _ in range(3):
+        seen.update(running_pods("patient", 8))
+        create(*gang("owner", 1, 8, {"tightknit/queue": "urgent"}))
+        running("owner-0")
+        kubectl("delete pod owner-0")
+    last = running_pods("patient", 8)
+    assert len(seen | set(last)) == 32
+    finish("patient", last)
+    assert "failed" not in get("job patient")["status"]

@@ -4,6 +4,7 @@
 {{- $values := .Values.controller }}
 {{- $rules := list
   "{apiGroups: [''], resources: [pods], verbs: [list, watch, patch, delete]}"
+  "{apiGroups: [''], resources: [pods/status], verbs: [patch]}"
   "{apiGroups: [''], resources: [nodes], verbs: [list, watch]}"
   "{apiGroups: [''], resources: [pods/binding, events, secrets, services], verbs: [create]}" }}
 {{- include "tightknit.account" (dict "root" . "component" "controller" "rules" $rules) }}

@@ -31,3 +31,5 @@ pub const LEADER: &str = "tightknit/leader";
 pub const GATE: &str = "tightknit/gang";
 /// The name of every Secret and Service that we create starts with this.
 pub const OBJECT_PREFIX: &str = "tightknit-gang-";
+/// The reason of the condition `DisruptionTarget` on a pod that we delete.
+pub const GANG_ENDED: &str = "TerminationByTightknit";

@@ -262,8 +262,7 @@ impl Reconciler<'_> {
             pods.iter().filter(|pod| pod.phase == Phase::Active).cloned().collect();
         tracing::info!("{message}");
         self.events.record(&active, Reason::Stopped, message);
-        let kube = &self.context.kube;
-        let outcome = pod_api::run_all(active.iter().map(|pod| pod_api::delete(kube, pod))).await;
+        let outcome = pod_api::evict_all(&self.context.kube, &active, message).await;
         if let Err(error) = &outcome {
             tracing::warn!("cannot delete a pod: {error}; trying again");
         }
