@@ -183,3 +183,21 @@ def test_a_job_of_eight_pods_is_preempted_three_times_and_completes(service):
     assert len(seen | set(last)) == 32
     finish("patient", last)
     assert "failed" not in get("job patient")["status"]
+
+
+def test_a_priority_class_evicts_only_pods_outside_the_queues(service):
+    kubectl("create priorityclass high --value=1000")
+    create(*gang("settled", 2, 4))
+    running("settled-0")
+    running("settled-1")
+    create(pod("pushy", 4, priorityClassName="high"))
+    described("pushy", "FailedScheduling")
+    assert "nominatedNodeName" not in get("pod pushy")["status"]
+    assert not any("deletionTimestamp" in it["metadata"] for it in pods().values())
+    kubectl("delete pods --all")
+
+    create(pod("meek", 8))
+    running("meek")
+    create(pod("pushy", 4, priorityClassName="high"))
+    running("pushy")
+    assert set(pods()) == {"pushy"}

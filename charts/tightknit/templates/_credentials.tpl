@@ -44,6 +44,7 @@ extenders:
   - urlPrefix: https://{{ $host }}:7451
     filterVerb: filter
     prioritizeVerb: prioritize
+    preemptVerb: preempt
     bindVerb: bind
     # Our top score then counts 10,000, and all default plugins together under 2,000.
     weight: 100

@@ -39,6 +39,8 @@ pub struct Cache {
     pub pending: FxHashSet<String>,
     /// The node that the service has granted to each pod with an allocation, by the pod's UID.
     pub granted_nodes: FxHashMap<String, String>,
+    /// Whether [`Cache::granted_nodes`] has been filled once since the controller started.
+    pub knows_grants: bool,
     changed_nodes: FxHashSet<String>,
     /// By the pod's UID.
     assumed: FxHashMap<String, Assumption>,
@@ -158,6 +160,7 @@ impl Cache {
         let new = granted.iter().filter(|(uid, _)| !self.granted_nodes.contains_key(*uid));
         let affected: Vec<String> = ended.chain(new).map(|(_, node)| node.clone()).collect();
         self.granted_nodes = granted;
+        self.knows_grants = true;
         for node in affected {
             self.update_node(&node, |_| {});
         }

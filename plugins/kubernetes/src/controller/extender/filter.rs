@@ -62,6 +62,17 @@ impl<'a> Filter<'a> {
         }
     }
 
+    /// Whether the node could take the pod once other pods have left it.
+    pub fn allows_after_evictions(&mut self, name: &str) -> bool {
+        let Rule::WhereGpusFit(require) = self.rule else {
+            return self.rejection(name).is_none();
+        };
+        let Some(node) = self.cache.service_node(name) else { return require.is_none() };
+        let all_gpus = node.solver.usable_gpus();
+        node.view.state == NodeState::Open
+            && node.solver.forecast(&self.pod.gpus_per_container, all_gpus, require).is_ok()
+    }
+
     /// Counting GPUs is left to kube-scheduler, except for granted ones, which it cannot see.
     fn rejection_by_gpus(&mut self, name: &str, require: Option<Require>) -> Option<String> {
         let Some((node, forecast)) = self.forecast(name) else {

@@ -133,7 +133,7 @@ pub fn parse_args(body: &[u8]) -> serde_json::Result<(core::Pod, Candidates<'_>)
     Ok((pod, Candidates { names, objects }))
 }
 
-fn parse_pod(json: &str) -> serde_json::Result<core::Pod> {
+pub fn parse_pod(json: &str) -> serde_json::Result<core::Pod> {
     if json.len() > MAX_POD_BYTES {
         let limit_mib = MAX_POD_BYTES >> 20;
         return Err(Error::custom(format!("the pod is over the limit of {limit_mib} MiB")));

@@ -1,7 +1,8 @@
-//! Answers kube-scheduler's calls of the extender: filter, prioritize and bind.
+//! Answers kube-scheduler's calls of the extender: filter, prioritize, preempt and bind.
 
 mod filter;
 mod messages;
+mod preemption;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, MutexGuard};
@@ -38,6 +39,7 @@ pub fn router(context: Arc<Context>) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
+        .route("/preempt", post(preempt))
         .route("/bind", post(bind))
         .with_state(context)
 }
@@ -103,6 +105,15 @@ async fn prioritize(
         cheapest.truncate(1);
     }
     Ok(Json(cheapest.iter().map(|node| json!({"Host": node, "Score": MAX_SCORE})).collect()))
+}
+
+/// Keeps those of kube-scheduler's choices of victims that do not go round the queues.
+async fn preempt(State(context): State<Arc<Context>>, body: Body) -> Result<Json<Value>, Problem> {
+    let body = BufferedBody::read(body, MAX_BODY_BYTES).await?;
+    let (pod, mut candidates) = preemption::parse_args(&body).map_err(bad_request)?;
+    let pod = Pod::from_api(pod, &context.resource);
+    preemption::keep_allowed(&mut candidates, &context.cache(), &pod, context.queue_by_namespace);
+    Ok(Json(json!({"NodeNameToMetaVictims": candidates})))
 }
 
 /// Binds the pod to the node that kube-scheduler has chosen, and assumes it there at once.
