@@ -4,6 +4,7 @@ import json
 
 import yaml
 from cluster import ROOT, create, get, kubectl, pod, until
+from conflicts import conflict_on_the_next_secret
 from release import IMAGE, described, node_of, pods, running
 
 
@@ -201,3 +202,15 @@ def test_a_priority_class_evicts_only_pods_outside_the_queues(service):
     create(pod("pushy", 4, priorityClassName="high"))
     running("pushy")
     assert set(pods()) == {"pushy"}
+
+
+def variable(member, name):
+    running(member)
+    return kubectl(f"exec {member} -- sh -c", f"echo ${name}").strip()
+
+
+def test_a_gang_stays_gated_until_its_variables_are_stored(service):
+    with conflict_on_the_next_secret() as message:
+        create(*gang("counted", 2, 1))
+        described("counted-0", message)
+    assert [variable(f"counted-{index}", "RANK") for index in range(2)] == ["0", "1"]

@@ -38,11 +38,21 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
 }
 
 /// Like [`call`], but "not found" and "conflict" count as success. Use it for a call that has
-/// nothing left to do if its object is gone, replaced or there already.
+/// nothing left to do if its object is gone or replaced.
 pub async fn ensure<T>(request: impl Future<Output = kube::Result<T>>) -> Result<(), CallError> {
     match call(request).await {
         Ok(_) => Ok(()),
         Err(CallError::Refused(status)) if matches!(status.code, 404 | 409) => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Like [`call`], for a create whose object may be there already. Any other conflict is a failure:
+/// a ResourceQuota answers with one when several objects are created at once.
+pub async fn create<T>(request: impl Future<Output = kube::Result<T>>) -> Result<(), CallError> {
+    match call(request).await {
+        Ok(_) => Ok(()),
+        Err(CallError::Refused(status)) if status.reason == "AlreadyExists" => Ok(()),
         Err(error) => Err(error),
     }
 }

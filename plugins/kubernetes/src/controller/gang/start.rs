@@ -121,7 +121,7 @@ async fn create_leader_service(
     };
     let service = Service { metadata: owned_by(leader, &name), spec: Some(spec), status: None };
     let api = Api::namespaced(kube.clone(), leader.namespace());
-    api_server::ensure(api.create(&PostParams::default(), &service)).await?;
+    api_server::create(api.create(&PostParams::default(), &service)).await?;
     Ok(format!("{name}.{}.svc", leader.namespace()))
 }
 
@@ -143,7 +143,7 @@ async fn create_secret(
         ..Secret::default()
     };
     let api = Api::namespaced(kube.clone(), pod.namespace());
-    api_server::ensure(api.create(&PostParams::default(), &secret)).await
+    api_server::create(api.create(&PostParams::default(), &secret)).await
 }
 
 /// The metadata of an object that Kubernetes deletes together with `pod`.
