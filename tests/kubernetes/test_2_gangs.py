@@ -209,6 +209,19 @@ def variable(member, name):
     return kubectl(f"exec {member} -- sh -c", f"echo ${name}").strip()
 
 
+def with_gpus_in_a_sidecar(item):
+    (main,) = item["spec"]["containers"]
+    item["spec"]["initContainers"] = [main | {"name": "sidecar", "restartPolicy": "Always"}]
+    del main["resources"]
+    return item
+
+
+def test_a_sidecar_with_the_gpus_gets_the_variables(service):
+    create(*map(with_gpus_in_a_sidecar, gang("aside", 2, 1)))
+    running("aside-1")
+    assert "RANK=1" in kubectl("exec aside-1 -c sidecar -- env").splitlines()
+
+
 def test_a_gang_stays_gated_until_its_variables_are_stored(service):
     with conflict_on_the_next_secret() as message:
         create(*gang("counted", 2, 1))

@@ -17,7 +17,7 @@ from release import (
     secret,
 )
 from rival import rival_plugin
-from test_2_gangs import gang, is_gated
+from test_2_gangs import gang, is_gated, with_gpus_in_a_sidecar
 
 
 def replace_pods(component, kind, name):
@@ -85,6 +85,9 @@ def test_restarts_and_an_upgrade_disturb_no_pod(service):
     assert secret("token-admin", "token") == token
     check("after-upgrade")
     assert get("pod after-upgrade")["spec"]["schedulerName"] == "tightknit"
+    aside = json.dumps(with_gpus_in_a_sidecar(pod("aside", 1)))
+    admitted = json.loads(kubectl("create --dry-run=server -o json -f -", stdin=aside))
+    assert admitted["spec"]["schedulerName"] == "tightknit"
     assert sorted(gpu for gpus in given.values() for gpu in gpus) == list(range(8))
     kubectl("delete pod after-upgrade")
     create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))

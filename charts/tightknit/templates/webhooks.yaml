@@ -19,10 +19,17 @@ webhooks:
     matchConditions:
       - name: default-scheduler
         expression: object.spec.schedulerName == 'default-scheduler'
-      - name: has-gpus
-        expression: object.spec.containers.exists(c, has(c.resources.limits) && '{{ .Values.resource }}' in c.resources.limits)
+      {{- include "tightknit.hasGpus" . | nindent 6 }}
     {{- include "tightknit.webhook" (list . (printf "/scheduler/%s" .Values.scheduler.name)) | nindent 4 }}
   {{- end }}
+{{- end }}
+
+{{/* A webhook's match condition. A sidecar is an init container. */}}
+{{- define "tightknit.hasGpus" -}}
+- name: has-gpus
+  expression: >-
+    [object.spec.containers, has(object.spec.initContainers) ? object.spec.initContainers : []].exists(cs,
+    cs.exists(c, has(c.resources.limits) && '{{ .Values.resource }}' in c.resources.limits))
 {{- end }}
 
 {{- define "tightknit.webhook" -}}

@@ -93,10 +93,14 @@ fn gang_patch(pod: core::Pod, is_gated: bool, secret: &str, resource: &str) -> V
     annotations.insert(names::ENVIRONMENT.into(), secret.into());
     patch.push(set_field("/metadata/annotations", json!(annotations)));
 
-    for (index, container) in spec.containers.iter().enumerate() {
-        if Resources::of_container(container).count(resource) > 0 {
-            let path = format!("/spec/containers/{index}/envFrom");
-            patch.push(set_field(&path, env_sources(container, secret)));
+    // A sidecar is an init container.
+    let init_containers = spec.init_containers.unwrap_or_default();
+    for (field, list) in [("initContainers", init_containers), ("containers", spec.containers)] {
+        for (index, container) in list.iter().enumerate() {
+            if Resources::of_container(container).count(resource) > 0 {
+                let path = format!("/spec/{field}/{index}/envFrom");
+                patch.push(set_field(&path, env_sources(container, secret)));
+            }
         }
     }
     patch
