@@ -227,3 +227,35 @@ def test_a_gang_stays_gated_until_its_variables_are_stored(service):
         create(*gang("counted", 2, 1))
         described("counted-0", message)
     assert [variable(f"counted-{index}", "RANK") for index in range(2)] == ["0", "1"]
+
+
+def test_a_backlog_keeps_to_its_queue_while_the_controller_is_down(service):
+    small = {"tightknit/queue": "small"}
+    create(pod("early", 2, None, small))
+    running("early")
+    backlog = ["late-0", "late-1", "late-2"]
+    create(*[pod(name, 2, None, small) for name in backlog])
+    described("late-2", "in line, in queue small")
+
+    kubectl("-n gpu scale --replicas=0 deployment/tightknit-controller")
+    kubectl(
+        "-n gpu wait --for=delete --timeout=120s pods -l app.kubernetes.io/component=controller"
+    )
+    # A change makes kube-scheduler try a pod again. The later pod shows that it has had its turn.
+    kubectl("label pods --all changed=yes")
+    create(pod("passer-by", 1))
+    running("passer-by")
+    assert not any("nodeName" in pods()[name]["spec"] for name in backlog)
+
+    kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")
+    kubectl("-n gpu rollout status --timeout=120s deployment/tightknit-controller")
+    kubectl("delete pod early")
+    running("late-0")
+    assert [is_gated(pods()[name]) for name in backlog] == [False, True, True]
+
+
+def test_a_pod_that_leaves_its_queue_loses_its_gate(service):
+    create(pod("strayed", 1, None, {"tightknit/queue": "nowhere"}))
+    assert is_gated(get("pod strayed"))
+    kubectl("annotate pod strayed tightknit/queue-")
+    running("strayed")

@@ -110,10 +110,11 @@ def test_rest_grants_land_only_on_a_node_in_agent_mode(service):
 
 def test_an_uninstall_leaves_no_pod_gated(installed):
     create(gang("half", 2, 1, schedulerName="default-scheduler")[0])
-    assert is_gated(get("pod half-0"))
+    create(pod("queued", 1, None, {"tightknit/queue": "nowhere"}))
+    assert all(map(is_gated, pods().values()))
     run("helm", "uninstall", "tightknit", "-n", "gpu", "--wait")
-    assert not is_gated(get("pod half-0"))
-    kubectl("delete pod half-0")
+    assert not any(map(is_gated, pods().values()))
+    kubectl("delete pod half-0 queued")
     assert ":tightknit" not in kubectl("get clusterroles,clusterrolebindings -o name").replace(
         "/", " "
     )

@@ -13,6 +13,17 @@ webhooks:
     objectSelector:
       matchExpressions: [{key: tightknit/gang, operator: Exists}]
     {{- include "tightknit.webhook" (list . "/gang") | nindent 4 }}
+  - name: queue.tightknit.internal
+    failurePolicy: Ignore
+    matchConditions:
+      {{- include "tightknit.hasGpus" . | nindent 6 }}
+      {{- if not .Values.controller.queueByNamespace }}
+      - name: has-queue
+        expression: >-
+          has(object.metadata.annotations) && 'tightknit/queue' in object.metadata.annotations ||
+          has(object.metadata.labels) && 'tightknit/queue' in object.metadata.labels
+      {{- end }}
+    {{- include "tightknit.webhook" (list . "/queue") | nindent 4 }}
   {{- if and .Values.scheduler.enabled .Values.scheduler.takeGpuPods }}
   - name: scheduler.tightknit.internal
     failurePolicy: Ignore

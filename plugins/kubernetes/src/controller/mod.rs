@@ -3,7 +3,7 @@
 //! `watch` fills one `cache` of pods and nodes, from Kubernetes and from the service. Four parts
 //! read that cache:
 //!
-//! - `webhooks` gate the new pods of a gang.
+//! - `webhooks` gate the new pods of a gang or a queue.
 //! - `gang` asks the service for an allocation for them, and starts and ends them together.
 //! - `extender` tells kube-scheduler which node a pod should go to.
 //! - `node_reconcile` acts on nodes that have changed.

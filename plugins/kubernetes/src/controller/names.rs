@@ -1,4 +1,4 @@
-//! The names of our labels, annotations, scheduling gate and objects.
+//! The names of our labels, annotations, scheduling gates and objects.
 
 /// Every label and annotation of ours starts with this.
 pub const PREFIX: &str = "tightknit/";
@@ -29,6 +29,8 @@ pub const RETRY: &str = "tightknit/retry";
 pub const LEADER: &str = "tightknit/leader";
 /// The scheduling gate that holds a gang's pods until the gang is granted.
 pub const GATE: &str = "tightknit/gang";
+/// The scheduling gate that holds a single pod in a queue until the pod is granted.
+pub const QUEUE_GATE: &str = "tightknit/queue";
 /// The name of every Secret and Service that we create starts with this.
 pub const OBJECT_PREFIX: &str = "tightknit-gang-";
 /// The reason of the condition `DisruptionTarget` on a pod that we delete.

@@ -67,10 +67,10 @@ pub async fn annotate(kube: &kube::Client, pod: &Pod, annotations: Value) -> Res
     patch(kube, pod, json!({"metadata": {"annotations": annotations}})).await
 }
 
-/// Removes our scheduling gate, and leaves any others.
+/// Removes our scheduling gates, and leaves any others.
 pub async fn ungate(kube: &kube::Client, pod: &Pod) -> Result<(), CallError> {
-    let change = json!({"spec": {"schedulingGates": [{"$patch": "delete", "name": names::GATE}]}});
-    patch(kube, pod, change).await
+    let gates = [names::GATE, names::QUEUE_GATE].map(|it| json!({"$patch": "delete", "name": it}));
+    patch(kube, pod, json!({"spec": {"schedulingGates": gates}})).await
 }
 
 /// Deletes the pods, and first gives them the condition `DisruptionTarget`. By that a Job's

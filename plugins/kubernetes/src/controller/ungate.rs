@@ -11,7 +11,7 @@ use crate::error::Error;
 
 const PODS_PER_PAGE: u32 = 500;
 
-/// Removes our scheduling gate from every pod in the cluster. Returns how many pods had it.
+/// Removes our scheduling gates from every pod in the cluster. Returns how many pods had one.
 pub async fn ungate_all() -> Result<usize, Error> {
     let kube = api_server::connect().await?;
     ungate_unbound_pods(&kube)
@@ -27,7 +27,7 @@ async fn ungate_unbound_pods(kube: &kube::Client) -> Result<usize, CallError> {
         let page = api_server::call(api.list(&query)).await?;
         // Only the gates matter here, so no resource is counted as GPUs.
         let pods = page.items.into_iter().map(|pod| Pod::from_api(pod, ""));
-        let gated: Vec<Pod> = pods.filter(Pod::is_gated).collect();
+        let gated: Vec<Pod> = pods.filter(Pod::has_our_gate).collect();
         pod_api::run_all(gated.iter().map(|pod| pod_api::ungate(kube, pod))).await?;
         count += gated.len();
         match page.metadata.continue_ {

@@ -35,6 +35,7 @@ struct AdmissionRequest {
 pub fn router(context: Arc<Context>) -> Router {
     Router::new()
         .route("/gang", post(admit_gang_pod))
+        .route("/queue", post(admit_queued_pod))
         .route("/scheduler/{name}", post(set_scheduler_name))
         .route("/healthz", get(""))
         .route("/readyz", get(readiness))
@@ -64,6 +65,24 @@ async fn admit_gang_pod(
     // The pod has no UID yet, and may have no name, so the review's UID names its Secret.
     let secret = format!("{}{uid}", names::OBJECT_PREFIX);
     Ok(allow(&uid, gang_patch(object, pod.is_gated(), &secret, &context.resource)))
+}
+
+/// Gates a single pod in a queue. The extender alone cannot hold such a pod, because kube-scheduler
+/// skips the extender while the controller is down.
+async fn admit_queued_pod(
+    State(context): State<Arc<Context>>,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let AdmissionRequest { uid, object } = read_review(body).await?;
+    let pod = Pod::from_api(object.clone(), &context.resource);
+    // The API server refuses a pod that has both a node and a gate.
+    let needs_gate = pod.node.is_none() && pod.is_queued_alone(context.queue_by_namespace);
+    if !needs_gate || pod.has_queue_gate() {
+        return Ok(allow(&uid, Vec::new()));
+    }
+    let mut gates = object.spec.and_then(|spec| spec.scheduling_gates).unwrap_or_default();
+    gates.push(core::PodSchedulingGate { name: names::QUEUE_GATE.into() });
+    Ok(allow(&uid, vec![set_field("/spec/schedulingGates", json!(gates))]))
 }
 
 async fn read_review(body: Body) -> Result<AdmissionRequest, Problem> {

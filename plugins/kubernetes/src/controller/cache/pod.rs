@@ -76,7 +76,7 @@ impl Pod {
         let gpus_per_container = gpus_per_container(&spec, &requests, gpu_resource);
         let node = spec.node_name.clone().filter(|name| !name.is_empty());
 
-        let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| it.name == names::GATE);
+        let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| is_our_gate(&it.name));
         let is_ours = has_our_gate || !gpus_per_container.is_empty();
         let pending = if is_ours && node.is_none() && phase == Phase::Active {
             Some(Box::new(PendingPod::new(&spec, &status, &labels, &annotations)))
@@ -155,10 +155,27 @@ impl Pod {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }
 
-    /// Whether the pod waits behind our scheduling gate.
+    /// Whether the pod waits behind the scheduling gate of gangs.
     pub fn is_gated(&self) -> bool {
-        let Some(pending) = &self.pending else { return false };
-        pending.gates.iter().any(|gate| gate == names::GATE)
+        self.gates().any(|gate| gate == names::GATE)
+    }
+
+    /// Whether the pod waits behind the scheduling gate of single pods in a queue.
+    pub fn has_queue_gate(&self) -> bool {
+        self.gates().any(|gate| gate == names::QUEUE_GATE)
+    }
+
+    pub fn has_our_gate(&self) -> bool {
+        self.gates().any(is_our_gate)
+    }
+
+    /// The first of the pod's scheduling gates that another controller must remove.
+    pub fn foreign_gate(&self) -> Option<&str> {
+        self.gates().find(|gate| !is_our_gate(gate))
+    }
+
+    fn gates(&self) -> impl Iterator<Item = &str> {
+        self.pending.iter().flat_map(|pending| &pending.gates).map(String::as_str)
     }
 
     pub fn is_in_gang(&self) -> bool {
@@ -195,6 +212,10 @@ impl PendingPod {
             is_unschedulable: conditions.any(|it| it.reason.as_deref() == Some("Unschedulable")),
         }
     }
+}
+
+fn is_our_gate(name: &str) -> bool {
+    name == names::GATE || name == names::QUEUE_GATE
 }
 
 fn phase(pod: &core::Pod) -> Phase {

@@ -1,7 +1,7 @@
 //! Gangs: asks the service for their allocations, starts their pods together, and ends them whole.
 //!
-//! A single pod in a queue is handled as a gang of one that has no gate. Start with `reconcile`,
-//! which is the loop.
+//! A single pod in a queue is handled as a gang of one that is not pinned and gets no variables.
+//! Start with `reconcile`, which is the loop.
 //!
 //! 1. The webhook gates each new pod. `request` groups the gated pods into gangs.
 //! 2. `node_capacity` counts how many of a gang's pods fit on each node. The service gets that with

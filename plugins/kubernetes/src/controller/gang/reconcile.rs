@@ -86,6 +86,7 @@ impl Reconciler<'_> {
         self.publish_grants();
 
         // 3. Find the pending pods that need an allocation and have none.
+        self.ungate_pods_without_queue().await;
         let (orphans, new_pods): (Vec<_>, Vec<_>) =
             self.pods_without_allocation().into_iter().partition(|pod| pod.is_pinned());
 
@@ -286,18 +287,36 @@ impl Reconciler<'_> {
 
     /// The pending pods that cannot be bound without an allocation, whether they have one or not.
     fn pods_needing_allocation(&self) -> Vec<Arc<Pod>> {
-        let cache = self.context.cache();
-        let pending = cache.pending.iter().filter_map(|uid| cache.pods.get(uid));
-        pending.filter(|pod| self.needs_allocation(pod)).cloned().collect()
+        let mut pods = self.pending_pods();
+        pods.retain(|pod| self.needs_allocation(pod));
+        pods
     }
 
     fn needs_allocation(&self, pod: &Pod) -> bool {
         if pod.is_gated() || pod.is_pinned() {
             return true;
         }
-        // A single pod in a queue has no gate. It counts once kube-scheduler has found it no node.
+        // A single pod in a queue has no gate if the webhook was down at its creation. It then
+        // counts once kube-scheduler has found it no node.
         let is_unschedulable = pod.pending.as_ref().is_some_and(|pending| pending.is_unschedulable);
-        is_unschedulable && pod.is_queued_alone(self.context.queue_by_namespace)
+        let is_waiting = pod.has_queue_gate() || is_unschedulable;
+        is_waiting && pod.is_queued_alone(self.context.queue_by_namespace)
+    }
+
+    /// Lifts the gate of each single pod whose queue has been taken from it.
+    async fn ungate_pods_without_queue(&self) {
+        let mut pods = self.pending_pods();
+        pods.retain(|pod| pod.has_queue_gate() && !self.needs_allocation(pod));
+        let kube = &self.context.kube;
+        let ungated = pod_api::run_all(pods.iter().map(|pod| pod_api::ungate(kube, pod))).await;
+        if let Err(error) = ungated {
+            tracing::warn!("cannot remove a pod's gate: {error}; trying again");
+        }
+    }
+
+    fn pending_pods(&self) -> Vec<Arc<Pod>> {
+        let cache = self.context.cache();
+        cache.pending.iter().filter_map(|uid| cache.pods.get(uid)).cloned().collect()
     }
 
     // Step 4.

@@ -78,12 +78,17 @@ fn parse_gang_size(text: &str) -> Result<usize, String> {
     }
 }
 
-/// Groups pods that have no allocation, oldest first. A pod without our gate asks alone.
+/// Groups pods that have no allocation, oldest first. A pod without a gang's gate asks alone.
 pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Group> {
     pods.sort_by(|a, b| (&a.created, &a.key).cmp(&(&b.created, &b.key)));
     let mut groups = Vec::new();
     let mut incomplete: BTreeMap<GangKey, Vec<Arc<Pod>>> = BTreeMap::new();
     for pod in pods {
+        if let Some(gate) = pod.foreign_gate() {
+            let message = format!("the pod asks for its GPUs once its gate {gate} is removed");
+            groups.push(Group { pods: vec![pod], request: Err(Blocked::waiting(message)) });
+            continue;
+        }
         if !pod.is_gated() {
             let request = pod_request(&pod, queue_by_namespace).map_err(Blocked::refused);
             groups.push(Group { pods: vec![pod], request });
@@ -115,11 +120,6 @@ pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Grou
 
 /// The gang that a gated pod joins, or why it cannot join one.
 fn gang_key(pod: &Pod) -> Result<GangKey, Blocked> {
-    let mut gates = pod.pending.iter().flat_map(|pending| &pending.gates);
-    if let Some(gate) = gates.find(|gate| *gate != names::GATE) {
-        let message = format!("the pod joins its gang once its gate {gate} is removed");
-        return Err(Blocked::waiting(message));
-    }
     Ok(GangKey {
         size: validate_member(pod).map_err(Blocked::refused)?,
         namespace: pod.namespace().into(),

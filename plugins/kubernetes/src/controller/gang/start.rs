@@ -44,8 +44,7 @@ pub async fn start_pods(
     let Some(leader) = members.first() else { return Ok(()) };
     let gated: Vec<&Member> = members.iter().filter(|member| member.pod.is_gated()).collect();
     let Some(first_gated) = gated.first() else {
-        // This is a single pod in a queue. A change to it makes kube-scheduler try it again.
-        return pod_api::annotate(kube, leader.pod, json!({names::ALLOCATION: id})).await;
+        return start_single_pod(kube, leader.pod, id).await;
     };
 
     // 1. Pin each pod to its granted node.
@@ -68,6 +67,16 @@ pub async fn start_pods(
 
     // 4. Lift the gates.
     pod_api::run_all(gated.iter().map(|member| pod_api::ungate(kube, member.pod))).await
+}
+
+/// A single pod in a queue is not pinned. The extender sends it to its granted node.
+async fn start_single_pod(kube: &kube::Client, pod: &Pod, id: &str) -> Result<(), CallError> {
+    // If the pod has no gate, this change makes kube-scheduler try it again.
+    pod_api::annotate(kube, pod, json!({names::ALLOCATION: id})).await?;
+    if pod.has_queue_gate() {
+        pod_api::ungate(kube, pod).await?;
+    }
+    Ok(())
 }
 
 /// Adds the node's name to each term of the pod's node affinity. Kubernetes lets a gated pod's

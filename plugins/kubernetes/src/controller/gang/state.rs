@@ -125,7 +125,7 @@ impl Gang {
             Some(node) if Some(node) == granted_node => PodState::Bound,
             Some(_) => PodState::BoundElsewhere,
             None if self.is_started => PodState::Unbound,
-            // A single pod in a queue has no gate to show whether it was started.
+            // A single pod in a queue may have no gate to show whether it was started.
             None if pod.is_gated() || !pod.is_in_gang() => PodState::NotStarted,
             None => PodState::Unbound,
         }
