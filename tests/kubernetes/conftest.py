@@ -44,7 +44,7 @@ def installed():
 def service(installed):
     """Each test leaves no pod, and that must leave nothing in the ledger."""
     yield installed
-    kubectl("delete jobs --all")
+    kubectl("delete jobs,statefulsets --all")
     kubectl("delete pods --all --force")
     until(lambda: not installed.tenants() and not installed.allocations())
 

@@ -259,3 +259,59 @@ def test_a_pod_that_leaves_its_queue_loses_its_gate(service):
     assert is_gated(get("pod strayed"))
     kubectl("annotate pod strayed tightknit/queue-")
     running("strayed")
+
+
+def stateful_set(name, first, count, labels, policy="Parallel"):
+    labels = {"set": name, "tightknit/gang": "served", "tightknit/gang-size": "2"} | labels
+    spec = pod(name, 4, restartPolicy="Always")["spec"]
+    return {
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet",
+        "metadata": {"name": name},
+        "spec": {
+            "replicas": count,
+            "ordinals": {"start": first},
+            "podManagementPolicy": policy,
+            "selector": {"matchLabels": {"set": name}},
+            "template": {"metadata": {"labels": labels}, "spec": spec},
+        },
+    }
+
+
+def test_two_leader_worker_groups_with_room_for_one_run_one_whole_group(service):
+    """As in a LeaderWorkerSet, all leaders come first, and have their group's index as ordinal."""
+
+    def labels(group, worker):
+        prefix = "leaderworkerset.sigs.k8s.io"
+        return {f"{prefix}/group-key": f"key-{group}", f"{prefix}/worker-index": str(worker)}
+
+    create(*[stateful_set(f"leader{it}", it, 1, labels(it, 0)) for it in (2, 3)])
+    until(lambda: len(pods()) == 2)
+    for leader in ["leader2-2", "leader3-3"]:
+        described(leader, "has 1 of its 2 pods; a LeaderWorkerSet creates the workers")
+    create(stateful_set("worker3", 1, 1, labels(3, 1)))
+    until(lambda: len(pods()) == 3)
+    assert [variable(name, "PET_NODE_RANK") for name in ["leader3-3", "worker3-1"]] == ["0", "1"]
+    create(stateful_set("worker2", 1, 1, labels(2, 1)))
+    described("leader2-2", "number 1 in line")
+    assert {name for name, it in pods().items() if is_gated(it)} == {"leader2-2", "worker2-1"}
+
+
+def test_a_controller_that_waits_for_a_gated_pod_is_named(service):
+    create(stateful_set("ordered", 0, 2, {}, policy="OrderedReady"))
+    create(job_of_sleepers("narrow", 3, parallelism=2))
+    for advice in ["podManagementPolicy: Parallel", "its Job runs 2 at a time"]:
+        until(lambda advice=advice: advice in kubectl("get events"))
+
+
+def test_the_rest_of_a_job_comes_back_after_one_pod_has_succeeded(service):
+    create(job_of_sleepers("uneven", 3))
+    first, second, _ = running_pods("uneven", 3)
+    kubectl(f"exec {first} -- touch /go", check=False)
+    until(lambda: get("job uneven")["status"].get("succeeded"))
+    before = running_pods("uneven", 2)
+    kubectl(f"delete pod {second}")
+    until(lambda: not set(before) & set(pods()))
+    rest = running_pods("uneven", 2)
+    assert variable(rest[0], "WORLD_SIZE") == "2"
+    finish("uneven", rest)

@@ -5,6 +5,7 @@
 {{- $rules := list
   "{apiGroups: [''], resources: [pods], verbs: [list, watch, patch, delete]}"
   "{apiGroups: [''], resources: [pods/status], verbs: [patch]}"
+  "{apiGroups: [batch], resources: [jobs], verbs: [get]}"
   "{apiGroups: [''], resources: [nodes], verbs: [list, watch]}"
   "{apiGroups: [''], resources: [pods/binding, events, secrets, services], verbs: [create]}" }}
 {{- include "tightknit.account" (dict "root" . "component" "controller" "rules" $rules) }}

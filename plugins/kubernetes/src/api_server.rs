@@ -56,3 +56,9 @@ pub async fn create<T>(request: impl Future<Output = kube::Result<T>>) -> Result
         Err(error) => Err(error),
     }
 }
+
+/// Whether a name from outside is safe in the URL of a call.
+pub fn is_object_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
+}

@@ -12,6 +12,7 @@ mod quantity;
 mod resources;
 #[cfg(test)]
 pub mod tests;
+mod workload;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use kube_node::KubeNode;
 pub use node::{NodeInfo, ServiceNode, gpu_set};
 pub use pod::{Phase, Pod};
 pub use resources::Resources;
+pub use workload::WorkloadKind;
 
 /// How long a pod stays assumed: time for kube-scheduler to bind it, and for our watch to see that.
 const ASSUME_TTL: Duration = Duration::from_secs(15);

@@ -8,12 +8,11 @@ use tightknit_client::Conditions;
 
 use super::constraints::NodeConstraints;
 use super::resources::{Resources, is_sidecar};
+use super::workload::Workload;
 use crate::controller::names;
 
 /// The longest value of a label or annotation of ours that is parsed.
 const MAX_ANNOTATION_BYTES: usize = 1024;
-const JOB_INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
-const STATEFUL_SET_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
 
 type StringMap = BTreeMap<String, String>;
 
@@ -56,8 +55,7 @@ pub struct PendingPod {
     pub constraints: NodeConstraints,
     pub priority: i32,
     pub host_network: bool,
-    /// The pod's index in its Job or StatefulSet.
-    pub index: Option<usize>,
+    pub workload: Workload,
     /// Whether kube-scheduler has tried the pod, and found no node.
     pub is_unschedulable: bool,
 }
@@ -79,7 +77,9 @@ impl Pod {
         let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| is_our_gate(&it.name));
         let is_ours = has_our_gate || !gpus_per_container.is_empty();
         let pending = if is_ours && node.is_none() && phase == Phase::Active {
-            Some(Box::new(PendingPod::new(&spec, &status, &labels, &annotations)))
+            let owners = metadata.owner_references.unwrap_or_default();
+            let workload = Workload::of(&owners, &labels, &annotations);
+            Some(Box::new(PendingPod::new(&spec, &status, &labels, workload)))
         } else {
             None
         };
@@ -143,6 +143,11 @@ impl Pod {
         })
     }
 
+    /// Is known only while the pod is pending.
+    pub fn workload(&self) -> Option<&Workload> {
+        self.pending.as_ref().map(|pending| &pending.workload)
+    }
+
     pub fn has_gpus(&self) -> bool {
         !self.gpus_per_container.is_empty()
     }
@@ -199,16 +204,15 @@ impl PendingPod {
         spec: &core::PodSpec,
         status: &core::PodStatus,
         labels: &StringMap,
-        annotations: &StringMap,
+        workload: Workload,
     ) -> Self {
-        let index = annotations.get(JOB_INDEX_ANNOTATION).or(labels.get(STATEFUL_SET_INDEX_LABEL));
         let mut conditions = status.conditions.iter().flatten();
         Self {
             gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.clone()).collect(),
             constraints: NodeConstraints::of(spec, labels),
             priority: spec.priority.unwrap_or(0),
             host_network: spec.host_network.unwrap_or(false),
-            index: index.and_then(|index| index.parse().ok()),
+            workload,
             is_unschedulable: conditions.any(|it| it.reason.as_deref() == Some("Unschedulable")),
         }
     }

@@ -23,7 +23,7 @@ use tightknit_topology::shared::shortened;
 
 use super::cache::{Cache, Pod};
 use super::context::Context;
-use crate::api_server::{self, CallError};
+use crate::api_server::{self, CallError, is_object_name};
 pub use filter::Filter;
 use messages::BindingArgs;
 
@@ -167,11 +167,6 @@ fn lock_cache_without<'a>(context: &'a Context, pod: &Pod) -> MutexGuard<'a, Cac
 
 fn has_preferences(pod: &Pod) -> bool {
     pod.pending.as_ref().is_some_and(|pending| pending.constraints.has_preferences)
-}
-
-fn is_object_name(name: &str) -> bool {
-    name.starts_with(|c: char| c.is_ascii_alphanumeric())
-        && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-' || c == '.')
 }
 
 fn bad_request(error: serde_json::Error) -> Problem {

@@ -3,7 +3,8 @@
 //! A single pod in a queue is handled as a gang of one that is not pinned and gets no variables.
 //! Start with `reconcile`, which is the loop.
 //!
-//! 1. The webhook gates each new pod. `request` groups the gated pods into gangs.
+//! 1. The webhook gates each new pod. `request` groups the gated pods into gangs, one for each
+//!    `replica` of a workload. `jobs` reads what only their Jobs know.
 //! 2. `node_capacity` counts how many of a gang's pods fit on each node. The service gets that with
 //!    the request, and again whenever it changes while the gang is queued.
 //! 3. `table` follows each allocation, and `state` its pods. `next_action` decides from both.
@@ -12,9 +13,11 @@
 //! 5. When the pods have ended or been deleted, the allocation is released.
 
 mod event_dedup;
+mod jobs;
 mod next_action;
 mod node_capacity;
 mod reconcile;
+mod replica;
 mod request;
 mod start;
 mod state;

@@ -12,6 +12,7 @@ use tightknit_client::{self as wire, AllocationRequest, GangRequest, Room, State
 use tokio::time::{sleep, timeout};
 
 use super::event_dedup::EventDedup;
+use super::jobs::Jobs;
 use super::next_action::{Action, Observation, next_action};
 use super::node_capacity::PodNeeds;
 use super::request::{self, Group};
@@ -42,6 +43,7 @@ pub async fn run(context: &Context, bind_timeout: Duration) -> Infallible {
         context,
         bind_timeout,
         gangs: GangTable::default(),
+        jobs: Jobs::default(),
         events: EventDedup::new(&context.events),
         refused_at: FxHashMap::default(),
         snapshot: None,
@@ -61,6 +63,7 @@ struct Reconciler<'a> {
     context: &'a Context,
     bind_timeout: Duration,
     gangs: GangTable,
+    jobs: Jobs,
     events: EventDedup<'a>,
     /// When the service refused a group of pods, by the UID of the group's first pod.
     refused_at: FxHashMap<String, Instant>,
@@ -349,7 +352,9 @@ impl Reconciler<'_> {
 
     async fn submit_new_gangs(&mut self, pods: Vec<Arc<Pod>>) -> Result<(), wire::Error> {
         self.refused_at.retain(|_, time| time.elapsed() < REFUSAL_BACKOFF);
-        for Group { pods, request } in request::group_pods(pods, self.context.queue_by_namespace) {
+        self.jobs.refresh(&self.context.kube, &pods).await;
+        let groups = request::group_pods(pods, &self.jobs, self.context.queue_by_namespace);
+        for Group { pods, request } in groups {
             match request {
                 Ok(_) if self.refused_at.contains_key(&pods[0].uid) => {}
                 Ok(request) => self.submit(&pods, request).await?,

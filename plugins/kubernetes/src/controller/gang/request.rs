@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tightknit_client::AllocationRequest;
 
+use super::jobs::Jobs;
+use super::replica::{self, Replica};
 use crate::controller::cache::Pod;
 use crate::controller::events::Reason;
 use crate::controller::names;
@@ -40,6 +42,7 @@ struct GangKey {
     namespace: String,
     name: String,
     size: usize,
+    replica: Replica,
 }
 
 /// Checks that a pod can be in a gang. Returns the gang's size.
@@ -79,7 +82,7 @@ fn parse_gang_size(text: &str) -> Result<usize, String> {
 }
 
 /// Groups pods that have no allocation, oldest first. A pod without a gang's gate asks alone.
-pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Group> {
+pub fn group_pods(mut pods: Vec<Arc<Pod>>, jobs: &Jobs, queue_by_namespace: bool) -> Vec<Group> {
     pods.sort_by(|a, b| (&a.created, &a.key).cmp(&(&b.created, &b.key)));
     let mut groups = Vec::new();
     let mut incomplete: BTreeMap<GangKey, Vec<Arc<Pod>>> = BTreeMap::new();
@@ -94,14 +97,14 @@ pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Grou
             groups.push(Group { pods: vec![pod], request });
             continue;
         }
-        let key = match gang_key(&pod) {
+        let key = match gang_key(&pod, jobs) {
             Ok(key) => key,
             Err(blocked) => {
                 groups.push(Group { pods: vec![pod], request: Err(blocked) });
                 continue;
             }
         };
-        let size = key.size;
+        let size = key.replica.expected_pods(key.size);
         let members = incomplete.entry(key).or_default();
         members.push(pod);
         if members.len() == size {
@@ -109,9 +112,13 @@ pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Grou
             groups.push(complete_gang(std::mem::take(members), queue_by_namespace));
         }
     }
-    for (GangKey { name, size, .. }, members) in incomplete {
+    for (GangKey { name, size, replica, .. }, members) in incomplete {
         if !members.is_empty() {
-            let message = format!("gang {name} has {} of its {size} pods", members.len());
+            let expected = replica.expected_pods(size);
+            let mut message = format!("gang {name} has {} of its {expected} pods", members.len());
+            if let Some(advice) = replica::advice(&members, size, jobs) {
+                message = format!("{message}; {advice}");
+            }
             groups.push(Group { pods: members, request: Err(Blocked::waiting(message)) });
         }
     }
@@ -119,19 +126,24 @@ pub fn group_pods(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Vec<Grou
 }
 
 /// The gang that a gated pod joins, or why it cannot join one.
-fn gang_key(pod: &Pod) -> Result<GangKey, Blocked> {
+fn gang_key(pod: &Pod, jobs: &Jobs) -> Result<GangKey, Blocked> {
+    let size = validate_member(pod).map_err(Blocked::refused)?;
+    if jobs.is_unread(pod) {
+        return Err(Blocked::waiting("the pod joins its gang once its Job can be read".into()));
+    }
     Ok(GangKey {
-        size: validate_member(pod).map_err(Blocked::refused)?,
+        size,
+        replica: Replica::of(pod, size, jobs),
         namespace: pod.namespace().into(),
         name: pod.annotation(names::GANG).unwrap_or_default().into(),
     })
 }
 
 fn complete_gang(mut pods: Vec<Arc<Pod>>, queue_by_namespace: bool) -> Group {
-    // Ranks follow the index in the Job or StatefulSet, and else the name. Shorter names come
-    // first, which puts `w-9` before `w-10`.
+    // Ranks follow the workload's indexes, and else the name. Shorter names come first, which puts
+    // `w-9` before `w-10`, and a PyTorchJob's `master-0` before its `worker-0`.
     pods.sort_by_key(|pod| {
-        let index = pod.pending.as_ref().and_then(|pending| pending.index);
+        let index = pod.workload().map(|workload| (workload.job_index, workload.pod_index));
         (index, pod.key.len(), pod.key.clone())
     });
     let request = common_request(&pods, queue_by_namespace).map_err(Blocked::refused);
@@ -189,10 +201,11 @@ fn queue(pod: &Pod, queue_by_namespace: bool) -> Result<Option<String>, String> 
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
+    use serde_json::{Value, json};
 
     use super::*;
     use crate::controller::cache::tests::pod;
+    use crate::controller::gang::jobs::Job;
 
     fn member(name: &str, gpus: usize, size: &str) -> Arc<Pod> {
         let more = json!({
@@ -203,7 +216,96 @@ mod tests {
     }
 
     fn outcome(pods: Vec<Arc<Pod>>) -> Vec<String> {
-        group_pods(pods, false).into_iter().map(describe).collect()
+        outcome_with(pods, &Jobs::default())
+    }
+
+    fn outcome_with(pods: Vec<Arc<Pod>>, jobs: &Jobs) -> Vec<String> {
+        group_pods(pods, jobs, false).into_iter().map(describe).collect()
+    }
+
+    /// A gang's pod with further labels, and with the Job of this name and UID as its owner.
+    fn replica(name: &str, size: usize, mut labels: Value, job: Option<&str>) -> Arc<Pod> {
+        labels[names::GANG] = json!("g");
+        labels[names::GANG_SIZE] = json!(size.to_string());
+        let owner =
+            job.map(|it| json!([{"apiVersion": "batch/v1", "kind": "Job", "name": it, "uid": it}]));
+        let more = json!({
+            "metadata": {"labels": labels, "ownerReferences": owner},
+            "spec": {"schedulingGates": [{"name": names::GATE}]},
+        });
+        Arc::new(pod(name, 1, more))
+    }
+
+    /// The pods of a JobSet. Each name is that of a Job, `a` or `b`, and then the pod's index.
+    fn job_set(names: &[&str], size: usize) -> Vec<Arc<Pod>> {
+        let member = |name: &&str| {
+            let (job, index) = name.split_at(1);
+            let labels = json!({
+                "jobset.sigs.k8s.io/jobset-name": "set",
+                "jobset.sigs.k8s.io/job-global-index": if job == "a" { "0" } else { "1" },
+                "batch.kubernetes.io/job-completion-index": index,
+            });
+            replica(name, size, labels, Some(job))
+        };
+        names.iter().map(member).collect()
+    }
+
+    fn indexed_jobs(width: usize, completed: &str) -> Jobs {
+        let spec = json!({
+            "completionMode": "Indexed", "completions": width, "parallelism": width, "template": {},
+        });
+        let job = json!({"spec": spec, "status": {"completedIndexes": completed}});
+        let mut jobs = Jobs::default();
+        for uid in ["a", "b"] {
+            jobs.insert(uid, Some(Job::from_api(serde_json::from_value(job.clone()).unwrap())));
+        }
+        jobs
+    }
+
+    #[test]
+    fn a_job_set_has_a_gang_for_each_job_unless_the_gang_is_larger() {
+        let jobs = indexed_jobs(2, "");
+        assert_eq!(
+            outcome_with(job_set(&["a0", "b0", "b1"], 2), &jobs),
+            ["b0 b1: 1 each", "a0: gang g has 1 of its 2 pods"]
+        );
+        let whole = job_set(&["a0", "a1", "b0", "b1"], 4);
+        assert_eq!(outcome_with(whole, &jobs), ["a0 a1 b0 b1: 1 each"]);
+        assert!(outcome_with(job_set(&["a0", "a1"], 4), &jobs)[0].contains("without dependsOn"));
+        assert!(outcome(job_set(&["a0", "a1"], 2))[0].contains("once its Job can be read"));
+    }
+
+    #[test]
+    fn an_indexed_job_has_a_gang_for_each_run_of_its_unfinished_indexes() {
+        assert_eq!(
+            outcome_with(job_set(&["a1", "a2", "a3", "a4", "a6"], 3), &indexed_jobs(7, "0")),
+            ["a1 a2: 1 each", "a6: 1 each", "a3 a4: gang g has 2 of its 3 pods"]
+        );
+    }
+
+    #[test]
+    fn each_pytorch_job_is_a_gang_with_its_master_first() {
+        let member = |name: &str| {
+            replica(name, 2, json!({"training.kubeflow.org/job-name": &name[..1]}), None)
+        };
+        assert_eq!(
+            outcome(["a-master-0", "b-worker-0", "b-master-0"].map(member).into()),
+            ["b-master-0 b-worker-0: 1 each", "a-master-0: gang g has 1 of its 2 pods"]
+        );
+    }
+
+    #[test]
+    fn exclusive_placement_is_named_as_the_cause_of_an_incomplete_gang() {
+        for (label, exclusive) in [
+            ("jobset.sigs.k8s.io/jobset-name", "alpha.jobset.sigs.k8s.io/exclusive-topology"),
+            (
+                "leaderworkerset.sigs.k8s.io/group-key",
+                "leaderworkerset.sigs.k8s.io/exclusive-topology",
+            ),
+        ] {
+            let first = replica("first", 2, json!({label: "x", exclusive: "rack"}), None);
+            assert!(outcome(vec![first])[0].contains("with exclusive-topology"));
+        }
     }
 
     fn describe(group: Group) -> String {
