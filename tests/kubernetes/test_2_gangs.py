@@ -315,3 +315,35 @@ def test_the_rest_of_a_job_comes_back_after_one_pod_has_succeeded(service):
     rest = running_pods("uneven", 2)
     assert variable(rest[0], "WORLD_SIZE") == "2"
     finish("uneven", rest)
+
+
+def pods_that_an_autoscaler_sees():
+    """The rule that the cluster autoscaler and Karpenter share."""
+    wanted = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    return {
+        name
+        for name, it in pods().items()
+        if "nodeName" not in it["spec"]
+        and any(wanted.items() <= entry.items() for entry in it["status"].get("conditions", []))
+    }
+
+
+def test_an_autoscaler_sees_pods_that_need_nodes_and_none_that_need_quota(service):
+    small = {"tightknit/queue": "small"}
+    create(pod("early", 2, None, small))
+    running("early")
+    create(pod("late", 1, None, small), gang("half", 2, 8)[0])
+    described("late", "in line, in queue small")
+    create(*gang("large", 2, 6))
+    until(lambda: pods_that_an_autoscaler_sees() == {"large-0", "large-1"})
+    assert is_gated(get("pod large-0"))
+
+    kubectl("delete pod large-1")
+    until(lambda: not pods_that_an_autoscaler_sees())
+    create(gang("large", 2, 6)[1])
+    until(lambda: pods_that_an_autoscaler_sees() == {"large-0", "large-1"})
+    service.add_node("bought", "NV12")
+    assert {node_of("large-0"), node_of("large-1")} == {"lab", "bought"}
+    assert not pods_that_an_autoscaler_sees()
+    kubectl("delete pods --all --force")
+    service.remove_node("bought")

@@ -56,7 +56,7 @@ pub struct PendingPod {
     pub priority: i32,
     pub host_network: bool,
     pub workload: Workload,
-    /// Whether kube-scheduler has tried the pod, and found no node.
+    /// Whether no node was found for the pod: by kube-scheduler, or by us if the pod is gated.
     pub is_unschedulable: bool,
 }
 
@@ -181,6 +181,10 @@ impl Pod {
 
     fn gates(&self) -> impl Iterator<Item = &str> {
         self.pending.iter().flat_map(|pending| &pending.gates).map(String::as_str)
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| pending.is_unschedulable)
     }
 
     pub fn is_in_gang(&self) -> bool {

@@ -11,7 +11,10 @@
 //! 4. On a grant, `start` pins each pod to its node, gives it its `variables`, and lifts the gates.
 //!    kube-scheduler then binds the pods, and each kubelet chooses their GPUs.
 //! 5. When the pods have ended or been deleted, the allocation is released.
+//!
+//! While a gang waits for nodes and not for quota, `autoscaling` shows its pods to an autoscaler.
 
+mod autoscaling;
 mod event_dedup;
 mod jobs;
 mod next_action;

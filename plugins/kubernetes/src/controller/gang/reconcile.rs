@@ -11,6 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tightknit_client::{self as wire, AllocationRequest, GangRequest, Room, State};
 use tokio::time::{sleep, timeout};
 
+use super::autoscaling::{self, Demand};
 use super::event_dedup::EventDedup;
 use super::jobs::Jobs;
 use super::next_action::{Action, Observation, next_action};
@@ -35,6 +36,10 @@ const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 const CAPACITY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long after a refusal the same request is made again.
 const REFUSAL_BACKOFF: Duration = Duration::from_secs(5);
+/// How often the gated pods that need more nodes are chosen again.
+const AUTOSCALING_INTERVAL: Duration = Duration::from_secs(2);
+/// The code with which the service refuses a gang that its nodes or its quota could never hold.
+const NEVER_FITS: &str = "never_fits";
 /// How long a granted gang waits for Kubernetes to agree with the service that its nodes have room.
 const FIT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -45,7 +50,8 @@ pub async fn run(context: &Context, bind_timeout: Duration) -> Infallible {
         gangs: GangTable::default(),
         jobs: Jobs::default(),
         events: EventDedup::new(&context.events),
-        refused_at: FxHashMap::default(),
+        refusals: FxHashMap::default(),
+        autoscaled_at: Instant::now(),
         snapshot: None,
     };
     loop {
@@ -65,10 +71,17 @@ struct Reconciler<'a> {
     gangs: GangTable,
     jobs: Jobs,
     events: EventDedup<'a>,
-    /// When the service refused a group of pods, by the UID of the group's first pod.
-    refused_at: FxHashMap<String, Instant>,
+    /// The groups of pods that the service has lately refused, by the UID of a group's first pod.
+    refusals: FxHashMap<String, Refusal>,
+    autoscaled_at: Instant,
     /// Is taken when it is first needed, and dropped whenever the grants are published.
     snapshot: Option<NodeSnapshot>,
+}
+
+struct Refusal {
+    time: Instant,
+    /// Whether the gang is too large, and otherwise sound.
+    never_fits: bool,
 }
 
 /// Whether a gang still has its allocation after its turn in a round.
@@ -97,7 +110,13 @@ impl Reconciler<'_> {
         self.delete_orphaned_gangs(&orphans).await;
 
         // 5. Group the other pods into gangs, and ask the service for each complete gang.
-        self.submit_new_gangs(new_pods).await?;
+        let too_large = self.submit_new_gangs(new_pods).await?;
+
+        // 6. Show an autoscaler the pods that wait for nodes.
+        if self.autoscaled_at.elapsed() > AUTOSCALING_INTERVAL {
+            self.ask_for_nodes(too_large).await?;
+            self.autoscaled_at = Instant::now();
+        }
 
         self.events.forget_deleted_pods(&self.context.cache());
         Ok(())
@@ -301,8 +320,7 @@ impl Reconciler<'_> {
         }
         // A single pod in a queue has no gate if the webhook was down at its creation. It then
         // counts once kube-scheduler has found it no node.
-        let is_unschedulable = pod.pending.as_ref().is_some_and(|pending| pending.is_unschedulable);
-        let is_waiting = pod.has_queue_gate() || is_unschedulable;
+        let is_waiting = pod.has_queue_gate() || pod.is_unschedulable();
         is_waiting && pod.is_queued_alone(self.context.queue_by_namespace)
     }
 
@@ -350,18 +368,28 @@ impl Reconciler<'_> {
 
     // Step 5.
 
-    async fn submit_new_gangs(&mut self, pods: Vec<Arc<Pod>>) -> Result<(), wire::Error> {
-        self.refused_at.retain(|_, time| time.elapsed() < REFUSAL_BACKOFF);
+    /// Returns the gangs that the service has refused as too large, oldest first.
+    async fn submit_new_gangs(&mut self, pods: Vec<Arc<Pod>>) -> Result<Vec<Demand>, wire::Error> {
+        self.refusals.retain(|_, refusal| refusal.time.elapsed() < REFUSAL_BACKOFF);
         self.jobs.refresh(&self.context.kube, &pods).await;
         let groups = request::group_pods(pods, &self.jobs, self.context.queue_by_namespace);
+        let mut too_large = Vec::new();
         for Group { pods, request } in groups {
-            match request {
-                Ok(_) if self.refused_at.contains_key(&pods[0].uid) => {}
-                Ok(request) => self.submit(&pods, request).await?,
-                Err(blocked) => self.events.record(&pods, blocked.reason, &blocked.message),
+            let request = match request {
+                Ok(request) => request,
+                Err(blocked) => {
+                    self.events.record(&pods, blocked.reason, &blocked.message);
+                    continue;
+                }
+            };
+            if !self.refusals.contains_key(&pods[0].uid) {
+                self.submit(&pods, request.clone()).await?;
+            }
+            if self.refusals.get(&pods[0].uid).is_some_and(|refusal| refusal.never_fits) {
+                too_large.push(Demand::of_request(request, &pods));
             }
         }
-        Ok(())
+        Ok(too_large)
     }
 
     async fn submit(
@@ -378,7 +406,9 @@ impl Reconciler<'_> {
             Ok(allocation) => allocation,
             Err(error) if error.is_transient() => return Err(error),
             Err(wire::Error::Refused(problem)) => {
-                self.refused_at.insert(pods[0].uid.clone(), Instant::now());
+                let never_fits = problem.code == NEVER_FITS;
+                let refusal = Refusal { time: Instant::now(), never_fits };
+                self.refusals.insert(pods[0].uid.clone(), refusal);
                 self.events.record(pods, Reason::Refused, &problem.detail);
                 return Ok(());
             }
@@ -392,6 +422,30 @@ impl Reconciler<'_> {
             self.publish_grants();
         }
         self.context.wake_gang_loop.notify_one();
+        Ok(())
+    }
+
+    // Step 6.
+
+    async fn ask_for_nodes(&self, too_large: Vec<Demand>) -> Result<(), wire::Error> {
+        let granted = self.gangs.demands(State::Granted);
+        let mut gated = self.pending_pods();
+        {
+            // A granted pod is about to lose its gate, and its status is then kube-scheduler's.
+            let cache = self.context.cache();
+            gated.retain(|pod| pod.has_our_gate() && !cache.granted_nodes.contains_key(&pod.uid));
+        }
+        if gated.is_empty() {
+            return Ok(());
+        }
+        let queues = self.context.call_service(|service| service.queues()).await?;
+        let mut waiting = self.gangs.demands(State::Queued);
+        waiting.extend(too_large);
+        let needing_nodes = autoscaling::pods_within_quota(&queues, &granted, &waiting);
+        let marked = autoscaling::mark_pods(&self.context.kube, &gated, &needing_nodes).await;
+        if let Err(error) = marked {
+            tracing::warn!("cannot show a pod to the autoscaler: {error}; trying again");
+        }
         Ok(())
     }
 

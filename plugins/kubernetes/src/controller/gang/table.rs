@@ -7,6 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tightknit_client::shared::all_pages;
 use tightknit_client::{self as wire, Allocation, Client, State};
 
+use super::autoscaling::Demand;
 use super::state::Gang;
 use crate::controller::context::Context;
 
@@ -90,6 +91,14 @@ impl GangTable {
         let mut gangs: Vec<&Gang> = self.by_id.values().collect();
         gangs.sort_by_key(|gang| gang.allocation.position);
         gangs.iter().map(|gang| gang.allocation.id.clone()).collect()
+    }
+
+    /// The gangs whose allocations are in this state. Queued ones are in the order of service.
+    pub fn demands(&self, state: State) -> Vec<Demand> {
+        let mut allocations: Vec<_> = self.by_id.values().map(|gang| &gang.allocation).collect();
+        allocations.retain(|allocation| allocation.state == state);
+        allocations.sort_by_key(|allocation| allocation.position);
+        allocations.into_iter().map(Demand::of_allocation).collect()
     }
 
     /// The granted node of each pod that has one, by the pod's UID.
