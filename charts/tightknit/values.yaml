@@ -74,6 +74,9 @@ service:
 controller:
   # A gang that is not wholly bound this long after its grant is deleted.
   bindSeconds: 300
+  # Where the control plane calls the webhooks. 0 is 10250, which firewalls leave open for the kubelet,
+  # or 7452 with hostNetwork, where the kubelet has that port.
+  webhookPort: 0
   # Puts every pod with GPUs in the queue that has its namespace's name.
   queueByNamespace: false
   nodeSelector: {}

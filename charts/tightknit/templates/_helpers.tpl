@@ -6,6 +6,10 @@
 https://{{ include "tightknit.name" . }}.{{ .Release.Namespace }}.svc:7450
 {{- end }}
 
+{{- define "tightknit.webhookPort" -}}
+{{ .Values.controller.webhookPort | default (ternary 7452 10250 .Values.hostNetwork) | int }}
+{{- end }}
+
 {{/* The labels that select a component's pods. Takes (list ROOT COMPONENT). */}}
 {{- define "tightknit.selector" -}}
 app.kubernetes.io/name: tightknit

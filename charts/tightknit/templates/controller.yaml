@@ -18,7 +18,7 @@ metadata:
   labels: {{- include "tightknit.labels" (list . "controller") | nindent 4 }}
 spec:
   selector: {{- include "tightknit.selector" (list . "controller") | nindent 4 }}
-  ports: [{name: extender, port: 7451}, {name: webhooks, port: 7452}]
+  ports: [{name: extender, port: 7451}, {name: webhooks, port: 7452, targetPort: webhooks}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -48,7 +48,7 @@ spec:
             - kube
             - controller
             - --listen=0.0.0.0:7451
-            - --webhook-listen=0.0.0.0:7452
+            - --webhook-listen=0.0.0.0:{{ include "tightknit.webhookPort" . }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             - --client-ca=/clients/ca.crt
@@ -58,7 +58,7 @@ spec:
             - --queue-by-namespace
             {{- end }}
           env: {{- include "tightknit.accessVariables" . | nindent 12 }}
-          ports: [{name: extender, containerPort: 7451}, {name: webhooks, containerPort: 7452}]
+          ports: [{name: extender, containerPort: 7451}, {name: webhooks, containerPort: {{ include "tightknit.webhookPort" . }}}]
           livenessProbe: {httpGet: {path: /healthz, port: webhooks, scheme: HTTPS}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: webhooks, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
           resources: {{ toJson $values.resources }}

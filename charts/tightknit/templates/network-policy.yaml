@@ -12,5 +12,5 @@ spec:
     - ports: [{port: 7450}, {port: 7453}]
       from: {{ append .Values.networkPolicy.from (dict "podSelector" $ours) | toJson }}
     # No selector can name the control plane. The extender checks certificates, and the webhooks change nothing.
-    - ports: [{port: 7451}, {port: 7452}]
+    - ports: [{port: 7451}, {port: {{ include "tightknit.webhookPort" . }}}]
 {{- end }}

@@ -1,0 +1,41 @@
+"""What the chart renders for the clusters that the lab cannot be. These tests install nothing."""
+
+import yaml
+from cluster import CHART, run
+
+
+def render(*values, flags=("--kube-version=1.34.0",)):
+    settings = [f"--set={value}" for value in values]
+    return run("helm", "template", "tightknit", CHART, "-n", "gpu", *flags, *settings)
+
+
+def objects(text):
+    """By `Kind/name`, without the release's name."""
+    found = {}
+    for item in filter(None, yaml.safe_load_all(text)):
+        name = item["metadata"]["name"].removeprefix("tightknit-")
+        found[f"{item['kind']}/{name}"] = item
+    return found
+
+
+def pod_spec(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def container(workload):
+    return pod_spec(workload)["containers"][0]
+
+
+def test_the_webhooks_listen_on_a_port_that_firewalls_leave_open():
+    cases = {
+        "hostNetwork=false": 10250,
+        "hostNetwork=true": 7452,
+        "controller.webhookPort=9443": 9443,
+    }
+    for value, port in cases.items():
+        found = objects(render(value, "networkPolicy.enabled=true"))
+        controller = container(found["Deployment/controller"])
+        assert f"--webhook-listen=0.0.0.0:{port}" in controller["args"]
+        assert {"name": "webhooks", "containerPort": port} in controller["ports"]
+        assert found["Service/controller"]["spec"]["ports"][1]["targetPort"] == "webhooks"
+        assert {"port": port} in found["NetworkPolicy/tightknit"]["spec"]["ingress"][1]["ports"]
