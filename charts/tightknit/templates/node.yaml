@@ -48,12 +48,15 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: tightknit/role, operator: In, values: [{{ $role }}]}]
+              - matchExpressions:
+                  - {key: tightknit/role, operator: In, values: [{{ $role }}]}
+                  {{- include "tightknit.notPaused" $ | nindent 18 }}
               {{- if or $isAudit (eq $role $values.defaultRole) }}
               {{- $gpuLabels := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
               {{- range ternary (list "") $gpuLabels $.Values.simulated.enabled }}
               - matchExpressions:
                   - {key: tightknit/role, operator: DoesNotExist}
+                  {{- include "tightknit.notPaused" $ | nindent 18 }}
                   {{- with . }}
                   - {key: {{ . }}, operator: In, values: ["true"]}
                   {{- end }}
@@ -143,4 +146,13 @@ spec:
         {{- if eq $role "device-plugin" }}
         - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $values.kubeletDir | quote }}, type: Directory}}
         {{- end }}
+{{- end }}
+
+{{/*
+Our pods keep NVML open, and so the driver in use. The GPU Operator stops such pods by these labels.
+NotIn also matches a node without them. Only Operators from 26.7 on have the second.
+*/}}
+{{- define "tightknit.notPaused" -}}
+- {key: nvidia.com/gpu.deploy.device-plugin, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
+- {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
 {{- end }}
