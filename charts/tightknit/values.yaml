@@ -64,6 +64,7 @@ service:
   domains: ""
   # More names for its certificate, for callers outside the cluster. They count at the first install.
   extraNames: []
+  priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []
   resources:
@@ -79,6 +80,10 @@ controller:
   webhookPort: 0
   # Puts every pod with GPUs in the queue that has its namespace's name.
   queueByNamespace: false
+  # Has a disruption budget refuse to evict the one controller. A drain then waits until you delete its pod.
+  blockEviction: false
+  # The second kube-scheduler shares these three.
+  priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []
   resources:
@@ -100,6 +105,9 @@ scheduler:
 
 # For clusters whose control plane cannot reach pods. It takes ports 7450 to 7454 of the nodes.
 hostNetwork: false
+
+# Adds the ResourceQuota that GKE asks for before it admits pods of the system-* priority classes.
+priorityQuota: true
 
 serviceMonitor:
   enabled: false

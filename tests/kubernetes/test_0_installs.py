@@ -39,3 +39,17 @@ def test_the_webhooks_listen_on_a_port_that_firewalls_leave_open():
         assert {"name": "webhooks", "containerPort": port} in controller["ports"]
         assert found["Service/controller"]["spec"]["ports"][1]["targetPort"] == "webhooks"
         assert {"port": port} in found["NetworkPolicy/tightknit"]["spec"]["ingress"][1]["ports"]
+
+
+def test_a_drain_is_blocked_only_on_request():
+    def budgets(*values):
+        found = objects(render(*values)).items()
+        return {name: it["spec"]["maxUnavailable"] for name, it in found if "Budget" in name}
+
+    assert budgets() == {}
+    assert budgets(
+        "controller.blockEviction=true,service.replicas=3,service.etcd.url=etcd://a"
+    ) == {
+        "PodDisruptionBudget/controller": 0,
+        "PodDisruptionBudget/service": 1,
+    }

@@ -39,6 +39,7 @@ spec:
         checksum/certificates: {{ print (get .Values.generated.server "tls.crt") (get .Values.generated.client "ca.crt") | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-controller
+      priorityClassName: {{ $values.priorityClassName | default "" | quote }}
       {{- include "tightknit.pod" (list . $values) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:

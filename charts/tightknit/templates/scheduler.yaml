@@ -38,6 +38,7 @@ spec:
         checksum/settings: {{ include "tightknit.schedulerConfig" . | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}
+      priorityClassName: {{ .Values.controller.priorityClassName | default "" | quote }}
       {{- include "tightknit.pod" (list . .Values.controller) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:

@@ -51,6 +51,7 @@ spec:
         checksum/settings: {{ list .Values.weights $values.queues $values.domains (include "tightknit.tokensFile" .) (get .Values.generated.server "tls.crt") | toJson | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-service
+      priorityClassName: {{ $values.priorityClassName | default "" | quote }}
       {{- include "tightknit.pod" (list . $values) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       topologySpreadConstraints:
