@@ -105,6 +105,8 @@ scheduler:
 
 # For clusters whose control plane cannot reach pods. It takes ports 7450 to 7454 of the nodes.
 hostNetwork: false
+# Listen on IPv6 as well as IPv4. A cluster whose pods have an IPv6 address first needs it.
+ipv6: false
 
 # Adds the ResourceQuota that GKE asks for before it admits pods of the system-* priority classes.
 priorityQuota: true

@@ -53,3 +53,9 @@ def test_a_drain_is_blocked_only_on_request():
         "PodDisruptionBudget/controller": 0,
         "PodDisruptionBudget/service": 1,
     }
+
+
+def test_no_listener_is_left_on_ipv4_alone():
+    for mode, count in [("schedule", 3), ("audit", 1)]:
+        text = render(f"mode={mode},ipv6=true")
+        assert (text.count("listen=[::]:"), text.count("0.0.0.0")) == (count, 0)

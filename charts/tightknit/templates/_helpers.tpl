@@ -6,6 +6,10 @@
 https://{{ include "tightknit.name" . }}.{{ .Release.Namespace }}.svc:7450
 {{- end }}
 
+{{- define "tightknit.anyAddress" -}}
+{{ if .Values.ipv6 }}[::]{{ else }}0.0.0.0{{ end }}
+{{- end }}
+
 {{- define "tightknit.webhookPort" -}}
 {{ .Values.controller.webhookPort | default (ternary 7452 10250 .Values.hostNetwork) | int }}
 {{- end }}

@@ -48,8 +48,8 @@ spec:
           args:
             - kube
             - controller
-            - --listen=0.0.0.0:7451
-            - --webhook-listen=0.0.0.0:{{ include "tightknit.webhookPort" . }}
+            - --listen={{ include "tightknit.anyAddress" $ }}:7451
+            - --webhook-listen={{ include "tightknit.anyAddress" $ }}:{{ include "tightknit.webhookPort" . }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             - --client-ca=/clients/ca.crt

@@ -68,7 +68,7 @@ spec:
           args:
             {{- if $isAudit }}
             - audit
-            - --metrics-listen=0.0.0.0:7453
+            - --metrics-listen={{ include "tightknit.anyAddress" $ }}:7453
             {{- else if eq $role "agent" }}
             - agent
             - --node=$(NODE_NAME)

@@ -65,7 +65,7 @@ spec:
           {{- include "tightknit.container" . | nindent 10 }}
           args:
             - serve
-            - --listen=0.0.0.0:7450
+            - --listen={{ include "tightknit.anyAddress" $ }}:7450
             - --advertise-url={{ include "tightknit.url" . }}
             - --weights={{ include "tightknit.weights" . }}
             - --tokens=/tokens/tokens.yaml
