@@ -59,3 +59,10 @@ def test_no_listener_is_left_on_ipv4_alone():
     for mode, count in [("schedule", 3), ("audit", 1)]:
         text = render(f"mode={mode},ipv6=true")
         assert (text.count("listen=[::]:"), text.count("0.0.0.0")) == (count, 0)
+
+
+def test_the_schedulers_tag_is_a_whole_version():
+    for version, tag in [("1.33", "v1.33.0"), ("v1.32.4-gke.1415000", "v1.32.4")]:
+        found = objects(render("scheduler.enabled=true", flags=[f"--kube-version={version}"]))
+        image = container(found["Deployment/scheduler"])["image"]
+        assert image == f"registry.k8s.io/kube-scheduler:{tag}"

@@ -43,8 +43,9 @@ spec:
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:
         - name: scheduler
-          {{- /* A provider's suffix on the version is in no image's tag. */}}
-          image: {{ $values.image | default (printf "registry.k8s.io/kube-scheduler:%s" (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version)) | quote }}
+          {{- /* An image's tag has all three numbers, which Argo CD does not give, and no provider's suffix. */}}
+          {{- $version := semver (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version) }}
+          image: {{ $values.image | default (printf "registry.k8s.io/kube-scheduler:v%d.%d.%d" $version.Major $version.Minor $version.Patch) | quote }}
           {{- include "tightknit.confined" . | nindent 10 }}
           command: [kube-scheduler, --config=/config/config.yaml, --secure-port=7454, --authentication-skip-lookup]
           livenessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
