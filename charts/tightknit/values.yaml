@@ -20,6 +20,16 @@ simulated:
   # Any text that `tightknit topo` reads. If empty: eight GPUs in NVLink pairs, on two sockets.
   topology: ""
 
+# Helm makes the credentials at the first install, and reads them back at an upgrade. Argo CD and
+# `helm template` cannot read them back, so for those set both to something other than `generated`.
+credentials:
+  # `generated`, `cert-manager`, or `existing`: the Secrets <release>-tls and <release>-extender-client.
+  certificates: generated
+  # For `existing`, the text of ca.crt in <release>-tls.
+  caBundle: ""
+  # `generated`, or `existing`: the Secrets <release>-tokens and <release>-token-monitor, in place of service.users.
+  tokens: generated
+
 # The pods on GPU nodes.
 node:
   # For a GPU node without the label tightknit/role: `device-plugin`, `agent` or `none`.

@@ -49,7 +49,7 @@ def import_image(name, program):
     shutil.rmtree(root)
 
 
-def helm(verb, *values):
+def helm(verb, *values, chart=CHART):
     (STATE / "queues.yaml").write_text(QUEUES)
     settings = [f"--set={value}" for value in [*VALUES, *values]]
     settings.append(f"--set-file=service.queues={STATE}/queues.yaml")
@@ -57,7 +57,7 @@ def helm(verb, *values):
         "helm",
         *verb.split(),
         "tightknit",
-        CHART,
+        chart,
         "-n",
         "gpu",
         "--create-namespace",

@@ -66,3 +66,31 @@ def test_the_schedulers_tag_is_a_whole_version():
         found = objects(render("scheduler.enabled=true", flags=[f"--kube-version={version}"]))
         image = container(found["Deployment/scheduler"])["image"]
         assert image == f"registry.k8s.io/kube-scheduler:{tag}"
+
+
+def test_without_generated_credentials_each_render_is_the_same():
+    values = "scheduler.enabled=true,credentials.tokens=existing"
+    existing = "existing,credentials.caBundle=-----BEGIN CERTIFICATE-----"
+    for certificates in ["cert-manager", existing]:
+        first, second = (render(values, f"credentials.certificates={certificates}") for _ in "12")
+        assert first == second
+        secrets = {name for name in objects(first) if name.startswith("Secret/")}
+        assert secrets == {"Secret/extender", "Secret/scheduler"}
+
+
+def test_cert_manager_fills_the_secrets_from_two_authorities():
+    found = objects(render("credentials.certificates=cert-manager"))
+    authorities = set()
+    for name in ["tls", "extender-client"]:
+        certificate = found[f"Certificate/{name}"]["spec"]
+        assert certificate["secretName"] == f"tightknit-{name}"
+        issuer = certificate["issuerRef"]["name"].removeprefix("tightknit-")
+        authorities.add(found[f"Issuer/{issuer}"]["spec"]["ca"]["secretName"])
+    made = {found[f"Certificate/{side}-ca"]["spec"]["secretName"] for side in ["server", "client"]}
+    assert authorities == made and len(made) == 2
+    assert "tightknit-controller.gpu.svc" in found["Certificate/tls"]["spec"]["dnsNames"]
+    webhooks = found["MutatingWebhookConfiguration/tightknit.gpu"]
+    assert (
+        webhooks["metadata"]["annotations"]["cert-manager.io/inject-ca-from"] == "gpu/tightknit-tls"
+    )
+    assert all("caBundle" not in webhook["clientConfig"] for webhook in webhooks["webhooks"])

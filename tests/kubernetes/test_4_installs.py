@@ -2,8 +2,8 @@
 
 import json
 
-from cluster import get, kubectl, pod, until
-from release import allocatable
+from cluster import ROOT, STATE, create, get, kubectl, pod, run, until
+from release import Service, allocatable, described, gpus_inside, helm, secret
 
 
 def plugin_pods():
@@ -49,3 +49,45 @@ def test_only_the_node_pods_need_a_privileged_namespace(installed):
     kubectl("label --overwrite namespace gpu pod-security.kubernetes.io/enforce=privileged")
     assert "violates PodSecurity" in answers.pop("daemonset/tightknit-device-plugin")
     assert all("created" in answer for answer in answers.values()), answers
+
+
+def test_an_upgrade_from_the_released_chart_keeps_tokens_ledger_and_pods(installed):
+    kubectl("delete pods --all --force")
+    run("helm", "uninstall", "tightknit", "-n", "gpu", "--wait", "--no-hooks")
+    # That chart has no quota for its priority class.
+    helm(
+        "install",
+        "node.priorityClassName=",
+        chart=ROOT / "tests/kubernetes/released-chart-0.1.0.tgz",
+    )
+    service = Service()
+    until(lambda: allocatable() == "8" and service.node().get("agent") == "reporting")
+    create(pod("steady", 2))
+    gpus = gpus_inside("steady")
+    assert service.call("PUT", "nodes/kept", {"links": [["X"]], "simulated": True})[0] == 201
+    before = get("pod steady")["status"]["containerStatuses"]
+
+    # The old values lack every key that is new.
+    helm("upgrade --reuse-values")
+    assert service.call("GET", "nodes/kept")[0] == 200
+    until(lambda: service.tenants() == {"default/steady": gpus})
+    assert get("pod steady")["status"]["containerStatuses"] == before
+    kubectl("delete pod steady")
+    assert service.call("DELETE", "nodes/kept")[0] == 204
+
+
+def test_secrets_that_helm_made_go_on_as_existing_ones(installed):
+    service = Service()
+    (STATE / "ca.pem").write_text(secret("tls", "ca.crt"))
+    kubectl(
+        "-n gpu annotate secrets -l app.kubernetes.io/component=credentials helm.sh/resource-policy=keep"
+    )
+    helm(
+        f"upgrade --set-file=credentials.caBundle={STATE}/ca.pem",
+        "credentials.certificates=existing,credentials.tokens=existing,scheduler.enabled=true",
+    )
+    assert service.call("GET", "nodes/lab")[0] == 200
+    # This event takes the webhook, and the second scheduler's call of the extender.
+    create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
+    described("typo", "Tightknit: tightknit/require")
+    kubectl("delete pod typo")

@@ -51,8 +51,18 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
           resources: {{ toJson $values.resources }}
-          volumeMounts: [{name: config, mountPath: /config, readOnly: true}]
-      volumes: [{name: config, secret: {secretName: {{ $name }}}}]
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: extender, mountPath: /etc/tightknit, readOnly: true}
+      volumes:
+        - {name: config, secret: {secretName: {{ $name }}}}
+        - name: extender
+          projected:
+            sources:
+              - secret: {name: {{ include "tightknit.name" . }}-tls, items: [{key: ca.crt, path: ca.crt}]}
+              - secret:
+                  name: {{ include "tightknit.name" . }}-extender-client
+                  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
 {{- end }}
 
 {{- define "tightknit.schedulerConfig" -}}

@@ -1,9 +1,14 @@
 {{- if eq .Values.mode "schedule" }}
 {{- include "tightknit.generate" . }}
 {{- $name := include "tightknit.name" . }}
-{{- $secrets := dict "tls" .Values.generated.server "extender-client" .Values.generated.client }}
+{{- $secrets := dict }}
+{{- if .Values.generated.server }}
+{{- $secrets = dict "tls" .Values.generated.server "extender-client" .Values.generated.client }}
+{{- end }}
 {{- $_ := set $secrets "extender" (dict "extender.yaml" (printf "%s\n" (include "tightknit.extender" .) | b64enc)) }}
+{{- if .Values.generated.tokens }}
 {{- $_ := set $secrets "tokens" (dict "tokens.yaml" (include "tightknit.tokensFile" . | b64enc)) }}
+{{- end }}
 {{- range $user, $token := .Values.generated.tokens }}
 {{- $_ := set $secrets (printf "token-%s" $user) (dict "token" (b64enc $token)) }}
 {{- end }}

@@ -6,6 +6,9 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: {{ $name }}.{{ .Release.Namespace }}
   labels: {{- include "tightknit.labels" (list . "controller") | nindent 4 }}
+  {{- if eq (include "tightknit.certificateSource" .) "cert-manager" }}
+  annotations: {cert-manager.io/inject-ca-from: {{ printf "%s/%s-tls" .Release.Namespace $name | quote }}}
+  {{- end }}
 webhooks:
   - name: gang.tightknit.internal
     # Without its gate a gang would start in part. No other pod is sent here, so no other can be held up.
@@ -50,7 +53,9 @@ sideEffects: None
 timeoutSeconds: 3
 rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
 clientConfig:
-  caBundle: {{ get $root.Values.generated.server "ca.crt" }}
+  {{- with include "tightknit.caBundle" $root }}
+  caBundle: {{ . }}
+  {{- end }}
   service:
     name: {{ include "tightknit.name" $root }}-controller
     namespace: {{ $root.Release.Namespace | quote }}
