@@ -59,6 +59,9 @@ service:
     url: ""
     # For etcds://, a Secret with ca.crt, tls.crt and tls.key.
     tlsSecret: ""
+    # For an etcd with authentication: the user, and a Secret with the key `password`.
+    user: ""
+    passwordSecret: ""
     # 0 leaves compaction to others, as an etcd that Kubernetes shares needs.
     compactSeconds: 300
   volume:

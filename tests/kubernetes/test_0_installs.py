@@ -94,3 +94,16 @@ def test_cert_manager_fills_the_secrets_from_two_authorities():
         webhooks["metadata"]["annotations"]["cert-manager.io/inject-ca-from"] == "gpu/tightknit-tls"
     )
     assert all("caBundle" not in webhook["clientConfig"] for webhook in webhooks["webhooks"])
+
+
+def test_etcds_password_comes_from_a_secret():
+    values = "service.etcd.url=etcd://a,service.etcd.user=gpus,service.etcd.passwordSecret=login"
+    service = objects(render(values))["StatefulSet/tightknit"]
+    arguments = container(service)["args"]
+    assert {"--etcd-user=gpus", "--etcd-password-file=/etcd-login/password"} <= set(arguments)
+    (mount,) = (it for it in container(service)["volumeMounts"] if it["mountPath"] == "/etcd-login")
+    assert {"name": mount["name"], "secret": {"secretName": "login"}} in pod_spec(service)[
+        "volumes"
+    ]
+    refusal = run("helm", "template", CHART, "--set=service.etcd.user=gpus", check=False)
+    assert "set both" in refusal

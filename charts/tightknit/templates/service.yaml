@@ -6,6 +6,9 @@
 {{- if and (gt (int $values.replicas) 1) (not $values.etcd.url) }}
 {{- fail "several replicas share their state through etcd; set service.etcd.url, or service.replicas=1" }}
 {{- end }}
+{{- if ne (empty $values.etcd.user) (empty $values.etcd.passwordSecret) }}
+{{- fail "set both service.etcd.user and service.etcd.passwordSecret, or neither" }}
+{{- end }}
 {{- $rules := list
   "{apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}" }}
 {{- include "tightknit.account" (dict "root" . "component" "service" "rules" $rules) }}
@@ -92,6 +95,10 @@ spec:
             - --etcd-cert=/etcd/tls.crt
             - --etcd-key=/etcd/tls.key
             {{- end }}
+            {{- with $values.etcd.user }}
+            - {{ printf "--etcd-user=%s" . | quote }}
+            - --etcd-password-file=/etcd-login/password
+            {{- end }}
           env:
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           ports: [{name: https, containerPort: 7450}]
@@ -110,12 +117,18 @@ spec:
             {{- if $values.etcd.tlsSecret }}
             - {name: etcd, mountPath: /etcd, readOnly: true}
             {{- end }}
+            {{- if $values.etcd.passwordSecret }}
+            - {name: etcd-login, mountPath: /etcd-login, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
         - {name: tokens, secret: {secretName: {{ $name }}-tokens}}
         - {name: tls, secret: {secretName: {{ $name }}-tls}}
         {{- with $values.etcd.tlsSecret }}
         - {name: etcd, secret: {secretName: {{ quote . }}}}
+        {{- end }}
+        {{- with $values.etcd.passwordSecret }}
+        - {name: etcd-login, secret: {secretName: {{ quote . }}}}
         {{- end }}
   {{- if not $values.etcd.url }}
   volumeClaimTemplates:
