@@ -43,6 +43,11 @@ node:
   deviceNodes: false
   # The IMEX channels that every container with GPUs gets, such as [0]. NVLink between nodes needs one.
   imexChannels: []
+  # Runs these pods privileged, where NVIDIA's runtime gives GPUs to no others, as on Bottlerocket.
+  privileged: false
+  # For the audit on nodes without that runtime: the host's folder whose lib64/ has NVML. It implies `privileged`.
+  # On GKE it is /home/kubernetes/bin/nvidia.
+  driverDir: ""
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations:

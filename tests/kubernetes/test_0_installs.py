@@ -107,3 +107,15 @@ def test_etcds_password_comes_from_a_secret():
     ]
     refusal = run("helm", "template", CHART, "--set=service.etcd.user=gpus", check=False)
     assert "set both" in refusal
+
+
+def test_the_node_pods_are_privileged_only_on_request():
+    def audit(*values):
+        return objects(render("mode=audit", *values))["DaemonSet/audit"]
+
+    assert "privileged" not in container(audit())["securityContext"]
+    assert container(audit("node.privileged=true"))["securityContext"]["privileged"]
+    on_gke = audit("node.driverDir=/home/kubernetes/bin/nvidia")
+    assert container(on_gke)["securityContext"]["privileged"]
+    assert "cloud.google.com/gke-accelerator" in str(pod_spec(on_gke)["affinity"])
+    assert pod_spec(on_gke)["volumes"][1]["hostPath"]["path"] == "/home/kubernetes/bin/nvidia"

@@ -55,9 +55,18 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
-{{- define "tightknit.container" -}}
+{{- define "tightknit.privileged" -}}
+securityContext: {privileged: true, readOnlyRootFilesystem: true}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "tightknit.image" -}}
 image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "tightknit.container" -}}
+{{ include "tightknit.image" . }}
 {{ include "tightknit.confined" . }}
 {{- end }}
 

@@ -62,9 +62,19 @@ spec:
                   {{- end }}
               {{- end }}
               {{- end }}
+              {{- if and $isAudit $values.driverDir }}
+              - matchExpressions:
+                  - {key: tightknit/role, operator: DoesNotExist}
+                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
+              {{- end }}
       containers:
         - name: {{ $role }}
-          {{- include "tightknit.container" $ | nindent 10 }}
+          {{- include "tightknit.image" $ | nindent 10 }}
+          {{- if or $values.privileged $values.driverDir }}
+          {{- include "tightknit.privileged" $ | nindent 10 }}
+          {{- else }}
+          {{- include "tightknit.confined" $ | nindent 10 }}
+          {{- end }}
           args:
             {{- if $isAudit }}
             - audit
@@ -106,6 +116,9 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- end }}
+            {{- if $values.driverDir }}
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+            {{- end }}
             {{- if not $isAudit }}
             {{- include "tightknit.accessVariables" $ | nindent 12 }}
             {{- end }}
@@ -120,6 +133,9 @@ spec:
           resources: {{ toJson $values.resources }}
           volumeMounts:
             - {name: settings, mountPath: /settings, readOnly: true}
+            {{- if $values.driverDir }}
+            - {name: driver, mountPath: /usr/local/nvidia, readOnly: true}
+            {{- end }}
             {{- if $.Values.simulated.enabled }}
             - {name: simulated, mountPath: /simulated}
             {{- end }}
@@ -134,6 +150,9 @@ spec:
             {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
+        {{- with $values.driverDir }}
+        - {name: driver, hostPath: {path: {{ quote . }}, type: Directory}}
+        {{- end }}
         {{- if $.Values.simulated.enabled }}
         - {name: simulated, emptyDir: {sizeLimit: 1Mi}}
         {{- end }}
