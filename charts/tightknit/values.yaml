@@ -129,6 +129,13 @@ ipv6: false
 # Adds the ResourceQuota that GKE asks for before it admits pods of the system-* priority classes.
 priorityQuota: true
 
+# The pod with one GPU that `helm test` runs.
+test:
+  # Its queue, if service.queues has none called `default`.
+  queue: ""
+  # Set it only if your workloads name this RuntimeClass too.
+  runtimeClassName: ""
+
 serviceMonitor:
   enabled: false
   labels: {}

@@ -91,3 +91,15 @@ def test_secrets_that_helm_made_go_on_as_existing_ones(installed):
     create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
     described("typo", "Tightknit: tightknit/require")
     kubectl("delete pod typo")
+
+
+def helm_test():
+    return run("helm", "test", "tightknit", "-n", "gpu", "--timeout=120s", check=False)
+
+
+def test_helm_test_fails_if_the_webhooks_cannot_be_called(installed):
+    assert helm_test().count("Succeeded") == 2
+    kubectl("-n gpu scale --replicas=0 deployment/tightknit-controller")
+    until(lambda: not get("-n gpu pods -l app.kubernetes.io/component=controller")["items"])
+    assert 'failed calling webhook "test.tightknit.internal"' in helm_test()
+    kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")

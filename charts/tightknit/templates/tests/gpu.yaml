@@ -1,0 +1,42 @@
+{{- if eq .Values.mode "schedule" }}
+# A gang of one, which takes the gang's webhook, a grant, the device plugin and NVIDIA's toolkit.
+apiVersion: v1
+kind: Pod
+metadata:
+  name: {{ include "tightknit.name" . }}-test-gpu
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "tightknit.labels" (list . "test-gpu") | nindent 4 }}
+    tightknit/gang: {{ include "tightknit.name" . }}-test
+    tightknit/gang-size: "1"
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-weight: "1"
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    {{- with (.Values.test).queue }}
+    tightknit/queue: {{ quote . }}
+    {{- end }}
+spec:
+  restartPolicy: Never
+  activeDeadlineSeconds: 120
+  automountServiceAccountToken: false
+  {{- with (.Values.test).runtimeClassName }}
+  runtimeClassName: {{ quote . }}
+  {{- end }}
+  {{- include "tightknit.pod" (list . .Values.node) | nindent 2 }}
+  {{- include "tightknit.unprivileged" . | nindent 2 }}
+  containers:
+    - name: gpu
+      {{- include "tightknit.container" . | nindent 6 }}
+      command:
+        - sh
+        - -ec
+        - |
+          fail() { echo "$1"; exit 1; }
+          [ -n "$WORLD_SIZE" ] || fail "The gang's webhook did not see this pod. Read the controller's log."
+          [ -n "$TIGHTKNIT_GPUS" ] || fail "Another device plugin gave this pod its GPU. Remove that plugin."
+          {{- if not .Values.simulated.enabled }}
+          tightknit topo || fail "This pod is charged for a GPU and cannot see it. Check node.cdi and test.runtimeClassName."
+          {{- end }}
+      resources: {limits: {{ dict .Values.resource 1 | toJson }}}
+{{- end }}
