@@ -36,6 +36,11 @@ node:
   defaultRole: device-plugin
   # `nvidia` where that is not the default runtime, as under the GPU Operator.
   runtimeClassName: ""
+  # Whether the GPU Operator manages the GPU nodes: true, false, or `auto` if the cluster has its ClusterPolicy kind.
+  # A privileged init container then has its toolkit write a CDI specification, where it needs one. `cdi` overrides it.
+  gpuOperator: auto
+  # The folder on the host with the Operator's nvidia-ctk: its toolkit.installDir, and /toolkit.
+  toolkitDir: /usr/local/nvidia/toolkit
   kubeletDir: /var/lib/kubelet
   # A CDI kind, such as nvidia.com/gpu, to use in place of NVIDIA_VISIBLE_DEVICES.
   cdi: ""

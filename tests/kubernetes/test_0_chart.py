@@ -10,6 +10,6 @@ def rendered(*arguments):
 def test_imex_channels_reach_the_device_plugin_only_when_set():
     by_default = rendered()
     assert "- device-plugin\n" in by_default
-    assert "--imex-channels" not in by_default
+    assert "- --imex-channels" not in by_default
     assert "- --imex-channels=0,7\n" in rendered("--set=node.imexChannels={0,7}")
     assert "minimum" in rendered("--set=node.imexChannels={-1}")

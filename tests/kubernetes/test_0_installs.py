@@ -119,3 +119,14 @@ def test_the_node_pods_are_privileged_only_on_request():
     assert container(on_gke)["securityContext"]["privileged"]
     assert "cloud.google.com/gke-accelerator" in str(pod_spec(on_gke)["affinity"])
     assert pod_spec(on_gke)["volumes"][1]["hostPath"]["path"] == "/home/kubernetes/bin/nvidia"
+
+
+def test_the_gpu_operator_is_found_by_its_kind():
+    def follows_operator(*values, kind="nvidia.com/v1/ClusterPolicy"):
+        found = objects(render(*values, flags=["--kube-version=1.34.0", f"--api-versions={kind}"]))
+        return "initContainers" in pod_spec(found["DaemonSet/device-plugin"])
+
+    assert follows_operator()
+    assert not follows_operator(kind="example.com/v1/Other")
+    for value in ["node.gpuOperator=false", "node.cdi=nvidia.com/gpu", "simulated.enabled=true"]:
+        assert not follows_operator(value)

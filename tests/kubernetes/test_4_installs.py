@@ -2,6 +2,7 @@
 
 import json
 
+import gpu_operator
 from cluster import ROOT, STATE, create, get, kubectl, pod, run, until
 from release import Service, allocatable, described, gpus_inside, helm, secret
 
@@ -103,3 +104,37 @@ def test_helm_test_fails_if_the_webhooks_cannot_be_called(installed):
     until(lambda: not get("-n gpu pods -l app.kubernetes.io/component=controller")["items"])
     assert 'failed calling webhook "test.tightknit.internal"' in helm_test()
     kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")
+
+
+def test_pods_get_their_gpus_and_channel_under_the_operators_old_and_new_defaults(installed):
+    def start_pod(name):
+        log = "-n gpu logs daemonset/tightknit-device-plugin -c device-plugin"
+        until(lambda: "registered with the kubelet" in kubectl(log, check=False))
+        create(pod(name, 2, nodeName="lab"))
+        gpus = gpus_inside(name)
+        variables = kubectl(f"exec {name} -- env").splitlines()
+        return gpus, dict(line.split("=", 1) for line in variables)
+
+    gpu_operator.install()
+    kubectl("label node lab nvidia.com/gpu.present=true")
+    # The lab has no NVIDIA runtime, so our own pod mounts NVML. The node has no channel 5.
+    helm(
+        "upgrade",
+        "simulated.enabled=false,node.gpuOperator=true,node.imexChannels={0,5}",
+        f"node.toolkitDir={gpu_operator.TOOLKIT},node.driverDir={gpu_operator.DRIVER}",
+    )
+    kubectl("-n gpu rollout status --timeout=120s daemonset/tightknit-device-plugin")
+    _, variables = start_pod("old")
+    assert variables["NVIDIA_VISIBLE_DEVICES"].count("GPU-") == 2
+    assert variables["NVIDIA_IMEX_CHANNELS"] == "0"
+    # Nothing here acts on that variable, so the pod has no GPU, and the test must say so.
+    assert "tightknit-test-gpu failed" in helm_test()
+    assert "cannot see it" in kubectl("-n gpu logs tightknit-test-gpu")
+    kubectl("-n gpu delete pod tightknit-test-gpu")
+
+    gpu_operator.enable_cdi()
+    kubectl("-n gpu delete pods -l app.kubernetes.io/component=device-plugin")
+    gpus, variables = start_pod("new")
+    assert {name for name in variables if "CDI_" in name} == {f"CDI_GPU_{gpu}" for gpu in gpus}
+    assert kubectl(f"exec new -- ls /{gpu_operator.CHANNELS}").split() == ["channel0"]
+    assert helm_test().count("Succeeded") == 2

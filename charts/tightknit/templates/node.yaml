@@ -1,6 +1,10 @@
 {{- $name := include "tightknit.name" . }}
 {{- $values := .Values.node }}
 {{- $isAudit := eq .Values.mode "audit" }}
+{{- $hasOperator := eq (toString $values.gpuOperator) "true" }}
+{{- if eq (toString $values.gpuOperator) "auto" }}
+{{- $hasOperator = and (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") (not .Values.simulated.enabled) }}
+{{- end }}
 # This account's token is for the service alone, so the account has no rights in Kubernetes.
 apiVersion: v1
 kind: ServiceAccount
@@ -8,6 +12,7 @@ metadata: {name: {{ $name }}-node, namespace: {{ .Release.Namespace | quote }}}
 automountServiceAccountToken: false
 {{- range $role := ternary (list "audit") (list "device-plugin" "agent") $isAudit }}
 {{- $socket := printf "/kubelet/device-plugins/tightknit-%s.sock" (base $.Values.resource | trunc 24) }}
+{{- $followsOperator := and $hasOperator (eq $role "device-plugin") (not $values.cdi) }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,6 +34,10 @@ spec:
         {{- $authority = get $.Values.generated.server "ca.crt" }}
         {{- end }}
         checksum/settings: {{ list $.Values.weights $.Values.simulated $authority | toJson | sha256sum }}
+        {{- if $hasOperator }}
+        # In NRI mode the Operator has no RuntimeClass, and this brings NVML.
+        nvidia.cdi.k8s.io/container.{{ $role }}: management.nvidia.com/gpu=all
+        {{- end }}
     spec:
       serviceAccountName: {{ $name }}-node
       {{- include "tightknit.pod" (list $ $values) | nindent 6 }}
@@ -67,6 +76,23 @@ spec:
                   - {key: tightknit/role, operator: DoesNotExist}
                   - {key: cloud.google.com/gke-accelerator, operator: Exists}
               {{- end }}
+      {{- if $followsOperator }}
+      initContainers:
+        - name: gpu-operator
+          {{- include "tightknit.image" $ | nindent 10 }}
+          {{- include "tightknit.privileged" $ | nindent 10 }}
+          command: [sh, -c, sh /settings/gpu-operator.sh >/exposure/flags]
+          env:
+            - {name: HOST, value: /host}
+            - {name: TOOLKIT_DIR, value: {{ $values.toolkitDir | default "/usr/local/nvidia/toolkit" | quote }}}
+            - {name: IMEX_CHANNELS, value: {{ join " " $values.imexChannels | quote }}}
+            - {name: DEVICE_NODES, value: {{ quote $values.deviceNodes }}}
+          resources: {{ toJson $values.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /settings, readOnly: true}
+            - {name: exposure, mountPath: /exposure}
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+      {{- end }}
       containers:
         - name: {{ $role }}
           {{- include "tightknit.image" $ | nindent 10 }}
@@ -74,6 +100,9 @@ spec:
           {{- include "tightknit.privileged" $ | nindent 10 }}
           {{- else }}
           {{- include "tightknit.confined" $ | nindent 10 }}
+          {{- end }}
+          {{- if $followsOperator }}
+          command: [sh, -c, 'exec tightknit "$@" `cat /exposure/flags`', sh]
           {{- end }}
           args:
             {{- if $isAudit }}
@@ -96,11 +125,13 @@ spec:
             {{- with $values.cdi }}
             - --cdi={{ . }}
             {{- end }}
+            {{- if not $followsOperator }}
             {{- if $values.deviceNodes }}
             - --device-nodes
             {{- end }}
             {{- with $values.imexChannels }}
             - --imex-channels={{ join "," . }}
+            {{- end }}
             {{- end }}
             {{- end }}
           # With these variables, a bare `tightknit audit` works in the pod.
@@ -148,6 +179,9 @@ spec:
             {{- if eq $role "device-plugin" }}
             - {name: device-plugins, mountPath: /kubelet/device-plugins}
             {{- end }}
+            {{- if $followsOperator }}
+            - {name: exposure, mountPath: /exposure, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
         {{- with $values.driverDir }}
@@ -164,6 +198,10 @@ spec:
         {{- end }}
         {{- if eq $role "device-plugin" }}
         - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $values.kubeletDir | quote }}, type: Directory}}
+        {{- end }}
+        {{- if $followsOperator }}
+        - {name: exposure, emptyDir: {sizeLimit: 1Mi}}
+        - {name: host, hostPath: {path: /, type: Directory}}
         {{- end }}
 {{- end }}
 

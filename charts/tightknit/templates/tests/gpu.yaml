@@ -36,7 +36,7 @@ spec:
           [ -n "$WORLD_SIZE" ] || fail "The gang's webhook did not see this pod. Read the controller's log."
           [ -n "$TIGHTKNIT_GPUS" ] || fail "Another device plugin gave this pod its GPU. Remove that plugin."
           {{- if not .Values.simulated.enabled }}
-          tightknit topo || fail "This pod is charged for a GPU and cannot see it. Check node.cdi and test.runtimeClassName."
+          tightknit topo || fail "This pod is charged for a GPU and cannot see it. Check node.gpuOperator, node.cdi and test.runtimeClassName."
           {{- end }}
       resources: {limits: {{ dict .Values.resource 1 | toJson }}}
 {{- end }}
