@@ -23,12 +23,27 @@ simulated:
   # Any text that `tightknit topo` reads. If empty: eight GPUs in NVLink pairs, on two sockets.
   topology: ""
 
+# Helm makes the credentials at the first install, and reads them back at an upgrade. Argo CD and
+# `helm template` cannot read them back, so for those set both to something other than `generated`.
+credentials:
+  # `generated`, `cert-manager`, or `existing`: the Secrets <release>-tls and <release>-extender-client.
+  certificates: generated
+  # For `existing`, the text of ca.crt in <release>-tls.
+  caBundle: ""
+  # `generated`, or `existing`: the Secrets <release>-tokens and <release>-token-monitor, in place of service.users.
+  tokens: generated
+
 # The pods on GPU nodes.
 node:
   # For a GPU node without the label tightknit/role: `device-plugin`, `agent` or `none`.
   defaultRole: device-plugin
   # `nvidia` where that is not the default runtime, as under the GPU Operator.
   runtimeClassName: ""
+  # Whether the GPU Operator manages the GPU nodes: true, false, or `auto` if the cluster has its ClusterPolicy kind.
+  # A privileged init container then has its toolkit write a CDI specification, where it needs one. `cdi` overrides it.
+  gpuOperator: auto
+  # The folder on the host with the Operator's nvidia-ctk: its toolkit.installDir, and /toolkit.
+  toolkitDir: /usr/local/nvidia/toolkit
   kubeletDir: /var/lib/kubelet
   # A CDI kind, such as nvidia.com/gpu, to use in place of NVIDIA_VISIBLE_DEVICES.
   cdi: ""
@@ -36,6 +51,11 @@ node:
   deviceNodes: false
   # The IMEX channels that every container with GPUs gets, such as [0]. NVLink between nodes needs one.
   imexChannels: []
+  # Runs these pods privileged, where NVIDIA's runtime gives GPUs to no others, as on Bottlerocket.
+  privileged: false
+  # For the audit on nodes without that runtime: the host's folder whose lib64/ has NVML. It implies `privileged`.
+  # On GKE it is /home/kubernetes/bin/nvidia.
+  driverDir: ""
   priorityClassName: system-node-critical
   nodeSelector: {}
   tolerations:
@@ -52,6 +72,9 @@ service:
     url: ""
     # For etcds://, a Secret with ca.crt, tls.crt and tls.key.
     tlsSecret: ""
+    # For an etcd with authentication: the user, and a Secret with the key `password`.
+    user: ""
+    passwordSecret: ""
     # 0 leaves compaction to others, as an etcd that Kubernetes shares needs.
     compactSeconds: 300
   volume:
@@ -67,6 +90,7 @@ service:
   domains: ""
   # More names for its certificate, for callers outside the cluster. They count at the first install.
   extraNames: []
+  priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []
   resources:
@@ -77,8 +101,15 @@ service:
 controller:
   # A gang that is not wholly bound this long after its grant is deleted.
   bindSeconds: 300
+  # Where the control plane calls the webhooks. 0 is 10250, which firewalls leave open for the kubelet,
+  # or 7452 with hostNetwork, where the kubelet has that port.
+  webhookPort: 0
   # Puts every pod with GPUs in the queue that has its namespace's name.
   queueByNamespace: false
+  # Has a disruption budget refuse to evict the one controller. A drain then waits until you delete its pod.
+  blockEviction: false
+  # The second kube-scheduler shares these three.
+  priorityClassName: system-cluster-critical
   nodeSelector: {}
   tolerations: []
   resources:
@@ -100,6 +131,18 @@ scheduler:
 
 # For clusters whose control plane cannot reach pods. It takes ports 7450 to 7454 of the nodes.
 hostNetwork: false
+# Listen on IPv6 as well as IPv4. A cluster whose pods have an IPv6 address first needs it.
+ipv6: false
+
+# Adds the ResourceQuota that GKE asks for before it admits pods of the system-* priority classes.
+priorityQuota: true
+
+# The pod with one GPU that `helm test` runs.
+test:
+  # Its queue, if service.queues has none called `default`.
+  queue: ""
+  # Set it only if your workloads name this RuntimeClass too.
+  runtimeClassName: ""
 
 serviceMonitor:
   enabled: false

@@ -6,6 +6,14 @@
 https://{{ include "tightknit.name" . }}.{{ .Release.Namespace }}.svc:7450
 {{- end }}
 
+{{- define "tightknit.anyAddress" -}}
+{{ if .Values.ipv6 }}[::]{{ else }}0.0.0.0{{ end }}
+{{- end }}
+
+{{- define "tightknit.webhookPort" -}}
+{{ .Values.controller.webhookPort | default (ternary 7452 10250 .Values.hostNetwork) | int }}
+{{- end }}
+
 {{/* The labels that select a component's pods. Takes (list ROOT COMPONENT). */}}
 {{- define "tightknit.selector" -}}
 app.kubernetes.io/name: tightknit
@@ -47,9 +55,18 @@ securityContext:
 terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 
-{{- define "tightknit.container" -}}
+{{- define "tightknit.privileged" -}}
+securityContext: {privileged: true, readOnlyRootFilesystem: true}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- end }}
+
+{{- define "tightknit.image" -}}
 image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{- define "tightknit.container" -}}
+{{ include "tightknit.image" . }}
 {{ include "tightknit.confined" . }}
 {{- end }}
 

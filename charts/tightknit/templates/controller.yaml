@@ -4,6 +4,8 @@
 {{- $values := .Values.controller }}
 {{- $rules := list
   "{apiGroups: [''], resources: [pods], verbs: [list, watch, patch, delete]}"
+  "{apiGroups: [''], resources: [pods/status], verbs: [patch]}"
+  "{apiGroups: [batch], resources: [jobs], verbs: [get]}"
   "{apiGroups: [''], resources: [nodes], verbs: [list, watch]}"
   "{apiGroups: [''], resources: [pods/binding, events, secrets, services], verbs: [create]}" }}
 {{- include "tightknit.account" (dict "root" . "component" "controller" "rules" $rules) }}
@@ -16,7 +18,7 @@ metadata:
   labels: {{- include "tightknit.labels" (list . "controller") | nindent 4 }}
 spec:
   selector: {{- include "tightknit.selector" (list . "controller") | nindent 4 }}
-  ports: [{name: extender, port: 7451}, {name: webhooks, port: 7452}]
+  ports: [{name: extender, port: 7451}, {name: webhooks, port: 7452, targetPort: webhooks}]
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -37,6 +39,7 @@ spec:
         checksum/certificates: {{ print (get .Values.generated.server "tls.crt") (get .Values.generated.client "ca.crt") | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}-controller
+      priorityClassName: {{ $values.priorityClassName | default "" | quote }}
       {{- include "tightknit.pod" (list . $values) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:
@@ -45,8 +48,8 @@ spec:
           args:
             - kube
             - controller
-            - --listen=0.0.0.0:7451
-            - --webhook-listen=0.0.0.0:7452
+            - --listen={{ include "tightknit.anyAddress" $ }}:7451
+            - --webhook-listen={{ include "tightknit.anyAddress" $ }}:{{ include "tightknit.webhookPort" . }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             - --client-ca=/clients/ca.crt
@@ -57,7 +60,7 @@ spec:
             - --queue-by-namespace
             {{- end }}
           env: {{- include "tightknit.accessVariables" . | nindent 12 }}
-          ports: [{name: extender, containerPort: 7451}, {name: webhooks, containerPort: 7452}]
+          ports: [{name: extender, containerPort: 7451}, {name: webhooks, containerPort: {{ include "tightknit.webhookPort" . }}}]
           livenessProbe: {httpGet: {path: /healthz, port: webhooks, scheme: HTTPS}, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /readyz, port: webhooks, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
           resources: {{ toJson $values.resources }}

@@ -1,6 +1,10 @@
 {{- $name := include "tightknit.name" . }}
 {{- $values := .Values.node }}
 {{- $isAudit := eq .Values.mode "audit" }}
+{{- $hasOperator := eq (toString $values.gpuOperator) "true" }}
+{{- if eq (toString $values.gpuOperator) "auto" }}
+{{- $hasOperator = and (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") (not .Values.simulated.enabled) }}
+{{- end }}
 # This account's token is for the service alone, so the account has no rights in Kubernetes.
 apiVersion: v1
 kind: ServiceAccount
@@ -8,6 +12,7 @@ metadata: {name: {{ $name }}-node, namespace: {{ .Release.Namespace | quote }}}
 automountServiceAccountToken: false
 {{- range $role := ternary (list "audit") (list "device-plugin" "agent") $isAudit }}
 {{- $socket := printf "/kubelet/device-plugins/tightknit-%s.sock" (base $.Values.resource | trunc 24) }}
+{{- $followsOperator := and $hasOperator (eq $role "device-plugin") (not $values.cdi) }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -29,6 +34,10 @@ spec:
         {{- $authority = get $.Values.generated.server "ca.crt" }}
         {{- end }}
         checksum/settings: {{ list $.Values.weights $.Values.simulated $authority | toJson | sha256sum }}
+        {{- if $hasOperator }}
+        # In NRI mode the Operator has no RuntimeClass, and this brings NVML.
+        nvidia.cdi.k8s.io/container.{{ $role }}: management.nvidia.com/gpu=all
+        {{- end }}
     spec:
       serviceAccountName: {{ $name }}-node
       {{- include "tightknit.pod" (list $ $values) | nindent 6 }}
@@ -48,24 +57,57 @@ spec:
         nodeAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
-              - matchExpressions: [{key: tightknit/role, operator: In, values: [{{ $role }}]}]
+              - matchExpressions:
+                  - {key: tightknit/role, operator: In, values: [{{ $role }}]}
+                  {{- include "tightknit.notPaused" $ | nindent 18 }}
               {{- if or $isAudit (eq $role $values.defaultRole) }}
               {{- $gpuLabels := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
               {{- range ternary (list "") $gpuLabels $.Values.simulated.enabled }}
               - matchExpressions:
                   - {key: tightknit/role, operator: DoesNotExist}
+                  {{- include "tightknit.notPaused" $ | nindent 18 }}
                   {{- with . }}
                   - {key: {{ . }}, operator: In, values: ["true"]}
                   {{- end }}
               {{- end }}
               {{- end }}
+              {{- if and $isAudit $values.driverDir }}
+              - matchExpressions:
+                  - {key: tightknit/role, operator: DoesNotExist}
+                  - {key: cloud.google.com/gke-accelerator, operator: Exists}
+              {{- end }}
+      {{- if $followsOperator }}
+      initContainers:
+        - name: gpu-operator
+          {{- include "tightknit.image" $ | nindent 10 }}
+          {{- include "tightknit.privileged" $ | nindent 10 }}
+          command: [sh, -c, sh /settings/gpu-operator.sh >/exposure/flags]
+          env:
+            - {name: HOST, value: /host}
+            - {name: TOOLKIT_DIR, value: {{ $values.toolkitDir | default "/usr/local/nvidia/toolkit" | quote }}}
+            - {name: IMEX_CHANNELS, value: {{ join " " $values.imexChannels | quote }}}
+            - {name: DEVICE_NODES, value: {{ quote $values.deviceNodes }}}
+          resources: {{ toJson $values.resources }}
+          volumeMounts:
+            - {name: settings, mountPath: /settings, readOnly: true}
+            - {name: exposure, mountPath: /exposure}
+            - {name: host, mountPath: /host, mountPropagation: HostToContainer}
+      {{- end }}
       containers:
         - name: {{ $role }}
-          {{- include "tightknit.container" $ | nindent 10 }}
+          {{- include "tightknit.image" $ | nindent 10 }}
+          {{- if or $values.privileged $values.driverDir }}
+          {{- include "tightknit.privileged" $ | nindent 10 }}
+          {{- else }}
+          {{- include "tightknit.confined" $ | nindent 10 }}
+          {{- end }}
+          {{- if $followsOperator }}
+          command: [sh, -c, 'exec tightknit "$@" `cat /exposure/flags`', sh]
+          {{- end }}
           args:
             {{- if $isAudit }}
             - audit
-            - --metrics-listen=0.0.0.0:7453
+            - --metrics-listen={{ include "tightknit.anyAddress" $ }}:7453
             {{- else if eq $role "agent" }}
             - agent
             - --node=$(NODE_NAME)
@@ -83,11 +125,13 @@ spec:
             {{- with $values.cdi }}
             - --cdi={{ . }}
             {{- end }}
+            {{- if not $followsOperator }}
             {{- if $values.deviceNodes }}
             - --device-nodes
             {{- end }}
             {{- with $values.imexChannels }}
             - --imex-channels={{ join "," . }}
+            {{- end }}
             {{- end }}
             {{- end }}
           # With these variables, a bare `tightknit audit` works in the pod.
@@ -103,6 +147,9 @@ spec:
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
             {{- end }}
+            {{- if $values.driverDir }}
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
+            {{- end }}
             {{- if not $isAudit }}
             {{- include "tightknit.accessVariables" $ | nindent 12 }}
             {{- end }}
@@ -117,6 +164,9 @@ spec:
           resources: {{ toJson $values.resources }}
           volumeMounts:
             - {name: settings, mountPath: /settings, readOnly: true}
+            {{- if $values.driverDir }}
+            - {name: driver, mountPath: /usr/local/nvidia, readOnly: true}
+            {{- end }}
             {{- if $.Values.simulated.enabled }}
             - {name: simulated, mountPath: /simulated}
             {{- end }}
@@ -129,8 +179,14 @@ spec:
             {{- if eq $role "device-plugin" }}
             - {name: device-plugins, mountPath: /kubelet/device-plugins}
             {{- end }}
+            {{- if $followsOperator }}
+            - {name: exposure, mountPath: /exposure, readOnly: true}
+            {{- end }}
       volumes:
         - {name: settings, configMap: {name: {{ $name }}}}
+        {{- with $values.driverDir }}
+        - {name: driver, hostPath: {path: {{ quote . }}, type: Directory}}
+        {{- end }}
         {{- if $.Values.simulated.enabled }}
         - {name: simulated, emptyDir: {sizeLimit: 1Mi}}
         {{- end }}
@@ -143,4 +199,17 @@ spec:
         {{- if eq $role "device-plugin" }}
         - {name: device-plugins, hostPath: {path: {{ printf "%s/device-plugins" $values.kubeletDir | quote }}, type: Directory}}
         {{- end }}
+        {{- if $followsOperator }}
+        - {name: exposure, emptyDir: {sizeLimit: 1Mi}}
+        - {name: host, hostPath: {path: /, type: Directory}}
+        {{- end }}
+{{- end }}
+
+{{/*
+Our pods keep NVML open, and so the driver in use. The GPU Operator stops such pods by these labels.
+NotIn also matches a node without them. Only Operators from 26.7 on have the second.
+*/}}
+{{- define "tightknit.notPaused" -}}
+- {key: nvidia.com/gpu.deploy.device-plugin, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
+- {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
 {{- end }}

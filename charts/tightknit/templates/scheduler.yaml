@@ -38,19 +38,31 @@ spec:
         checksum/settings: {{ include "tightknit.schedulerConfig" . | sha256sum }}
     spec:
       serviceAccountName: {{ $name }}
+      priorityClassName: {{ .Values.controller.priorityClassName | default "" | quote }}
       {{- include "tightknit.pod" (list . .Values.controller) | nindent 6 }}
       {{- include "tightknit.unprivileged" . | nindent 6 }}
       containers:
         - name: scheduler
-          {{- /* A provider's suffix on the version is in no image's tag. */}}
-          image: {{ $values.image | default (printf "registry.k8s.io/kube-scheduler:%s" (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version)) | quote }}
+          {{- /* An image's tag has all three numbers, which Argo CD does not give, and no provider's suffix. */}}
+          {{- $version := semver (regexFind "^v[0-9.]+" .Capabilities.KubeVersion.Version) }}
+          image: {{ $values.image | default (printf "registry.k8s.io/kube-scheduler:v%d.%d.%d" $version.Major $version.Minor $version.Patch) | quote }}
           {{- include "tightknit.confined" . | nindent 10 }}
           command: [kube-scheduler, --config=/config/config.yaml, --secure-port=7454, --authentication-skip-lookup]
           livenessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, initialDelaySeconds: 15, timeoutSeconds: 5}
           readinessProbe: {httpGet: {path: /healthz, port: 7454, scheme: HTTPS}, periodSeconds: 2, timeoutSeconds: 5}
           resources: {{ toJson $values.resources }}
-          volumeMounts: [{name: config, mountPath: /config, readOnly: true}]
-      volumes: [{name: config, secret: {secretName: {{ $name }}}}]
+          volumeMounts:
+            - {name: config, mountPath: /config, readOnly: true}
+            - {name: extender, mountPath: /etc/tightknit, readOnly: true}
+      volumes:
+        - {name: config, secret: {secretName: {{ $name }}}}
+        - name: extender
+          projected:
+            sources:
+              - secret: {name: {{ include "tightknit.name" . }}-tls, items: [{key: ca.crt, path: ca.crt}]}
+              - secret:
+                  name: {{ include "tightknit.name" . }}-extender-client
+                  items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]
 {{- end }}
 
 {{- define "tightknit.schedulerConfig" -}}

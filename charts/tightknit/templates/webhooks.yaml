@@ -6,23 +6,52 @@ kind: MutatingWebhookConfiguration
 metadata:
   name: {{ $name }}.{{ .Release.Namespace }}
   labels: {{- include "tightknit.labels" (list . "controller") | nindent 4 }}
+  {{- if eq (include "tightknit.certificateSource" .) "cert-manager" }}
+  annotations: {cert-manager.io/inject-ca-from: {{ printf "%s/%s-tls" .Release.Namespace $name | quote }}}
+  {{- end }}
 webhooks:
+  - name: test.tightknit.internal
+    # The scheduler's webhook fails silently. This entry makes `helm test` call it, and fail aloud.
+    failurePolicy: Fail
+    namespaceSelector:
+      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+    objectSelector:
+      matchLabels: {{- include "tightknit.selector" (list . "test") | nindent 8 }}
+    {{- include "tightknit.webhook" (list . "/scheduler/default-scheduler") | nindent 4 }}
   - name: gang.tightknit.internal
     # Without its gate a gang would start in part. No other pod is sent here, so no other can be held up.
     failurePolicy: Fail
     objectSelector:
       matchExpressions: [{key: tightknit/gang, operator: Exists}]
     {{- include "tightknit.webhook" (list . "/gang") | nindent 4 }}
+  - name: queue.tightknit.internal
+    failurePolicy: Ignore
+    matchConditions:
+      {{- include "tightknit.hasGpus" . | nindent 6 }}
+      {{- if not .Values.controller.queueByNamespace }}
+      - name: has-queue
+        expression: >-
+          has(object.metadata.annotations) && 'tightknit/queue' in object.metadata.annotations ||
+          has(object.metadata.labels) && 'tightknit/queue' in object.metadata.labels
+      {{- end }}
+    {{- include "tightknit.webhook" (list . "/queue") | nindent 4 }}
   {{- if and .Values.scheduler.enabled .Values.scheduler.takeGpuPods }}
   - name: scheduler.tightknit.internal
     failurePolicy: Ignore
     matchConditions:
       - name: default-scheduler
         expression: object.spec.schedulerName == 'default-scheduler'
-      - name: has-gpus
-        expression: object.spec.containers.exists(c, has(c.resources.limits) && '{{ .Values.resource }}' in c.resources.limits)
+      {{- include "tightknit.hasGpus" . | nindent 6 }}
     {{- include "tightknit.webhook" (list . (printf "/scheduler/%s" .Values.scheduler.name)) | nindent 4 }}
   {{- end }}
+{{- end }}
+
+{{/* A webhook's match condition. A sidecar is an init container. */}}
+{{- define "tightknit.hasGpus" -}}
+- name: has-gpus
+  expression: >-
+    [object.spec.containers, has(object.spec.initContainers) ? object.spec.initContainers : []].exists(cs,
+    cs.exists(c, has(c.resources.limits) && '{{ .Values.resource }}' in c.resources.limits))
 {{- end }}
 
 {{- define "tightknit.webhook" -}}
@@ -32,7 +61,9 @@ sideEffects: None
 timeoutSeconds: 3
 rules: [{apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}]
 clientConfig:
-  caBundle: {{ get $root.Values.generated.server "ca.crt" }}
+  {{- with include "tightknit.caBundle" $root }}
+  caBundle: {{ . }}
+  {{- end }}
   service:
     name: {{ include "tightknit.name" $root }}-controller
     namespace: {{ $root.Release.Namespace | quote }}

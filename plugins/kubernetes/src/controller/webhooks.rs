@@ -35,6 +35,7 @@ struct AdmissionRequest {
 pub fn router(context: Arc<Context>) -> Router {
     Router::new()
         .route("/gang", post(admit_gang_pod))
+        .route("/queue", post(admit_queued_pod))
         .route("/scheduler/{name}", post(set_scheduler_name))
         .route("/healthz", get(""))
         .route("/readyz", get(readiness))
@@ -66,6 +67,24 @@ async fn admit_gang_pod(
     Ok(allow(&uid, gang_patch(object, pod.is_gated(), &secret, &context.resource)))
 }
 
+/// Gates a single pod in a queue. The extender alone cannot hold such a pod, because kube-scheduler
+/// skips the extender while the controller is down.
+async fn admit_queued_pod(
+    State(context): State<Arc<Context>>,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let AdmissionRequest { uid, object } = read_review(body).await?;
+    let pod = Pod::from_api(object.clone(), &context.resource);
+    // The API server refuses a pod that has both a node and a gate.
+    let needs_gate = pod.node.is_none() && pod.is_queued_alone(context.queue_by_namespace);
+    if !needs_gate || pod.has_queue_gate() {
+        return Ok(allow(&uid, Vec::new()));
+    }
+    let mut gates = object.spec.and_then(|spec| spec.scheduling_gates).unwrap_or_default();
+    gates.push(core::PodSchedulingGate { name: names::QUEUE_GATE.into() });
+    Ok(allow(&uid, vec![set_field("/spec/schedulingGates", json!(gates))]))
+}
+
 async fn read_review(body: Body) -> Result<AdmissionRequest, Problem> {
     let body = BufferedBody::read(body, MAX_POD_BYTES).await?;
     POD_LIMITS.check_json(&body).map_err(Problem::invalid)?;
@@ -93,10 +112,14 @@ fn gang_patch(pod: core::Pod, is_gated: bool, secret: &str, resource: &str) -> V
     annotations.insert(names::ENVIRONMENT.into(), secret.into());
     patch.push(set_field("/metadata/annotations", json!(annotations)));
 
-    for (index, container) in spec.containers.iter().enumerate() {
-        if Resources::of_container(container).count(resource) > 0 {
-            let path = format!("/spec/containers/{index}/envFrom");
-            patch.push(set_field(&path, env_sources(container, secret)));
+    // A sidecar is an init container.
+    let init_containers = spec.init_containers.unwrap_or_default();
+    for (field, list) in [("initContainers", init_containers), ("containers", spec.containers)] {
+        for (index, container) in list.iter().enumerate() {
+            if Resources::of_container(container).count(resource) > 0 {
+                let path = format!("/spec/{field}/{index}/envFrom");
+                patch.push(set_field(&path, env_sources(container, secret)));
+            }
         }
     }
     patch

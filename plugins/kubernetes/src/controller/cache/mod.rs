@@ -13,6 +13,7 @@ mod quantity;
 mod resources;
 #[cfg(test)]
 pub mod tests;
+mod workload;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -28,6 +29,7 @@ use labels::{LabelDrift, Labels};
 pub use node::{NodeInfo, ServiceNode, gpu_set};
 pub use pod::{Phase, Pod};
 pub use resources::Resources;
+pub use workload::WorkloadKind;
 
 /// How long a pod stays assumed: time for kube-scheduler to bind it, and for our watch to see that.
 const ASSUME_TTL: Duration = Duration::from_secs(15);
@@ -42,6 +44,8 @@ pub struct Cache {
     pub pending: FxHashSet<String>,
     /// The node that the service has granted to each pod with an allocation, by the pod's UID.
     pub granted_nodes: FxHashMap<String, String>,
+    /// Whether [`Cache::granted_nodes`] has been filled once since the controller started.
+    pub knows_grants: bool,
     pub label_drift: LabelDrift,
     changed_nodes: FxHashSet<String>,
     /// By the pod's UID.
@@ -184,6 +188,7 @@ impl Cache {
         let new = granted.iter().filter(|(uid, _)| !self.granted_nodes.contains_key(*uid));
         let affected: Vec<String> = ended.chain(new).map(|(_, node)| node.clone()).collect();
         self.granted_nodes = granted;
+        self.knows_grants = true;
         for node in affected {
             self.update_node(&node, |_| {});
         }

@@ -8,12 +8,11 @@ use tightknit_client::Conditions;
 
 use super::constraints::NodeConstraints;
 use super::resources::{Resources, is_sidecar};
+use super::workload::Workload;
 use crate::controller::names;
 
 /// The longest value of a label or annotation of ours that is parsed.
 const MAX_ANNOTATION_BYTES: usize = 1024;
-const JOB_INDEX_ANNOTATION: &str = "batch.kubernetes.io/job-completion-index";
-const STATEFUL_SET_INDEX_LABEL: &str = "apps.kubernetes.io/pod-index";
 
 type StringMap = BTreeMap<String, String>;
 
@@ -56,9 +55,8 @@ pub struct PendingPod {
     pub constraints: NodeConstraints,
     pub priority: i32,
     pub host_network: bool,
-    /// The pod's index in its Job or StatefulSet.
-    pub index: Option<usize>,
-    /// Whether kube-scheduler has tried the pod, and found no node.
+    pub workload: Workload,
+    /// Whether no node was found for the pod: by kube-scheduler, or by us if the pod is gated.
     pub is_unschedulable: bool,
 }
 
@@ -76,10 +74,12 @@ impl Pod {
         let gpus_per_container = gpus_per_container(&spec, &requests, gpu_resource);
         let node = spec.node_name.clone().filter(|name| !name.is_empty());
 
-        let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| it.name == names::GATE);
+        let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| is_our_gate(&it.name));
         let is_ours = has_our_gate || !gpus_per_container.is_empty();
         let pending = if is_ours && node.is_none() && phase == Phase::Active {
-            Some(Box::new(PendingPod::new(&spec, &status, &labels, &annotations)))
+            let owners = metadata.owner_references.unwrap_or_default();
+            let workload = Workload::of(&owners, &labels, &annotations);
+            Some(Box::new(PendingPod::new(&spec, &status, &labels, workload)))
         } else {
             None
         };
@@ -143,6 +143,11 @@ impl Pod {
         })
     }
 
+    /// Is known only while the pod is pending.
+    pub fn workload(&self) -> Option<&Workload> {
+        self.pending.as_ref().map(|pending| &pending.workload)
+    }
+
     pub fn has_gpus(&self) -> bool {
         !self.gpus_per_container.is_empty()
     }
@@ -155,10 +160,31 @@ impl Pod {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }
 
-    /// Whether the pod waits behind our scheduling gate.
+    /// Whether the pod waits behind the scheduling gate of gangs.
     pub fn is_gated(&self) -> bool {
-        let Some(pending) = &self.pending else { return false };
-        pending.gates.iter().any(|gate| gate == names::GATE)
+        self.gates().any(|gate| gate == names::GATE)
+    }
+
+    /// Whether the pod waits behind the scheduling gate of single pods in a queue.
+    pub fn has_queue_gate(&self) -> bool {
+        self.gates().any(|gate| gate == names::QUEUE_GATE)
+    }
+
+    pub fn has_our_gate(&self) -> bool {
+        self.gates().any(is_our_gate)
+    }
+
+    /// The first of the pod's scheduling gates that another controller must remove.
+    pub fn foreign_gate(&self) -> Option<&str> {
+        self.gates().find(|gate| !is_our_gate(gate))
+    }
+
+    fn gates(&self) -> impl Iterator<Item = &str> {
+        self.pending.iter().flat_map(|pending| &pending.gates).map(String::as_str)
+    }
+
+    pub fn is_unschedulable(&self) -> bool {
+        self.pending.as_ref().is_some_and(|pending| pending.is_unschedulable)
     }
 
     pub fn is_in_gang(&self) -> bool {
@@ -182,19 +208,22 @@ impl PendingPod {
         spec: &core::PodSpec,
         status: &core::PodStatus,
         labels: &StringMap,
-        annotations: &StringMap,
+        workload: Workload,
     ) -> Self {
-        let index = annotations.get(JOB_INDEX_ANNOTATION).or(labels.get(STATEFUL_SET_INDEX_LABEL));
         let mut conditions = status.conditions.iter().flatten();
         Self {
             gates: spec.scheduling_gates.iter().flatten().map(|gate| gate.name.clone()).collect(),
             constraints: NodeConstraints::of(spec, labels),
             priority: spec.priority.unwrap_or(0),
             host_network: spec.host_network.unwrap_or(false),
-            index: index.and_then(|index| index.parse().ok()),
+            workload,
             is_unschedulable: conditions.any(|it| it.reason.as_deref() == Some("Unschedulable")),
         }
     }
+}
+
+fn is_our_gate(name: &str) -> bool {
+    name == names::GATE || name == names::QUEUE_GATE
 }
 
 fn phase(pod: &core::Pod) -> Phase {

@@ -1,0 +1,140 @@
+"""Installs on clusters as they are run. Each test builds on the last."""
+
+import json
+
+import gpu_operator
+from cluster import ROOT, STATE, create, get, kubectl, pod, run, until
+from release import Service, allocatable, described, gpus_inside, helm, secret
+
+
+def plugin_pods():
+    return get("-n gpu pods -l app.kubernetes.io/component=device-plugin")["items"]
+
+
+def test_the_node_pods_leave_while_the_operator_upgrades_the_driver(installed):
+    label = "label --overwrite node lab nvidia.com/gpu.deploy.device-plugin"
+    assert plugin_pods()
+    kubectl(f"{label}=paused-for-driver-upgrade")
+    until(lambda: not plugin_pods() and allocatable() == "0")
+    kubectl(f"{label}=true")
+    until(lambda: allocatable() == "8")
+
+
+def try_pod(namespace, spec):
+    """The API server's answer to a dry run."""
+    trial = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "trial"}, "spec": spec}
+    return kubectl(
+        f"-n {namespace} create --dry-run=server -f -", stdin=json.dumps(trial), check=False
+    )
+
+
+def test_only_the_charts_quota_admits_a_critical_pod(installed):
+    spec = pod("critical", 0, priorityClassName="system-node-critical")["spec"]
+    assert "insufficient quota to match these scopes" in try_pod("default", spec)
+    assert "created" in try_pod("gpu", spec)
+
+
+def test_only_the_node_pods_need_a_privileged_namespace(installed):
+    kubectl("label namespace gpu pod-security.kubernetes.io/enforce=restricted")
+    answers = {}
+    for workload in [
+        "statefulset/tightknit",
+        "deployment/tightknit-controller",
+        "daemonset/tightknit-device-plugin",
+    ]:
+        spec = get(f"-n gpu {workload}")["spec"]["template"]["spec"]
+        spec["hostNetwork"] = False
+        # The StatefulSet adds this volume to its pods.
+        spec["volumes"].append({"name": "data", "emptyDir": {}})
+        answers[workload] = try_pod("gpu", spec)
+    kubectl("label --overwrite namespace gpu pod-security.kubernetes.io/enforce=privileged")
+    assert "violates PodSecurity" in answers.pop("daemonset/tightknit-device-plugin")
+    assert all("created" in answer for answer in answers.values()), answers
+
+
+def test_an_upgrade_from_the_released_chart_keeps_tokens_ledger_and_pods(installed):
+    kubectl("delete pods --all --force")
+    run("helm", "uninstall", "tightknit", "-n", "gpu", "--wait", "--no-hooks")
+    # That chart has no quota for its priority class.
+    helm(
+        "install",
+        "node.priorityClassName=",
+        chart=ROOT / "tests/kubernetes/released-chart-0.1.0.tgz",
+    )
+    service = Service()
+    until(lambda: allocatable() == "8" and service.node().get("agent") == "reporting")
+    create(pod("steady", 2))
+    gpus = gpus_inside("steady")
+    assert service.call("PUT", "nodes/kept", {"links": [["X"]], "simulated": True})[0] == 201
+    before = get("pod steady")["status"]["containerStatuses"]
+
+    # The old values lack every key that is new.
+    helm("upgrade --reuse-values")
+    assert service.call("GET", "nodes/kept")[0] == 200
+    until(lambda: service.tenants() == {"default/steady": gpus})
+    assert get("pod steady")["status"]["containerStatuses"] == before
+    kubectl("delete pod steady")
+    assert service.call("DELETE", "nodes/kept")[0] == 204
+
+
+def test_secrets_that_helm_made_go_on_as_existing_ones(installed):
+    service = Service()
+    (STATE / "ca.pem").write_text(secret("tls", "ca.crt"))
+    kubectl(
+        "-n gpu annotate secrets -l app.kubernetes.io/component=credentials helm.sh/resource-policy=keep"
+    )
+    helm(
+        f"upgrade --set-file=credentials.caBundle={STATE}/ca.pem",
+        "credentials.certificates=existing,credentials.tokens=existing,scheduler.enabled=true",
+    )
+    assert service.call("GET", "nodes/lab")[0] == 200
+    # This event takes the webhook, and the second scheduler's call of the extender.
+    create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
+    described("typo", "Tightknit: tightknit/require")
+    kubectl("delete pod typo")
+
+
+def helm_test():
+    return run("helm", "test", "tightknit", "-n", "gpu", "--timeout=120s", check=False)
+
+
+def test_helm_test_fails_if_the_webhooks_cannot_be_called(installed):
+    assert helm_test().count("Succeeded") == 2
+    kubectl("-n gpu scale --replicas=0 deployment/tightknit-controller")
+    until(lambda: not get("-n gpu pods -l app.kubernetes.io/component=controller")["items"])
+    assert 'failed calling webhook "test.tightknit.internal"' in helm_test()
+    kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")
+
+
+def test_pods_get_their_gpus_and_channel_under_the_operators_old_and_new_defaults(installed):
+    def start_pod(name):
+        log = "-n gpu logs daemonset/tightknit-device-plugin -c device-plugin"
+        until(lambda: "registered with the kubelet" in kubectl(log, check=False))
+        create(pod(name, 2, nodeName="lab"))
+        gpus = gpus_inside(name)
+        variables = kubectl(f"exec {name} -- env").splitlines()
+        return gpus, dict(line.split("=", 1) for line in variables)
+
+    gpu_operator.install()
+    kubectl("label node lab nvidia.com/gpu.present=true")
+    # The lab has no NVIDIA runtime, so our own pod mounts NVML. The node has no channel 5.
+    helm(
+        "upgrade",
+        "simulated.enabled=false,node.gpuOperator=true,node.imexChannels={0,5}",
+        f"node.toolkitDir={gpu_operator.TOOLKIT},node.driverDir={gpu_operator.DRIVER}",
+    )
+    kubectl("-n gpu rollout status --timeout=120s daemonset/tightknit-device-plugin")
+    _, variables = start_pod("old")
+    assert variables["NVIDIA_VISIBLE_DEVICES"].count("GPU-") == 2
+    assert variables["NVIDIA_IMEX_CHANNELS"] == "0"
+    # Nothing here acts on that variable, so the pod has no GPU, and the test must say so.
+    assert "tightknit-test-gpu failed" in helm_test()
+    assert "cannot see it" in kubectl("-n gpu logs tightknit-test-gpu")
+    kubectl("-n gpu delete pod tightknit-test-gpu")
+
+    gpu_operator.enable_cdi()
+    kubectl("-n gpu delete pods -l app.kubernetes.io/component=device-plugin")
+    gpus, variables = start_pod("new")
+    assert {name for name in variables if "CDI_" in name} == {f"CDI_GPU_{gpu}" for gpu in gpus}
+    assert kubectl(f"exec new -- ls /{gpu_operator.CHANNELS}").split() == ["channel0"]
+    assert helm_test().count("Succeeded") == 2
