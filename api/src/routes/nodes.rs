@@ -39,7 +39,7 @@ impl RegisterQuery {
         let mut change = NodeChange::default();
         for label in self.labels.iter().flat_map(|list| list.split(',')) {
             // Without `await_report` the node could get a job before it has its labels.
-            let (Some((key, value)), true) = (label.split_once('='), self.await_report) else {
+            let Some((key, value)) = label.split_once('=').filter(|_| self.await_report) else {
                 return Err(Problem::invalid(
                     "give `labels` as KEY=VALUE,KEY=VALUE, and only with `await_report`",
                 ));

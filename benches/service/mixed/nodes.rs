@@ -71,7 +71,8 @@ pub fn domains(node_count: usize) -> String {
         lines.push(format!("SwitchName=r{rack} Nodes=n[{first}-{last}]"));
     }
     for (spine, racks) in racks.chunks(RACKS_PER_SPINE).enumerate() {
-        let (first, last) = (racks[0], racks[racks.len() - 1]);
+        let first = racks[0];
+        let last = racks[racks.len() - 1];
         lines.push(format!("SwitchName=s{spine} Switches=r[{first}-{last}]"));
     }
     lines.join("\n")

@@ -240,7 +240,8 @@ fn check_against_the_jobs(seed: u64) {
     for step in 0..80 {
         match rng.u8(..10) {
             0..3 => {
-                let (queue, user) = (rng.choice(["a", "b"]).unwrap(), rng.u8(..3));
+                let queue = rng.choice(["a", "b"]).unwrap();
+                let user = rng.u8(..3);
                 let more = format!(r#", "user": "u{user}", "priority": {}"#, rng.u8(..2));
                 names.push(step.to_string());
                 driver.ask(&step.to_string(), &job(queue, rng.usize(1..5), &more));

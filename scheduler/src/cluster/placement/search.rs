@@ -314,7 +314,8 @@ impl Inventory {
 
 /// What decides between two placements, each given by its breadth and its cost.
 pub(super) fn lost_on(winner: (Breadth, u64), loser: (Breadth, u64), is_tied: bool) -> LostOn {
-    let ((winners_breadth, winners_cost), (losers_breadth, losers_cost)) = (winner, loser);
+    let (winners_breadth, winners_cost) = winner;
+    let (losers_breadth, losers_cost) = loser;
     if winners_breadth.nodes != losers_breadth.nodes {
         LostOn::Nodes
     } else if winners_breadth.nics != losers_breadth.nics {
