@@ -22,7 +22,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use commands::allocations::{allocate, explain, list, release};
 use commands::{
     agent, audit, backup, bench, demo, doctor, events, health, history, kube, manual, nodes, place,
-    queues, rank, restore, run, selftest, serve, simulate, token, topo, yarn,
+    queues, rank, restore, run, selftest, serve, simulate, token, topo, usage, yarn,
 };
 use failure::Failure;
 
@@ -80,6 +80,8 @@ enum Command {
     Events(events::Args),
     /// Say who held which GPU when
     History(history::Args),
+    /// Add up GPU-hours by user, queue or model
+    Usage(usage::Args),
     /// Save the state of a running service
     Backup(backup::Args),
     /// Put a backup into the store of a stopped service
@@ -141,6 +143,7 @@ fn run() -> Result<(), Failure> {
         Command::Token(args) => token::run(args),
         Command::Events(args) => events::run(args),
         Command::History(args) => history::run(args),
+        Command::Usage(args) => usage::run(args),
         Command::Backup(args) => backup::run(args),
         Command::Restore(args) => restore::run(args),
         Command::Nodes(args) => nodes::run(args),

@@ -30,6 +30,7 @@ mod routes;
 mod server;
 mod shutdown;
 mod store;
+mod usage;
 mod web;
 mod writer;
 

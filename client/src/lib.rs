@@ -36,6 +36,7 @@ mod rest;
 mod retry;
 mod token;
 mod transport;
+mod usage;
 
 pub use access::Access;
 pub use agent::Fault;
@@ -58,6 +59,7 @@ pub use owner::{Owner, Pod, Tenant};
 pub use problem::Problem;
 pub use queue::{ModelLimit, Queue, QueueList, QueueUsage, UserUsage};
 pub use rest::Client;
+pub use usage::{Usage, UsageGrouping, UsagePage, UsagePoint, UsageQuery, UsageStep};
 
 /// What the project's other crates share with this one. It is no part of the public interface.
 #[doc(hidden)]

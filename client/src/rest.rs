@@ -18,7 +18,8 @@ use crate::transport::Transport;
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
     GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
-    Outputs, QueueList, QueueUsage, Report, Room, Taken, Work,
+    Outputs, QueueList, QueueUsage, Report, Room, Taken, UsageGrouping, UsagePage, UsageQuery,
+    UsageStep, Work,
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -210,6 +211,21 @@ impl Client {
             .query("user", user.as_ref())
             .query("since_ms", *since_ms)
             .query("until_ms", *until_ms);
+        self.fetch(call)
+    }
+
+    /// A page of what users, queues or GPU models have used in a period.
+    pub fn usage(&self, query: &UsageQuery) -> Result<UsagePage, Error> {
+        let UsageQuery { by, since_ms, until_ms, user, queue, step, cursor, limit } = query;
+        let call = Call::new(Method::GET, "usage")
+            .query("by", by.map(UsageGrouping::as_str))
+            .query("since_ms", *since_ms)
+            .query("until_ms", *until_ms)
+            .query("user", user.as_ref())
+            .query("queue", queue.as_ref())
+            .query("step", step.map(UsageStep::as_str))
+            .query("cursor", cursor.as_ref())
+            .query("limit", *limit);
         self.fetch(call)
     }
 

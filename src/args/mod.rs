@@ -6,6 +6,7 @@ mod node;
 mod placement;
 mod service;
 mod storage;
+mod timestamp;
 mod topology;
 
 pub use address::parse_address;
@@ -14,4 +15,5 @@ pub use node::{GpuArgs, NodeNameArg};
 pub use placement::PlacementArgs;
 pub use service::{AccessArgs, ServiceArgs};
 pub use storage::StorageArgs;
+pub use timestamp::{TIME_HELP, format_time, parse_time};
 pub use topology::{DomainLabelsArg, TopologyArgs, TopologyInput, WeightsArg};

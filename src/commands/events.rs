@@ -6,8 +6,8 @@ use std::time::Duration;
 use tightknit_client::shared::retry_transient;
 use tightknit_client::{Client, Error, Event, EventPage};
 
-use super::history::{format_time, gpus_held};
-use crate::args::ServiceArgs;
+use super::history::gpus_held;
+use crate::args::{ServiceArgs, format_time};
 use crate::failure::Failure;
 use crate::output::{self, Format};
 

@@ -1,19 +1,15 @@
 //! `tightknit history`: prints who held which GPU when, from the service's audit trail.
 
-use jiff::civil::DateTime;
-use jiff::tz::{Offset, TimeZone};
-use jiff::{Span, Timestamp};
 use tightknit_client::{AuditQuery, Tenure};
 
-use crate::args::ServiceArgs;
+use crate::args::{ServiceArgs, TIME_HELP, format_time, parse_time};
 use crate::failure::Failure;
 use crate::output::{self, Format, node_and_gpus, optional_cell};
 
 const HEADINGS: [&str; 6] = ["ALLOCATION", "USER", "QUEUE", "FROM", "UNTIL", "GPUS"];
 
 #[derive(clap::Args)]
-#[command(after_help = "A TIME is as in 2026-01-31T09:00, in UTC unless it has an offset, \
-                        or as in 2h for two hours ago.")]
+#[command(after_help = TIME_HELP)]
 pub struct Args {
     /// Only allocations on this node
     #[arg(long, value_name = "NAME")]
@@ -76,34 +72,4 @@ pub(super) fn gpus_held(tenure: &Tenure) -> String {
     let holdings: Vec<String> =
         tenure.holdings.iter().map(|holding| node_and_gpus(&holding.node, &holding.gpus)).collect();
     holdings.join(" ")
-}
-
-/// Milliseconds since 1970 as a time in UTC, to the second. A number out of range stays a number.
-pub(super) fn format_time(milliseconds: u64) -> String {
-    match Timestamp::from_second((milliseconds / 1000) as i64) {
-        Ok(time) => time.to_string(),
-        Err(_) => milliseconds.to_string(),
-    }
-}
-
-/// Parses a TIME into milliseconds since 1970. An earlier time is 0.
-fn parse_time(text: &str) -> Result<u64, &'static str> {
-    match parse_date(text).or_else(|_| parse_time_ago(text)) {
-        Ok(time) => Ok(time.as_millisecond().try_into().unwrap_or(0)),
-        Err(_) => Err("give a time such as 2026-01-31T09:00, or 2h for two hours ago"),
-    }
-}
-
-fn parse_date(text: &str) -> Result<Timestamp, jiff::Error> {
-    if let Ok(time_with_offset) = text.parse() {
-        return Ok(time_with_offset);
-    }
-    Offset::UTC.to_timestamp(text.parse::<DateTime>()?)
-}
-
-fn parse_time_ago(text: &str) -> Result<Timestamp, jiff::Error> {
-    let span: Span = text.parse()?;
-    // Days and months can be subtracted only from a time that has a zone.
-    let now = Timestamp::now().to_zoned(TimeZone::UTC);
-    Ok(now.checked_sub(span.abs())?.timestamp())
 }

@@ -27,4 +27,5 @@ pub mod serve;
 pub mod simulate;
 pub mod token;
 pub mod topo;
+pub mod usage;
 pub mod yarn;

@@ -1,6 +1,7 @@
 //! Converts the queues to their wire form.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tightknit_client as wire;
@@ -58,4 +59,18 @@ pub(crate) fn usage(usage: RecentUsage) -> wire::QueueUsage {
         view.users.push(user);
     }
     view
+}
+
+/// The names of a queue and of all queues below it. `path` is a name, or a path as in `root.a.b`.
+/// The queue need not exist any more.
+pub(crate) fn with_descendants(cluster: &Cluster, path: &str) -> BTreeSet<String> {
+    let name = path.rsplit('.').next().unwrap_or(path);
+    let mut names = BTreeSet::from([name.to_owned()]);
+    // A parent comes before its children.
+    for queue in cluster.queues() {
+        if queue.parent.as_deref().is_some_and(|parent| names.contains(parent)) {
+            names.insert(queue.name.to_string());
+        }
+    }
+    names
 }

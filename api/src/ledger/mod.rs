@@ -34,6 +34,7 @@ use crate::convert::allocation::clique_size;
 use crate::metrics::Metrics;
 use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, StoreError, StoredState};
+use crate::usage::UsageBook;
 use cliques::{Cliques, Joined};
 use journal::Journal;
 pub(crate) use journal::read_segment;
@@ -60,6 +61,7 @@ pub(crate) struct Ledger {
     cliques: Cliques,
     launches: Launches,
     outbox: Outbox,
+    usage: UsageBook,
     metrics: Arc<Metrics>,
 }
 
@@ -122,6 +124,7 @@ impl Ledger {
             cliques.recover_named(name, record, now);
         }
 
+        let usage = UsageBook::recover(stored.usage_accounts, stored.usage_weeks, &cluster, now)?;
         let alive_ms = stored.clock.map_or(0, |clock| clock.alive_ms);
         Ok(Self {
             cluster,
@@ -132,17 +135,19 @@ impl Ledger {
             cliques,
             launches: Launches::recover(stored.launches),
             outbox: Outbox::new(Journal::recover(stored.journal, journal_bytes)),
+            usage,
             metrics,
         })
     }
 
     /// How many records wait for a commit.
     pub fn uncommitted_changes(&self) -> usize {
-        self.outbox.changes.len()
+        self.outbox.changes.len() + self.usage.unsaved_accounts()
     }
 
     /// Takes the records that must be committed before any reply is sent.
     pub fn take_changes(&mut self) -> Vec<Change> {
+        self.usage.save(self.now, &mut self.outbox.changes);
         self.outbox.take_changes()
     }
 
@@ -161,6 +166,7 @@ impl Ledger {
             cliques: &mut self.cliques,
             launches: &mut self.launches,
             outbox: &mut self.outbox,
+            usage: &mut self.usage,
             metrics: &self.metrics,
             stamp: Stamp { now: self.now, context: &self.context },
         };
@@ -237,6 +243,10 @@ impl Ledger {
 
     pub fn journal(&self) -> &Journal {
         &self.outbox.journal
+    }
+
+    pub fn usage(&self) -> &UsageBook {
+        &self.usage
     }
 
     /// Subscribes to the next change on a topic.

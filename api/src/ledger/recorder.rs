@@ -20,6 +20,7 @@ use super::watchers::Topic;
 use crate::convert::tenure;
 use crate::metrics::Metrics;
 use crate::store::{AllocationRecord, Change};
+use crate::usage::UsageBook;
 
 /// Borrows the parts of the ledger other than the cluster, for the time of one command.
 pub(super) struct Recorder<'a> {
@@ -27,6 +28,7 @@ pub(super) struct Recorder<'a> {
     pub cliques: &'a mut Cliques,
     pub launches: &'a mut Launches,
     pub outbox: &'a mut Outbox,
+    pub usage: &'a mut UsageBook,
     pub metrics: &'a Metrics,
     pub stamp: Stamp<'a>,
 }
@@ -36,6 +38,7 @@ impl Recorder<'_> {
     // The match names every event, so that a new event that is not stored fails to compile.
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     pub fn record(&mut self, cluster: &Cluster, event: &Event) {
+        self.usage.follow(cluster, event, self.stamp.now);
         match event {
             Event::Node(name, topology) => self.record_topology(name, topology),
             Event::NodeSettings(name, settings) => self.record_node_settings(name, settings),

@@ -24,6 +24,7 @@ mod overview;
 mod page;
 mod settings;
 mod throttle;
+mod usage;
 
 use std::sync::Arc;
 
@@ -67,6 +68,7 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(cliques::join))
         .routes(routes!(events::list))
         .routes(routes!(audit::list))
+        .routes(routes!(usage::list))
         .split_for_parts();
     openapi::publish(document);
     router

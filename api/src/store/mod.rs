@@ -2,6 +2,7 @@
 //!
 //! - `backend` has the [`Store`] trait, which `redb` and `etcd` implement.
 //! - `records` says which keys there are and what each holds, and `state` reads them all back.
+//!   `usage_records` has those of usage.
 //! - `migrations` brings the entries of an older format up to date.
 //! - `backup` is the file format of a backup.
 
@@ -13,6 +14,7 @@ mod migrations;
 mod records;
 mod redb;
 mod state;
+mod usage_records;
 
 pub(crate) use self::redb::Redb;
 pub(crate) use backend::{Change, Entries, Lead, Snapshot, Store};
@@ -23,6 +25,9 @@ pub(crate) use error::StoreError;
 pub(crate) use migrations::load_state;
 pub(crate) use records::{AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment};
 pub(crate) use state::StoredState;
+pub(crate) use usage_records::{
+    AccountKey, AccountNumber, AccountRecord, Amounts, Span, WeekRecord,
+};
 
 use crate::Storage;
 

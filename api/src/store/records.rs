@@ -20,7 +20,7 @@ use super::backend::Change;
 use super::error::StoreError;
 
 /// The format that this version writes.
-pub(super) const FORMAT: u32 = 2;
+pub(super) const FORMAT: u32 = 3;
 
 // Keys that hold one record each.
 pub(super) const FORMAT_KEY: &str = "format";
@@ -33,6 +33,8 @@ pub(super) const NODE: &str = "node";
 pub(super) const NODE_SETTINGS: &str = "node-settings";
 pub(super) const NODE_HEALTH: &str = "node-health";
 pub(super) const QUEUE_USAGE: &str = "queue-usage";
+pub(super) const USAGE_ACCOUNT: &str = "usage-account";
+pub(super) const USAGE_WEEK: &str = "usage-week";
 pub(super) const ALLOCATION: &str = "allocation";
 pub(super) const LAUNCH: &str = "launch";
 pub(super) const CLIQUE: &str = "clique";
@@ -185,7 +187,7 @@ impl Change {
         Self { key, value: Some(encode(record)) }
     }
 
-    fn put_or_remove(key: String, record: Option<&impl Serialize>) -> Self {
+    pub(super) fn put_or_remove(key: String, record: Option<&impl Serialize>) -> Self {
         match record {
             Some(record) => Self::put(key, record),
             None => Self::remove(key),

@@ -11,6 +11,7 @@ use super::error::StoreError;
 use super::records::{
     self, AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment, decode,
 };
+use super::usage_records::{AccountNumber, AccountRecord, WeekRecord, parse_week_name};
 
 /// Every record of a store.
 #[derive(Default)]
@@ -23,6 +24,8 @@ pub(crate) struct StoredState {
     pub queues: Option<Queues>,
     /// By the name of the queue.
     pub queue_usage: Vec<(String, RecentUsage)>,
+    pub usage_accounts: Vec<(AccountNumber, AccountRecord)>,
+    pub usage_weeks: Vec<WeekRecord>,
     pub domains: Option<Domains>,
     pub clock: Option<ClockRecord>,
     pub allocations: Vec<AllocationRecord>,
@@ -60,6 +63,14 @@ impl StoredState {
             records::NODE_SETTINGS => self.node_settings.push((node_name()?, decode(key, json)?)),
             records::NODE_HEALTH => self.node_health.push((node_name()?, decode(key, json)?)),
             records::QUEUE_USAGE => self.queue_usage.push((name.into(), decode(key, json)?)),
+            records::USAGE_ACCOUNT => {
+                let number = name.parse().map_err(|_| unknown_key(key))?;
+                self.usage_accounts.push((number, decode(key, json)?));
+            }
+            records::USAGE_WEEK => {
+                let (account, week) = parse_week_name(name).ok_or_else(|| unknown_key(key))?;
+                self.usage_weeks.push(WeekRecord { account, week, spans: decode(key, json)? });
+            }
             records::ALLOCATION => self.allocations.push(decode(key, json)?),
             records::LAUNCH => self.launches.push((allocation_id(), decode(key, json)?)),
             records::CLIQUE => self.cliques.push((allocation_id(), decode(key, json)?)),
@@ -94,9 +105,10 @@ mod tests {
 
     /// A store of the current format. A format's file has only the records that are new in it.
     fn fixture() -> Records {
-        let new_in_format_2: Records = serde_json::from_str(include_str!("format-2.json")).unwrap();
         let mut records = format_1();
-        records.extend(new_in_format_2);
+        for file in [include_str!("format-2.json"), include_str!("format-3.json")] {
+            records.extend(serde_json::from_str::<Records>(file).unwrap());
+        }
         records
     }
 
@@ -123,6 +135,12 @@ mod tests {
         for (queue, usage) in &state.queue_usage {
             changes.push(Change::queue_usage(queue, Some(usage)));
         }
+        for (number, record) in &state.usage_accounts {
+            changes.push(Change::usage_account(*number, Some(record)));
+        }
+        for WeekRecord { account, week, spans } in &state.usage_weeks {
+            changes.push(Change::usage_week(*account, *week, Some(spans)));
+        }
         for record in &state.allocations {
             changes.push(Change::allocation(&record.allocation.id, Some(record)));
         }
@@ -146,12 +164,12 @@ mod tests {
     #[test]
     fn format_1_reads_whole_and_only_its_number_changes() {
         let mut migrated = format_1();
-        migrated.insert(records::FORMAT_KEY.into(), json!(2));
+        migrated.insert(records::FORMAT_KEY.into(), json!(records::FORMAT));
         assert_eq!(write(&read(format_1()).unwrap()), migrated);
     }
 
     #[test]
-    fn format_2_reads_whole_and_is_written_unchanged() {
+    fn the_current_format_reads_whole_and_is_written_unchanged() {
         assert_eq!(write(&read(fixture()).unwrap()), fixture());
     }
 

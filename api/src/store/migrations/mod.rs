@@ -36,12 +36,21 @@ type EntryMap = BTreeMap<String, Vec<u8>>;
 pub(super) type Migration = fn(&mut EntryMap) -> Result<(), StoreError>;
 
 /// The first migration leads from format 1 to 2, the second from 2 to 3, and so on.
-pub(super) const MIGRATIONS: &[Migration; FORMAT as usize - 1] = &[to_format_2];
+pub(super) const MIGRATIONS: &[Migration; FORMAT as usize - 1] = &[to_format_2, to_format_3];
 
 /// Format 2 adds the records `queue-usage/NAME` and `clock`, and the queues' limits on requests.
 /// A store of format 1 is right without any of them.
 #[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
 fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
+    Ok(())
+}
+
+/// Format 3 adds the following, and a store of format 2 is right without any of it:
+///
+/// - The records `usage-account/NUMBER` and `usage-week/NUMBER-WEEK`. What is held at the migration
+///   counts from its grant.
+#[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
+fn to_format_3(_: &mut EntryMap) -> Result<(), StoreError> {
     Ok(())
 }
 
