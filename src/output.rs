@@ -93,6 +93,12 @@ pub fn json_name(variant: impl Serialize) -> String {
     serde_json::to_string(&variant).unwrap_or_default().replace('"', "")
 }
 
+/// Seconds as hours, to two decimals.
+pub fn hours(seconds: f64) -> String {
+    let hours = seconds / 3600.0;
+    if hours > 0.0 && hours < 0.005 { "<0.01".into() } else { format!("{hours:.2}") }
+}
+
 /// Indices as in `0,1,4`, or `-` for none.
 pub fn gpu_list(gpus: &[usize]) -> String {
     if gpus.is_empty() {

@@ -114,7 +114,7 @@ fn an_expired_allocation_is_released_only_when_its_gpus_are_idle() {
     eventually(|| is_all_free(&service));
     assert_eq!(
         client.allocation(&id).unwrap().reason.unwrap(),
-        "it was expired before its release"
+        "it was expired before its release: its lease was not renewed in time"
     );
 }
 

@@ -79,6 +79,7 @@ fn every_route_lets_in_exactly_its_roles() {
         ("GET /readyz", "", everyone),
         ("GET /openapi.json", "", everyone),
         ("GET /v1/caller", "", everyone),
+        ("GET /v1/version", "", everyone),
         ("GET /v1/overview", "", readers),
         ("POST /v1/playground", r#"{"gpus": 1, "topology": "links: [[X]]"}"#, readers),
         ("GET /v1/nodes/{name}/inspection", "", readers),
@@ -86,6 +87,8 @@ fn every_route_lets_in_exactly_its_roles() {
         ("GET /v1/backup", "", "A"),
         ("GET /v1/events", "", readers),
         ("GET /v1/audit", "", readers),
+        ("GET /v1/usage", "", readers),
+        ("GET /v1/findings", "", readers),
         ("GET /v1/queues", "", readers),
         ("GET /v1/queues/{name}/usage", "", readers),
         ("PUT /v1/queues", QUEUES, "A"),
@@ -154,7 +157,7 @@ fn a_user_has_only_their_own_name_queues_keys_and_secrets() {
     let grant = post('u', r#"{"gpus": 1, "queue": "research.vision"}"#).1;
     assert_ne!(post('o', r#"{"gpus": 1, "queue": "research.vision"}"#).1["id"], grant["id"]);
     assert!(
-        post('u', r#"{"gpus": 2}"#).1["detail"]
+        post('u', r#"{"gpus": 2, "queue": "default"}"#).1["detail"]
             .as_str()
             .unwrap()
             .contains("its queues are research")
@@ -339,4 +342,15 @@ fn slow_clients_and_too_many_are_turned_away() {
             .all(|text| text.is_empty() || text.starts_with("HTTP/1.1 408"))
     );
     assert_eq!(service.call("GET", "/healthz", "").status, 200);
+}
+
+#[test]
+fn a_user_with_one_queue_need_not_name_it() {
+    let secured = Secured::new();
+    let allocate = |caller, path, body| secured.call(caller, "POST", path, body);
+    for path in ["/v1/allocations?dry_run=true", "/v1/allocations"] {
+        assert_eq!(allocate('u', path, r#"{"gpus": 1}"#).1["queue"], "vision");
+        assert_eq!(allocate('u', path, r#"{"queue": "default", "gpus": 1}"#).0, 403);
+        assert_eq!(allocate('o', path, r#"{"gpus": 1}"#).1["queue"], "default");
+    }
 }

@@ -44,7 +44,8 @@ fn a_grant_is_made_shown_listed_and_released() {
     });
     let container = json!({"node": "a", "gpus": [0, 1], "simulated": false, "env": environment});
     let expected = json!({
-        "id": id, "state": "granted", "revision": grant["revision"],
+        "id": id, "state": "granted", "revision": grant["revision"], "short_id": id[10..],
+        "submitted_ms": grant["granted_ms"], "granted_ms": grant["granted_ms"].as_u64().unwrap(),
         "queue": "default", "priority": 0, "total_gpus": 2,
         "cost": 12_500, "optimal": true, "level": "nvlink", "place": "a", "ideal_cost": 12_500,
         "versus_ideal": "1.0 × ideal", "containers": [container],

@@ -61,6 +61,7 @@ impl Agent {
         let mut monitor = GpuMonitor::start(self.gpus)?;
         let mut reporter = Reporter::new(self.client, &self.node)?;
         reporter.labels = self.labels;
+        reporter.utilization = monitor.utilization();
         let client = reporter.client().clone();
         let instance = &reporter.report.instance;
         let mut tasks = TaskManager::new(&client, &self.node, instance, self.task_config)?;

@@ -43,6 +43,6 @@ pub use verify::{RankReport, SweepReport, verify_all_operations, verify_allreduc
 
 /// The parts of the agent that the plugins use.
 pub mod shared {
-    pub use crate::gpu_monitor::{GpuMonitor, GpuStatus};
+    pub use crate::gpu_monitor::{GpuMonitor, GpuStatus, UtilizationMeter};
     pub use crate::reporter::Reporter;
 }

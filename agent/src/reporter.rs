@@ -8,6 +8,7 @@ use tightknit_topology::Topology;
 
 use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
+use crate::gpu_monitor::UtilizationMeter;
 
 /// How often an unchanged report is sent again. The service waits three times as long before it
 /// calls an agent silent.
@@ -18,6 +19,8 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(8);
 pub struct Reporter {
     /// The report that is sent next.
     pub report: Report,
+    /// Read for each report that is sent. It changes all the time, so it never makes one due.
+    pub utilization: UtilizationMeter,
     /// The `KEY=VALUE` labels that the node is registered with.
     pub(crate) labels: Vec<String>,
     client: Client,
@@ -44,6 +47,7 @@ impl Reporter {
         report.instance = random_token().map_err(AgentError::host("get random bytes"))?;
         Ok(Self {
             report,
+            utilization: UtilizationMeter::default(),
             labels: Vec::new(),
             client: client.with_timeout(CALL_TIMEOUT).with_retry_time(Duration::ZERO),
             node: node.into(),
@@ -80,7 +84,9 @@ impl Reporter {
             return self.handle_failure(&error);
         }
         self.report.launch_address = launch_address();
-        if let Err(error) = self.client.report(&self.node, &self.report) {
+        let mut report = self.report.clone();
+        report.utilization = self.utilization.read(Instant::now());
+        if let Err(error) = self.client.report(&self.node, &report) {
             return self.handle_failure(&error);
         }
         self.last_sent = Some(SentReport { report: self.report.clone(), sent_at: Instant::now() });

@@ -148,6 +148,10 @@ pub(crate) struct ClusterCounts {
     recent_gpu_times: Vec<(Arc<str>, Duration)>,
     nodes_by_state: BTreeMap<&'static str, usize>,
     gpus: GpuCounts,
+    /// The GPUs that allocations and tenants hold, and that do no work.
+    idle_gpus: usize,
+    /// Those of them that allocations hold, for each leaf queue.
+    idle_gpus_by_queue: BTreeMap<Arc<str>, usize>,
 }
 
 impl ClusterCounts {
@@ -161,18 +165,34 @@ impl ClusterCounts {
             }
         }
         let nodes_by_state = BTreeMap::from(NODE_STATES.map(|state| (state, 0)));
-        Self { queues, recent_gpu_times, nodes_by_state, gpus: GpuCounts::default() }
+        let leaves = queues.iter().filter(|queue| queue.is_leaf);
+        let idle_gpus_by_queue = leaves.map(|queue| (Arc::clone(&queue.name), 0)).collect();
+        Self {
+            queues,
+            recent_gpu_times,
+            nodes_by_state,
+            gpus: GpuCounts::default(),
+            idle_gpus: 0,
+            idle_gpus_by_queue,
+        }
     }
 
     pub fn add_node(&mut self, node: &NodeStatus) {
         *self.nodes_by_state.entry(node_state(node)).or_default() += 1;
         self.gpus.add(node);
+        for idle in &node.idle {
+            self.idle_gpus += idle.gpus.len();
+            if let Some(count) = idle.queue.and_then(|name| self.idle_gpus_by_queue.get_mut(name)) {
+                *count += idle.gpus.len();
+            }
+        }
     }
 
     fn into_registry(self) -> Registry {
         let mut registry = Registry::with_prefix(PREFIX);
         registry.register("nodes", "Nodes", gauges("state", self.nodes_by_state));
         registry.register("gpus", "GPUs", gauges("state", self.gpus.by_state()));
+        register_idle_gauges(&mut registry, self.idle_gpus, &self.idle_gpus_by_queue);
         register_queue_gauges(&mut registry, &self.queues);
         register_model_gauges(&mut registry, &self.queues);
         register_usage_gauges(&mut registry, &self.recent_gpu_times);
@@ -265,6 +285,14 @@ fn register_model_gauges(registry: &mut Registry, queues: &[QueueStatus]) {
     }
     registry.register("queue_model_maximum_gpus", "A queue's limit on a model", maximum);
     registry.register("queue_model_held_gpus", "GPUs that count against that limit", held);
+}
+
+fn register_idle_gauges(registry: &mut Registry, all: usize, by_queue: &BTreeMap<Arc<str>, usize>) {
+    let total: Gauge = Gauge::default();
+    total.set(all as i64);
+    registry.register("idle_gpus", "GPUs that are held and do no work", total);
+    let counts = by_queue.iter().map(|(queue, &count)| (&**queue, count));
+    registry.register("queue_idle_gpus", "Those that a queue holds", gauges("queue", counts));
 }
 
 fn register_usage_gauges(registry: &mut Registry, times: &[(Arc<str>, Duration)]) {

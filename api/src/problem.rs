@@ -9,6 +9,39 @@ use tightknit_scheduler::cluster::{Refusal, State};
 /// A longer detail is cut off. Parsers quote their input, which can be long.
 pub(crate) const MAX_DETAIL_CHARS: usize = 1000;
 
+/// The codes that the OpenAPI document lists. A test compares them with docs/service.md.
+pub(crate) const CODES: &[&str] = &[
+    "agent_too_old",
+    "busy",
+    "duplicate_rank",
+    "events_gone",
+    "forbidden",
+    "foreign_origin",
+    "full",
+    "gpu_in_use",
+    "invalid",
+    "key_reused",
+    "launched",
+    "malformed",
+    "never_fits",
+    "no_fit",
+    "no_launcher",
+    "not_found",
+    "not_granted",
+    "other_owner",
+    "over_limit",
+    "queue_in_use",
+    "stale_generation",
+    "too_large",
+    "too_slow",
+    "unauthenticated",
+    "unavailable",
+    "uuid_taken",
+    "wrong_method",
+    "wrong_secret",
+    "wrong_size",
+];
+
 /// A problem's code, attached to its response so that the middleware can log it.
 #[derive(Clone, Copy)]
 pub(crate) struct ProblemCode(pub &'static str);

@@ -31,6 +31,22 @@ pub struct Report {
     pub owner: Owner,
     /// The GPUs of each pod or YARN container, by its name. Empty if the service owns the node.
     pub tenants: BTreeMap<String, Vec<usize>>,
+    /// How hard each GPU works. A GPU that cannot be measured is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub utilization: Vec<GpuUtilization>,
+}
+
+/// What an agent has measured on one GPU.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct GpuUtilization {
+    /// The GPU's index.
+    pub gpu: usize,
+    /// The part of the last ten seconds in which the GPU ran a kernel, from 0 to 100.
+    pub percent: u8,
+    /// For how long the GPU has run none.
+    pub idle_seconds: u64,
 }
 
 /// A faulty GPU.

@@ -22,7 +22,7 @@ pub struct AllocationRequest {
     /// The only node that may be used; any node if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
-    /// The queue; `default` if left out.
+    /// The queue. If left out, it is the only queue that the token may use, or else `default`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue: Option<String>,
     /// Within a queue, a higher priority is served first; 0 if left out.
@@ -129,6 +129,9 @@ pub enum State {
 pub struct Allocation {
     /// The allocation's id, which is safe in a URL.
     pub id: String,
+    /// The end of the id, which the routes take in its place.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub short_id: Option<String>,
     /// The allocation's state.
     pub state: State,
     /// Changes with the state, the notice or the faults. Pass it as `after` to wait for a change.
@@ -182,6 +185,25 @@ pub struct Allocation {
     /// How long after its grant the allocation expires: the request's limit, or else its queue's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_run_seconds: Option<u32>,
+    /// When the allocation was asked for, in milliseconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submitted_ms: Option<u64>,
+    /// When the allocation was granted, in milliseconds since 1970.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub granted_ms: Option<u64>,
+    /// When a waiting allocation is expected to start, in milliseconds since 1970. It is given near
+    /// the front of the line, if the run limits of others tell it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expected_start_ms: Option<u64>,
+    /// The mean utilization of the allocation's GPUs over ten seconds, if agents measure them all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub utilization_percent: Option<u8>,
+    /// For how long none of the allocation's GPUs has worked. Given with `utilization_percent`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_seconds: Option<u64>,
+    /// How many of its GPUs have done no work for ten seconds. Given with `utilization_percent`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_gpus: Option<usize>,
     /// The position in the queue, from 1, while the allocation waits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub position: Option<usize>,
@@ -191,6 +213,10 @@ pub struct Allocation {
     /// Why the allocation waits, has been given notice or has ended.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
+    /// What cut the allocation short: `preempted`, `drained`, `idle`, `timed_out`, `lease_expired`,
+    /// `node_lost` or `gpu_fault`. Given once the allocation has ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
     /// What is wrong with the allocation's GPUs and nodes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub faults: Vec<String>,

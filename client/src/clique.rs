@@ -27,6 +27,7 @@ pub struct JoinRequest {
     pub generation: Option<u64>,
     /// The data that rank 0 sends to the other ranks.
     #[serde(default, skip_serializing_if = "Offer::is_empty")]
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, String>))]
     pub offer: Offer,
     /// How long the host may delay the reply while nothing changes.
     #[serde(default)]
@@ -46,5 +47,6 @@ pub struct JoinReply {
     /// The ranks that have not joined yet.
     pub missing: Vec<usize>,
     /// The data from rank 0, once the clique has formed.
+    #[cfg_attr(feature = "openapi", schema(value_type = BTreeMap<String, String>))]
     pub offer: Offer,
 }

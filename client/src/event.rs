@@ -52,6 +52,13 @@ pub struct Tenure {
     pub from_ms: u64,
     /// When the GPUs were released; `None` while they are held.
     pub until_ms: Option<u64>,
+    /// What cut the allocation short: `preempted`, `drained`, `idle`, `timed_out`, `lease_expired`,
+    /// `node_lost` or `gpu_fault`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<String>,
+    /// The cause in words. Only the audit trail gives it; an event has it as its `detail`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
     /// The GPUs of each container.
     pub holdings: Vec<Holding>,
 }
@@ -93,10 +100,17 @@ pub struct AuditQuery {
     pub gpu: Option<String>,
     /// Only GPUs that this user held.
     pub user: Option<String>,
+    /// Only GPUs that were held in this queue, or in a queue below it.
+    pub queue: Option<String>,
     /// Only GPUs that were held until this time or later.
     pub since_ms: Option<u64>,
     /// Only GPUs that were granted at this time or earlier.
     pub until_ms: Option<u64>,
+    /// The `next` of the previous page.
+    pub cursor: Option<String>,
+    /// The most items in the page; 1,000 if left out.
+    #[cfg_attr(feature = "openapi", param(minimum = 1, maximum = 1000))]
+    pub limit: Option<usize>,
 }
 
 /// The reply to `GET /v1/audit`.
@@ -106,9 +120,29 @@ pub struct AuditQuery {
 pub struct Audit {
     /// The matches, latest grant first.
     pub items: Vec<Tenure>,
-    /// Whether there are more matches than one reply holds. Narrow the query to see the rest.
+    /// Whether there are more matches than one reply holds.
     pub more: bool,
+    /// The cursor of the next page, if there is one.
+    pub next: Option<String>,
+    /// The sums over all pages. Release 0.1.0 of the service gives none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub totals: Option<AuditTotals>,
     /// Releases before this time may be missing, because their events were dropped or are damaged.
     /// `None` if the record is complete.
     pub kept_since_ms: Option<u64>,
+}
+
+/// The sums over all matches of an [`AuditQuery`]. Time counts only within the query's period.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct AuditTotals {
+    /// How many allocations match.
+    pub allocations: u64,
+    /// The allocations' GPUs times seconds.
+    pub allocation_gpu_seconds: u64,
+    /// How many pods and YARN containers match. A gang counts here too, by its pods.
+    pub tenants: u64,
+    /// The tenants' GPUs times seconds.
+    pub tenant_gpu_seconds: u64,
 }

@@ -7,6 +7,7 @@ use crate::Event;
 
 /// What an [`Event`] says has happened.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     /// An allocation began to wait.

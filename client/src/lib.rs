@@ -27,6 +27,7 @@ pub mod env;
 mod error;
 mod event;
 mod event_kind;
+mod finding;
 mod launch;
 mod node;
 mod owner;
@@ -41,7 +42,7 @@ mod usage;
 pub use access::Access;
 pub use agent::Fault;
 #[doc(hidden)]
-pub use agent::{Report, Task, Work};
+pub use agent::{GpuUtilization, Report, Task, Work};
 pub use allocation::{
     Allocation, AllocationPage, AllocationRequest, Bottleneck, Container, Policy, Preemption,
     RunnerUp, State, Victim,
@@ -49,7 +50,8 @@ pub use allocation::{
 pub use clique::{JoinReply, JoinRequest, Offer};
 pub use conditions::{Conditions, Level, Require};
 pub use error::Error;
-pub use event::{Audit, AuditQuery, Event, EventPage, Holding, Tenure};
+pub use event::{Audit, AuditQuery, AuditTotals, Event, EventPage, Holding, Tenure};
+pub use finding::{FindingPage, NodeFinding};
 #[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
 pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};

@@ -82,6 +82,9 @@ pub struct Node {
     /// GPUs of ended allocations that are not yet reported idle.
     #[serde(default)]
     pub held_back: Vec<usize>,
+    /// GPUs that are held, and have done no work for ten seconds.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub idle: Vec<usize>,
     /// The GPUs that a job could have.
     pub free: Vec<usize>,
     /// The free GPUs that are reserved for a waiting allocation.

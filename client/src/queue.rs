@@ -47,6 +47,9 @@ pub struct Queue {
     /// The highest priority that a request may have.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_priority: Option<i32>,
+    /// For how long an allocation's GPUs may all be idle before it gets notice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_idle_seconds: Option<u32>,
     /// The time after which usage counts half. Given only if the queue counts its recent usage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage_half_life_seconds: Option<u32>,

@@ -17,9 +17,9 @@ use crate::token::random_token;
 use crate::transport::Transport;
 use crate::{
     Access, Allocation, AllocationPage, AllocationRequest, Audit, AuditQuery, Error, EventPage,
-    GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange, NodePage, Output,
-    Outputs, QueueList, QueueUsage, Report, Room, Taken, UsageGrouping, UsagePage, UsageQuery,
-    UsageStep, Work,
+    FindingPage, GangRequest, JoinReply, JoinRequest, Launch, LoadedDomains, Node, NodeChange,
+    NodePage, Output, Outputs, QueueList, QueueUsage, Report, Room, Taken, UsageGrouping,
+    UsagePage, UsageQuery, UsageStep, Work,
 };
 
 const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
@@ -98,6 +98,11 @@ impl Client {
     /// A page of nodes: the first, or the one that an earlier page's `next` names.
     pub fn nodes(&self, cursor: Option<&str>) -> Result<NodePage, Error> {
         self.fetch(Call::new(Method::GET, "nodes").query("cursor", cursor))
+    }
+
+    /// What `tightknit doctor` finds on a page of nodes: the first, or the one that `cursor` names.
+    pub fn findings(&self, cursor: Option<&str>) -> Result<FindingPage, Error> {
+        self.fetch(Call::new(Method::GET, "findings").query("cursor", cursor))
     }
 
     /// Labels, cordons, drains or opens a node.
@@ -204,13 +209,16 @@ impl Client {
 
     /// Who held which GPUs when.
     pub fn audit(&self, query: &AuditQuery) -> Result<Audit, Error> {
-        let AuditQuery { node, gpu, user, since_ms, until_ms } = query;
+        let AuditQuery { node, gpu, user, queue, since_ms, until_ms, cursor, limit } = query;
         let call = Call::new(Method::GET, "audit")
             .query("node", node.as_ref())
             .query("gpu", gpu.as_ref())
             .query("user", user.as_ref())
+            .query("queue", queue.as_ref())
             .query("since_ms", *since_ms)
-            .query("until_ms", *until_ms);
+            .query("until_ms", *until_ms)
+            .query("cursor", cursor.as_ref())
+            .query("limit", *limit);
         self.fetch(call)
     }
 

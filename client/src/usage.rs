@@ -36,7 +36,6 @@ pub enum UsageStep {
 #[non_exhaustive]
 pub struct UsageQuery {
     /// What to add up by; `user` if left out.
-    #[cfg_attr(feature = "openapi", param(inline))]
     pub by: Option<UsageGrouping>,
     /// The start of the period; 30 days before its end if left out.
     pub since_ms: Option<u64>,
@@ -47,7 +46,6 @@ pub struct UsageQuery {
     /// Counts only this queue, and the queues below it.
     pub queue: Option<String>,
     /// Gives each item a `series` with steps of this length. A period has at most 1,000 steps.
-    #[cfg_attr(feature = "openapi", param(inline))]
     pub step: Option<UsageStep>,
     /// The `next` of the previous page.
     pub cursor: Option<String>,

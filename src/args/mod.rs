@@ -15,5 +15,5 @@ pub use node::{GpuArgs, NodeNameArg};
 pub use placement::PlacementArgs;
 pub use service::{AccessArgs, ServiceArgs};
 pub use storage::StorageArgs;
-pub use timestamp::{TIME_HELP, format_time, parse_time};
+pub use timestamp::{TIME_HELP, format_span, format_time, now_ms, parse_time};
 pub use topology::{DomainLabelsArg, TopologyArgs, TopologyInput, WeightsArg};

@@ -13,8 +13,11 @@ pub struct GpuArgs {
     /// Simulated GPUs to stand in for this machine's: any file that `topo` reads
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
-    /// While this file exists, it makes simulated GPUs faulty or busy, as in
-    /// `{faulty: [1], busy: [2]}`
+    /// The model of the simulated GPUs, which a pasted matrix does not show
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// While this file exists, it gives the state of simulated GPUs, as in
+    /// `{faulty: [1], busy: [2], utilization: {2: 95}}`
     #[arg(long, value_name = "FILE")]
     simulated_state: Option<PathBuf>,
     #[command(flatten)]
@@ -24,11 +27,17 @@ pub struct GpuArgs {
 impl GpuArgs {
     pub fn gpus(self) -> Result<Gpus, Failure> {
         if let Some(path) = &self.topology {
-            let topology = input::read_node(path)?.topology;
+            let mut topology = input::read_node(path)?.topology;
+            if let Some(model) = &self.model {
+                topology = topology.with_model(Some(model)).map_err(Failure::bad_input)?;
+            }
             return Ok(Gpus::simulated(topology, self.simulated_state));
         }
         if self.simulated_state.is_some() {
             return Err(Failure::bad_input("--simulated-state is for the GPUs of --topology"));
+        }
+        if self.model.is_some() {
+            return Err(Failure::bad_input("--model is for the GPUs of --topology"));
         }
         Ok(Gpus::real(self.health.xid_classes()?, self.health.probe_interval()))
     }

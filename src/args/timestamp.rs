@@ -17,6 +17,24 @@ pub fn format_time(milliseconds: u64) -> String {
     }
 }
 
+/// A length of time in at most two units, as in `45s`, `12m`, `3h05m` or `2d03h`.
+pub fn format_span(milliseconds: u64) -> String {
+    let seconds = milliseconds / 1000;
+    let minutes = seconds / 60;
+    let hours = minutes / 60;
+    match seconds {
+        ..60 => format!("{seconds}s"),
+        60..3600 => format!("{minutes}m"),
+        3600..86_400 => format!("{hours}h{:02}m", minutes % 60),
+        _ => format!("{}d{:02}h", hours / 24, hours % 24),
+    }
+}
+
+/// This machine's time, in milliseconds since 1970.
+pub fn now_ms() -> u64 {
+    Timestamp::now().as_millisecond().try_into().unwrap_or(0)
+}
+
 /// Parses a TIME into milliseconds since 1970. An earlier time is 0.
 pub fn parse_time(text: &str) -> Result<u64, &'static str> {
     match time_of(text.trim(), Timestamp::now()) {

@@ -159,6 +159,9 @@ fn notes(queue: &Queue) -> Vec<String> {
     if let Some(seconds) = queue.max_run_seconds {
         notes.push(format!("runs up to {seconds} s"));
     }
+    if let Some(seconds) = queue.max_idle_seconds {
+        notes.push(format!("idle up to {seconds} s"));
+    }
     if let Some(priority) = queue.max_priority {
         notes.push(format!("priority up to {priority}"));
     }

@@ -8,7 +8,8 @@ use tightknit_client::{
 
 use crate::args::{TIME_HELP, format_time, parse_time};
 use crate::failure::Failure;
-use crate::{output, service};
+use crate::output::{self, hours};
+use crate::service;
 
 const PAGE_ITEMS: usize = 1000;
 const SECONDS_PER_HOUR: f64 = 3600.0;
@@ -157,11 +158,6 @@ fn table_row(name: &str, from: String, used: &UsagePoint, all_gpu_seconds: f64) 
         hours_if_any(used.cpu_seconds),
         hours_if_any(used.host_memory_mib_seconds / MIB_PER_GIB),
     ]
-}
-
-fn hours(seconds: f64) -> String {
-    let hours = seconds / SECONDS_PER_HOUR;
-    if hours > 0.0 && hours < 0.005 { "<0.01".into() } else { format!("{hours:.2}") }
 }
 
 fn csv(usage: &UsagePage, heading: &str, is_series: bool) -> Result<String, csv::Error> {

@@ -13,6 +13,7 @@
  *   lost-N       it has fallen off the bus
  *   busy-N       it has a process; if the file has a process id, only while that process lives
  *   processes-N  listing its processes fails with the NVML status in the file
+ *   work-N       its utilization is the percentage in the file, and otherwise 0
  *   fabric-N     not-started, in-progress, failed, unhealthy or bad-route
  *   remap-N      a row remap is `pending`, or has `failed`
  *   retire-N     a page retirement is pending
@@ -274,6 +275,14 @@ int nvmlDeviceGetNvLinkRemoteDeviceType(void *gpu, unsigned link, unsigned *type
 
 int nvmlDeviceGetMemoryInfo_v2(void *gpu, unsigned long long memory[5]) {
     memory[1] = 80ull << 30;
+    return status(gpu);
+}
+
+/* The rates are those of the kernels and of the memory. A GPU in MIG mode has neither. */
+int nvmlDeviceGetUtilizationRates(void *gpu, unsigned rates[2]) {
+    if (machine_is("mig") && INDEX(gpu) == 0) return NOT_SUPPORTED;
+    rates[0] = atoi(staged_word("work", gpu));
+    rates[1] = 0;
     return status(gpu);
 }
 

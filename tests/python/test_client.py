@@ -1,6 +1,8 @@
 import re
 import subprocess
+import time
 import urllib.request
+from datetime import datetime, timedelta
 
 import pytest
 import tightknit
@@ -74,3 +76,22 @@ def test_a_clique_by_name(url):
         assert (clique.size, clique.generation) == (1, 1)
     with pytest.raises(tightknit.CliqueError, match="secret is not"):
         tightknit.join(service=url, name="job", secret="guess", rank=0, size=1)
+
+
+def test_usage_has_the_items_of_every_page(url):
+    client = tightknit.Client(url)
+    users = [f"user-{number:03}" for number in range(120)]
+    for user in users:
+        grant = client.allocate(2, user=user)
+        time.sleep(0.002)
+        client.release(grant.short_id)
+    by_user = client.usage()
+    assert [item.name for item in by_user] == users
+
+    now = datetime.now().astimezone()
+    (queue,) = client.usage("queue", since=now - timedelta(days=2), step="day")
+    assert queue.gpu_seconds == pytest.approx(sum(item.gpu_seconds for item in by_user))
+    assert sum(point.gpu_seconds for point in queue.series) == pytest.approx(queue.gpu_seconds)
+    assert client.usage(until=now - timedelta(days=1)) == []
+    with pytest.raises(ValueError, match="model"):
+        client.usage("colour")

@@ -97,6 +97,7 @@ impl DriverThread {
                 self.nvml = None;
             }
             self.update_busy();
+            self.update_utilization();
             if snapshots.send(self.snapshot.clone()).is_err() {
                 return;
             }
@@ -134,6 +135,18 @@ impl DriverThread {
         self.snapshot.faults =
             unhealthy.map(|health| (health.gpu, health.reason.clone())).collect();
         Ok(())
+    }
+
+    /// Samples each GPU's utilization. NVML has none for a GPU in MIG mode.
+    fn update_utilization(&mut self) {
+        let Some(nvml) = &self.nvml else { return };
+        self.snapshot.utilization.clear();
+        for gpu in 0..self.snapshot.topology.gpu_count() {
+            let device = nvml.device_by_index(gpu as u32);
+            if let Ok(rates) = device.and_then(|device| device.utilization_rates()) {
+                self.snapshot.utilization.insert(gpu, rates.gpu.min(100) as u8);
+            }
+        }
     }
 
     /// Scans the GPUs for processes. Without NVML, every GPU counts as busy.

@@ -1,14 +1,16 @@
-//! What the agent knows of its GPUs: their topology, which are faulty, and which are busy.
+//! What the agent knows of its GPUs: their topology, which are faulty, which are busy, and how
+//! hard they work.
 
 mod driver;
 pub mod health;
 mod processes;
 mod simulated;
 mod snapshot;
+mod utilization;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tightknit_client::Fault;
 use tightknit_topology::Topology;
@@ -19,6 +21,7 @@ use driver::DriverPoller;
 use health::XidClasses;
 pub(crate) use processes::ProcessScan;
 use snapshot::GpuSnapshot;
+pub use utilization::UtilizationMeter;
 
 /// A fault's reason is cut to this length.
 const MAX_REASON_CHARS: usize = 60;
@@ -70,6 +73,7 @@ pub struct GpuMonitor {
     snapshot: GpuSnapshot,
     /// The faults of the last poll, so that only changes are logged.
     last_faults: Vec<Fault>,
+    meter: UtilizationMeter,
 }
 
 enum Backend {
@@ -94,12 +98,22 @@ impl GpuMonitor {
     }
 
     fn new(backend: Backend, topology: Topology) -> Self {
-        Self { backend, snapshot: GpuSnapshot::new(topology), last_faults: Vec::new() }
+        Self {
+            backend,
+            snapshot: GpuSnapshot::new(topology),
+            last_faults: Vec::new(),
+            meter: UtilizationMeter::default(),
+        }
     }
 
     /// The GPUs and their links as of the last poll.
     pub fn topology(&self) -> &Topology {
         &self.snapshot.topology
+    }
+
+    /// How hard the GPUs work. Each poll takes a sample for it.
+    pub fn utilization(&self) -> UtilizationMeter {
+        self.meter.clone()
     }
 
     /// The GPUs' status, from a check that begins after this call does.
@@ -116,6 +130,8 @@ impl GpuMonitor {
             }
         }
         let gpu_count = self.topology().gpu_count();
+        self.snapshot.utilization.retain(|&gpu, _| gpu < gpu_count);
+        self.meter.record(&self.snapshot.utilization, Instant::now());
 
         let mut faults = Vec::new();
         for (&gpu, reason) in self.snapshot.faults.range(..gpu_count) {

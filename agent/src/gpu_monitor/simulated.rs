@@ -1,5 +1,6 @@
 //! Snapshots of simulated GPUs, from the file of `--simulated-state`.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Deserialize;
@@ -15,6 +16,8 @@ const LIMITS: SizeLimits = SizeLimits::values(10_000);
 struct SimulatedState {
     faulty: Vec<usize>,
     busy: Vec<usize>,
+    /// In per cent, by index. The other GPUs cannot be measured.
+    utilization: BTreeMap<usize, u8>,
 }
 
 /// Updates `snapshot` from the state file. A file that cannot be read makes every GPU faulty.
@@ -24,8 +27,12 @@ pub(super) fn refresh(state_file: Option<&Path>, snapshot: &mut GpuSnapshot) {
             snapshot.faults =
                 state.faulty.into_iter().map(|gpu| (gpu, "a simulated fault".into())).collect();
             snapshot.busy = state.busy;
+            snapshot.utilization = state.utilization;
         }
-        Err(problem) => snapshot.mark_all_faulty(&problem),
+        Err(problem) => {
+            snapshot.mark_all_faulty(&problem);
+            snapshot.utilization.clear();
+        }
     }
 }
 
@@ -38,5 +45,9 @@ fn read_state(state_file: Option<&Path>) -> Result<SimulatedState, String> {
     let content = read_credentials(path).map_err(|error| error.to_string())?;
     let state: Option<SimulatedState> =
         document(&content, &LIMITS).map_err(|error| format!("--simulated-state: {error}"))?;
-    Ok(state.unwrap_or_default())
+    let state = state.unwrap_or_default();
+    if state.utilization.values().any(|&percent| percent > 100) {
+        return Err("--simulated-state: a utilization is at most 100".into());
+    }
+    Ok(state)
 }

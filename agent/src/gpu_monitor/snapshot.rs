@@ -14,12 +14,20 @@ pub(super) struct GpuSnapshot {
     /// The reason for each faulty GPU, by index.
     pub faults: BTreeMap<usize, String>,
     pub busy: Vec<usize>,
+    /// In per cent, for each GPU that can be measured.
+    pub utilization: BTreeMap<usize, u8>,
 }
 
 impl GpuSnapshot {
     /// A snapshot in which no GPU is faulty or busy.
     pub fn new(topology: Topology) -> Self {
-        Self { started_at: Instant::now(), topology, faults: BTreeMap::new(), busy: Vec::new() }
+        Self {
+            started_at: Instant::now(),
+            topology,
+            faults: BTreeMap::new(),
+            busy: Vec::new(),
+            utilization: BTreeMap::new(),
+        }
     }
 
     pub fn mark_all_faulty(&mut self, reason: &str) {
@@ -28,5 +36,6 @@ impl GpuSnapshot {
 
     pub fn mark_all_busy(&mut self) {
         self.busy = (0..self.topology.gpu_count()).collect();
+        self.utilization.clear();
     }
 }

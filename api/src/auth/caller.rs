@@ -1,5 +1,6 @@
 //! The caller of a route, and the checks of the caller's rights.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::extract::FromRequestParts;
@@ -100,6 +101,21 @@ impl Caller {
         })
     }
 
+    /// Fills in what a request leaves to its token: the user, and the queue if there is only one
+    /// that the user may use. Call it before [`Self::may_request`].
+    pub fn fill_in_defaults(&self, spec: &mut AllocationSpec, cluster: &Cluster) {
+        if spec.user.is_none() {
+            spec.user = self.name().map(Arc::from);
+        }
+        if let Self::Known(identity) = self
+            && identity.role == Role::User
+            && spec.queue.is_none()
+        {
+            spec.queue = identity.only_queue(cluster);
+        }
+        spec.omit_default_queue();
+    }
+
     /// Checks that a user's request is in the user's own name, and in one of the user's queues.
     pub fn may_request(&self, spec: &AllocationSpec, cluster: &Cluster) -> Result<(), Problem> {
         self.check("allocate in another's name", |identity| {
@@ -137,6 +153,26 @@ impl Identity {
             next = status.and_then(|status| status.parent.as_deref());
         }
         false
+    }
+
+    /// The queue that takes this user's allocations, if exactly one does.
+    fn only_queue(&self, cluster: &Cluster) -> Option<Arc<str>> {
+        let mut usable_parents = BTreeSet::new();
+        let mut only = None;
+        // A parent comes before its children.
+        for queue in cluster.queues() {
+            let has_usable_parent =
+                queue.parent.as_ref().is_some_and(|parent| usable_parents.contains(parent));
+            if !has_usable_parent && !self.lists_queue(&queue.name) {
+                continue;
+            }
+            if !queue.is_leaf {
+                usable_parents.insert(&queue.name);
+            } else if only.replace(&queue.name).is_some() {
+                return None;
+            }
+        }
+        only.cloned()
     }
 
     /// A token may list a queue by a dotted path, whose last part is the queue's name.

@@ -6,8 +6,11 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, env};
 use tightknit_scheduler::cluster::{
-    Allocation, Bottleneck, Cluster, Container, ExplainedRunnerUp, NodeName, Preemption, State,
+    Allocation, Bottleneck, Cause, Cluster, Container, ExplainedRunnerUp, Interruption, NodeName,
+    Preemption, State,
 };
+
+use crate::ledger::short_id;
 
 /// How an allocation's ranks reach their clique.
 pub(crate) struct CliqueEndpoint<'a> {
@@ -27,6 +30,7 @@ pub(crate) fn to_wire(
     let spec = &allocation.spec;
     let mut view = wire::Allocation::default();
     view.id = allocation.id.to_string();
+    view.short_id = short_id(&view.id).map(String::from);
     view.state = state(allocation.state);
     view.queue = spec.queue_name().into();
     view.user = spec.user.as_deref().map(String::from);
@@ -34,7 +38,15 @@ pub(crate) fn to_wire(
     view.total_gpus = spec.total_gpus();
     view.ttl_seconds = spec.ttl_seconds;
     view.max_run_seconds = spec.max_run_seconds;
+    view.submitted_ms = allocation.submitted_ms;
+    view.granted_ms = allocation.granted_ms;
     view.faults = cluster.explain_faults(allocation);
+    view.cause = cause(allocation).map(String::from);
+    if let Some(utilization) = cluster.utilization(allocation) {
+        view.utilization_percent = Some(utilization.percent);
+        view.idle_seconds = Some(utilization.idle_time.as_secs());
+        view.idle_gpus = Some(utilization.idle_gpus);
+    }
 
     let notice_due_ms = allocation.notice.as_ref().map(|notice| notice.due_ms);
     view.revision = revision((view.state as u8, notice_due_ms, &view.faults));
@@ -46,6 +58,7 @@ pub(crate) fn to_wire(
 
     if let Some(wait) = cluster.explain_wait(allocation, now) {
         view.position = Some(wait.position);
+        view.expected_start_ms = wait.expected_start.map(|start| start.as_millis() as u64);
         view.reason = Some(wait.reason);
     } else {
         view.reason = cluster.explain_ending(allocation, now);
@@ -186,6 +199,25 @@ fn state(state: State) -> wire::State {
         State::Preempted => wire::State::Preempted,
         State::Released => wire::State::Released,
     }
+}
+
+/// The word for what has cut an allocation short; `None` while it is granted, and if nothing has.
+pub(super) fn cause(allocation: &Allocation) -> Option<&'static str> {
+    let of_notice = |cause: &Cause| match cause {
+        Cause::Drain => "drained",
+        Cause::Priority(_) | Cause::Reclaim(_) => "preempted",
+        Cause::Idle => "idle",
+    };
+    if allocation.state == State::Preempted {
+        return Some(of_notice(&allocation.notice.as_ref()?.cause));
+    }
+    Some(match allocation.interruption.as_deref()? {
+        Interruption::Notice(cause) => of_notice(cause),
+        Interruption::RunLimit => "timed_out",
+        Interruption::Lease => "lease_expired",
+        Interruption::SilentAgent(_) => "node_lost",
+        Interruption::Fault(..) => "gpu_fault",
+    })
 }
 
 fn bottleneck(bottleneck: &Bottleneck) -> wire::Bottleneck {

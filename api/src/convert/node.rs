@@ -21,6 +21,8 @@ pub(crate) fn to_wire(node: &NodeStatus) -> wire::Node {
 
     view.free = node.free.iter().collect();
     view.reserved = node.reserved.iter().collect();
+    view.idle = node.idle.iter().flat_map(|held| held.gpus.iter()).collect();
+    view.idle.sort_unstable();
     for (id, gpus) in &node.holders {
         view.allocations.insert(id.to_string(), gpus.iter().collect());
     }

@@ -29,6 +29,7 @@ fn to_wire(queue: &QueueStatus, recent_gpu_time: Option<Duration>) -> wire::Queu
     view.model_limits = queue.model_limits.iter().map(model_limit).collect();
     view.max_run_seconds = queue.max_run_seconds;
     view.max_priority = queue.max_priority;
+    view.max_idle_seconds = queue.max_idle_seconds;
     view.usage_half_life_seconds = queue.usage_half_life_seconds;
     view.recent_gpu_seconds = recent_gpu_time.map(|time| time.as_secs());
     view.preemptible = queue.preemptible;

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tightknit_client as wire;
 use tightknit_client::shared::Capabilities;
 use tightknit_scheduler::cluster::{
-    Agent, AllocationSpec, Conditions, ExternalGang, Level, Member, NodeAdmission, NodeCapacity,
-    NodeFilter, NodeName, NodeSettings, Owner, Report,
+    Agent, AllocationSpec, Conditions, ExternalGang, GpuUtilization, Level, Member, NodeAdmission,
+    NodeCapacity, NodeFilter, NodeName, NodeSettings, Owner, Report,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
 
@@ -15,7 +16,8 @@ use crate::problem::Problem;
 
 const DEFAULT_DRAIN_GRACE_SECONDS: u32 = 60;
 
-/// Converts the body of `POST /v1/allocations`, and fills in its defaults.
+/// Converts the body of `POST /v1/allocations`, and fills in the defaults that do not depend on
+/// the caller. `Caller::fill_in_defaults` does the rest.
 pub(crate) fn allocation_spec(request: wire::AllocationRequest) -> Result<AllocationSpec, Problem> {
     let required = request.require.unwrap_or_default();
     let preferred = request.prefer.unwrap_or_default();
@@ -37,11 +39,7 @@ pub(crate) fn allocation_spec(request: wire::AllocationRequest) -> Result<Alloca
     if let Some(node) = request.node {
         spec.node = Some(NodeName::new(&node)?);
     }
-    if let Some(queue) = request.queue
-        && queue != "default"
-    {
-        spec.queue = Some(queue.into());
-    }
+    spec.queue = request.queue.map(Arc::from);
     if let Some(user) = request.user
         && !user.is_empty()
     {
@@ -58,6 +56,7 @@ pub(crate) fn allocation_spec(request: wire::AllocationRequest) -> Result<Alloca
 /// Converts the body of `POST /v1/gangs`.
 pub(crate) fn gang_spec(gang: wire::GangRequest) -> Result<AllocationSpec, Problem> {
     let mut spec = allocation_spec(gang.request)?;
+    spec.omit_default_queue();
     let members = gang.pods.into_iter().map(|pod| Member { name: pod.name, uid: pod.uid });
     spec.set_external_gang(ExternalGang::new(members.collect(), node_filter(gang.rooms)?));
     Ok(spec)
@@ -123,6 +122,11 @@ pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<
     for (name, gpus) in given.tenants {
         tenants.insert(name, reported_gpus(gpus)?);
     }
+    let mut utilization = BTreeMap::new();
+    for measured in given.utilization {
+        let idle_time = Duration::from_secs(measured.idle_seconds);
+        utilization.insert(measured.gpu, GpuUtilization { percent: measured.percent, idle_time });
+    }
     let agent = Agent {
         instance: given.instance,
         launch_address: given.launch_address,
@@ -135,6 +139,7 @@ pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<
         release_epoch: given.endings,
         owner: owner(given.owner)?,
         tenants,
+        utilization,
     })
 }
 

@@ -3,6 +3,8 @@
 use tightknit_client::{Holding, Tenure};
 use tightknit_scheduler::cluster::{Allocation, NodeStatus, Tenant};
 
+use super::allocation::cause;
+
 /// An allocation's time on its GPUs; `None` if the allocation holds none.
 pub(crate) fn of_allocation(allocation: &Allocation, until_ms: Option<u64>) -> Option<Tenure> {
     if allocation.containers.is_empty() {
@@ -14,6 +16,7 @@ pub(crate) fn of_allocation(allocation: &Allocation, until_ms: Option<u64>) -> O
     tenure.user = allocation.spec.user.as_deref().map(String::from);
     tenure.from_ms = allocation.granted_ms.unwrap_or(0);
     tenure.until_ms = until_ms;
+    tenure.cause = cause(allocation).map(String::from);
     for container in &allocation.containers {
         let mut holding = Holding::default();
         holding.node = container.node.to_string();
@@ -21,6 +24,13 @@ pub(crate) fn of_allocation(allocation: &Allocation, until_ms: Option<u64>) -> O
         holding.uuids = container.uuids.clone();
         tenure.holdings.push(holding);
     }
+    Some(tenure)
+}
+
+/// The whole time on its GPUs of an allocation that stood as `before` until it was `released`.
+pub(crate) fn of_release(before: &Allocation, released: &Allocation) -> Option<Tenure> {
+    let mut tenure = of_allocation(before, released.released_ms)?;
+    tenure.cause = cause(released).map(String::from);
     Some(tenure)
 }
 

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use tightknit_scheduler::cluster::AllocationId;
 
+use super::short_ids::ShortIds;
+
 pub(crate) struct AllocationKeys {
     /// Admits a rank to the allocation's clique.
     pub secret: String,
@@ -17,6 +19,7 @@ pub(crate) struct AllocationKeys {
 pub(super) struct KeyIndex {
     by_allocation: BTreeMap<AllocationId, AllocationKeys>,
     by_idempotency_key: BTreeMap<Arc<str>, AllocationId>,
+    pub short_ids: ShortIds,
 }
 
 impl KeyIndex {
@@ -24,19 +27,17 @@ impl KeyIndex {
         if let Some(key) = &keys.idempotency_key {
             self.by_idempotency_key.insert(Arc::clone(key), id.clone());
         }
+        self.short_ids.insert(&id);
         self.by_allocation.insert(id, keys);
     }
 
     pub fn remove(&mut self, id: &AllocationId) {
+        self.short_ids.remove(id);
         if let Some(keys) = self.by_allocation.remove(id)
             && let Some(key) = keys.idempotency_key
         {
             self.by_idempotency_key.remove(&key);
         }
-    }
-
-    pub fn contains(&self, id: &AllocationId) -> bool {
-        self.by_allocation.contains_key(id)
     }
 
     /// The keys of an allocation, which must be one that the core remembers.

@@ -13,6 +13,7 @@ mod launches;
 mod outbox;
 mod output;
 mod recorder;
+mod short_ids;
 mod time;
 mod watchers;
 mod work;
@@ -43,6 +44,7 @@ use keys::KeyIndex;
 use launches::Launches;
 use outbox::{Outbox, Stamp};
 use recorder::Recorder;
+pub(crate) use short_ids::{is_short_id, short_id};
 pub(crate) use watchers::{Topic, Wakeup};
 pub(crate) use work::WorkQuery;
 
@@ -222,7 +224,7 @@ impl Ledger {
         let time = (self.now.as_millis() / 64) as u32;
         loop {
             let id = AllocationId::from(format!("{time:08x}{:08x}", fastrand::u32(..)));
-            if !self.keys.contains(&id) {
+            if !self.keys.short_ids.is_taken(&id) {
                 return id;
             }
         }

@@ -62,6 +62,8 @@ impl Recorder<'_> {
             }
             // Deadlines and plans are not stored. `Command::Resume` makes them again at recovery.
             Event::Heartbeat(..) | Event::Lease(..) | Event::Postponed(_) | Event::Plan(_) => {}
+            // The next report repeats it.
+            Event::Utilization(..) => {}
         }
     }
 
@@ -84,9 +86,7 @@ impl Recorder<'_> {
         event.detail = cluster.explain_ending(allocation, self.stamp.now);
         event.tenure = match kind {
             EventKind::Granted | EventKind::Moved => tenure::of_allocation(allocation, None),
-            EventKind::Released => {
-                before.and_then(|before| tenure::of_allocation(before, allocation.released_ms))
-            }
+            EventKind::Released => before.and_then(|before| tenure::of_release(before, allocation)),
             _ => None,
         };
 

@@ -62,10 +62,7 @@ pub(super) async fn create(
     body: Body,
 ) -> Result<Response, Problem> {
     caller.may_allocate()?;
-    let mut spec = convert::request::allocation_spec(body::json(body).await?)?;
-    if spec.user.is_none() {
-        spec.user = caller.name().map(Arc::from);
-    }
+    let spec = convert::request::allocation_spec(body::json(body).await?)?;
     if query?.dry_run {
         let allocation = app.writer.call(move |ledger| dry_run(ledger, &caller, spec)).await?;
         return Ok(Json(allocation).into_response());
@@ -78,13 +75,17 @@ pub(super) async fn allocate(
     app: &App,
     caller: Caller,
     headers: &HeaderMap,
-    spec: AllocationSpec,
+    mut spec: AllocationSpec,
 ) -> Result<Response, Problem> {
     let secret =
         random_token().map_err(|_| Problem::unavailable("the system gives no random bytes"))?;
     let keys = AllocationKeys { secret, idempotency_key: idempotency_key(headers, &caller)? };
     let url = Arc::clone(&app.url);
     let allocate = move |ledger: &mut Ledger| {
+        // A gang of pods counts for the user that the controller names, and not for the controller.
+        if spec.external_gang.is_none() {
+            caller.fill_in_defaults(&mut spec, &ledger.cluster);
+        }
         caller.may_request(&spec, &ledger.cluster)?;
         let id = ledger.allocate(spec, keys)?;
         view_for(&caller, ledger, &id, &url)
@@ -114,7 +115,7 @@ pub(super) async fn show(
     query: QueryParams<WaitQuery>,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_read()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let Query(WaitQuery { wait_seconds, after }) = query?;
     let url = Arc::clone(&app.url);
     let check = move |ledger: &mut Ledger| {
@@ -146,7 +147,7 @@ pub(super) async fn renew(
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_allocate()?;
     body::empty(body, "a lease keeps the `ttl_seconds` of its request").await?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let url = Arc::clone(&app.url);
     let renew = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
@@ -169,7 +170,7 @@ pub(super) async fn release(
     id: PathParam,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let release = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
         ledger.execute(Command::Release(id))?;
@@ -195,7 +196,7 @@ pub(super) async fn explain(
     id: PathParam,
 ) -> Result<Json<wire::Allocation>, Problem> {
     caller.may_read()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let explain = move |ledger: &mut Ledger| {
         let allocation = ledger.allocation(&id)?;
         Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
@@ -222,8 +223,9 @@ fn view_for(
 fn dry_run(
     ledger: &Ledger,
     caller: &Caller,
-    spec: AllocationSpec,
+    mut spec: AllocationSpec,
 ) -> Result<wire::Allocation, Problem> {
+    caller.fill_in_defaults(&mut spec, &ledger.cluster);
     caller.may_request(&spec, &ledger.cluster)?;
     let no_id = AllocationId::from(String::new());
     let events = ledger.cluster.decide(Command::Allocate(no_id, spec), ledger.now)?;

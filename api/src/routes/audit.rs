@@ -3,20 +3,23 @@
 //! Current holders come from the cluster, and past ones from the releases in the journal.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use tightknit_client::{Audit, AuditQuery, Holding, Tenure};
+use tightknit_client::{Audit, AuditQuery, AuditTotals, Holding, Tenure};
 use tightknit_scheduler::cluster::NodeStatus;
 use tokio::sync::Semaphore;
 
 use super::app::App;
 use super::extract::QueryParams;
+use super::page::PageBounds;
 use super::throttle::run_blocking;
 use crate::auth::Caller;
+use crate::convert::queue::with_descendants;
 use crate::convert::tenure;
 use crate::ledger::{Ledger, read_segment};
 use crate::problem::Problem;
@@ -32,7 +35,7 @@ static SEARCH_PERMITS: Semaphore = Semaphore::const_new(4);
     get,
     path = "/v1/audit",
     params(AuditQuery),
-    responses((status = 200, description = "At most 1,000 matches", body = Audit)),
+    responses((status = 200, description = "One page", body = Audit)),
 )]
 pub(super) async fn list(
     State(app): State<Arc<App>>,
@@ -41,18 +44,25 @@ pub(super) async fn list(
 ) -> Result<Json<Audit>, Problem> {
     caller.may_read()?;
     let Query(query) = query?;
+    let limit = query.limit.or(Some(MAX_ITEMS));
+    let bounds = PageBounds::new(query.cursor.as_deref(), limit, Position::from_cursor)?;
     let Ok(permit) = SEARCH_PERMITS.try_acquire() else {
         return Err(Problem::busy("other searches of the audit trail are under way"));
     };
+    let begin = move |ledger: &mut Ledger| {
+        let queues = query.queue.as_deref().map(|path| with_descendants(&ledger.cluster, path));
+        let now_ms = ledger.now.as_millis() as u64;
+        Ok(Search { query, queues, first: bounds.first, now_ms, ..Search::default() })
+    };
+    let search = app.writer.call(begin).await?;
     // The journal comes last, so that a holder that leaves meanwhile is in it.
-    let search = Search { query, ..Search::default() };
     let search = app.writer.scan(search, Search::copy_allocations).await?;
     let search = app.writer.scan_nodes(None, search, Search::copy_tenants).await?;
     let search = app.writer.scan(search, Search::copy_journal).await?;
     // The search holds the permit, since it goes on even if the caller disconnects.
     let run = move || {
         let _permit = permit;
-        search.run()
+        search.run(bounds.limit)
     };
     run_blocking(run).await.map(Json)
 }
@@ -61,10 +71,16 @@ pub(super) async fn list(
 #[derive(Default)]
 struct Search {
     query: AuditQuery,
+    /// The queues that the query's `queue` stands for.
+    queues: Option<BTreeSet<String>>,
+    /// Where the page starts.
+    first: Option<Position>,
     /// The sequence number of the next allocation to look at.
     next_sequence: u64,
-    /// The allocations and tenants that held GPUs when they were seen, and match the query.
-    current_matches: Vec<Tenure>,
+    /// The matches that may be in the page.
+    candidates: Vec<Tenure>,
+    /// What each match adds to the totals, by the hash of its position.
+    sizes: BTreeMap<u64, Size>,
     segments: Vec<Segment>,
     now_ms: u64,
 }
@@ -91,13 +107,49 @@ impl Search {
         ControlFlow::Continue(())
     }
 
+    /// A holder that leaves during the search comes here twice, and counts as it ended.
     fn keep_if_it_matches(&mut self, tenure: Tenure) {
-        self.current_matches.extend(narrowed(tenure, &self.query));
-        // Only the newest can be in the reply. One more tells that the reply is not complete.
-        if self.current_matches.len() == 2 * MAX_ITEMS {
-            self.current_matches.sort_by_key(|tenure| Reverse(tenure.from_ms));
-            self.current_matches.truncate(MAX_ITEMS + 1);
+        if self.queues.as_ref().is_some_and(|queues| !queues.contains(&tenure.queue)) {
+            return;
         }
+        let Some(tenure) = narrowed(tenure, &self.query) else { return };
+        let position = Position::of(&tenure);
+        self.sizes.insert(position.fingerprint(), self.size_of(&tenure));
+        if self.first.as_ref().is_none_or(|first| position >= *first) {
+            self.candidates.push(tenure);
+        }
+        if self.candidates.len() == 2 * MAX_ITEMS {
+            self.keep_first_candidates();
+        }
+    }
+
+    /// Keeps as many as a page can have, and one more to tell where the next page starts.
+    fn keep_first_candidates(&mut self) {
+        self.candidates
+            .sort_by_cached_key(|tenure| (Position::of(tenure), tenure.until_ms.is_none()));
+        self.candidates.dedup_by_key(|tenure| Position::of(tenure));
+        self.candidates.truncate(MAX_ITEMS + 1);
+    }
+
+    fn size_of(&self, tenure: &Tenure) -> Size {
+        let from_ms = tenure.from_ms.max(self.query.since_ms.unwrap_or(0));
+        let until_ms = tenure.until_ms.unwrap_or(self.now_ms);
+        let until_ms = until_ms.min(self.query.until_ms.unwrap_or(u64::MAX));
+        let gpus: usize = tenure.holdings.iter().map(|holding| holding.gpus.len()).sum();
+        let gpu_ms = gpus as f64 * until_ms.saturating_sub(from_ms) as f64;
+        Size { is_tenant: tenure.queue.is_empty(), gpu_seconds: gpu_ms / 1000.0 }
+    }
+
+    fn totals(&self) -> AuditTotals {
+        let of_kind = |is_tenant| {
+            let sizes = self.sizes.values().filter(move |size| size.is_tenant == is_tenant);
+            let gpu_seconds: f64 = sizes.clone().map(|size| size.gpu_seconds).sum();
+            (sizes.count() as u64, gpu_seconds.round() as u64)
+        };
+        let mut totals = AuditTotals::default();
+        (totals.allocations, totals.allocation_gpu_seconds) = of_kind(false);
+        (totals.tenants, totals.tenant_gpu_seconds) = of_kind(true);
+        totals
     }
 
     fn copy_journal(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
@@ -117,13 +169,13 @@ impl Search {
         Progress::Finished
     }
 
-    fn run(self) -> Audit {
+    fn run(mut self, limit: usize) -> Audit {
         let mut audit = Audit::default();
         // Releases are missing before the oldest kept event, and before the end of any damaged
         // segment. The first event after the last such gap gives `kept_since_ms`.
         let mut follows_gap = self.segments.first().is_some_and(|oldest| oldest.first > 1);
-        for segment in &self.segments {
-            let Some(events) = read_segment(segment) else {
+        for segment in std::mem::take(&mut self.segments) {
+            let Some(events) = read_segment(&segment) else {
                 follows_gap = true;
                 continue;
             };
@@ -132,32 +184,68 @@ impl Search {
                     audit.kept_since_ms = Some(event.time_ms);
                     follows_gap = false;
                 }
-                if let Some(tenure) = event.tenure
+                if let Some(mut tenure) = event.tenure
                     && tenure.until_ms.is_some()
                 {
-                    audit.items.extend(narrowed(tenure, &self.query));
+                    tenure.reason = event.detail.filter(|_| event.allocation.is_some());
+                    self.keep_if_it_matches(tenure);
                 }
             }
         }
         if follows_gap {
             audit.kept_since_ms = Some(self.now_ms);
         }
-        // A holder that left after it was seen is among the releases too.
-        let ended: HashSet<_> = audit.items.iter().map(identity).collect();
-        let mut current_matches = self.current_matches;
-        current_matches.retain(|tenure| !ended.contains(&identity(tenure)));
-        audit.items.extend(current_matches);
-        audit.items.sort_by_key(|tenure| Reverse(tenure.from_ms));
-        audit.more = audit.items.len() > MAX_ITEMS;
-        audit.items.truncate(MAX_ITEMS);
+        audit.totals = Some(self.totals());
+        self.keep_first_candidates();
+        audit.next = self.candidates.get(limit).map(|tenure| Position::of(tenure).to_cursor());
+        audit.more = audit.next.is_some();
+        audit.items = self.candidates;
+        audit.items.truncate(limit);
         audit
     }
 }
 
-/// What tells a tenure from all others, whether it has ended or not.
-fn identity(tenure: &Tenure) -> (&str, u64, Option<&str>) {
-    let first_node = tenure.holdings.first().map(|holding| holding.node.as_str());
-    (&tenure.allocation, tenure.from_ms, first_node)
+/// What one match adds to the totals.
+struct Size {
+    is_tenant: bool,
+    gpu_seconds: f64,
+}
+
+/// A tenure's place in the list, which is the same whether it has ended or not. No two share one.
+#[derive(PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Position {
+    from_ms: Reverse<u64>,
+    first_node: String,
+    holder: String,
+}
+
+impl Position {
+    fn of(tenure: &Tenure) -> Self {
+        let first_node = tenure.holdings.first().map(|holding| holding.node.clone());
+        Self {
+            from_ms: Reverse(tenure.from_ms),
+            first_node: first_node.unwrap_or_default(),
+            holder: tenure.allocation.clone(),
+        }
+    }
+
+    fn from_cursor(cursor: &str) -> Option<Self> {
+        let (from_ms, rest) = cursor.split_once(':')?;
+        let (first_node, holder) = rest.split_once(':')?;
+        let from_ms = Reverse(from_ms.parse().ok()?);
+        Some(Self { from_ms, first_node: first_node.into(), holder: holder.into() })
+    }
+
+    fn to_cursor(&self) -> String {
+        format!("{}:{}:{}", self.from_ms.0, self.first_node, self.holder)
+    }
+
+    /// Stands for the position where a whole cluster's would take too much memory.
+    fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        self.hash(&mut hasher);
+        hasher.finish()
+    }
 }
 
 /// The tenure with only the holdings that the query asks for; `None` if it does not match at all.
@@ -214,22 +302,34 @@ mod tests {
     }
 
     #[test]
-    fn of_many_holders_the_newest_are_listed() {
-        let mut search = Search::default();
-        for from_ms in 0..2 * MAX_ITEMS as u64 {
-            search.keep_if_it_matches(holder(1, from_ms));
+    fn pages_list_each_holder_once_and_share_their_totals() {
+        let mut listed = Vec::new();
+        let mut first = None;
+        for has_more in [true, true, false] {
+            let mut search = Search { first, now_ms: 10_000, ..Search::default() };
+            // Three holders share each time, so a page ends between two of them.
+            for id in 0..2500 {
+                search.keep_if_it_matches(holder(id, id / 3));
+            }
+            let audit = search.run(MAX_ITEMS);
+            assert_eq!((audit.more, audit.totals.unwrap().allocations), (has_more, 2500));
+            first = audit.next.as_deref().and_then(Position::from_cursor);
+            listed.extend(audit.items);
         }
-        let audit = search.run();
-        assert!(audit.more);
-        assert!(audit.items.iter().map(|tenure| tenure.from_ms).eq((1000..2000).rev()));
+        assert!(listed.iter().map(|tenure| tenure.from_ms).eq((0..2500).rev().map(|id| id / 3)));
+        assert_eq!(BTreeSet::from_iter(listed.iter().map(|tenure| &tenure.allocation)).len(), 2500);
     }
 
     #[test]
-    fn a_holder_that_left_during_the_search_is_listed_once() {
-        let current_matches = vec![holder(1, 0), holder(2, 0)];
-        let search = Search { current_matches, segments: vec![release(1)], ..Search::default() };
-        let ends = Vec::from_iter(search.run().items.iter().map(|tenure| tenure.until_ms));
-        assert_eq!(ends, [Some(10), None]);
+    fn a_holder_that_left_during_the_search_is_listed_and_counted_once() {
+        let mut search = Search { segments: vec![release(100)], now_ms: 5000, ..Search::default() };
+        search.keep_if_it_matches(holder(100, 0));
+        search.keep_if_it_matches(holder(200, 0));
+        let audit = search.run(MAX_ITEMS);
+        let ends = Vec::from_iter(audit.items.iter().map(|tenure| tenure.until_ms));
+        assert_eq!(ends, [Some(1000), None]);
+        let totals = audit.totals.unwrap();
+        assert_eq!((totals.allocations, totals.allocation_gpu_seconds), (2, 1 + 5));
     }
 
     #[test]
@@ -240,7 +340,7 @@ mod tests {
             ("damage in the middle", vec![release(1), damaged(2), release(3)], 2, Some(30)),
             ("damage at the end", vec![release(1), damaged(2)], 1, Some(NOW_MS)),
         ] {
-            let audit = Search { segments, now_ms: NOW_MS, ..Search::default() }.run();
+            let audit = Search { segments, now_ms: NOW_MS, ..Search::default() }.run(MAX_ITEMS);
             assert_eq!(audit.items.len(), releases, "{case}");
             assert_eq!(audit.kept_since_ms, kept_since_ms, "{case}");
         }

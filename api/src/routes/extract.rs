@@ -7,6 +7,8 @@ use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query};
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
 
+use super::app::App;
+use crate::ledger::is_short_id;
 use crate::problem::Problem;
 
 /// The variable parts of a route's path.
@@ -18,7 +20,11 @@ pub(super) fn node_name(path: PathParam) -> Result<NodeName, Problem> {
     Ok(NodeName::new(&name)?)
 }
 
-pub(super) fn allocation_id(path: PathParam) -> Result<AllocationId, Problem> {
+/// The allocation that a path names, by its id or its short id.
+pub(super) async fn allocation_id(app: &App, path: PathParam) -> Result<AllocationId, Problem> {
     let Path(id) = path?;
-    Ok(AllocationId::from(id))
+    if !is_short_id(&id) {
+        return Ok(AllocationId::from(id));
+    }
+    app.writer.call(move |ledger| ledger.find_by_short_id(&id)).await
 }

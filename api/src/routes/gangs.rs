@@ -65,7 +65,7 @@ pub(super) async fn set_rooms(
     body: Body,
 ) -> Result<StatusCode, Problem> {
     caller.may_administer()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let rooms: BTreeMap<String, wire::Room> = body::json_up_to(body, MAX_BODY_BYTES).await?;
     let filter = convert::request::node_filter(rooms)?;
     app.writer.execute(Command::SetNodeFilter(id, filter)).await?;

@@ -36,7 +36,7 @@ pub(super) async fn start(
     body: Body,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let StrictLaunch(launch) = body::json_up_to(body, MAX_LAUNCH_BYTES).await?;
     check_launch(&launch)?;
     let start = move |ledger: &mut Ledger| {
@@ -76,7 +76,7 @@ pub(super) async fn stop(
     id: PathParam,
 ) -> Result<StatusCode, Problem> {
     caller.may_allocate()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let stop = move |ledger: &mut Ledger| {
         caller.may_control(ledger.allocation(&id)?)?;
         ledger.stop_launch(&id)
@@ -101,7 +101,7 @@ pub(super) async fn read_output(
     body: Body,
 ) -> Result<Json<Outputs>, Problem> {
     caller.may_allocate()?;
-    let id = allocation_id(id)?;
+    let id = allocation_id(&app, id).await?;
     let taken: Taken = body::json_up_to(body, MAX_TAKEN_BYTES).await?;
     // The long poll clones `check` for each round, and the counts may be large.
     let taken = Arc::new(taken);

@@ -13,12 +13,14 @@ mod caller;
 mod cliques;
 mod events;
 mod extract;
+mod findings;
 mod gangs;
 mod inspection;
 mod launches;
 mod long_poll;
 mod nodes;
 mod openapi;
+mod openapi_names;
 mod operations;
 mod overview;
 mod page;
@@ -43,11 +45,13 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(operations::readiness))
         .routes(routes!(operations::metrics))
         .routes(routes!(operations::backup))
+        .routes(routes!(operations::version))
         .routes(routes!(openapi::show))
         .routes(routes!(caller::show))
         .routes(routes!(overview::show))
         .routes(routes!(inspection::try_placement))
         .routes(routes!(inspection::show))
+        .routes(routes!(findings::list))
         .routes(routes!(nodes::list))
         .routes(routes!(nodes::show, nodes::register, nodes::change, nodes::remove))
         .routes(routes!(nodes::show_topology))

@@ -5,8 +5,12 @@ use std::sync::OnceLock;
 use axum::http::header;
 use axum::response::IntoResponse;
 use serde_json::{Value, json};
+use tightknit_client::shared::EventKind;
 use utoipa::PartialSchema;
 use utoipa::openapi::OpenApi;
+
+use super::openapi_names::{operation_id, tag};
+use crate::problem;
 
 static DOCUMENT: OnceLock<String> = OnceLock::new();
 
@@ -34,7 +38,15 @@ fn complete(mut document: Value) -> Value {
         "description": "A topology-aware GPU scheduler. Calls need a token only if the service \
                         has a token file.",
     });
-    document["components"]["schemas"]["Problem"] = json!(tightknit_client::Problem::schema());
+    let schemas = &mut document["components"]["schemas"];
+    schemas["Problem"] = json!(tightknit_client::Problem::schema());
+    schemas["ProblemCode"] = json!({"type": "string", "enum": problem::CODES});
+    schemas["EventKind"] = json!(EventKind::schema());
+    // Only queries use these, and the generator collects the schemas of bodies alone.
+    schemas["UsageGrouping"] = json!(tightknit_client::UsageGrouping::schema());
+    schemas["UsageStep"] = json!(tightknit_client::UsageStep::schema());
+    list_known_values(schemas, "Problem", "code", "ProblemCode");
+    list_known_values(schemas, "Event", "kind", "EventKind");
     document["components"]["securitySchemes"] =
         json!({"token": {"type": "http", "scheme": "bearer"}});
     document["security"] = json!([{"token": []}]);
@@ -44,6 +56,8 @@ fn complete(mut document: Value) -> Value {
             let Some(operations) = operations.as_object_mut() else { continue };
             for (method, operation) in operations {
                 operation["operationId"] = operation_id(method, path).into();
+                operation["tags"] = json!([tag(path)]);
+                offer_text_as_bytes(operation);
                 add_error_responses(operation);
             }
         }
@@ -52,15 +66,25 @@ fn complete(mut document: Value) -> Value {
     document
 }
 
-/// An id such as `get_nodes_name` for `GET /v1/nodes/{name}`.
-fn operation_id(method: &str, path: &str) -> String {
-    let mut words = vec![method];
-    for word in path.split(|c: char| !c.is_alphanumeric()) {
-        if !word.is_empty() && word != "v1" {
-            words.push(word);
-        }
+/// Offers a body of text as bytes too, since some generators drop a route that takes only text. The
+/// service does not look at a body's type.
+fn offer_text_as_bytes(operation: &mut Value) {
+    if let Some(content) = operation.pointer_mut("/requestBody/content")
+        && content.get("text/plain").is_some()
+    {
+        content["application/octet-stream"] =
+            json!({"schema": {"type": "string", "format": "binary"}});
     }
-    words.join("_")
+}
+
+/// Makes a field of text an open enum: one of the `known` values, or any other, since a newer
+/// service may have more than a generated client.
+fn list_known_values(schemas: &mut Value, owner: &str, field: &str, known: &str) {
+    let field = &mut schemas[owner]["properties"][field];
+    if let Some(keywords) = field.as_object_mut() {
+        keywords.remove("type");
+    }
+    field["anyOf"] = json!([{"$ref": format!("#/components/schemas/{known}")}, {"type": "string"}]);
 }
 
 fn add_error_responses(operation: &mut Value) {

@@ -1,10 +1,11 @@
-//! The routes for probes, Prometheus and backups.
+//! The routes for probes, the version, Prometheus and backups.
 
 use std::convert::Infallible;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::http::header;
@@ -37,6 +38,23 @@ static BACKUP_PERMIT: Semaphore = Semaphore::const_new(1);
 )]
 pub(super) async fn health() -> &'static str {
     "ok\n"
+}
+
+#[derive(serde::Serialize, utoipa::ToSchema)]
+pub(super) struct ServiceVersion {
+    /// The release, as `tightknit --version` prints it.
+    version: &'static str,
+}
+
+/// The version of the service; with several replicas, that of the leader
+#[utoipa::path(
+    get,
+    path = "/v1/version",
+    security(()),
+    responses((status = 200, description = "The version", body = ServiceVersion)),
+)]
+pub(super) async fn version() -> Json<ServiceVersion> {
+    Json(ServiceVersion { version: env!("CARGO_PKG_VERSION") })
 }
 
 /// Whether this replica can answer: it leads and its store works, or it knows the leader

@@ -175,13 +175,14 @@ mod tests {
 
     /// Adds a field to each struct under `json`. Objects that are maps or enums get none.
     fn add_unknown_fields(json: &mut Value) {
-        const NOT_STRUCTS: [&str; 10] = [
+        const NOT_STRUCTS: [&str; 11] = [
             "admission",
             "cause",
             "env",
             "faults",
             "held_back",
             "instances",
+            "interruption",
             "labels",
             "model_limits",
             "offer",

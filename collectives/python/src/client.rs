@@ -1,9 +1,10 @@
-//! The calls about allocations and queues, with JSON on Python's side.
+//! The calls about allocations, queues and usage, with JSON on Python's side.
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde::Serialize;
-use tightknit_client::{AllocationRequest, Error};
+use serde::de::DeserializeOwned;
+use tightknit_client::{AllocationRequest, Error, UsageQuery};
 
 use crate::arguments::parse_timeout;
 use crate::errors::service_exception;
@@ -20,7 +21,7 @@ fn call_for_json<T: Serialize + Send>(
     Ok(serde_json::to_string(&reply).expect("wire types have only string keys"))
 }
 
-fn parse_request(request: &str) -> PyResult<AllocationRequest> {
+fn parse_request<T: DeserializeOwned>(request: &str) -> PyResult<T> {
     // Text that is not JSON becomes null, which the next step refuses.
     let json: serde_json::Value = serde_json::from_str(request).unwrap_or_default();
     serde_path_to_error::deserialize(json)
@@ -41,17 +42,22 @@ impl Client {
         request: &str,
         idempotency_key: Option<&str>,
     ) -> PyResult<String> {
-        let request = parse_request(request)?;
+        let request: AllocationRequest = parse_request(request)?;
         call_for_json(py, || self.0.allocate(&request, idempotency_key))
     }
 
     fn dry_run(&self, py: Python<'_>, request: &str) -> PyResult<String> {
-        let request = parse_request(request)?;
+        let request: AllocationRequest = parse_request(request)?;
         call_for_json(py, || self.0.dry_run(&request))
     }
 
     fn queues(&self, py: Python<'_>) -> PyResult<String> {
         call_for_json(py, || self.0.queues())
+    }
+
+    fn usage(&self, py: Python<'_>, query: &str) -> PyResult<String> {
+        let query: UsageQuery = parse_request(query)?;
+        call_for_json(py, || self.0.usage(&query))
     }
 
     fn allocation(&self, py: Python<'_>, id: &str) -> PyResult<String> {

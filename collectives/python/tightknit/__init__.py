@@ -11,6 +11,7 @@ from .client import Allocation, Bottleneck, Client, Container, ModelLimit, Preem
 from .clique import Clique, join
 from .errors import CliqueError, ServiceError
 from .keyed import Batch, Commands, Context, Source
+from .usage import Usage, UsagePoint
 
 __all__ = [
     "Allocation",
@@ -29,6 +30,8 @@ __all__ = [
     "Queue",
     "ServiceError",
     "Source",
+    "Usage",
+    "UsagePoint",
     "Victim",
     "join",
 ]

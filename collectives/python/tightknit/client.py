@@ -1,13 +1,15 @@
-"""The service's calls about allocations and queues."""
+"""The service's calls about allocations, queues and usage."""
 
 import json
 import operator
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
+from datetime import datetime
 from typing import Any, Literal
 
 from . import _native
+from .usage import Usage, UsagePoint
 
 # One word, or several conditions, as in {"model": "H100", "level": "rack"}.
 Conditions = Literal["nvlink", "socket", "node", "rack", "spine"] | dict[str, Any]
@@ -81,6 +83,12 @@ class Allocation:
     limited_by: str | None = None
     bottleneck: Bottleneck | None = None
     ideal_nics: int | None = None
+    short_id: str | None = None
+    cause: str | None = None
+    expected_start_ms: int | None = None
+    utilization_percent: int | None = None
+    idle_seconds: int | None = None
+    idle_gpus: int | None = None
 
 
 @dataclass(frozen=True)
@@ -111,6 +119,7 @@ class Queue:
     held: int
     waiting: int
     waiting_gpus: int
+    max_idle_seconds: int | None = None
 
 
 def _known_fields(kind: type[Any], reply: Any) -> dict[str, Any]:
@@ -142,6 +151,17 @@ def _queue(reply: Any) -> Queue:
     limits = reply.get("model_limits", [])
     values["model_limits"] = [ModelLimit(**_known_fields(ModelLimit, item)) for item in limits]
     return Queue(**values)
+
+
+def _usage(reply: Any) -> Usage:
+    values = _known_fields(Usage, reply)
+    points = reply.get("series", [])
+    values["series"] = [UsagePoint(**_known_fields(UsagePoint, point)) for point in points]
+    return Usage(**values)
+
+
+def _milliseconds(time: datetime | None) -> int | None:
+    return None if time is None else max(0, round(time.timestamp() * 1000))
 
 
 class Client:
@@ -226,3 +246,27 @@ class Client:
     def queues(self) -> list[Queue]:
         """The queues, each before its children."""
         return [_queue(item) for item in json.loads(self._native.queues())["items"]]
+
+    def usage(
+        self,
+        by: Literal["user", "queue", "model"] = "user",
+        *,
+        since: datetime | None = None,
+        until: datetime | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        step: Literal["hour", "day"] | None = None,
+    ) -> list[Usage]:
+        """What each user, queue or model has used, in order of name; by default in the last 30 days.
+
+        A time without a zone is local time. With a `step`, each item has a `series`.
+        """
+        query: dict[str, Any] = {"by": by, "user": user, "queue": queue, "step": step}
+        query.update(since_ms=_milliseconds(since), until_ms=_milliseconds(until))
+        items: list[Usage] = []
+        while True:
+            page = json.loads(self._native.usage(json.dumps(query)))
+            items.extend(map(_usage, page["items"]))
+            if page["next"] is None:
+                return items
+            query.update(cursor=page["next"], since_ms=page["since_ms"], until_ms=page["until_ms"])

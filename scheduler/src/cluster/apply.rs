@@ -26,6 +26,7 @@ impl Cluster {
             Event::Health(name, health) => self.set_health(&name, health),
             Event::NodeRemoved(name) => {
                 self.timers.set_agent_deadline(&name, None);
+                self.utilization.remove(&name);
                 self.drop_plans_on(&name);
                 self.inventory.remove(&name);
                 self.quotas.resize(self.inventory.quota_gpus());
@@ -44,6 +45,9 @@ impl Cluster {
             }
             Event::Heartbeat(name, deadline) => {
                 self.timers.set_agent_deadline(&name, Some(deadline));
+            }
+            Event::Utilization(name, measured) => {
+                self.utilization.insert(name, measured);
             }
             Event::Lease(id, end) => {
                 if let Some(allocation) = self.allocations.get(&id) {
@@ -76,6 +80,7 @@ impl Cluster {
         let Some(id) = self.inventory.id(name) else { return };
         if !health.is_reporting() {
             self.timers.set_agent_deadline(name, None);
+            self.utilization.remove(name);
         }
 
         let quota_gpus_before = self.inventory.quota_gpus();

@@ -7,7 +7,8 @@ use tightknit_topology::{Domains, Topology};
 
 use super::admission::{PlanChange, Step, UsageRecord};
 use super::model::{
-    AGENT_TIMEOUT, Allocation, AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
+    AGENT_TIMEOUT, Allocation, AllocationId, Health, NodeName, NodeSettings, NodeUtilization,
+    Queues, RecentUsage,
 };
 
 /// A change of state. Each event replaces what it names as a whole, so the last one is all that
@@ -40,6 +41,9 @@ pub enum Event {
     /// A node's agent has reported, and counts as silent from this time on. The event need not be
     /// stored, since resuming sets the time again.
     Heartbeat(NodeName, Duration),
+    /// A node's agent has measured its GPUs. The event need not be stored, since the agent's next
+    /// report repeats it.
+    Utilization(NodeName, NodeUtilization),
     /// A lease ends at this time. The event need not be stored, since resuming sets the time again.
     Lease(AllocationId, Duration),
     /// Every lease's end and every agent's deadline is this much later. The event need not be
@@ -57,7 +61,10 @@ pub struct OpaquePlanChange(pub(super) PlanChange);
 impl Event {
     /// Whether the event leaves all that the scheduling cycle looks at as it was.
     pub(super) fn only_moves_deadlines(&self) -> bool {
-        matches!(self, Self::Heartbeat(..) | Self::Lease(..) | Self::Postponed(_))
+        matches!(
+            self,
+            Self::Heartbeat(..) | Self::Utilization(..) | Self::Lease(..) | Self::Postponed(_)
+        )
     }
 
     pub(super) fn plan(change: PlanChange) -> Self {

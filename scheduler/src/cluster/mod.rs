@@ -14,6 +14,7 @@
 //! | Module | Its job |
 //! |---|---|
 //! | `handle`, `decide`, `apply`, `check` | Commands and events on the [`Cluster`] of `state` |
+//! | `idle` | GPUs that are held but do no work |
 //! | `explain` | Typed reasons, and their wording |
 //! | `admission` | Who is next: the pending queue, quotas, reservations and preemption |
 //! | `placement` | Where a request fits best |
@@ -47,6 +48,7 @@ mod decide;
 mod event;
 mod explain;
 mod handle;
+mod idle;
 mod model;
 mod multiset;
 mod placement;
@@ -65,6 +67,7 @@ pub use model::{
     NodeCapacity, NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo,
     Preemption, Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
 };
+pub use model::{AllocationUtilization, GpuUtilization, IdleGpus, Interruption, NodeUtilization};
 #[doc(hidden)]
 pub use model::{MAX_CONTAINERS, MAX_LABELS};
 pub use state::Cluster;

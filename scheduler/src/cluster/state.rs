@@ -1,5 +1,6 @@
 //! The cluster's state, and how to read it.
 
+use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +13,8 @@ use super::admission::{
 };
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
-    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, Preemption, Queues,
-    RecentUsage, SharedFilters, State,
+    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, NodeUtilization,
+    Preemption, Queues, RecentUsage, SharedFilters, State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
@@ -30,6 +31,8 @@ pub struct Cluster {
     pub(super) victims: VictimIndex,
     pub(super) filters: SharedFilters,
     pub(super) timers: Timers,
+    /// What the agents that still report have last measured.
+    pub(super) utilization: BTreeMap<NodeName, NodeUtilization>,
     /// In a simulation: the rule of placement that stands in for ours.
     pub(crate) chooser: Option<Box<dyn Chooser>>,
 }
@@ -114,7 +117,10 @@ impl Cluster {
         let around = tree.around(tree.of_node(id)).map(|domain| &tree[domain]);
         let (names, levels) =
             around.filter_map(|domain| Some((domain.name.clone()?, domain.level))).unzip();
-        self.inventory[id].status(names, levels)
+        let node = &self.inventory[id];
+        let mut status = node.status(names, levels);
+        status.idle = self.idle_gpus_on(node);
+        status
     }
 
     /// The labels that name a node's domains.
@@ -185,8 +191,10 @@ impl Cluster {
             return None;
         }
         let view = self.admission_view(now);
+        let position = view.position_of(&view.entry_of(allocation));
         Some(WaitExplanation {
-            position: view.position_of(&view.entry_of(allocation)),
+            position,
+            expected_start: view.expected_start(allocation, position),
             reason: WaitReason::of(&view, allocation).to_string(),
         })
     }

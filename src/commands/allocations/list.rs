@@ -2,15 +2,15 @@
 
 use serde_json::json;
 use tightknit_client::shared::all_pages;
-use tightknit_client::{Allocation, Client};
+use tightknit_client::{Allocation, Client, State};
 
 use super::text;
-use crate::args::ServiceArgs;
+use crate::args::{ServiceArgs, format_span, now_ms};
 use crate::failure::Failure;
 use crate::output::{self, Format, json_name, optional_cell};
 
-const HEADINGS: [&str; 10] =
-    ["ID", "STATE", "QUEUE", "USER", "PRIORITY", "GPUS", "WHERE", "COST", "LIMIT", "REASON"];
+const HEADINGS: [&str; 11] =
+    ["ID", "STATE", "QUEUE", "USER", "PRIO", "GPUS", "WHERE", "AGE", "LEFT", "USE", "NOTE"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,6 +23,9 @@ pub struct Args {
     /// Only allocations in this state
     #[arg(long, value_parser = ["queued", "granted", "expired", "preempted"])]
     state: Option<String>,
+    /// Only allocations that hold GPUs which do no work
+    #[arg(long)]
+    idle: bool,
     #[command(flatten)]
     service: ServiceArgs,
 }
@@ -43,12 +46,19 @@ pub fn run(args: Args) -> Result<(), Failure> {
     if let Some(state) = &args.state {
         allocations.retain(|allocation| json_name(allocation.state) == *state);
     }
+    if args.idle {
+        allocations.retain(|allocation| allocation.idle_gpus.is_some_and(|count| count > 0));
+    }
     // Only queued allocations have a position, so they come last.
     allocations.sort_by_key(|allocation| allocation.position);
     match args.service.format {
         Format::Json => output::json(&json!({"items": allocations})),
         Format::Table if allocations.is_empty() => output::line("No allocations."),
-        Format::Table => output::print(output::table(HEADINGS, allocations.iter().map(row))),
+        Format::Table => {
+            let now_ms = now_ms();
+            let rows = allocations.iter().map(|allocation| row(allocation, now_ms));
+            output::print(output::table(HEADINGS, rows))
+        }
     }
 }
 
@@ -70,21 +80,47 @@ fn queue_and_descendants(client: &Client, path: &str) -> Result<Vec<String>, Fai
     Ok(names)
 }
 
-fn row(allocation: &Allocation) -> [String; 10] {
+/// A cell that says nothing stays empty, so that the table can leave out its column.
+fn row(allocation: &Allocation, now_ms: u64) -> [String; 11] {
     // A pod's name starts with its namespace, which is the user.
     let user = text::pods(allocation).or(allocation.user.clone());
-    let reasons: Vec<String> =
-        allocation.reason.iter().chain(&allocation.faults).cloned().collect();
+    let in_state_since_ms = allocation.granted_ms.or(allocation.submitted_ms);
     [
-        allocation.id.clone(),
+        allocation.short_id.as_ref().unwrap_or(&allocation.id).clone(),
         json_name(allocation.state),
         allocation.queue.clone(),
         optional_cell(user),
-        allocation.priority.to_string(),
+        optional_cell(Some(allocation.priority).filter(|&priority| priority != 0)),
         text::gpu_count(allocation),
         text::location(allocation),
-        optional_cell(text::cost(allocation)),
-        optional_cell(allocation.limited_by.as_ref()),
-        reasons.join("; "),
+        optional_cell(in_state_since_ms.map(|since| format_span(now_ms.saturating_sub(since)))),
+        optional_cell(milliseconds_left(allocation, now_ms).map(format_span)),
+        optional_cell(allocation.utilization_percent.map(|percent| format!("{percent}%"))),
+        notes(allocation, now_ms).join("; "),
     ]
+}
+
+/// The time until a granted allocation's run limit or notice ends it.
+fn milliseconds_left(allocation: &Allocation, now_ms: u64) -> Option<u64> {
+    let granted_ms = allocation.granted_ms.filter(|_| allocation.state == State::Granted)?;
+    let run_end_ms = allocation.max_run_seconds.map(|limit| granted_ms + 1000 * u64::from(limit));
+    let of_run = run_end_ms.map(|end_ms| end_ms.saturating_sub(now_ms));
+    let of_notice = allocation.notice_seconds.map(|seconds| 1000 * seconds);
+    of_run.into_iter().chain(of_notice).min()
+}
+
+fn notes(allocation: &Allocation, now_ms: u64) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(start_ms) = allocation.expected_start_ms {
+        notes
+            .push(format!("expected to start in {}", format_span(start_ms.saturating_sub(now_ms))));
+    }
+    notes.extend(text::idleness(allocation));
+    notes.extend(allocation.reason.clone());
+    notes.extend(allocation.faults.iter().cloned());
+    if allocation.cost != allocation.ideal_cost || allocation.limited_by.is_some() {
+        notes.extend(allocation.versus_ideal.clone());
+    }
+    notes.extend(allocation.limited_by.clone());
+    notes
 }

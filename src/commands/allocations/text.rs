@@ -3,6 +3,7 @@
 use tightknit_client::{Allocation, Container, RunnerUp, Victim};
 use tightknit_topology::shared::aligned;
 
+use crate::args::{format_span, format_time, now_ms};
 use crate::failure::Failure;
 use crate::output::{self, Format, counted, json_name, node_and_gpus};
 
@@ -49,6 +50,7 @@ fn fact_table(allocation: &Allocation) -> String {
     let id = if allocation.id.is_empty() { "none; this is a dry run" } else { &allocation.id };
     facts.add("Allocation", id);
     facts.add("State", json_name(allocation.state));
+    facts.add_if_known("Cause", allocation.cause.as_ref());
     facts.add(
         "Queue",
         queue_and_user(&allocation.queue, allocation.priority, allocation.user.as_deref()),
@@ -60,11 +62,13 @@ fn fact_table(allocation: &Allocation) -> String {
         allocation.max_run_seconds.map(|seconds| format!("{seconds} s")),
     );
     facts.add("GPUs", gpu_count(allocation));
+    facts.add_if_known("Utilization", utilization(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
     facts.add_if_known("Cost", cost_and_proof(allocation));
     facts.add_if_known("Limit", allocation.limited_by.as_ref());
     facts.add_list("Where", &allocation.containers, container);
     facts.add_if_known("In line", allocation.position.map(|position| format!("number {position}")));
+    facts.add_if_known("Expected start", allocation.expected_start_ms.map(expected_start));
     facts.add_if_known("Reason", allocation.reason.as_ref());
     if let Some(preemption) = &allocation.would_preempt {
         facts.add_list("Would preempt", &preemption.victims, victim);
@@ -78,6 +82,27 @@ fn fact_table(allocation: &Allocation) -> String {
     aligned(&facts.rows)
 }
 
+fn expected_start(start_ms: u64) -> String {
+    format!("{}, in {}", format_time(start_ms), format_span(start_ms.saturating_sub(now_ms())))
+}
+
+fn utilization(allocation: &Allocation) -> Option<String> {
+    let percent = allocation.utilization_percent?;
+    Some(match idleness(allocation) {
+        Some(idleness) => format!("{percent}%, {idleness}"),
+        None => format!("{percent}%"),
+    })
+}
+
+/// `None` unless some of the allocation's GPUs are idle.
+pub(super) fn idleness(allocation: &Allocation) -> Option<String> {
+    let idle_gpus = allocation.idle_gpus.filter(|&count| count > 0)?;
+    if idle_gpus < allocation.total_gpus {
+        return Some(format!("{idle_gpus} of {} GPUs idle", allocation.total_gpus));
+    }
+    Some(format!("idle for {}", format_span(1000 * allocation.idle_seconds?)))
+}
+
 fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
     let mut text = format!("{queue}, priority {priority}");
     if let Some(user) = user {
@@ -88,7 +113,7 @@ fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
 
 /// The grant beside the ideal. An older service, or a grant that was stored without its ideal, gives
 /// only the bare cost.
-pub(super) fn cost(allocation: &Allocation) -> Option<String> {
+fn cost(allocation: &Allocation) -> Option<String> {
     allocation.versus_ideal.clone().or(allocation.cost.map(|cost| cost.to_string()))
 }
 

@@ -30,6 +30,8 @@ enum Action {
     List { names: Option<String> },
     /// Show the pods and YARN containers that have GPUs
     Tenants { names: Option<String> },
+    /// Show what `doctor` finds in the topologies of all nodes
+    Doctor,
     /// Register nodes, or replace their topology
     Add {
         names: String,
@@ -104,6 +106,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         Action::Tenants { names } => {
             table::print_tenants(&nodes.named_or_all(names)?, nodes.format)
         }
+        Action::Doctor => nodes.print_findings(),
         Action::Add { names, topology, model, simulated } => {
             nodes.add(&names, &topology_to_add(&topology, model.as_deref(), simulated)?)
         }
@@ -156,6 +159,14 @@ impl Nodes {
             Ok((page.items, page.next))
         })?;
         Ok(nodes)
+    }
+
+    fn print_findings(&self) -> Result<(), Failure> {
+        let findings = all_pages(|cursor| {
+            let page = self.client.findings(cursor)?;
+            Ok((page.items, page.next))
+        })?;
+        table::print_findings(&findings, self.format)
     }
 
     fn named_or_all(&self, names: Option<String>) -> Result<Vec<Node>, Failure> {

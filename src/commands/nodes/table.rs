@@ -1,7 +1,7 @@
-//! Prints nodes and their tenants, as tables or as JSON.
+//! Prints nodes, their tenants and their findings, as tables or as JSON.
 
 use serde_json::json;
-use tightknit_client::{Node, Owner};
+use tightknit_client::{Node, NodeFinding, NodeState, Owner};
 use tightknit_scheduler::Policy;
 use tightknit_scheduler::shared::VersusIdeal;
 
@@ -12,6 +12,7 @@ const NODE_HEADINGS: [&str; 12] = [
     "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "OWNER", "MODEL", "DOMAINS", "LABELS",
     "AGENT", "NOTE",
 ];
+const FINDING_HEADINGS: [&str; 3] = ["NODE", "SEVERITY", "FINDING"];
 const TENANT_HEADINGS: [&str; 4] = ["NODE", "TENANT", "GPUS", "COST"];
 
 pub(super) fn print_nodes(nodes: &[Node], format: Format) -> Result<(), Failure> {
@@ -39,7 +40,7 @@ fn node_row(node: &Node) -> [String; 12] {
     };
     [
         node.name.clone(),
-        json_name(node.state),
+        state(node),
         format!("{}{simulated}", node.gpu_count),
         gpu_list(&node.free),
         reserved,
@@ -53,7 +54,16 @@ fn node_row(node: &Node) -> [String; 12] {
     ]
 }
 
-/// The operator's note, and whatever keeps GPUs from being granted.
+/// A node whose agent is silent takes no jobs, so it is not shown as open.
+fn state(node: &Node) -> String {
+    match (node.state, node.agent.as_deref()) {
+        (NodeState::Open, Some("silent")) => "silent".into(),
+        (state, Some("silent")) => format!("{},silent", json_name(state)),
+        (state, _) => json_name(state),
+    }
+}
+
+/// The operator's note, whatever keeps GPUs from being granted, and the idle ones.
 fn notes(node: &Node) -> Vec<String> {
     let mut notes = Vec::new();
     if let Some(note) = &node.note {
@@ -71,7 +81,22 @@ fn notes(node: &Node) -> Vec<String> {
     if !node.held_back.is_empty() {
         notes.push(format!("not yet reported idle: {}", gpu_list(&node.held_back)));
     }
+    if !node.idle.is_empty() {
+        notes.push(format!("held but doing no work: {}", gpu_list(&node.idle)));
+    }
     notes
+}
+
+pub(super) fn print_findings(findings: &[NodeFinding], format: Format) -> Result<(), Failure> {
+    let row = |finding: &NodeFinding| {
+        let simulated = if finding.simulated { " (simulated)" } else { "" };
+        [format!("{}{simulated}", finding.node), finding.severity.clone(), finding.summary.clone()]
+    };
+    match format {
+        Format::Json => output::json(&json!({"items": findings})),
+        Format::Table if findings.is_empty() => output::line("No node has a finding."),
+        Format::Table => output::print(output::table(FINDING_HEADINGS, findings.iter().map(row))),
+    }
 }
 
 /// Prints the pods and YARN containers that have GPUs.

@@ -49,6 +49,8 @@ fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
 ///
 /// - The records `usage-account/NUMBER` and `usage-week/NUMBER-WEEK`. What is held at the migration
 ///   counts from its grant.
+/// - A queue's `max_idle_seconds`, the notice with the cause `idle`, and an allocation's
+///   `interruption`.
 #[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
 fn to_format_3(_: &mut EntryMap) -> Result<(), StoreError> {
     Ok(())

@@ -5,7 +5,7 @@ use std::thread;
 use std::time::Duration;
 
 use tightknit_agent::Gpus;
-use tightknit_agent::shared::GpuMonitor;
+use tightknit_agent::shared::{GpuMonitor, UtilizationMeter};
 use tightknit_client::Fault;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Topology, Weights};
@@ -23,6 +23,8 @@ pub struct Devices {
     pub topology: Topology,
     pub solver: Arc<Solver>,
     pub faults: Vec<Fault>,
+    /// Stays up to date, without waking the reader of a [`DevicesWatch`].
+    pub utilization: UtilizationMeter,
 }
 
 /// Holds the latest [`Devices`], and wakes its reader when they change.
@@ -32,14 +34,16 @@ pub type DevicesWatch = watch::Receiver<Arc<Devices>>;
 pub fn watch_devices(gpus: Gpus, weights: Option<Weights>) -> Result<DevicesWatch, Error> {
     let mut monitor = GpuMonitor::start(gpus)?;
     let (topology, faults) = poll(&mut monitor, weights.as_ref());
-    let (sender, receiver) = watch::channel(Arc::new(Devices::new(topology, faults)));
+    let meter = monitor.utilization();
+    let metered = move |devices| Arc::new(Devices { utilization: meter.clone(), ..devices });
+    let (sender, receiver) = watch::channel(metered(Devices::new(topology, faults)));
     thread::spawn(move || {
         while !sender.is_closed() {
             thread::sleep(POLL_INTERVAL);
             let (topology, faults) = poll(&mut monitor, weights.as_ref());
             let last = Arc::clone(&sender.borrow());
             if topology != last.topology || faults != last.faults {
-                sender.send_replace(Arc::new(Devices::new(topology, faults)));
+                sender.send_replace(metered(Devices::new(topology, faults)));
             }
         }
     });
@@ -58,7 +62,7 @@ fn poll(monitor: &mut GpuMonitor, weights: Option<&Weights>) -> (Topology, Vec<F
 impl Devices {
     pub fn new(topology: Topology, faults: Vec<Fault>) -> Self {
         let solver = Arc::new(Solver::new(&topology));
-        Self { topology, solver, faults }
+        Self { topology, solver, faults, utilization: UtilizationMeter::default() }
     }
 
     /// A GPU's device id: its UUID if it has one. NVIDIA's plugin does the same, so running pods

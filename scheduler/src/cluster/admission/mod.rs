@@ -19,6 +19,7 @@
 //! | `preemption`, `nomination` | The way of one preemption, before and after the notices |
 //! | `victims` | Which allocations to preempt |
 //! | `dry_run` | Whom an allocation would preempt |
+//! | `forecast` | When an allocation is expected to start |
 //! | `grant` | From a placement to a granted allocation |
 //! | `limits` | The maximum of each queue and user |
 //! | `view` | What all the above read, and the order of service |
@@ -31,6 +32,7 @@ mod cycle;
 mod dry_run;
 mod editor;
 mod entry;
+mod forecast;
 mod grant;
 mod grantable;
 mod limits;

@@ -7,8 +7,8 @@ use super::rebind::rebind;
 use crate::GpuSet;
 use crate::cluster::event::Event;
 use crate::cluster::model::{
-    Allocation, HandoverObstacle, Health, Node, NodeName, Owner, Refusal, Report, State, Tenant,
-    millis,
+    Allocation, HandoverObstacle, Health, Node, NodeName, NodeUtilization, Owner, Refusal, Report,
+    State, Tenant, millis,
 };
 use crate::cluster::state::Cluster;
 
@@ -45,7 +45,15 @@ impl Cluster {
         }
 
         let mut events = self.change_health(node, health, now);
+        let measured = NodeUtilization { reported_at: now, gpus: report.utilization };
+        // A notice would undo a move of the same allocation, so it waits for the next report.
+        if moved.is_empty() && !measured.gpus.is_empty() {
+            events.extend(self.idle_notices(node, &measured));
+        }
         events.extend(moved.into_iter().map(Event::Allocation));
+        if !measured.gpus.is_empty() || self.utilization.contains_key(&name) {
+            events.push(Event::Utilization(name.clone(), measured));
+        }
         events.push(Event::heartbeat(name, now));
         Ok(events)
     }

@@ -11,7 +11,7 @@ use itertools::Itertools;
 use crate::cluster::admission::PlanChange;
 use crate::cluster::command::TimeLeft;
 use crate::cluster::event::Event;
-use crate::cluster::model::{Health, NodeName, Notice, State, millis};
+use crate::cluster::model::{Health, Interruption, NodeName, Notice, State, millis};
 use crate::cluster::state::Cluster;
 use crate::cluster::timers::{Timer, TimerKind};
 
@@ -76,9 +76,8 @@ impl Cluster {
         events.push(match timer.kind {
             TimerKind::HoldOut => Event::plan(PlanChange::StopHoldingOut(timer.sequence)),
             TimerKind::Notice => Event::Allocation(allocation.with_state(State::Preempted)),
-            TimerKind::RunLimit | TimerKind::Lease => {
-                Event::Allocation(allocation.with_state(State::Expired))
-            }
+            TimerKind::RunLimit => Event::Allocation(allocation.expired(Interruption::RunLimit)),
+            TimerKind::Lease => Event::Allocation(allocation.expired(Interruption::Lease)),
         });
         // The user of an expired lease may never come back to release it, so the holder of a
         // reservation had better wait for other nodes.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::cluster::event::Event;
-use crate::cluster::model::{Allocation, AllocationId, Health, NodeName, Refusal, State, millis};
+use crate::cluster::model::{
+    Allocation, AllocationId, Health, Interruption, NodeName, Refusal, State, millis,
+};
 use crate::cluster::state::Cluster;
 
 /// How many released allocations are remembered, for repeated requests.
@@ -45,6 +47,24 @@ impl Cluster {
         changed
     }
 
+    /// What has cut short an allocation that is released now, if anything has.
+    fn interruption_of(&self, allocation: &Allocation) -> Option<Interruption> {
+        if allocation.state == State::Expired {
+            return allocation.interruption.as_deref().cloned();
+        }
+        if let Some(notice) = &allocation.notice {
+            return Some(Interruption::Notice(notice.cause.clone()));
+        }
+        allocation.held_gpus().find_map(|(name, gpus)| {
+            let health = &self.inventory.get(name)?.health;
+            if health.silent {
+                return Some(Interruption::SilentAgent(name.clone()));
+            }
+            let faulty = health.faults.keys().find(|&&gpu| gpus.contains(gpu))?;
+            Some(Interruption::Fault(name.clone(), *faulty))
+        })
+    }
+
     /// Adds to `events` the release of some live allocations, and the forgetting of old ones.
     pub(super) fn push_releases(
         &self,
@@ -54,7 +74,12 @@ impl Cluster {
     ) {
         let release_sequences = self.allocations.last_release_sequence() + 1..;
         for (allocation, release_sequence) in allocations.iter().zip(release_sequences) {
-            events.push(Event::Allocation(allocation.released(release_sequence, now)));
+            let interruption = self.interruption_of(allocation);
+            events.push(Event::Allocation(allocation.released(
+                release_sequence,
+                interruption,
+                now,
+            )));
         }
 
         let remembered = self.allocations.released();

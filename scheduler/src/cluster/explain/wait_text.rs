@@ -1,6 +1,7 @@
 //! In words: why an allocation waits, or why it is refused.
 
 use std::fmt::{self, Display, Formatter};
+use std::time::Duration;
 
 use super::diagnosis_text::Occupancy;
 use super::terms::span;
@@ -13,6 +14,8 @@ use crate::cluster::words::{counted, listed};
 pub struct WaitExplanation {
     /// The allocation's position in the pending queue, from 1.
     pub position: usize,
+    /// When the allocation is expected to start, if the run limits of others tell it.
+    pub expected_start: Option<Duration>,
     /// What is in the allocation's way.
     pub reason: String,
 }

@@ -39,6 +39,9 @@ pub struct Allocation {
     /// The state at its release, if the allocation had expired or been preempted by then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_as: Option<State>,
+    /// What cut the allocation short. It is set when the allocation expires or is released.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub interruption: Option<Box<Interruption>>,
     /// How the grant compared with the alternatives.
     #[serde(rename = "grounds", default, skip_serializing_if = "Option::is_none")]
     pub placement: Option<Arc<PlacementInfo>>,
@@ -66,6 +69,7 @@ impl Allocation {
             granted_ms: None,
             released_ms: None,
             ended_as: None,
+            interruption: None,
             placement: None,
             notice: None,
         }
@@ -84,6 +88,7 @@ impl Allocation {
             state: State::Granted,
             containers,
             granted_ms: Some(millis(now)),
+            interruption: None,
             placement: Some(Arc::new(placement)),
             notice: self.notice.clone(),
             ..*self
@@ -91,7 +96,12 @@ impl Allocation {
     }
 
     /// This allocation once it is released.
-    pub(in crate::cluster) fn released(&self, release_sequence: u64, now: Duration) -> Self {
+    pub(in crate::cluster) fn released(
+        &self,
+        release_sequence: u64,
+        interruption: Option<Interruption>,
+        now: Duration,
+    ) -> Self {
         let was_expired_or_preempted = matches!(self.state, State::Expired | State::Preempted);
         Self {
             id: self.id.clone(),
@@ -101,6 +111,7 @@ impl Allocation {
             release_sequence: Some(release_sequence),
             released_ms: Some(millis(now)),
             ended_as: was_expired_or_preempted.then_some(self.state),
+            interruption: interruption.map(Box::new),
             placement: self.placement.clone(),
             notice: None,
             ..*self
@@ -109,6 +120,11 @@ impl Allocation {
 
     pub(in crate::cluster) fn with_state(&self, state: State) -> Self {
         Self { state, ..self.clone() }
+    }
+
+    /// This allocation once its lease or its run limit has ended it.
+    pub(in crate::cluster) fn expired(&self, by: Interruption) -> Self {
+        Self { state: State::Expired, interruption: Some(Box::new(by)), ..self.clone() }
     }
 
     pub(in crate::cluster) fn with_notice(&self, notice: Option<Notice>) -> Self {
@@ -203,4 +219,29 @@ pub enum Cause {
     /// The named allocation's queue takes back quota that it had lent.
     #[serde(rename = "share")]
     Reclaim(AllocationId),
+    /// Its GPUs have done no work for its queue's `max_idle_seconds`.
+    Idle,
+}
+
+impl Cause {
+    /// Whether the notice is for a pending allocation, and so is withdrawn once none needs it.
+    pub(in crate::cluster) fn is_preemption(&self) -> bool {
+        matches!(self, Self::Priority(_) | Self::Reclaim(_))
+    }
+}
+
+/// Why an allocation did not simply run until its user released it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Interruption {
+    /// It had notice, whether it left in time or not.
+    Notice(Cause),
+    /// Its `max_run_seconds` passed.
+    RunLimit,
+    /// Its lease was not renewed.
+    Lease,
+    /// It was released while the agent of this node was silent.
+    SilentAgent(NodeName),
+    /// It was released while this GPU of this node was faulty.
+    Fault(NodeName, usize),
 }

@@ -14,6 +14,7 @@ use super::names::NodeName;
 use super::owner::{Owner, Tenant};
 use super::refusal::Refusal;
 use super::text::{check_tenant_name, check_text};
+use super::utilization::GpuUtilization;
 use crate::GpuSet;
 use crate::resources::NodeGpus;
 
@@ -123,6 +124,8 @@ pub struct Report {
     pub owner: Owner,
     /// The GPUs that an external owner has handed out, by the name of their tenant.
     pub tenants: BTreeMap<String, GpuSet>,
+    /// How hard each GPU works, as far as the agent can measure it.
+    pub utilization: BTreeMap<usize, GpuUtilization>,
 }
 
 impl Report {
@@ -141,8 +144,13 @@ impl Report {
             check_text("each text of a report", text)?;
         }
 
+        if self.utilization.values().any(|gpu| gpu.percent > 100) {
+            return Err(Refusal::Invalid("a GPU's `percent` is at most 100".into()));
+        }
+
         let in_use = self.tenants.values().fold(self.busy, |all, &of_tenant| all | of_tenant);
-        let mut named = self.faults.keys().copied().chain(in_use.iter());
+        let mut named =
+            self.faults.keys().chain(self.utilization.keys()).copied().chain(in_use.iter());
         if let Some(gpu) = named.find(|&gpu| gpu >= gpus) {
             let problem = format!("node {node} has no GPU {gpu}; register its topology first");
             return Err(Refusal::Invalid(problem));

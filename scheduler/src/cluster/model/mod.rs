@@ -32,9 +32,10 @@ mod shared_filters;
 mod spec;
 mod state;
 mod text;
+mod utilization;
 
 pub(super) use allocation::millis;
-pub use allocation::{Allocation, Cause, Notice};
+pub use allocation::{Allocation, Cause, Interruption, Notice};
 pub(super) use allocation_table::AllocationTable;
 pub(super) use conditions::is_of_model;
 pub use conditions::{Conditions, Level};
@@ -60,3 +61,4 @@ pub use refusal::{HandoverObstacle, Refusal};
 pub(super) use shared_filters::SharedFilters;
 pub use spec::AllocationSpec;
 pub use state::State;
+pub use utilization::{AllocationUtilization, GpuUtilization, IdleGpus, NodeUtilization};

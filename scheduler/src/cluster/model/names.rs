@@ -19,6 +19,13 @@ impl fmt::Display for NodeName {
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct AllocationId(Arc<str>);
 
+impl AllocationId {
+    /// The id as text.
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
 impl From<String> for AllocationId {
     fn from(id: String) -> Self {
         Self(id.into())

@@ -13,6 +13,7 @@ use super::names::{AllocationId, NodeName};
 use super::node_settings::{NodeAdmission, NodeSettings};
 use super::owner::Owner;
 use super::placement_info::{Container, Cost};
+use super::utilization::IdleGpus;
 use crate::resources::{GpuUsage, NodeGpus};
 use crate::{GpuSet, Solver};
 
@@ -223,6 +224,7 @@ impl Node {
             free: self.gpus.free(),
             reserved: self.gpus.free_but_claimed(),
             holders: self.holders.iter().map(|holder| (&holder.id, holder.gpus)).collect(),
+            idle: Vec::new(),
             domains,
             domain_levels,
             node: self,
@@ -261,6 +263,8 @@ pub struct NodeStatus<'a> {
     pub reserved: GpuSet,
     /// The allocations on the node, with their GPUs.
     pub holders: Vec<(&'a AllocationId, GpuSet)>,
+    /// The GPUs that are held but do no work.
+    pub idle: Vec<IdleGpus<'a>>,
     /// The domains that the node counts in, innermost first.
     pub domains: Vec<Arc<str>>,
     /// The level of each of those domains. A zone's is [`Level::Anywhere`].

@@ -16,7 +16,7 @@ pub(super) const WHOLE: usize = 10_000;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Queues {
     pub(super) preemption: bool,
-    pub(super) grace_seconds: u32,
+    pub(in crate::cluster) grace_seconds: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) backfill_seconds: Option<u32>,
     /// The half-life of the queues that neither set one nor inherit one from a parent.
@@ -38,6 +38,9 @@ pub(in crate::cluster) struct QueueSettings {
     pub max_run_seconds: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max_priority: Option<i32>,
+    /// 0 turns off what the queue would inherit.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub max_idle_seconds: Option<u32>,
     /// The most GPUs of each model, by words of the model's name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub model_limits: BTreeMap<Arc<str>, usize>,

@@ -110,6 +110,11 @@ impl AllocationSpec {
         self.queue.as_deref().and_then(|path| path.rsplit('.').next()).unwrap_or(DEFAULT_QUEUE)
     }
 
+    /// Makes a spec that names the default queue equal to one that names none.
+    pub fn omit_default_queue(&mut self) {
+        self.queue.take_if(|queue| **queue == *DEFAULT_QUEUE);
+    }
+
     /// Makes this the request of an external gang.
     pub fn set_external_gang(&mut self, gang: ExternalGang) {
         self.external_gang = Some(Box::new(gang));

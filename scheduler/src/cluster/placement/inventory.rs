@@ -219,6 +219,11 @@ impl Inventory {
         self.by_end.iter().map(|&(_, id)| id)
     }
 
+    /// Whether a run limit or a notice says when any allocation ends.
+    pub fn has_known_ends(&self) -> bool {
+        !self.by_end.is_empty()
+    }
+
     /// The open nodes with GPUs that will soon be free, and that no nominee has a claim on.
     pub fn nodes_coming_free(&self) -> impl Iterator<Item = NodeId> {
         self.coming_free.iter().copied()

@@ -185,7 +185,11 @@ impl Driver {
         for event in self.stored.iter().filter(|event| {
             !matches!(
                 event,
-                Event::Lease(..) | Event::Plan(_) | Event::Heartbeat(..) | Event::Postponed(_)
+                Event::Lease(..)
+                    | Event::Plan(_)
+                    | Event::Heartbeat(..)
+                    | Event::Utilization(..)
+                    | Event::Postponed(_)
             )
         }) {
             self.cluster.apply(event.clone());

@@ -34,6 +34,7 @@ pub async fn keep_reporting(
     mut reporter: Reporter,
 ) -> Result<Infallible, Error> {
     reporter.report.owner = Owner::Kubelet;
+    reporter.utilization = devices.borrow().utilization.clone();
     let mut tracker = TenantTracker::default();
     loop {
         let devices = Arc::clone(&devices.borrow());

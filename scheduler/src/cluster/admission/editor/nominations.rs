@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::PlanEditor;
 use crate::GpuSet;
 use crate::cluster::admission::plan::{NOMINEE_PATIENCE, Nomination};
-use crate::cluster::model::{Allocation, Cause, NodeId, State};
+use crate::cluster::model::{Allocation, NodeId, State};
 use crate::cluster::placement::PlacementQuery;
 use crate::resources::Availability;
 
@@ -125,7 +125,7 @@ impl PlanEditor<'_> {
             }
             return;
         };
-        if nominees.is_empty() && notice.cause != Cause::Drain && victim.state == State::Granted {
+        if nominees.is_empty() && notice.cause.is_preemption() && victim.state == State::Granted {
             self.plan.needless_notices.insert(sequence);
         }
     }

@@ -84,6 +84,7 @@ impl Quotas {
 fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
     let inherited = &parent.status;
     let half_life = settings.usage_half_life_seconds.or(inherited.usage_half_life_seconds);
+    let max_idle_seconds = settings.max_idle_seconds.or(inherited.max_idle_seconds);
     let model_limits = settings.model_limits.iter().map(|(model, &maximum)| ModelLimit {
         queue: id,
         model: Arc::clone(model),
@@ -97,6 +98,7 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
         model_limits: model_limits.collect(),
         max_run_seconds: settings.max_run_seconds.or(inherited.max_run_seconds),
         max_priority: settings.max_priority.or(inherited.max_priority),
+        max_idle_seconds: max_idle_seconds.filter(|&seconds| seconds > 0),
         usage_half_life_seconds: half_life.filter(|&seconds| seconds > 0),
         preemptible: settings.preemptible.unwrap_or(inherited.preemptible),
         ..QueueStatus::default()

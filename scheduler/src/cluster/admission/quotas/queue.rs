@@ -35,6 +35,8 @@ pub struct QueueStatus {
     pub max_run_seconds: Option<u32>,
     /// The highest priority that a request may have.
     pub max_priority: Option<i32>,
+    /// For how long an allocation's GPUs may all be idle before it gets notice.
+    pub max_idle_seconds: Option<u32>,
     /// The half-life of the queue's usage; `None` if past usage does not count.
     pub usage_half_life_seconds: Option<u32>,
     /// Whether the queue's allocations can be preempted.

@@ -7,7 +7,7 @@ use super::index::Holding;
 use crate::cluster::admission::entry::PendingEntry;
 use crate::cluster::admission::quotas::{Guarantees, QueueId, User};
 use crate::cluster::admission::view::AdmissionView;
-use crate::cluster::model::{Allocation, Cause, State, millis};
+use crate::cluster::model::{Allocation, State, millis};
 
 const SECONDS_PER_HOUR: u64 = 3600;
 
@@ -267,13 +267,13 @@ impl<'a> VictimRules<'a> {
     }
 }
 
-/// Whether an allocation has a notice that no change of plan can withdraw: that of a drain, or
-/// one that has run out.
+/// Whether an allocation has a notice that no change of plan can withdraw: that of a drain, that
+/// for idle GPUs, or one that has run out.
 fn leaves_anyway(allocation: &Allocation) -> bool {
     let Some(notice) = &allocation.notice else { return false };
     match allocation.state {
         State::Released => false,
-        State::Granted => notice.cause == Cause::Drain,
+        State::Granted => !notice.cause.is_preemption(),
         State::Queued | State::Expired | State::Preempted => true,
     }
 }
