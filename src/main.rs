@@ -5,6 +5,7 @@
 
 mod args;
 mod commands;
+mod facts;
 mod failure;
 mod input;
 mod logging;
@@ -20,6 +21,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
+use commands::jobs::{self, cancel, logs, shell, submit, wait};
 use commands::{
     agent, audit, backup, bench, demo, doctor, events, health, history, kube, manual, nodes, place,
     queues, rank, restore, run, selftest, serve, simulate, token, topo, usage, yarn,
@@ -68,6 +70,18 @@ enum Command {
     Nodes(nodes::Args),
     /// Show or replace the service's queues
     Queues(queues::Args),
+    /// Queue a command, to be run on GPUs when they are free
+    Submit(Box<submit::Args>),
+    /// List jobs, or show one with its attempts
+    Jobs(jobs::list::Args),
+    /// Print a job's output
+    Logs(logs::Args),
+    /// Wait until jobs have ended, and exit with their code
+    Wait(wait::Args),
+    /// Cancel jobs
+    Cancel(cancel::Args),
+    /// Open a terminal on allocated GPUs
+    Shell(Box<shell::Args>),
     /// Ask the service for GPUs
     Allocate(allocate::Args),
     /// End allocations
@@ -89,7 +103,7 @@ enum Command {
     /// Replay jobs on a simulated cluster, under our placement rule and four others
     Simulate(simulate::Args),
     /// Allocate GPUs, and run a command once for each
-    Run(run::Args),
+    Run(Box<run::Args>),
     /// Time a collective operation, and verify its result
     Bench(bench::Args),
     /// Join the clique that the environment names, and verify an allreduce
@@ -107,9 +121,6 @@ enum Command {
     /// Clean up the job of a `run` that was killed
     #[command(hide = true)]
     Guard,
-    /// Run one node's part of a job, for its agent
-    #[command(hide = true)]
-    Task,
 }
 
 fn main() -> ExitCode {
@@ -128,6 +139,10 @@ fn definition() -> clap::Command {
 }
 
 fn run() -> Result<(), Failure> {
+    // A supervisor starts with every task, so it is spared building the whole command line.
+    if std::env::args_os().skip(1).eq([agent::SUPERVISOR_COMMAND]) {
+        return agent::supervise();
+    }
     let matches = settings::parse_command_line(definition())?;
     let cli = Cli::from_arg_matches(&matches).map_err(Failure::bad_input)?;
     match cli.command {
@@ -148,12 +163,18 @@ fn run() -> Result<(), Failure> {
         Command::Restore(args) => restore::run(args),
         Command::Nodes(args) => nodes::run(args),
         Command::Queues(args) => queues::run(args),
+        Command::Submit(args) => submit::run(*args),
+        Command::Jobs(args) => jobs::list::run(args),
+        Command::Logs(args) => logs::run(args),
+        Command::Wait(args) => wait::run(args),
+        Command::Cancel(args) => cancel::run(args),
+        Command::Shell(args) => shell::run(*args),
         Command::Allocate(args) => allocate::run(args),
         Command::Release(args) => release::run(args),
         Command::List(args) => list::run(args),
         Command::Explain(args) => explain::run(args),
         Command::Simulate(args) => simulate::run(args),
-        Command::Run(args) => run::run(args),
+        Command::Run(args) => run::run(*args),
         Command::Bench(args) => bench::run(args),
         Command::Rank(args) => rank::run(args),
         Command::Selftest => selftest::run(),
@@ -161,6 +182,5 @@ fn run() -> Result<(), Failure> {
         Command::Completions(args) => manual::completions(args, definition()),
         Command::Man(args) => manual::man_pages(args, definition()),
         Command::Guard => run::guard(),
-        Command::Task => run::task(),
     }
 }

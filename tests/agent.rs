@@ -6,7 +6,6 @@ use std::fs;
 use std::time::Duration;
 
 use nix::sys::signal::Signal;
-use nix::unistd::{Uid, User};
 use support::fakes::{Fakes, NVML};
 use support::*;
 use tightknit_client::{AllocationRequest, Node, State};
@@ -15,15 +14,6 @@ fn running_service() -> Service {
     let mut service = Service::stopped();
     service.start("");
     service
-}
-
-fn launching_agent(service: &Service, node: &str) -> Process {
-    launching_agent_with(service, node, "")
-}
-
-fn launching_agent_with(service: &Service, node: &str, arguments: &str) -> Process {
-    let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
-    service.agent(node, &format!("--launch-as {account} --allow-root {arguments}"))
 }
 
 fn run_remote(service: &Service, arguments: &str, script: &str) -> Process {
@@ -136,12 +126,12 @@ fn a_node_whose_allocated_gpu_was_swapped_comes_back_once_the_lease_ends() {
 #[test]
 fn ranks_that_ignore_a_stop_are_killed_after_the_agents_own_limit() {
     let service = running_service();
-    let _agent = launching_agent_with(&service, "a", "--max-grace-seconds 1");
+    let _agent = service.launching_agent("a", "--max-grace-seconds 1");
     let job =
         run_remote(&service, "--gpus 1 --grace-seconds 86400", "trap '' TERM; echo up; sleep 600");
     eventually(|| job.output().contains("up"));
-    service.cli("nodes drain a", "").succeeded();
-    job.finish().failed(143, "node a is being drained");
+    job.signal(Signal::SIGTERM);
+    job.finish().failed(143, "told to stop");
     eventually(|| is_all_free(&service));
 }
 
@@ -205,7 +195,7 @@ fn ranks_run_under_their_account_without_the_agents_token() {
 #[test]
 fn a_job_on_two_nodes_gets_torchruns_variables_and_verifies_an_allreduce() {
     let service = running_service();
-    let _agents = ["a", "b"].map(|node| launching_agent(&service, node));
+    let _agents = ["a", "b"].map(|node| service.launching_agent(node, ""));
     let script = format!(
         "echo at $RANK $LOCAL_RANK $GROUP_RANK $WORLD_SIZE $WORD; exec {} rank",
         env!("CARGO_BIN_EXE_tightknit")
@@ -226,7 +216,7 @@ fn a_job_on_two_nodes_gets_torchruns_variables_and_verifies_an_allreduce() {
 #[test]
 fn output_arrives_whole_and_once_through_restarts_of_the_service() {
     let mut service = running_service();
-    let _agents = ["a", "b"].map(|node| launching_agent(&service, node));
+    let _agents = ["a", "b"].map(|node| service.launching_agent(node, ""));
     let go = service.data.path().join("go");
     let script = format!(
         "[ $LOCAL_RANK = 0 ] || exit 0; seq 50000; until [ -e {} ]; do sleep 0.05; done; \
@@ -253,10 +243,10 @@ fn output_arrives_whole_and_once_through_restarts_of_the_service() {
 }
 
 #[test]
-fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
+fn a_failed_rank_a_signal_a_release_or_a_drain_stops_the_whole_job() {
     let service = running_service();
-    let _first = launching_agent(&service, "a");
-    let mut second = launching_agent(&service, "b");
+    let _first = service.launching_agent("a", "");
+    let _second = service.launching_agent("b", "");
     let running = || {
         eventually(|| is_all_free(&service));
         let job = run_remote(&service, "--gpus 5 --containers 2", "echo up; exec sleep 600");
@@ -276,14 +266,8 @@ fn a_failed_rank_a_signal_a_release_or_a_restarted_agent_stops_the_whole_job() {
     job.finish().failed(1, "has been released");
 
     let job = running();
-    drop(second);
-    second = launching_agent(&service, "b");
-    job.finish().failed(1, "on node b, the agent has been restarted");
-
-    let job = running();
-    second.signal(Signal::SIGTERM);
-    job.finish().failed(143, "on node b");
-    second.finish().succeeded();
+    service.cli("nodes drain b", "").succeeded();
+    job.finish().failed(143, "node b is being drained");
     run_remote(&service, "--gpus 1 --node a --directory /no/such", "true")
         .finish()
         .failed(2, "a folder that every node has");

@@ -71,6 +71,11 @@ fn every_route_lets_in_exactly_its_roles() {
     let grant = secured.call('u', "POST", "/v1/allocations", allocate).1;
     let secret = &grant["containers"][0]["env"][env::CLIQUE_SECRET];
     let join = json!({"secret": secret, "rank": 0, "size": 1, "attempt": "a"}).to_string();
+    let as_agent = format!("Bearer {}", secured.tokens[&'n']);
+    let as_agent = [("Authorization", as_agent.as_str()), ("Tightknit-Capabilities", "jobs")];
+    secured.service.call_with(&as_agent, "PUT", "/v1/nodes/a/report", r#"{"launch_address": "a"}"#);
+    // The job waits for the GPU that is taken.
+    let job = r#"{"request": {"gpus": 8, "queue": "vision"}, "command": ["true"]}"#;
     // Each route lists the letters of the callers that it lets in. `-` has no token.
     let everyone = "-ruonmA";
     let readers = "ruoA";
@@ -80,6 +85,16 @@ fn every_route_lets_in_exactly_its_roles() {
         ("GET /openapi.json", "", everyone),
         ("GET /v1/caller", "", everyone),
         ("GET /v1/version", "", everyone),
+        ("POST /v1/jobs", job, "uoA"),
+        ("GET /v1/jobs", "", readers),
+        ("GET /v1/jobs/{job}", "", readers),
+        ("PATCH /v1/jobs/{job}", "{}", "uA"),
+        ("GET /v1/jobs/{job}/logs", "", "uA"),
+        ("POST /v1/jobs/{job}/output", "{}", "uA"),
+        ("DELETE /v1/jobs/{job}", "", "uA"),
+        ("PUT /v1/nodes/{name}/logs/{stream}", "{}", "nA"),
+        ("PUT /v1/allocations/{id}/terminal", "{}", "uoA"),
+        ("GET /v1/nodes/{name}/terminals/{id}", "", "nA"),
         ("GET /v1/overview", "", readers),
         ("POST /v1/playground", r#"{"gpus": 1, "topology": "links: [[X]]"}"#, readers),
         ("GET /v1/nodes/{name}/inspection", "", readers),
@@ -124,6 +139,7 @@ fn every_route_lets_in_exactly_its_roles() {
     ];
     for (route, body, allowed) in routes {
         let concrete = route.replace("{name}", "a").replace("{id}", grant["id"].as_str().unwrap());
+        let concrete = concrete.replace("{job}", "1").replace("{stream}", "1");
         let (method, path) = concrete.split_once(' ').unwrap();
         for caller in everyone.chars() {
             let (status, reply) = secured.call(caller, method, path, body);
@@ -132,6 +148,7 @@ fn every_route_lets_in_exactly_its_roles() {
                     &[409]
                 }
                 (true, _) if route.ends_with("/rooms") => &[422],
+                (true, _) if route.contains("terminal") || route.contains("{stream}") => &[404],
                 (true, _) => &[200, 201, 204],
                 (false, '-') => &[401],
                 (false, _) => &[403],
@@ -146,7 +163,9 @@ fn every_route_lets_in_exactly_its_roles() {
             .keys()
             .map(move |method| format!("{} {path}", method.to_uppercase()))
     });
-    let tested = routes.map(|(route, ..)| route.replace("cliques/{id}", "cliques/{name}"));
+    let tested = routes.map(|(route, ..)| {
+        route.replace("cliques/{id}", "cliques/{name}").replace("{job}", "{id}")
+    });
     assert_eq!(BTreeSet::from_iter(declared), BTreeSet::from(tested));
 }
 

@@ -1,13 +1,15 @@
 //! The agent's main loop: registers its node, reports on it, and runs the tasks that it is given.
 //!
-//! One thread long-polls the service for work, and another watches the GPUs. The main loop turns
-//! what they bring into processes and reports.
+//! One thread long-polls the service for work, one hears of supervisors that end, and one watches
+//! the GPUs. The main loop turns what they bring into processes and reports.
 
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, SendError, Sender};
 use std::thread;
 use std::time::Duration;
 
-use tightknit_client::{Client, Error as CallError, Work};
+use signal_hook::consts::SIGCHLD;
+use signal_hook::iterator::Signals;
+use tightknit_client::{Client, Error as CallError, LogOrder, Work};
 
 use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
@@ -53,7 +55,7 @@ impl Agent {
         self
     }
 
-    /// Runs until `should_stop` says so, and then stops the ranks that the agent started.
+    /// Runs until `should_stop` says so. The tasks run on, and the next agent takes them over.
     ///
     /// The agent outlasts any outage of the service. It fails if its first registration is refused
     /// for good.
@@ -63,53 +65,93 @@ impl Agent {
         reporter.labels = self.labels;
         reporter.utilization = monitor.utilization();
         let client = reporter.client().clone();
-        let instance = &reporter.report.instance;
-        let mut tasks = TaskManager::new(&client, &self.node, instance, self.task_config)?;
-        let new_work = start_polling_for_work(client, self.node)?;
+        let mut tasks = TaskManager::new(&client, &self.node, self.task_config)?;
+        if let Some(instance) = tasks.instance() {
+            reporter.report.instance = instance.into();
+        }
+        let (sender, wakeups) = mpsc::channel();
+        start_watching_children(sender.clone())?;
+        start_polling_for_work(client, self.node, sender)?;
 
         while !should_stop() {
-            if let Ok(work) = new_work.recv_timeout(POLL_INTERVAL) {
-                tasks.reconcile(&work.tasks, monitor.topology());
-                reporter.report.endings = work.endings;
+            let first = wakeups.recv_timeout(POLL_INTERVAL).ok();
+            for wakeup in first.into_iter().chain(wakeups.try_iter()) {
+                match wakeup {
+                    Wakeup::Work(work) => {
+                        tasks.reconcile(&work.tasks, monitor.topology());
+                        reporter.report.endings = work.endings;
+                    }
+                    Wakeup::Logs(orders) => tasks.send_logs(orders),
+                    Wakeup::ChildEnded => {}
+                }
             }
             // The GPUs are polled after the work is taken in, so the status is later than every
-            // release that `report.endings` counts.
+            // release that `report.endings` counts, and than every exit in the report.
             tasks.reap();
+            reporter.report.exits = tasks.exits();
             let status = monitor.poll_with_busy(&tasks.busy_gpus());
             reporter.report.faults = status.faults;
             reporter.report.busy = status.busy;
             reporter.send_with_address_if_due(monitor.topology(), || tasks.launch_address())?;
         }
-        tracing::info!("stopping, and so are the ranks that it started");
-        tasks.stop_all();
+        tracing::info!(running_tasks = tasks.running_count(), "stopping; the tasks run on");
         Ok(())
     }
 }
 
-/// Starts the thread that passes on each new revision of the node's work.
-fn start_polling_for_work(client: Client, node: String) -> Result<Receiver<Work>, AgentError> {
-    let (sender, receiver) = mpsc::channel();
-    thread::Builder::new()
-        .name("work".into())
-        .spawn(move || poll_for_work(&client, &node, &sender))
-        .map_err(AgentError::host("start a thread"))?;
-    Ok(receiver)
+/// What the other threads bring the main loop.
+enum Wakeup {
+    /// A new revision of the node's work.
+    Work(Work),
+    Logs(Vec<LogOrder>),
+    ChildEnded,
 }
 
-fn poll_for_work(client: &Client, node: &str, new_work: &Sender<Work>) {
+fn start_watching_children(wakeups: Sender<Wakeup>) -> Result<(), AgentError> {
+    let mut signals = Signals::new([SIGCHLD]).map_err(AgentError::host("catch signals"))?;
+    let watch = move || {
+        let _ = signals.forever().try_for_each(|_| wakeups.send(Wakeup::ChildEnded));
+    };
+    start_thread("children", watch)
+}
+
+fn start_polling_for_work(
+    client: Client,
+    node: String,
+    wakeups: Sender<Wakeup>,
+) -> Result<(), AgentError> {
+    // The poll ends only when the main loop has.
+    let poll = move || {
+        let _ = poll_for_work(&client, &node, &wakeups);
+    };
+    start_thread("work", poll)
+}
+
+fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), AgentError> {
+    let started = thread::Builder::new().name(name.into()).spawn(work);
+    started.map(drop).map_err(AgentError::host("start a thread"))
+}
+
+fn poll_for_work(
+    client: &Client,
+    node: &str,
+    wakeups: &Sender<Wakeup>,
+) -> Result<(), SendError<Wakeup>> {
     let mut revision: Option<String> = None;
     let mut backoff = LoggingBackoff::new();
     loop {
         match client.work(node, revision.as_deref(), WORK_LONG_POLL) {
-            Ok(work) if revision.as_ref() == Some(&work.revision) => {
-                thread::sleep(UNCHANGED_WORK_PAUSE);
-            }
-            Ok(work) => {
-                revision = Some(work.revision.clone());
+            Ok(mut work) => {
                 backoff.reset();
-                if new_work.send(work).is_err() {
-                    // The main loop has ended.
-                    return;
+                let logs = std::mem::take(&mut work.logs);
+                if revision.as_ref() != Some(&work.revision) {
+                    revision = Some(work.revision.clone());
+                    wakeups.send(Wakeup::Work(work))?;
+                } else if logs.is_empty() {
+                    thread::sleep(UNCHANGED_WORK_PAUSE);
+                }
+                if !logs.is_empty() {
+                    wakeups.send(Wakeup::Logs(logs))?;
                 }
             }
             // The main loop is about to register the node.

@@ -11,6 +11,9 @@ pub enum AgentError {
     /// The input or the usage is wrong.
     #[error("{0}")]
     BadRequest(String),
+    /// The signal of this number came while a run waited for its GPUs.
+    #[error("a signal came before the ranks had started")]
+    Interrupted(i32),
     /// This machine or the service failed.
     #[error("cannot {action}: {problem}")]
     Host {

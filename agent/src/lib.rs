@@ -13,9 +13,10 @@
 //! | `bench` | Times a clique's operations | `verify` |
 //! | `verify` | Checks a clique's operations on known values | |
 //!
-//! A *run* is one `tightknit run`: a command that is started once for each GPU, as a *rank*. A
-//! *task* is one node's part of a remote run. The *launcher* is the process that starts and
-//! supervises a machine's ranks, and its *guard* is the process that cleans up if it is killed.
+//! A *run* is one `tightknit run`: a command that is started once for each GPU, as a *rank*. Its
+//! *launcher* is the process that starts and watches the ranks, and its *guard* is the process that
+//! cleans up if the launcher is killed. A *task* is one node's part of a job's attempt, and its
+//! *supervisor* is the process that runs it apart from the agent.
 //!
 //! The crate serves the `tightknit` command; none of its items is part of the public interface.
 #![doc(hidden)]
@@ -36,13 +37,14 @@ pub use error::AgentError;
 pub use gpu_monitor::{Gpus, health};
 pub use launch::{
     Eligibility, Ending, Exclusion, GpuSource, LastOutput, LaunchError, LocalGrant, LocalRun,
-    RemoteFailure, VisibleGpus, request_for, run_guard, run_ranks, run_remotely,
+    VisibleGpus, run_guard, run_ranks,
 };
-pub use tasks::{Account, TaskConfig, run_task};
+pub use tasks::{Account, TaskConfig, run_supervisor};
 pub use verify::{RankReport, SweepReport, verify_all_operations, verify_allreduce};
 
-/// The parts of the agent that the plugins use.
+/// The parts of the agent that the plugins and the command use.
 pub mod shared {
     pub use crate::gpu_monitor::{GpuMonitor, GpuStatus, UtilizationMeter};
+    pub use crate::launch::is_hangup_ignored;
     pub use crate::reporter::Reporter;
 }

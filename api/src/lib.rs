@@ -10,7 +10,7 @@
 //!    memory. `tightknit-scheduler` makes the decisions.
 //! 4. The writer commits the changes of a whole batch to the `store`, and only then replies.
 //!
-//! The page in `web` is one more caller of the routes.
+//! Logs and terminals pass the writer by, through `relay`. The page in `web` is one more caller of the routes.
 //!
 //! This crate serves the `tightknit` command; none of its items is part of the public interface.
 #![doc(hidden)]
@@ -25,6 +25,7 @@ mod http;
 mod ledger;
 mod metrics;
 mod problem;
+mod relay;
 mod restore;
 mod routes;
 mod server;

@@ -12,6 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 use tightknit_scheduler::cluster::{Cluster, NodeAdmission, NodeStatus, QueueStatus};
+use tightknit_scheduler::jobs::Jobs;
 
 const PREFIX: &str = "tightknit";
 /// The methods that get a label value of their own.
@@ -152,6 +153,7 @@ pub(crate) struct ClusterCounts {
     idle_gpus: usize,
     /// Those of them that allocations hold, for each leaf queue.
     idle_gpus_by_queue: BTreeMap<Arc<str>, usize>,
+    jobs_by_state: Vec<(&'static str, usize)>,
 }
 
 impl ClusterCounts {
@@ -174,7 +176,13 @@ impl ClusterCounts {
             gpus: GpuCounts::default(),
             idle_gpus: 0,
             idle_gpus_by_queue,
+            jobs_by_state: Vec::new(),
         }
+    }
+
+    pub fn with_jobs(mut self, jobs: &Jobs) -> Self {
+        self.jobs_by_state = vec![("queued", jobs.queued_jobs()), ("running", jobs.running_jobs())];
+        self
     }
 
     pub fn add_node(&mut self, node: &NodeStatus) {
@@ -193,6 +201,7 @@ impl ClusterCounts {
         registry.register("nodes", "Nodes", gauges("state", self.nodes_by_state));
         registry.register("gpus", "GPUs", gauges("state", self.gpus.by_state()));
         register_idle_gauges(&mut registry, self.idle_gpus, &self.idle_gpus_by_queue);
+        registry.register("jobs", "Jobs that have not ended", gauges("state", self.jobs_by_state));
         register_queue_gauges(&mut registry, &self.queues);
         register_model_gauges(&mut registry, &self.queues);
         register_usage_gauges(&mut registry, &self.recent_gpu_times);

@@ -5,6 +5,7 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use tightknit_collectives::JoinRefusal;
 use tightknit_scheduler::cluster::{Refusal, State};
+use tightknit_scheduler::jobs::JobRefusal;
 
 /// A longer detail is cut off. Parsers quote their input, which can be long.
 pub(crate) const MAX_DETAIL_CHARS: usize = 1000;
@@ -101,7 +102,7 @@ impl Problem {
 
     pub fn key_reused() -> Self {
         let detail = "this Idempotency-Key was used for a different request; use a new key for \
-                      each allocation";
+                      each allocation or job";
         Self::new(StatusCode::UNPROCESSABLE_ENTITY, "key_reused", detail)
     }
 
@@ -152,6 +153,16 @@ impl From<Refusal> for Problem {
             Refusal::Invalid(..) | Refusal::BadNodeName | Refusal::IdTaken(..) => {
                 Self::invalid(refusal)
             }
+        }
+    }
+}
+
+impl From<JobRefusal> for Problem {
+    fn from(refusal: JobRefusal) -> Self {
+        match refusal {
+            JobRefusal::Cluster(refusal) => refusal.into(),
+            JobRefusal::UnknownJob(_) => Self::not_found(refusal),
+            JobRefusal::TooMany { .. } => Self::full(refusal),
         }
     }
 }

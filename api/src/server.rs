@@ -17,6 +17,7 @@ use crate::error::Error;
 use crate::http::{self, HttpState, Security};
 use crate::ledger::{ClusterSettings, Ledger};
 use crate::metrics::Metrics;
+use crate::relay::Relay;
 use crate::routes::{self, App};
 use crate::shutdown::{self, ShutdownTrigger};
 use crate::store::{self, Lead, StoreError};
@@ -66,7 +67,14 @@ impl Server {
             metrics: Arc::clone(&metrics),
             shutdown: shutdown.clone(),
         });
-        let app = Arc::new(App { writer, url: url.into(), lead, metrics, shutdown });
+        let app = Arc::new(App {
+            writer,
+            url: url.into(),
+            lead,
+            metrics,
+            shutdown,
+            relay: Relay::default(),
+        });
         let listener = socket.listen(LISTEN_BACKLOG).map_err(cannot_listen)?;
         Ok(Self { listener, address, config, app, http, writer_thread, shutdown: trigger })
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Container, Launch, Owner};
+use crate::{LogOrder, Owner, Task, TaskExit};
 
 /// The state of a node as its agent sees it: the body of `PUT /v1/nodes/{name}/report`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -15,7 +15,8 @@ use crate::{Container, Launch, Owner};
 #[serde(default)]
 #[non_exhaustive]
 pub struct Report {
-    /// Identifies the agent's process. It differs each time that the agent starts.
+    /// Identifies what the agent remembers. It changes when the node restarts or the agent loses
+    /// its state.
     pub instance: String,
     /// The address at which other nodes reach this node's ranks. Only an agent that starts ranks
     /// sets it.
@@ -34,6 +35,9 @@ pub struct Report {
     /// How hard each GPU works. A GPU that cannot be measured is left out.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub utilization: Vec<GpuUtilization>,
+    /// The tasks that have ended. Each is repeated for as long as the node's work lists it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub exits: Vec<TaskExit>,
 }
 
 /// What an agent has measured on one GPU.
@@ -72,32 +76,13 @@ impl Fault {
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
 #[non_exhaustive]
 pub struct Work {
-    /// Changes whenever the other fields do. Pass it as `after` to wait for a change.
+    /// Changes whenever `endings` or `tasks` do. Pass it as `after` to wait for a change.
     pub revision: String,
     /// Rises each time that GPUs of the node are held back, as when an allocation ends.
     pub endings: u64,
     /// The tasks that should be on the node. The agent must stop any other that it started.
     pub tasks: Vec<Task>,
-}
-
-/// One node's part of a launch.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
-#[non_exhaustive]
-pub struct Task {
-    /// The allocation's id.
-    pub allocation: String,
-    /// The name of the token that launched the command, if the service has tokens.
-    pub owner: Option<String>,
-    /// The `instance` of the agent that should start the task. An agent that has restarted must not
-    /// start the task again.
-    pub instance: String,
-    /// Whether the task should stop.
-    pub stop: bool,
-    /// What to run.
-    pub launch: Launch,
-    /// The allocation's containers on this node.
-    pub containers: Vec<Container>,
-    /// The address of the node of rank 0.
-    pub first_address: String,
+    /// Logs that readers are waiting for. Each order is given once, whatever the `revision`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub logs: Vec<LogOrder>,
 }

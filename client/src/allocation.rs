@@ -143,6 +143,16 @@ pub struct Allocation {
     /// The user that the allocation counts against.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub user: Option<String>,
+    /// The id of the job whose attempt this is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// That job's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job_name: Option<String>,
+    /// The exit code of the command that was launched on the allocation, once it has ended on all
+    /// nodes.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<u8>,
     /// The priority within the queue.
     #[serde(default)]
     pub priority: i32,

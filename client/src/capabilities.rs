@@ -18,11 +18,13 @@ use crate::Launch;
 const LAUNCH_DIRECTORY: &str = "launch.directory";
 const LAUNCH_ENV: &str = "launch.env";
 const LAUNCH_GRACE_SECONDS: &str = "launch.grace_seconds";
+/// The agent runs the tasks of jobs, reports their exits, and sends their logs.
+const JOBS: &str = "jobs";
 
 /// The capabilities of release 0.1.0, whose agents state none. This list never changes.
 const BASELINE: &[&str] = &[LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
 /// The capabilities of this version's agents.
-const CURRENT: &[&str] = &[LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
+const CURRENT: &[&str] = &[JOBS, LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
 
 /// The longest list that an agent may state. The service stores the list for each node.
 const MAX_LIST_BYTES: usize = 4096;
@@ -65,6 +67,11 @@ impl Capabilities {
     /// The names, for storing.
     pub fn into_names(self) -> BTreeSet<String> {
         self.0
+    }
+
+    /// Whether the agent can run the tasks of jobs.
+    pub fn runs_jobs(&self) -> bool {
+        self.0.contains(JOBS)
     }
 
     /// The capabilities that a launch needs and that are not among these.
@@ -123,7 +130,7 @@ mod tests {
     fn a_launch_needs_a_capability_for_each_field_that_it_uses() {
         let none = Capabilities::from_names([]);
         assert!(none.missing_for(&Launch::default()).is_empty());
-        assert_eq!(none.missing_for(&launch_with_every_field()), CURRENT);
+        assert_eq!(none.missing_for(&launch_with_every_field()), BASELINE);
         assert!(Capabilities::current().missing_for(&launch_with_every_field()).is_empty());
     }
 

@@ -43,6 +43,15 @@ pub const ADDRESS: &str = "TIGHTKNIT_ADDRESS";
 /// The CUDA ordinal of this rank's GPU, if it differs from the local index.
 pub const CUDA_DEVICE: &str = "TIGHTKNIT_CUDA_DEVICE";
 
+/// The id of the job, such as `17` or `17_3`.
+pub const JOB_ID: &str = "TIGHTKNIT_JOB_ID";
+/// The name of the job.
+pub const JOB_NAME: &str = "TIGHTKNIT_JOB_NAME";
+/// The number of the job's attempt, from 0.
+pub const ATTEMPT: &str = "TIGHTKNIT_ATTEMPT";
+/// The job's index within its array.
+pub const ARRAY_INDEX: &str = "TIGHTKNIT_ARRAY_INDEX";
+
 /// Marks every process of one `tightknit run`.
 pub const RUN_ID: &str = "TIGHTKNIT_RUN_ID";
 

@@ -12,14 +12,18 @@ pub struct Event {
     /// When the event happened.
     pub time_ms: u64,
     /// For an allocation: `queued`, `granted`, `notice`, `notice_withdrawn`, `fault`, `launched`,
-    /// `moved`, `expired`, `preempted` or `released`. For a node: `node_registered`,
-    /// `node_changed`, `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`,
+    /// `moved`, `priority_changed`, `expired`, `preempted` or `released`. For a node:
+    /// `node_registered`, `node_changed`, `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`,
     /// `agent_reporting`, `tenant_came` or `tenant_left`. For the cluster: `queues_replaced`,
-    /// `domains_replaced` or `restored`.
+    /// `domains_replaced` or `restored`. For a job: `job_submitted`, `job_started`, `job_requeued`,
+    /// `job_changed` or `job_ended`.
     pub kind: String,
     /// The allocation that the event is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub allocation: Option<String>,
+    /// The job that the event is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
     /// The node that the event is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,

@@ -54,6 +54,18 @@ pub enum EventKind {
     DomainsReplaced,
     /// The store was restored from a backup.
     Restored,
+    /// A job or an array was submitted.
+    JobSubmitted,
+    /// An attempt of a job began.
+    JobStarted,
+    /// An attempt ended, and its job went back in line.
+    JobRequeued,
+    /// A job or an array was cancelled, or got another priority.
+    JobChanged,
+    /// A job ended.
+    JobEnded,
+    /// An allocation got another priority.
+    PriorityChanged,
 }
 
 impl EventKind {
@@ -87,6 +99,12 @@ impl EventKind {
             Self::QueuesReplaced => "queues_replaced",
             Self::DomainsReplaced => "domains_replaced",
             Self::Restored => "restored",
+            Self::JobSubmitted => "job_submitted",
+            Self::JobStarted => "job_started",
+            Self::JobRequeued => "job_requeued",
+            Self::JobChanged => "job_changed",
+            Self::JobEnded => "job_ended",
+            Self::PriorityChanged => "priority_changed",
         }
     }
 }
@@ -101,6 +119,6 @@ mod tests {
         for kind in [EventKind::Granted, EventKind::NoticeWithdrawn, EventKind::GpuFaulty] {
             assert_eq!(kind_of(kind.as_str()), Some(kind));
         }
-        assert_eq!(kind_of("job_submitted"), None);
+        assert_eq!(kind_of("from_a_newer_service"), None);
     }
 }

@@ -28,13 +28,17 @@ mod error;
 mod event;
 mod event_kind;
 mod finding;
+mod job;
+mod job_calls;
 mod launch;
 mod node;
 mod owner;
 mod problem;
 mod queue;
+mod relay;
 mod rest;
 mod retry;
+mod task;
 mod token;
 mod transport;
 mod usage;
@@ -42,7 +46,7 @@ mod usage;
 pub use access::Access;
 pub use agent::Fault;
 #[doc(hidden)]
-pub use agent::{GpuUtilization, Report, Task, Work};
+pub use agent::{GpuUtilization, Report, Work};
 pub use allocation::{
     Allocation, AllocationPage, AllocationRequest, Bottleneck, Container, Policy, Preemption,
     RunnerUp, State, Victim,
@@ -52,6 +56,9 @@ pub use conditions::{Conditions, Level, Require};
 pub use error::Error;
 pub use event::{Audit, AuditQuery, AuditTotals, Event, EventPage, Holding, Tenure};
 pub use finding::{FindingPage, NodeFinding};
+pub use job::{
+    ArrayStatus, Attempt, AttemptEnd, Job, JobChange, JobPage, JobQuery, JobRequest, JobState, Per,
+};
 #[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
 pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};
@@ -60,7 +67,11 @@ pub use owner::{GangRequest, Room};
 pub use owner::{Owner, Pod, Tenant};
 pub use problem::Problem;
 pub use queue::{ModelLimit, Queue, QueueList, QueueUsage, UserUsage};
+#[doc(hidden)]
+pub use relay::{LogBatch, LogEvent, LogOrder, LogRequest, TerminalInput};
 pub use rest::Client;
+#[doc(hidden)]
+pub use task::{JobTask, Task, TaskExit, TaskOptions};
 pub use usage::{Usage, UsageGrouping, UsagePage, UsagePoint, UsageQuery, UsageStep};
 
 /// What the project's other crates share with this one. It is no part of the public interface.
@@ -71,6 +82,7 @@ pub mod shared {
     pub use crate::condition_words::conditions;
     pub use crate::event_kind::EventKind;
     pub use crate::launch::StrictLaunch;
+    pub use crate::relay::OpenLine;
     pub use crate::rest::all_pages;
     pub use crate::retry::{Backoff, retry_transient};
     pub use crate::token::random_token;

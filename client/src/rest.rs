@@ -1,4 +1,4 @@
-//! The client: one method for each route of the service.
+//! The client: one method for each route of the service. Those for jobs are in `job_calls`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -32,7 +32,7 @@ const BACKUP_TIME: Duration = Duration::from_secs(300);
 /// call whose outcome is unknown, which is safe for every call.
 #[derive(Debug, Clone)]
 pub struct Client {
-    transport: Transport,
+    pub(crate) transport: Transport,
 }
 
 impl Client {
@@ -142,13 +142,13 @@ impl Client {
         request: &AllocationRequest,
         idempotency_key: Option<&str>,
     ) -> Result<Allocation, Error> {
-        self.create_allocation("allocations", request, idempotency_key)
+        self.create("allocations", request, idempotency_key)
     }
 
     /// For the Kubernetes controller: asks for GPUs for pods, on nodes that their kubelet owns.
     #[doc(hidden)]
     pub fn allocate_gang(&self, request: &GangRequest) -> Result<Allocation, Error> {
-        self.create_allocation("gangs", request, None)
+        self.create("gangs", request, None)
     }
 
     /// For the Kubernetes controller: replaces the nodes that a waiting gang's pods fit.
@@ -311,12 +311,13 @@ impl Client {
         self.fetch(Call::new(Method::PUT, path).json(output).long_poll(wait))
     }
 
-    fn create_allocation(
+    /// Makes a `POST` that is safe to repeat, since it carries a key.
+    pub(crate) fn create<T: DeserializeOwned>(
         &self,
         path: &str,
         request: &impl Serialize,
         idempotency_key: Option<&str>,
-    ) -> Result<Allocation, Error> {
+    ) -> Result<T, Error> {
         let key = match idempotency_key {
             Some(key) => key.to_owned(),
             None => random_token()
@@ -326,18 +327,18 @@ impl Client {
     }
 
     /// Makes a call, and parses its reply as JSON.
-    fn fetch<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
+    pub(crate) fn fetch<T: DeserializeOwned>(&self, call: Call) -> Result<T, Error> {
         let reply = self.transport.send(&call)?;
         serde_json::from_slice(&reply).map_err(|error| self.bad_reply(error))
     }
 
     /// Makes a call whose reply has no body.
-    fn send(&self, call: Call) -> Result<(), Error> {
+    pub(crate) fn send(&self, call: Call) -> Result<(), Error> {
         self.transport.send(&call)?;
         Ok(())
     }
 
-    fn bad_reply(&self, cause: impl ToString) -> Error {
+    pub(crate) fn bad_reply(&self, cause: impl ToString) -> Error {
         Error::BadReply { url: self.transport.current_url().into(), cause: cause.to_string() }
     }
 }
@@ -347,11 +348,11 @@ fn with_capabilities(call: Call) -> Call {
     call.header(Capabilities::HEADER, Capabilities::current().to_string())
 }
 
-fn node_path(name: &str, suffix: &str) -> String {
+pub(crate) fn node_path(name: &str, suffix: &str) -> String {
     format!("nodes/{}{suffix}", escaped(name))
 }
 
-fn allocation_path(id: &str, suffix: &str) -> String {
+pub(crate) fn allocation_path(id: &str, suffix: &str) -> String {
     format!("allocations/{}{suffix}", escaped(id))
 }
 

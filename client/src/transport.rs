@@ -1,14 +1,14 @@
 //! Sends one call to some replica, and repeats it while that may help.
 //!
-//! Every call of the service is safe to repeat: `POST /v1/allocations` always carries a key.
+//! Every call of the service is safe to repeat: a `POST` that creates something carries a key.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use ureq::Agent;
 use ureq::http::{Method, Request, StatusCode, Uri};
+use ureq::{Agent, Body};
 
 use crate::call::Call;
 use crate::retry::Backoff;
@@ -68,10 +68,26 @@ impl Transport {
     }
 
     /// Sends a call, and returns the body of the reply.
+    pub fn send(&self, call: &Call) -> Result<Vec<u8>, Error> {
+        Ok(self.send_and(call, read_whole)?.unwrap_or_default())
+    }
+
+    /// Sends a call, and returns the body of the reply while it still arrives.
+    pub fn open(&self, call: &Call) -> Result<impl Read + use<>, Error> {
+        let body = self.send_and(call, Ok)?;
+        Ok(body.unwrap_or_else(|| Body::builder().data([])).into_reader())
+    }
+
+    /// Sends a call, and has `read` take the body of the reply. `None` if an earlier attempt must
+    /// have worked, whose reply was lost.
     ///
     /// Each round tries every replica once, and rounds repeat until the retry time is up. If no
     /// replica is listening in the first round, the call fails at once.
-    pub fn send(&self, call: &Call) -> Result<Vec<u8>, Error> {
+    fn send_and<T>(
+        &self,
+        call: &Call,
+        read: fn(Body) -> Result<T, ureq::Error>,
+    ) -> Result<Option<T>, Error> {
         let start = Instant::now();
         let deadline = start + self.timeout + call.extra_time;
         let first_replica = self.current.load(Relaxed);
@@ -80,15 +96,19 @@ impl Transport {
         let mut pause = backoff.next_pause();
         let mut may_have_arrived = false;
         loop {
-            let failure = match self.attempt(&self.urls[replica], call, deadline) {
+            let url = &self.urls[replica];
+            let reply = self.attempt(url, call, deadline);
+            let reply =
+                reply.and_then(|body| read(body).map_err(|error| network_failure(url, error)));
+            let failure = match reply {
                 Ok(reply) => {
                     self.current.store(replica, Relaxed);
-                    return Ok(reply);
+                    return Ok(Some(reply));
                 }
                 Err(failure) => failure,
             };
             if may_have_arrived && is_already_removed(call, &failure.error) {
-                return Ok(Vec::new());
+                return Ok(None);
             }
             if !failure.error.is_transient() {
                 self.current.store(replica, Relaxed);
@@ -112,7 +132,7 @@ impl Transport {
     }
 
     /// Sends a call once, to one replica.
-    fn attempt(&self, url: &str, call: &Call, deadline: Instant) -> Result<Vec<u8>, Failure> {
+    fn attempt(&self, url: &str, call: &Call, deadline: Instant) -> Result<Body, Failure> {
         let mut timeout = deadline.saturating_duration_since(Instant::now());
         if self.urls.len() > 1 {
             timeout = timeout.min(REPLICA_TIMEOUT + call.extra_time);
@@ -121,15 +141,15 @@ impl Transport {
             self.request(url, call).map_err(|error| Failure { error, may_have_arrived: false })?;
         let request = self.agent.configure_request(request).timeout_global(Some(timeout)).build();
 
-        let mut response = self.agent.run(request).map_err(|error| network_failure(url, error))?;
+        let response = self.agent.run(request).map_err(|error| network_failure(url, error))?;
         let status = response.status();
-        let body = response.body_mut().with_config().limit(MAX_REPLY_BYTES);
-        let reply = body.read_to_vec().map_err(|error| network_failure(url, error))?;
-        if !status.is_success() {
-            let error = Error::Refused(read_problem(url, status, &reply));
-            return Err(Failure { error, may_have_arrived: true });
+        if status.is_success() {
+            return Ok(response.into_body());
         }
-        Ok(reply)
+        let reply =
+            read_whole(response.into_body()).map_err(|error| network_failure(url, error))?;
+        let error = Error::Refused(read_problem(url, status, &reply));
+        Err(Failure { error, may_have_arrived: true })
     }
 
     fn request<'a>(&self, url: &str, call: &'a Call) -> Result<Request<&'a [u8]>, Error> {
@@ -145,6 +165,10 @@ impl Transport {
             .body(call.body.as_slice())
             .map_err(|error| Error::BadCall(format!("cannot send this call: {error}")))
     }
+}
+
+fn read_whole(mut body: Body) -> Result<Vec<u8>, ureq::Error> {
+    body.with_config().limit(MAX_REPLY_BYTES).read_to_vec()
 }
 
 /// Checks one replica's URL, and returns it without surrounding space or a final slash.

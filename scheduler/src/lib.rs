@@ -13,9 +13,11 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// These three serve the service and the command, whose routes and flags are their interface.
+// These four serve the service and the command, whose routes and flags are their interface.
 #[doc(hidden)]
 pub mod cluster;
+#[doc(hidden)]
+pub mod jobs;
 #[doc(hidden)]
 pub mod resources;
 #[doc(hidden)]

@@ -1,5 +1,6 @@
 //! `tightknit agent`: runs a node's agent until it is told to stop.
 
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -10,6 +11,9 @@ use crate::args::{AccessArgs, GpuArgs, NodeNameArg};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
 use crate::process;
+
+/// The hidden subcommand that runs the supervisor of a task.
+pub const SUPERVISOR_COMMAND: &str = "task";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,7 +33,7 @@ pub struct Args {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Starting the ranks of `run --remote` (off by default)")]
+#[command(next_help_heading = "Running jobs (off by default)")]
 struct LaunchArgs {
     /// Start ranks under this account
     #[arg(long, value_name = "ACCOUNT")]
@@ -43,9 +47,20 @@ struct LaunchArgs {
     /// Where other nodes reach this node's ranks [default: our address on the route to the service]
     #[arg(long, value_name = "ADDRESS")]
     address: Option<String>,
-    /// Kill ranks this long after they were told to stop, whatever their job asks for
+    /// The longest time between SIGTERM and SIGKILL that a job may ask for; a notice may be longer
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     max_grace_seconds: u32,
+    /// The folder for the jobs' logs, and for what the next agent must know of them
+    /// [default: ~/.local/state/tightknit/NODE@SERVICE]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The size of one job's log on this node, past which its oldest output is dropped
+    #[arg(long, value_name = "MIB", default_value_t = 256)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    max_log_mib: u32,
+    /// The size of all logs of ended jobs, past which the oldest are removed
+    #[arg(long, value_name = "MIB", default_value_t = 10_240)]
+    kept_logs_mib: u32,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
@@ -57,20 +72,28 @@ pub fn run(args: Args) -> Result<(), Failure> {
         .with_labels(&args.labels)
         .with_task_config(task_config);
 
-    // SIGHUP is ignored: an operator who sends it expects a reload, not the end of the node's jobs.
+    // SIGHUP is ignored: an operator who sends it expects a reload, not an exit.
     process::catch_signals(&[SIGHUP])?;
     let should_stop = process::catch_signals(&[SIGINT, SIGTERM])?;
     Ok(agent.run(|| should_stop.load(Relaxed))?)
+}
+
+/// Runs one node's part of a job, for its agent.
+pub fn supervise() -> Result<(), Failure> {
+    Ok(tightknit_agent::run_supervisor()?)
 }
 
 impl LaunchArgs {
     /// `None` if the agent is not to start ranks.
     fn task_config(self, access: &AccessArgs) -> Result<Option<TaskConfig>, Failure> {
         let Some(account) = self.account()? else { return Ok(None) };
-        let mut config = TaskConfig::new(account, || process::this_program("task"));
+        let mut config = TaskConfig::new(account, || process::this_program(SUPERVISOR_COMMAND));
         config.address = self.address;
         config.ca_file = access.ca_file();
         config.max_grace = Duration::from_secs(self.max_grace_seconds.into());
+        config.state_folder = self.state_dir;
+        config.max_log_bytes = u64::from(self.max_log_mib) << 20;
+        config.kept_log_bytes = u64::from(self.kept_logs_mib) << 20;
         Ok(Some(config))
     }
 

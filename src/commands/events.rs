@@ -3,18 +3,16 @@
 use std::io;
 use std::time::Duration;
 
-use tightknit_client::shared::retry_transient;
-use tightknit_client::{Client, Error, Event, EventPage};
+use tightknit_client::Event;
 
 use super::history::gpus_held;
 use crate::args::{ServiceArgs, format_time};
 use crate::failure::Failure;
 use crate::output::{self, Format};
+use crate::service::through_outage;
 
 /// The length of each long poll of `--follow`.
 const POLL_TIME: Duration = Duration::from_secs(30);
-/// `--follow` gives up when the service has not answered for this long.
-const MAX_OUTAGE: Duration = Duration::from_secs(3600);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,7 +33,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     let mut after = args.after.unwrap_or(if args.follow { latest_id } else { 0 });
     loop {
         let page = if args.follow {
-            wait_for_events(&client, after)?
+            through_outage(|| client.events(Some(after), POLL_TIME))?
         } else {
             client.events(Some(after), Duration::ZERO)?
         };
@@ -52,19 +50,6 @@ pub fn run(args: Args) -> Result<(), Failure> {
     }
 }
 
-/// Makes one long poll. It is retried through an outage of the service, with one warning.
-fn wait_for_events(client: &Client, after: u64) -> Result<EventPage, Error> {
-    let mut has_warned = false;
-    let warn_once = |error: &Error| {
-        if !has_warned {
-            output::warn(format!("{error}; trying again"));
-            has_warned = true;
-        }
-        true
-    };
-    retry_transient(MAX_OUTAGE, || client.events(Some(after), POLL_TIME), warn_once)
-}
-
 fn print_event(event: &Event, format: Format) -> io::Result<()> {
     match format {
         Format::Table => output::stream_line(event_line(event)),
@@ -74,6 +59,7 @@ fn print_event(event: &Event, format: Format) -> io::Result<()> {
 
 fn event_line(event: &Event) -> String {
     let details = [
+        event.job.as_ref().map(|job| format!("job {job}")),
         event.allocation.clone(),
         event.node.clone(),
         event.tenure.as_ref().map(gpus_held),

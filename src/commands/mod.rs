@@ -12,6 +12,7 @@ pub mod doctor;
 pub mod events;
 pub mod health;
 pub mod history;
+pub mod jobs;
 pub mod kube;
 mod local_ranks;
 mod local_service;

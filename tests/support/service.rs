@@ -5,6 +5,7 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use nix::sys::signal::Signal;
+use nix::unistd::{Uid, User};
 use serde_json::Value;
 use tempfile::TempDir;
 use tightknit_client::{Allocation, AllocationRequest, Client};
@@ -101,6 +102,8 @@ impl Service {
     pub fn caller(&self, arguments: &str) -> Command {
         let mut command = tightknit(arguments);
         command.env(tightknit_client::env::URL, format!("http://{}", self.address));
+        // An agent's state goes with the service's folder, which also ends the tasks that are left.
+        command.env("XDG_STATE_HOME", self.data.path());
         command
     }
 
@@ -113,6 +116,12 @@ impl Service {
         eventually(|| agent.has_ended() || (agent.log().contains("registered") && is_reporting()));
         assert!(!agent.has_ended(), "{:#?}", agent.finish());
         agent
+    }
+
+    /// As [`Self::agent`], for an agent that runs jobs under our own account.
+    pub fn launching_agent(&self, node: &str, arguments: &str) -> Process {
+        let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
+        self.agent(node, &format!("--launch-as {account} --allow-root {arguments}"))
     }
 
     pub fn client(&self) -> Client {

@@ -11,8 +11,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::{Pid, getpid};
 use serde::{Deserialize, Serialize};
 use tightknit_client::{Client, Error as CallError, env};
 
@@ -72,12 +74,46 @@ impl Cleanup {
         let marker = format!("{}={}", env::RUN_ID, self.run_id);
         let mut processes = Vec::new();
         for process in all_processes() {
-            let Some(group) = group_if_alive(process) else { continue };
+            let Some(Lineage { group, .. }) = lineage_if_alive(process) else { continue };
             if self.process_groups.contains(&group) || has_variable(process, &marker) {
                 processes.push(process);
             }
         }
         processes
+    }
+}
+
+/// Sends SIGKILL to the processes that have a run's id in their environment. Returns whether there
+/// were any.
+pub(crate) fn kill_marked(run_id: &str) -> bool {
+    let marker = format!("{}={run_id}", env::RUN_ID);
+    let mut marked = all_processes();
+    marked.retain(|&process| has_variable(process, &marker));
+    for &process in &marked {
+        let _ = kill(process, Signal::SIGKILL);
+    }
+    !marked.is_empty()
+}
+
+/// Kills and reaps all descendants of this process, which must be a subreaper: the children of each
+/// one that dies then become its own. If it has no child, as is usual, nothing is searched.
+pub(crate) fn kill_descendants() -> Result<(), AgentError> {
+    let start = Instant::now();
+    loop {
+        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
+            Err(Errno::ECHILD) => return Ok(()),
+            Ok(WaitStatus::StillAlive) => {}
+            _ => continue,
+        }
+        if start.elapsed() >= KILL_TIMEOUT {
+            return Err(AgentError::cannot("stop the job", "one of its processes does not die"));
+        }
+        for process in all_processes() {
+            if lineage_if_alive(process).is_some_and(|lineage| lineage.parent == getpid()) {
+                let _ = kill(process, Signal::SIGKILL);
+            }
+        }
+        thread::sleep(KILL_POLL_INTERVAL);
     }
 }
 
@@ -87,11 +123,16 @@ fn all_processes() -> Vec<Pid> {
     numbers.map(Pid::from_raw).collect()
 }
 
-/// The process group of a process. `None` if the process is gone, or is a zombie whose threads have
-/// all ended, and so holds nothing.
-fn group_if_alive(process: Pid) -> Option<i32> {
+struct Lineage {
+    parent: Pid,
+    group: i32,
+}
+
+/// `None` if the process is gone, or is a zombie whose threads have all ended, and so holds nothing.
+fn lineage_if_alive(process: Pid) -> Option<Lineage> {
     // The positions of the fields of /proc/PID/stat, counted from the one after the name.
     const STATE: usize = 0;
+    const PARENT: usize = 1;
     const GROUP: usize = 2;
     const THREADS: usize = 17;
 
@@ -104,7 +145,8 @@ fn group_if_alive(process: Pid) -> Option<i32> {
     if is_zombie && !has_other_threads {
         return None;
     }
-    fields.get(GROUP)?.parse().ok()
+    let parent = Pid::from_raw(fields.get(PARENT)?.parse().ok()?);
+    Some(Lineage { parent, group: fields.get(GROUP)?.parse().ok()? })
 }
 
 /// Whether the environment of a process has this `NAME=value`.
@@ -137,7 +179,7 @@ impl ServiceAllocation {
 }
 
 /// Releases an allocation, even if the service is restarting. One that is gone counts as released.
-pub(super) fn release(
+fn release(
     client: &Client,
     id: &str,
     should_give_up: impl FnMut() -> bool,

@@ -1,14 +1,17 @@
 //! What reaches a launcher from outside: signals, and the ranks' reports of a peer that they lost.
 
+use std::fmt::Display;
 use std::fs;
-use std::io;
+use std::io::{self, Read};
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixDatagram};
+use std::os::unix::net::{SocketAddr, UnixDatagram, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::pipe;
 use tightknit_client::env;
 use tightknit_topology::MAX_GPUS;
 
@@ -18,9 +21,13 @@ pub(super) const STOP_SIGNALS: [Signal; 4] =
 /// The other signals that are passed on to the ranks.
 const OTHER_SIGNALS: [Signal; 4] =
     [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGCONT];
+/// The signal that ends the ranks' grace, so that they are killed at once.
+pub(crate) const KILL_SIGNAL: Signal = Signal::SIGALRM;
 
-pub(super) struct Inbox {
+pub(crate) struct Inbox {
     signals: Signals,
+    /// Gets a byte with each signal, and whenever a child ends.
+    wakeups: UnixStream,
     stop_flag: Arc<AtomicBool>,
     /// A rank that loses a peer sends the peer's rank here, in decimal.
     blame_socket: UnixDatagram,
@@ -31,7 +38,7 @@ impl Inbox {
     pub fn open(run_id: &str) -> io::Result<Self> {
         let mut stop_signals = STOP_SIGNALS.to_vec();
         // Under `nohup`, a hang-up must stay ignored.
-        if is_ignored(Signal::SIGHUP) {
+        if is_hangup_ignored() {
             stop_signals.retain(|&signal| signal != Signal::SIGHUP);
         }
         let stop_flag = Arc::default();
@@ -43,9 +50,22 @@ impl Inbox {
         let blame_socket = UnixDatagram::bind_addr(&address)?;
         blame_socket.set_nonblocking(true)?;
 
-        let all_signals = stop_signals.into_iter().chain(OTHER_SIGNALS);
-        let signals = Signals::new(all_signals.map(|signal| signal as i32))?;
-        Ok(Self { signals, stop_flag, blame_socket })
+        let all_signals = stop_signals.into_iter().chain(OTHER_SIGNALS).chain([KILL_SIGNAL]);
+        let numbers = Vec::from_iter(all_signals.map(|signal| signal as i32));
+        let signals = Signals::new(&numbers)?;
+        let (wakeups, waker) = UnixStream::pair()?;
+        for number in numbers.into_iter().chain([Signal::SIGCHLD as i32]) {
+            pipe::register(number, waker.try_clone()?)?;
+        }
+        Ok(Self { signals, wakeups, stop_flag, blame_socket })
+    }
+
+    /// Returns when a signal has come or a child has ended since the last call, or after `timeout`.
+    pub fn wait(&mut self, timeout: Duration) -> io::Result<()> {
+        self.wakeups.set_read_timeout(Some(timeout))?;
+        // The read fails when the time is up.
+        let _ = self.wakeups.read(&mut [0; 256]);
+        Ok(())
     }
 
     /// A flag that is set for good by the first stop signal. The handler itself sets the flag, so
@@ -77,9 +97,14 @@ impl Inbox {
     }
 }
 
-/// Whether this process ignores a signal. Linux shows a mask in which signal 1 is the lowest bit.
-fn is_ignored(signal: Signal) -> bool {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
+/// Whether this process was started as by `nohup`.
+pub fn is_hangup_ignored() -> bool {
+    is_ignored("self", Signal::SIGHUP)
+}
+
+/// Whether a process ignores a signal. Linux shows a mask in which signal 1 is the lowest bit.
+pub(super) fn is_ignored(process: impl Display, signal: Signal) -> bool {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let Some(mask) = status.lines().find_map(|line| line.strip_prefix("SigIgn:")) else {
         return false;
     };

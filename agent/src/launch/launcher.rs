@@ -1,19 +1,17 @@
 //! What a run holds on this machine: its ranks, locks and guard, and the order of letting them go.
 
-use std::io::{self, ErrorKind};
-use std::path::Path;
+use std::io;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use tightknit_client::env;
 use tightknit_client::shared::random_token;
 
 use super::cleanup::{Cleanup, Guard, ServiceAllocation};
 use super::inbox::Inbox;
-use super::process::{Process, set_grant_env};
+use super::process::{Process, explain_start_failure, set_grant_env};
 use super::rank_env::RankSpec;
 use super::relay::Relays;
-use super::supervise::{Ending, RunningRank, supervise};
+use super::supervise::{Ending, RunningRank, StopRule, supervise};
 use crate::error::AgentError;
 use crate::gpu_locks::Lock;
 
@@ -36,7 +34,8 @@ impl Launcher {
         let inbox = Inbox::open(&run_id).map_err(AgentError::host("catch signals"))?;
         let guard =
             Guard::start(guard_command).map_err(AgentError::host("start the job's guard"))?;
-        let relays = Relays::new(inbox.stop_flag());
+        let relays =
+            Relays::new(Box::new(io::stdout()), Box::new(io::stderr()), true, inbox.stop_flag());
         let cleanup = Cleanup { run_id, ..Cleanup::default() };
         Ok(Self { inbox, cleanup, guard, ranks: Vec::new(), locks: Vec::new(), relays })
     }
@@ -80,15 +79,15 @@ impl Launcher {
         self.cleanup.process_groups.push(process.group());
         self.guard.update(&self.cleanup);
 
-        let stdout = process.child.stdout.take().expect("standard output is piped");
-        let stderr = process.child.stderr.take().expect("standard error is piped");
+        let relayed = self.relays.start(spec.rank, &mut process.child);
         self.ranks.push(RunningRank { rank: spec.rank, gpu: spec.gpu, process });
-        self.relays.start(spec.rank, stdout, stderr).map_err(AgentError::host("start a thread"))
+        relayed.map_err(AgentError::host("start a thread"))
     }
 
-    /// Returns when all ranks have ended, or have been told to stop and have had their `grace`.
-    pub fn supervise(&mut self, grace: Option<Duration>) -> Result<Ending, AgentError> {
-        supervise(&self.ranks, &mut self.inbox, grace).map_err(AgentError::host("watch the ranks"))
+    /// Returns when all ranks have ended, or have been told to stop and have had their grace.
+    pub fn supervise(&mut self, rule: &StopRule) -> Result<Ending, AgentError> {
+        let verdict = supervise(&self.ranks, &mut self.inbox, rule, || {});
+        Ok(verdict.map_err(AgentError::host("watch the ranks"))?.ending)
     }
 
     /// Kills what is left of the run, frees its GPUs, and passes on the last output.
@@ -108,27 +107,4 @@ impl Launcher {
         relayed.map_err(AgentError::host("write the ranks' output"))?;
         Ok(ending)
     }
-}
-
-fn explain_start_failure(command: &Command, error: &io::Error) -> AgentError {
-    let program = Path::new(command.get_program());
-    let hint = start_failure_hint(program, error);
-    AgentError::BadRequest(format!("cannot run {program:?}: {error}{hint}"))
-}
-
-/// Advice on a program that exists and yet does not start.
-fn start_failure_hint(program: &Path, error: &io::Error) -> &'static str {
-    if !program.is_file() {
-        return "";
-    }
-    if program.extension().is_some_and(|extension| extension == "py") {
-        return "; put `python` before a script";
-    }
-    if error.kind() != ErrorKind::NotFound {
-        return "";
-    }
-    if program.components().count() == 1 {
-        return "; put ./ before a program in this folder";
-    }
-    "; the interpreter on its first line is missing"
 }

@@ -97,7 +97,7 @@ fn choose(
 }
 
 /// Locks the real GPUs that a service granted, to keep off them the runs that ask no service.
-pub(super) fn lock_granted(
+pub(crate) fn lock_granted(
     topology: &Topology,
     containers: &[Container],
 ) -> Result<Vec<Lock>, AgentError> {

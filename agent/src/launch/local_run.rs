@@ -1,9 +1,10 @@
 //! A run on this machine, from its allocation to its release.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_client::{AllocationRequest, Container, Task};
+use tightknit_client::{AllocationRequest, Container};
 use tightknit_scheduler::{GpuSet, Policy, Request, Require};
 use tightknit_topology::{MAX_GPUS, Topology};
 
@@ -14,7 +15,7 @@ use super::local_grant;
 use super::notice::NoticeWatch;
 use super::rank_env::{Master, RankLayout};
 use super::service_grant::{ServiceNode, request_for};
-use super::supervise::Ending;
+use super::supervise::{Ending, StopRule};
 use crate::error::AgentError;
 
 const MAX_GRACE: Duration = Duration::from_secs(24 * 3600);
@@ -33,19 +34,12 @@ pub enum GpuSource {
         /// This machine's topology, if it is known. It serves to pin the ranks and lock the GPUs.
         topology: Option<Topology>,
     },
-    /// From a task of this machine's agent. The service has granted the GPUs already.
-    Task {
-        /// This node's part of the allocation.
-        task: Box<Task>,
-        /// This machine's topology.
-        topology: Topology,
-    },
 }
 
 impl GpuSource {
     fn topology(&self) -> Option<&Topology> {
         match self {
-            Self::Machine(topology) | Self::Task { topology, .. } => Some(topology),
+            Self::Machine(topology) => Some(topology),
             Self::Service { topology, .. } => topology.as_ref(),
         }
     }
@@ -66,12 +60,10 @@ pub struct LocalRun {
     pub require: Option<Require>,
     /// Which of this machine's GPUs the run may take.
     pub eligibility: Eligibility,
-    /// The queue, at a service.
-    pub queue: Option<String>,
-    /// The user, at a service.
-    pub user: Option<String>,
-    /// The priority within the queue, at a service.
-    pub priority: Option<i32>,
+    /// Whether a process is started for each container, and not for each GPU.
+    pub is_per_container: bool,
+    /// What else to ask of a service, such as a queue. Its size and node are filled in.
+    pub request: Option<AllocationRequest>,
     /// How long ranks that were told to stop may take. By default that is 30 s after a signal, and
     /// 5 s after a rank's failure.
     pub grace: Option<Duration>,
@@ -87,9 +79,8 @@ impl LocalRun {
             policy: Policy::Pack,
             require: None,
             eligibility: Eligibility::default(),
-            queue: None,
-            user: None,
-            priority: None,
+            is_per_container: false,
+            request: None,
             grace: None,
         }
     }
@@ -116,41 +107,44 @@ impl LocalRun {
         rank_command: impl Fn() -> Command,
         on_grant: impl Fn(&Container),
     ) -> Result<Ending, AgentError> {
-        let containers = self.allocate(launcher)?;
+        let containers = match self.allocate(launcher) {
+            Err(AgentError::Interrupted(signal)) => return Ok(Ending::Interrupted(signal)),
+            outcome => outcome?,
+        };
         if let Some(signal) = launcher.take_stop_signal() {
             return Ok(Ending::Interrupted(signal));
         }
         for container in &containers {
             on_grant(container);
         }
-        let notice_watch = launcher.allocation().map(NoticeWatch::start).transpose();
+        let grace = self.grace.map(|grace| grace.min(MAX_GRACE));
+        let rule = StopRule { grace, has_outside_deadline: Arc::default() };
+        let notice_watch =
+            launcher.allocation().map(|held| NoticeWatch::start(held, &rule)).transpose();
         let _notice_watch = notice_watch.map_err(AgentError::host("watch the allocation"))?;
 
         let layout = RankLayout {
             gpus_per_group: self.gpus,
             run_id: launcher.run_id().into(),
             topology: self.source.topology(),
-            master: self.master()?,
+            master: Master::on_loopback().map_err(AgentError::host("find a free port"))?,
+            is_set: &|name| std::env::var_os(name).is_some(),
         };
         for container in &containers {
-            for rank in layout.ranks_of(container) {
+            let processes = if self.is_per_container {
+                layout.groups_of(container)
+            } else {
+                layout.ranks_of(container)
+            };
+            for rank in processes {
                 launcher.start_rank(&rank, rank_command())?;
             }
         }
-        launcher.supervise(self.grace.map(|grace| grace.min(MAX_GRACE)))
+        launcher.supervise(&rule)
     }
 
-    fn master(&self) -> Result<Master, AgentError> {
-        match &self.source {
-            GpuSource::Task { task, .. } => Ok(Master::of_task(task)),
-            GpuSource::Machine(_) | GpuSource::Service { .. } => {
-                Master::on_loopback().map_err(AgentError::host("find a free port"))
-            }
-        }
-    }
-
-    /// Gets and locks the GPUs. Unless they come from a task, they are asked for as one container,
-    /// which [`RankLayout`] then splits.
+    /// Gets and locks the GPUs. They are asked for as one container, which
+    /// [`RankLayout`] then splits.
     fn allocate(&self, launcher: &mut Launcher) -> Result<Vec<Container>, AgentError> {
         let total_gpus = self.gpus.saturating_mul(self.containers);
         if !(1..=MAX_GPUS).contains(&total_gpus) {
@@ -171,7 +165,6 @@ impl LocalRun {
                 let service = ServiceNode { url, node, topology: topology.as_ref() };
                 vec![self.allocate_at_service(&service, total_gpus, launcher)?]
             }
-            GpuSource::Task { task, .. } => task.containers.clone(),
         };
         if let Some(topology) = self.source.topology() {
             launcher.hold_locks(local_grant::lock_granted(topology, &containers)?);
@@ -188,7 +181,8 @@ impl LocalRun {
         let request = self.request(service.node, total_gpus);
         let allocation = service.allocate(&request, launcher.run_id())?;
         // Recorded at once, so that a grant that is refused below is released.
-        launcher.record_allocation(ServiceAllocation::new(service.url, allocation.id));
+        launcher.record_allocation(ServiceAllocation::new(service.url, allocation.id.clone()));
+        let allocation = service.await_grant(allocation, || launcher.take_stop_signal())?;
         let container = allocation.containers.into_iter().next();
         let Some(container) = container.filter(|first| first.gpus.len() == total_gpus) else {
             let problem = "it lacks the GPUs that were asked for";
@@ -199,11 +193,11 @@ impl LocalRun {
     }
 
     fn request(&self, node: &str, total_gpus: usize) -> AllocationRequest {
-        let mut request = request_for(total_gpus, self.policy, self.require);
+        let plain = || request_for(total_gpus, self.policy, self.require);
+        let mut request = self.request.clone().unwrap_or_else(plain);
+        request.gpus = total_gpus;
+        request.containers = None;
         request.node = Some(node.into());
-        request.priority = self.priority;
-        request.queue = self.queue.clone();
-        request.user = self.user.clone();
         request
     }
 }

@@ -1,10 +1,11 @@
 //! Runs a process for each GPU, from the allocation to the release.
 //!
-//! There are three ways in:
+//! There are two ways in:
 //! - [`LocalRun`] runs a user's command on this machine. It gets GPUs from `local_grant` or
 //!   `service_grant`, and hands the ranks to a `launcher`.
-//! - [`run_remotely`] has the nodes' agents run a command, each as a `LocalRun` of its own.
 //! - [`run_ranks`] runs our own checks and benchmarks, and returns their output.
+//!
+//! The supervisor of an agent's task starts and watches its ranks with the same parts.
 
 mod capture;
 mod cleanup;
@@ -17,8 +18,6 @@ mod notice;
 mod process;
 mod rank_env;
 mod relay;
-mod remote_run;
-mod remote_watch;
 mod retry;
 mod service_grant;
 mod supervise;
@@ -26,13 +25,16 @@ mod visible;
 
 pub use capture::{LastOutput, LaunchError, run_ranks};
 pub use cleanup::run_guard;
+pub(crate) use cleanup::{kill_descendants, kill_marked};
 pub use eligible::{Eligibility, Exclusion};
+pub use inbox::is_hangup_ignored;
+pub(crate) use inbox::{Inbox, KILL_SIGNAL};
 pub use local_grant::LocalGrant;
+pub(crate) use local_grant::lock_granted;
 pub use local_run::{GpuSource, LocalRun};
-pub(crate) use process::{die_with_parent, shell_exit_code};
-pub(crate) use relay::PARTIAL_LINE_TIMEOUT_MS;
-pub use remote_run::{RemoteFailure, run_remotely};
-pub(crate) use remote_watch::EXIT_TAKEN;
-pub use service_grant::request_for;
+pub(crate) use process::{Process, explain_start_failure, set_grant_env, signal_exit_code};
+pub(crate) use rank_env::{Master, RankLayout, RankSpec};
+pub(crate) use relay::Relays;
 pub use supervise::Ending;
+pub(crate) use supervise::{RunningRank, StopRule, Verdict, supervise};
 pub use visible::VisibleGpus;

@@ -4,8 +4,9 @@
 //! rank that reads from it.
 
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -17,6 +18,8 @@ use nix::sys::prctl::set_pdeathsig;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::{Pid, getpid, getppid, setsid};
 use tightknit_client::env;
+
+use crate::error::AgentError;
 
 /// Variables that an outer grant or torchrun may have left, and that would mislead the ranks.
 const STALE_VARIABLES: [&str; 6] = [
@@ -32,7 +35,7 @@ const REAP_TIMEOUT: Duration = Duration::from_secs(1);
 const REAP_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Gives a command the variables of its grant, in place of any that an outer grant left.
-pub(super) fn set_grant_env(command: &mut Command, variables: &BTreeMap<String, String>) {
+pub(crate) fn set_grant_env(command: &mut Command, variables: &BTreeMap<String, String>) {
     for name in STALE_VARIABLES {
         command.env_remove(name);
     }
@@ -40,7 +43,7 @@ pub(super) fn set_grant_env(command: &mut Command, variables: &BTreeMap<String, 
 }
 
 /// The exit code as a shell gives it: the process's own, or 128 plus the number of its signal.
-pub(crate) fn shell_exit_code(status: ExitStatus) -> u8 {
+pub(super) fn shell_exit_code(status: ExitStatus) -> u8 {
     match status.code() {
         Some(code) => code as u8,
         None => status.signal().map_or(1, signal_exit_code),
@@ -48,14 +51,14 @@ pub(crate) fn shell_exit_code(status: ExitStatus) -> u8 {
 }
 
 /// The exit code that a shell gives a process that this signal ended.
-pub(super) fn signal_exit_code(signal: i32) -> u8 {
+pub(crate) fn signal_exit_code(signal: i32) -> u8 {
     (128 + signal) as u8
 }
 
 /// Has the command's process killed when the thread that starts it ends. The process also gets a
 /// session of its own, and is pinned to `cpus` if those are given.
 #[allow(unsafe_code)]
-pub(crate) fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &mut Command {
+fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &mut Command {
     let parent = getpid();
     let prepare = move || {
         setsid()?;
@@ -76,13 +79,28 @@ pub(crate) fn die_with_parent(command: &mut Command, cpus: Option<CpuSet>) -> &m
 }
 
 /// A process that is killed when this is dropped, and when the thread that started it ends.
-pub(super) struct Process {
+pub(crate) struct Process {
     pub child: Child,
 }
 
 impl Process {
     pub fn start(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
         let child = die_with_parent(command, cpus).spawn()?;
+        Ok(Self { child })
+    }
+
+    /// Starts a process whose standard input is a terminal, and makes that its controlling one.
+    #[allow(unsafe_code)]
+    pub fn start_on_terminal(command: &mut Command, cpus: Option<CpuSet>) -> io::Result<Self> {
+        let take_terminal = || {
+            // SAFETY: this request takes an integer, and touches none of our memory.
+            Errno::result(unsafe { libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY, 0) })?;
+            Ok(())
+        };
+        // The process needs its own session first.
+        die_with_parent(command, cpus);
+        // SAFETY: between fork and exec the closure only makes a system call.
+        let child = unsafe { command.pre_exec(take_terminal) }.spawn()?;
         Ok(Self { child })
     }
 
@@ -132,4 +150,28 @@ impl Drop for Process {
             thread::sleep(REAP_POLL_INTERVAL);
         }
     }
+}
+
+/// Says why a rank's command did not start.
+pub(crate) fn explain_start_failure(command: &Command, error: &io::Error) -> AgentError {
+    let program = Path::new(command.get_program());
+    let hint = start_failure_hint(program, error);
+    AgentError::BadRequest(format!("cannot run {program:?}: {error}{hint}"))
+}
+
+/// Advice on a program that exists and yet does not start.
+fn start_failure_hint(program: &Path, error: &io::Error) -> &'static str {
+    if !program.is_file() {
+        return "";
+    }
+    if program.extension().is_some_and(|extension| extension == "py") {
+        return "; put `python` before a script";
+    }
+    if error.kind() != ErrorKind::NotFound {
+        return "";
+    }
+    if program.components().count() == 1 {
+        return "; put ./ before a program in this folder";
+    }
+    "; the interpreter on its first line is missing"
 }

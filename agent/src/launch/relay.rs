@@ -1,8 +1,8 @@
-//! Passes the ranks' output on to ours, line by line, with the rank's number before each line.
+//! Passes the ranks' output on line by line, so that no line mixes two ranks.
 
-use std::io::{self, ErrorKind, Read, Stderr, Stdout, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::AsFd;
-use std::process::{ChildStderr, ChildStdout};
+use std::process::Child;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -12,19 +12,21 @@ use std::time::Duration;
 use nix::poll::{PollFd, PollFlags, poll};
 
 /// How long the start of a line, such as a progress bar, is held back for its end.
-pub(crate) const PARTIAL_LINE_TIMEOUT_MS: u16 = 250;
+const PARTIAL_LINE_TIMEOUT_MS: u16 = 250;
 /// The start of a line is held back only while it is shorter than this.
 const MAX_PARTIAL_LINE_BYTES: usize = 1 << 20;
 const READ_BYTES: usize = 64 << 10;
 /// How much is read from a pipe after the run has ended. This is more than a pipe holds, so only a
 /// process that escaped the cleanup is cut off.
 const MAX_BYTES_AFTER_END: usize = 2 << 20;
-const FINISH_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const FINISH_POLL_INTERVAL: Duration = Duration::from_micros(250);
+
+type Sink = Box<dyn Write + Send>;
 
 /// The threads that relay a run's output: one for each stream of each rank.
-pub(super) struct Relays {
-    stdout: Arc<Mutex<SharedOutput<Stdout>>>,
-    stderr: Arc<Mutex<SharedOutput<Stderr>>>,
+pub(crate) struct Relays {
+    stdout: Arc<Mutex<SharedOutput<Sink>>>,
+    stderr: Arc<Mutex<SharedOutput<Sink>>>,
     flags: RunFlags,
     threads: Vec<JoinHandle<io::Result<()>>>,
 }
@@ -37,23 +39,26 @@ struct RunFlags {
 }
 
 impl Relays {
-    /// `was_told_to_stop` must be set when a signal asks the run to stop.
-    pub fn new(was_told_to_stop: Arc<AtomicBool>) -> Self {
+    /// With `is_labelled`, each line begins with its rank. `was_told_to_stop` must be set when a
+    /// signal asks the run to stop.
+    pub fn new(
+        stdout: Sink,
+        stderr: Sink,
+        is_labelled: bool,
+        was_told_to_stop: Arc<AtomicBool>,
+    ) -> Self {
         Self {
-            stdout: Arc::new(Mutex::new(SharedOutput::new(io::stdout()))),
-            stderr: Arc::new(Mutex::new(SharedOutput::new(io::stderr()))),
+            stdout: Arc::new(Mutex::new(SharedOutput::new(stdout, is_labelled))),
+            stderr: Arc::new(Mutex::new(SharedOutput::new(stderr, is_labelled))),
             flags: RunFlags { was_told_to_stop, has_ended: Arc::default() },
             threads: Vec::new(),
         }
     }
 
     /// Starts to relay both streams of a rank.
-    pub fn start(
-        &mut self,
-        rank: usize,
-        stdout: ChildStdout,
-        stderr: ChildStderr,
-    ) -> io::Result<()> {
+    pub fn start(&mut self, rank: usize, process: &mut Child) -> io::Result<()> {
+        let stdout = process.stdout.take().expect("standard output is piped");
+        let stderr = process.stderr.take().expect("standard error is piped");
         self.start_thread(rank, stdout, Arc::clone(&self.stdout))?;
         self.start_thread(rank, stderr, Arc::clone(&self.stderr))
     }
@@ -170,16 +175,17 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 /// An output that several ranks share.
 struct SharedOutput<W> {
     writer: W,
+    is_labelled: bool,
     /// The rank whose line has begun and not ended.
     open_line: Option<usize>,
 }
 
 impl<W: Write> SharedOutput<W> {
-    fn new(writer: W) -> Self {
-        Self { writer, open_line: None }
+    fn new(writer: W, is_labelled: bool) -> Self {
+        Self { writer, is_labelled, open_line: None }
     }
 
-    /// Writes text with `[rank] ` before each line. Another rank's open line is ended first.
+    /// Writes text, with `[rank] ` before each line if it is labelled. Another rank's open line is ended first.
     fn write(&mut self, rank: usize, text: &[u8]) -> io::Result<()> {
         let mut labelled = Vec::new();
         if !text.is_empty() && self.open_line.is_some_and(|owner| owner != rank) {
@@ -188,7 +194,9 @@ impl<W: Write> SharedOutput<W> {
         }
         for (position, &byte) in text.iter().enumerate() {
             if self.open_line.is_none() {
-                write!(labelled, "[{rank}] ")?;
+                if self.is_labelled {
+                    write!(labelled, "[{rank}] ")?;
+                }
                 self.open_line = Some(rank);
             }
             labelled.push(byte);
@@ -203,7 +211,7 @@ impl<W: Write> SharedOutput<W> {
     }
 
     fn end_line(&mut self, rank: usize) -> io::Result<()> {
-        if self.open_line == Some(rank) {
+        if self.is_labelled && self.open_line == Some(rank) {
             self.write(rank, b"\n")?;
         }
         Ok(())
@@ -216,7 +224,7 @@ mod tests {
 
     #[test]
     fn no_line_mixes_two_ranks() {
-        let mut output = SharedOutput::new(Vec::new());
+        let mut output = SharedOutput::new(Vec::new(), true);
         for (rank, text) in [(0, "a\r\nb"), (1, ""), (0, "c\n10%\r20%"), (1, "\nd\n"), (0, "!")] {
             output.write(rank, text.as_bytes()).unwrap();
         }

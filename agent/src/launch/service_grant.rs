@@ -1,7 +1,11 @@
 //! Asks a service for GPUs of this machine.
 
+use std::io::{self, Write};
+use std::thread;
+use std::time::Duration;
+
 use tightknit_client::{
-    self as wire, Allocation, AllocationRequest, Client, Container, Error as CallError,
+    self as wire, Allocation, AllocationRequest, Client, Container, Error as CallError, State,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
 use tightknit_topology::Topology;
@@ -11,8 +15,15 @@ use super::retry::retry_through_restart;
 use super::visible::VisibleGpus;
 use crate::error::AgentError;
 
+/// The length of each long poll while a run waits. A signal is noticed only between two polls.
+const WAIT_POLL: Duration = Duration::from_secs(1);
+
 /// The request to a service that matches these options of the solver.
-pub fn request_for(gpus: usize, policy: Policy, require: Option<Require>) -> AllocationRequest {
+pub(super) fn request_for(
+    gpus: usize,
+    policy: Policy,
+    require: Option<Require>,
+) -> AllocationRequest {
     let mut request = AllocationRequest::new(gpus);
     if policy == Policy::Spread {
         request.policy = Some(wire::Policy::Spread);
@@ -45,6 +56,35 @@ impl ServiceNode<'_> {
         self.check_reachable(&client)?;
         retry_through_restart(|| client.allocate(request, Some(idempotency_key)), || false)
             .map_err(|error| self.explain_refusal(error))
+    }
+
+    /// Waits while an allocation is queued. `take_stop_signal` is asked about once a second.
+    pub fn await_grant(
+        &self,
+        mut allocation: Allocation,
+        mut take_stop_signal: impl FnMut() -> Option<i32>,
+    ) -> Result<Allocation, AgentError> {
+        if allocation.state != State::Queued {
+            return Ok(allocation);
+        }
+        let reason = allocation.reason.as_deref().unwrap_or_default();
+        let _ = writeln!(io::stderr(), "waiting: allocation {}: {reason}", allocation.id);
+        let client = Client::new(self.url).map_err(AgentError::service("wait for GPUs"))?;
+        while allocation.state == State::Queued {
+            if let Some(signal) = take_stop_signal() {
+                return Err(AgentError::Interrupted(signal));
+            }
+            match client.await_change(&allocation, WAIT_POLL) {
+                Ok(changed) => allocation = changed,
+                // The service may be restarting, and keeps its queue if so.
+                Err(error) if error.is_transient() => thread::sleep(WAIT_POLL),
+                Err(error) => return Err(AgentError::service("wait for GPUs")(error)),
+            }
+        }
+        if allocation.state != State::Granted {
+            return Err(AgentError::NoFit("the allocation was released while it waited".into()));
+        }
+        Ok(allocation)
     }
 
     fn check_reachable(&self, client: &Client) -> Result<(), AgentError> {

@@ -3,15 +3,18 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::thread;
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::signal::{Signal, raise};
 
-use super::inbox::{Inbox, STOP_SIGNALS};
+use super::inbox::{Inbox, KILL_SIGNAL, STOP_SIGNALS, is_ignored};
 use super::process::{Process, shell_exit_code, signal_exit_code};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How exactly deadlines are kept. A signal, or a rank's end, is seen at once.
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 /// After a rank fails, the others get this long to report the failure themselves.
 const FAILURE_REPORT_TIME: Duration = Duration::from_millis(500);
 /// A rank that the others have lost, and that still runs, gets this long to exit with its own code.
@@ -36,6 +39,8 @@ pub enum Ending {
         gpu: usize,
         /// How the rank's process ended.
         status: ExitStatus,
+        /// Whether the others lost the rank while it still ran, so that it had to be stopped.
+        had_stalled: bool,
     },
     /// The signal of this number came before any rank was started.
     Interrupted(i32),
@@ -50,9 +55,42 @@ impl Ending {
             Self::Interrupted(signal) => signal_exit_code(signal),
         }
     }
+
+    /// What went wrong, in words; `None` if nothing did.
+    pub fn problem(&self) -> Option<String> {
+        match *self {
+            Self::Succeeded => None,
+            Self::Failed { rank, gpu, had_stalled: true, .. } => {
+                Some(format!("rank {rank} on GPU {gpu} did not answer the others, and was stopped"))
+            }
+            Self::Failed { rank, gpu, status, .. } => {
+                Some(format!("rank {rank} on GPU {gpu} ended with {status}"))
+            }
+            Self::Interrupted(_) => Some("a signal came before the ranks had started".into()),
+        }
+    }
 }
 
-pub(super) struct RunningRank {
+/// How ranks that were told to stop are killed.
+pub(crate) struct StopRule {
+    /// How long they may take. By default that is 30 s after a signal, and 5 s after a failure.
+    pub grace: Option<Duration>,
+    /// While this is set, SIGTERM starts no grace: its sender follows it with [`KILL_SIGNAL`].
+    pub has_outside_deadline: Arc<AtomicBool>,
+}
+
+/// How a run ended, with what is needed to compare that with the endings on other nodes.
+pub(crate) struct Verdict {
+    pub ending: Ending,
+    /// The rank that its peers say they have lost. It may run on another node.
+    pub lost_rank: Option<usize>,
+    /// When the first rank failed.
+    pub failed_at: Option<SystemTime>,
+    /// Whether a signal from outside ended the run, and neither a failure nor the end of its work.
+    pub was_stopped: bool,
+}
+
+pub(crate) struct RunningRank {
     pub rank: usize,
     pub gpu: usize,
     pub process: Process,
@@ -60,71 +98,90 @@ pub(super) struct RunningRank {
 
 impl RunningRank {
     fn failed_with(&self, status: ExitStatus) -> Ending {
-        Ending::Failed { rank: self.rank, gpu: self.gpu, status }
+        Ending::Failed { rank: self.rank, gpu: self.gpu, status, had_stalled: false }
     }
 }
 
-/// Returns when all ranks have ended, or have been told to stop and have had their `grace`. The
-/// caller kills the ranks that are left.
-pub(super) fn supervise(
+/// Returns when all ranks have ended, or have been told to stop and have had their grace. The
+/// caller kills the ranks that are left. `each_round` is called at least ten times a second.
+pub(crate) fn supervise(
     ranks: &[RunningRank],
     inbox: &mut Inbox,
-    grace: Option<Duration>,
-) -> io::Result<Ending> {
+    rule: &StopRule,
+    mut each_round: impl FnMut(),
+) -> io::Result<Verdict> {
     let mut supervisor = Supervisor {
         ranks,
-        grace,
+        rule,
         statuses: vec![None; ranks.len()],
         failure: None,
-        blamed: None,
+        lost_rank: None,
+        stalled: None,
         last_interrupt: None,
+        is_stopping: false,
+        was_stopped: false,
         kill_at: None,
     };
     loop {
         let now = Instant::now();
+        // A rank that has ended before a signal is passed on was not stopped by it.
+        supervisor.poll_statuses(now)?;
         for signal in inbox.take_signals() {
             supervisor.handle_signal(signal, now)?;
         }
-        supervisor.poll_statuses(now)?;
         if let Some(rank) = inbox.take_blamed_rank() {
-            supervisor.handle_blame(rank);
+            supervisor.lost_rank = Some(rank);
         }
         supervisor.stop_after_failure(now);
         if let Some(ending) = supervisor.ending(now) {
-            return Ok(ending);
+            return Ok(supervisor.verdict(ending));
         }
-        thread::sleep(POLL_INTERVAL);
+        each_round();
+        inbox.wait(POLL_INTERVAL)?;
     }
 }
 
 struct Supervisor<'a> {
     ranks: &'a [RunningRank],
-    grace: Option<Duration>,
+    rule: &'a StopRule,
     /// How each of `ranks` ended; `None` while it runs.
     statuses: Vec<Option<ExitStatus>>,
     failure: Option<Failure>,
-    /// The index in `ranks` of the rank that its peers say they have lost.
-    blamed: Option<usize>,
+    /// The rank that its peers say they have lost.
+    lost_rank: Option<usize>,
+    /// The index in `ranks` of that rank, if it still ran when the ranks were stopped for its loss.
+    stalled: Option<usize>,
     last_interrupt: Option<Instant>,
-    /// The end of the grace. `None` until the ranks have been told to stop.
+    /// Whether the ranks have been told to stop.
+    is_stopping: bool,
+    was_stopped: bool,
+    /// The end of the grace.
     kill_at: Option<Instant>,
 }
 
 struct Failure {
     /// When the first failed rank was seen.
     seen_at: Instant,
+    /// The same by the clock, which other nodes share.
+    time: SystemTime,
     /// The failure that is taken for the cause of the others.
     cause: Ending,
 }
 
 impl Supervisor<'_> {
     fn handle_signal(&mut self, signal: Signal, now: Instant) -> io::Result<()> {
+        if signal == KILL_SIGNAL {
+            self.was_stopped |= self.failure.is_none() && self.running().next().is_some();
+            self.is_stopping = true;
+            self.kill_at = Some(now);
+            return Ok(());
+        }
+        if STOP_SIGNALS.contains(&signal) {
+            self.begin_stop(signal, now);
+        }
         self.forward(signal);
         if signal == Signal::SIGTSTP {
             raise(Signal::SIGSTOP)?;
-        }
-        if STOP_SIGNALS.contains(&signal) && self.kill_at.is_none() {
-            self.kill_at = Some(now + self.grace.unwrap_or(GRACE_AFTER_SIGNAL));
         }
         if signal == Signal::SIGINT {
             // A second Ctrl-C ends the grace.
@@ -134,6 +191,22 @@ impl Supervisor<'_> {
             self.last_interrupt = Some(now);
         }
         Ok(())
+    }
+
+    fn begin_stop(&mut self, signal: Signal, now: Instant) {
+        // Ranks that ignore the signal may yet finish their work.
+        let is_heeded = self.running().any(|rank| !is_ignored(rank.process.group(), signal));
+        self.was_stopped |= is_heeded && self.failure.is_none();
+        // A failure that came first is still waiting for its own stop, with a shorter grace.
+        self.is_stopping |= is_heeded && self.failure.is_none();
+        if signal != Signal::SIGTERM || !self.rule.has_outside_deadline.load(Relaxed) {
+            self.kill_at.get_or_insert(now + self.rule.grace.unwrap_or(GRACE_AFTER_SIGNAL));
+        }
+    }
+
+    fn running(&self) -> impl Iterator<Item = &RunningRank> {
+        let with_status = self.ranks.iter().zip(&self.statuses);
+        with_status.filter(|(_, status)| status.is_none()).map(|(rank, _)| rank)
     }
 
     /// Sends a signal to every rank.
@@ -168,7 +241,7 @@ impl Supervisor<'_> {
             Some(index) => self.failure_of(index),
             None => (0..self.ranks.len()).find_map(|index| self.failure_of(index)),
         };
-        self.failure = cause.map(|cause| Failure { seen_at: now, cause });
+        self.failure = cause.map(|cause| Failure { seen_at: now, time: SystemTime::now(), cause });
         Ok(())
     }
 
@@ -178,20 +251,15 @@ impl Supervisor<'_> {
         Some(self.ranks[index].failed_with(status))
     }
 
-    /// Records a rank that its peers have lost, unless it runs on another machine.
-    fn handle_blame(&mut self, rank: usize) {
-        if let Some(index) = self.ranks.iter().position(|running| running.rank == rank) {
-            self.blamed = Some(index);
-        }
-    }
-
     /// After a failure, waits a moment for its true cause to show, and then stops all ranks.
     fn stop_after_failure(&mut self, now: Instant) {
-        if self.kill_at.is_some() {
+        if self.is_stopping {
             return;
         }
-        let blamed_failure = self.blamed.and_then(|index| self.failure_of(index));
-        let is_blamed_running = self.blamed.is_some_and(|index| self.statuses[index].is_none());
+        let blamed = self.ranks.iter().position(|running| Some(running.rank) == self.lost_rank);
+        let blamed_failure = blamed.and_then(|index| self.failure_of(index));
+        let blamed_running = blamed.filter(|&index| self.statuses[index].is_none());
+        let is_blamed_running = blamed_running.is_some();
         let Some(failure) = &mut self.failure else { return };
         if let Some(cause) = blamed_failure {
             failure.cause = cause;
@@ -199,7 +267,9 @@ impl Supervisor<'_> {
         let wait = if is_blamed_running { BLAMED_RANK_EXIT_TIME } else { FAILURE_REPORT_TIME };
         if now >= failure.seen_at + wait {
             self.forward(Signal::SIGTERM);
-            self.kill_at = Some(now + self.grace.unwrap_or(GRACE_AFTER_FAILURE));
+            self.is_stopping = true;
+            self.stalled = blamed_running;
+            self.kill_at.get_or_insert(now + self.rule.grace.unwrap_or(GRACE_AFTER_FAILURE));
         }
     }
 
@@ -210,10 +280,24 @@ impl Supervisor<'_> {
         if first_running.is_some() && !is_grace_over {
             return None;
         }
+        let killed = ExitStatus::from_raw(Signal::SIGKILL as i32);
+        if let Some(index) = self.stalled {
+            let RunningRank { rank, gpu, .. } = self.ranks[index];
+            let status = self.statuses[index].filter(|status| !status.success()).unwrap_or(killed);
+            return Some(Ending::Failed { rank, gpu, status, had_stalled: true });
+        }
         if let Some(failure) = &self.failure {
             return Some(failure.cause);
         }
-        let killed = ExitStatus::from_raw(Signal::SIGKILL as i32);
         Some(first_running.map_or(Ending::Succeeded, |index| self.ranks[index].failed_with(killed)))
+    }
+
+    fn verdict(&self, ending: Ending) -> Verdict {
+        Verdict {
+            ending,
+            lost_rank: self.lost_rank,
+            failed_at: self.failure.as_ref().map(|failure| failure.time),
+            was_stopped: self.was_stopped,
+        }
     }
 }

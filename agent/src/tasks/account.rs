@@ -3,9 +3,8 @@
 use std::ffi::CString;
 use std::io;
 
-use nix::sys::prctl::set_pdeathsig;
-use nix::sys::signal::Signal;
-use nix::unistd::{Uid, User, getppid, initgroups, setgid, setuid};
+use nix::unistd::{Gid, Uid, User, initgroups, setgid, setuid};
+use serde::{Deserialize, Serialize};
 
 /// An account with a lower user id belongs to the system.
 const FIRST_PERSON_UID: u32 = 1000;
@@ -20,6 +19,20 @@ pub enum Account {
     /// For each task, the account with the name of the token that launched the task. It must not
     /// be a system account.
     Owner,
+}
+
+/// An account as the agent has found it, so that a supervisor need not look it up again.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Identity {
+    pub name: String,
+    uid: u32,
+    gid: u32,
+}
+
+impl Identity {
+    pub fn of(user: &User) -> Self {
+        Self { name: user.name.clone(), uid: user.uid.as_raw(), gid: user.gid.as_raw() }
+    }
 }
 
 impl Account {
@@ -66,19 +79,14 @@ impl Account {
     }
 }
 
-/// Switches this process, a child of the agent, to an account and all its groups for good.
-pub(super) fn switch_to(name: &str) -> io::Result<()> {
-    let user = User::from_name(name)?.ok_or(io::ErrorKind::NotFound)?;
-    let agent = getppid();
-    if user.uid != Uid::effective() {
-        initgroups(&CString::new(name)?, user.gid)?;
-        setgid(user.gid)?;
-        setuid(user.uid)?;
-    }
-    // A change of account clears the parent-death signal, and the agent may have died meanwhile.
-    set_pdeathsig(Signal::SIGKILL)?;
-    if getppid() != agent {
-        return Err(io::Error::other("the agent has gone"));
+/// Switches this process to an account and all its groups for good.
+pub(super) fn switch_to(account: &Identity) -> io::Result<()> {
+    let uid = Uid::from_raw(account.uid);
+    let gid = Gid::from_raw(account.gid);
+    if uid != Uid::effective() {
+        initgroups(&CString::new(account.name.as_str())?, gid)?;
+        setgid(gid)?;
+        setuid(uid)?;
     }
     Ok(())
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use super::account::Account;
 
 const DEFAULT_MAX_GRACE: Duration = Duration::from_secs(120);
+const DEFAULT_MAX_LOG_BYTES: u64 = 256 << 20;
+const DEFAULT_KEPT_LOG_BYTES: u64 = 10 << 30;
 
 /// How an agent starts ranks.
 pub struct TaskConfig {
@@ -17,21 +19,32 @@ pub struct TaskConfig {
     pub address: Option<String>,
     /// The authority of the service's certificate, for the ranks.
     pub ca_file: Option<PathBuf>,
-    /// The longest that ranks may take once they are told to stop, whatever their task asks for.
+    /// The longest grace that a task may ask for. It does not shorten a notice.
     pub max_grace: Duration,
-    /// Makes the command that starts a launcher.
-    pub(super) launcher_command: fn() -> Command,
+    /// The folder for the tasks' states and logs. By default it is in the home of the agent's
+    /// account, and named after the node and the service.
+    pub state_folder: Option<PathBuf>,
+    /// The size of one task's log, past which its oldest output is dropped.
+    pub max_log_bytes: u64,
+    /// The size of all logs of ended tasks, past which the oldest are removed.
+    pub kept_log_bytes: u64,
+    /// Makes the command that starts a supervisor.
+    pub(super) supervisor_command: fn() -> Command,
 }
 
 impl TaskConfig {
-    /// `launcher_command` must make a command whose process calls [`run_task`](crate::run_task).
-    pub fn new(account: Account, launcher_command: fn() -> Command) -> Self {
+    /// `supervisor_command` must make a command whose process calls
+    /// [`run_supervisor`](crate::run_supervisor).
+    pub fn new(account: Account, supervisor_command: fn() -> Command) -> Self {
         Self {
             account,
             address: None,
             ca_file: None,
             max_grace: DEFAULT_MAX_GRACE,
-            launcher_command,
+            state_folder: None,
+            max_log_bytes: DEFAULT_MAX_LOG_BYTES,
+            kept_log_bytes: DEFAULT_KEPT_LOG_BYTES,
+            supervisor_command,
         }
     }
 }

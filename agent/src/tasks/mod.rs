@@ -1,71 +1,123 @@
-//! The agent's tasks: starts a launcher for each that the service lists, and stops and reaps it.
+//! The agent's tasks: starts a supervisor for each that the service lists, stops it when told, and
+//! reports its exit.
+//!
+//! A supervisor does not depend on its agent. The two share only files, so an agent can be stopped,
+//! killed or upgraded, and the next one adopts the running tasks and finds the exits of the others.
+//!
+//! | Module | Its job | Runs in |
+//! |---|---|---|
+//! | `spawn`, `tracked` | Starts a supervisor; follows it to its exit | The agent |
+//! | `supervisor` | Runs the ranks under their account, and writes their log and exit | Its own process |
+//! | `state_folder`, `state_file` | The files that the two share | Both |
+//! | `logs` | The bounded log, and sending it to readers | Both |
+//! | `keys` | Brings a user's keys to a task's terminal | The agent |
 
 mod account;
 mod config;
-mod launcher;
-mod output;
+mod keys;
+mod logs;
+mod spawn;
+mod state_file;
+mod state_folder;
+mod supervisor;
+mod tracked;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::process::Child;
-use std::sync::mpsc::{self, Sender};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::thread;
+use std::time::Duration;
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
-use tightknit_client::{Client, Exit, Task};
+use tightknit_client::shared::random_token;
+use tightknit_client::{Client, LogOrder, Task, TaskExit};
 use tightknit_topology::Topology;
 
 use crate::error::AgentError;
-use crate::launch::shell_exit_code;
 pub use account::Account;
 pub use config::TaskConfig;
-pub use launcher::run_task;
-use output::{OutputPipes, Uploader};
+use logs::{KeptLogs, LogSenders};
+use spawn::Spawner;
+use state_file::Assignment;
+use state_folder::StateFolder;
+pub use supervisor::run_supervisor;
+use tracked::{TrackedTask, failed_exit, lost_exit, remove_state, stopped_exit};
 
-/// How long an agent that is stopping waits in all: the ranks' default grace, and a little more.
-const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(35);
-/// How long it waits for the last output to be uploaded, once all launchers have ended.
-const LAST_UPLOAD_TIMEOUT: Duration = Duration::from_millis(3500);
-const SHUTDOWN_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// The grace of a task that names none, and for which the service names none.
+const DEFAULT_GRACE_SECONDS: u32 = 30;
+/// What one report carries at most. Further exits wait their turn; further tails are left out.
+const MAX_REPORTED_EXITS: usize = 1024;
+const MAX_REPORTED_TAILS: usize = 64;
+
+/// This node, as the threads that call the service for its tasks need it.
+#[derive(Clone)]
+struct NodeClient {
+    client: Client,
+    node: String,
+}
 
 /// All tasks of one agent.
 pub(crate) struct TaskManager {
-    client: Client,
-    node: String,
-    /// The random id of this agent process. A task names the instance that is to run it.
-    instance: String,
+    service: NodeClient,
     /// `None` for an agent that starts no ranks.
-    config: Option<TaskConfig>,
-    /// By the id of their allocation.
-    tasks: HashMap<String, TrackedTask>,
+    launching: Option<Launching>,
+    /// By the id of their allocation. A task is kept until it has ended and the service has
+    /// forgotten it, so that it starts only once.
+    tasks: BTreeMap<String, TrackedTask>,
+    log_senders: LogSenders,
+}
+
+/// What an agent that starts ranks has.
+struct Launching {
+    config: TaskConfig,
+    folder: StateFolder,
+    kept_logs: KeptLogs,
 }
 
 impl TaskManager {
+    /// Adopts the tasks that an earlier agent has left.
     pub fn new(
         client: &Client,
         node: &str,
-        instance: &str,
         config: Option<TaskConfig>,
     ) -> Result<Self, AgentError> {
-        if let Some(config) = &config {
-            config.account.check().map_err(AgentError::BadRequest)?;
+        let service = NodeClient { client: client.clone(), node: node.into() };
+        let mut manager = Self {
+            service,
+            launching: None,
+            tasks: BTreeMap::new(),
+            log_senders: LogSenders::default(),
+        };
+        let Some(config) = config else { return Ok(manager) };
+        config.account.check().map_err(AgentError::BadRequest)?;
+        let folder = match &config.state_folder {
+            Some(path) => StateFolder::open(path)?,
+            None => StateFolder::open(&StateFolder::default_path(node, &client.url())?)?,
+        };
+
+        let cannot_read = AgentError::host("read the tasks' state");
+        for allocation in folder.allocations().map_err(&cannot_read)? {
+            let files = folder.files_of(&allocation);
+            if let Some(task) = files.and_then(|files| TrackedTask::adopted(&allocation, files)) {
+                manager.tasks.insert(allocation, task);
+            }
         }
-        Ok(Self {
-            client: client.clone(),
-            node: node.into(),
-            instance: instance.into(),
-            config,
-            tasks: HashMap::new(),
-        })
+        let is_in_use = |allocation: &str| manager.tasks.contains_key(allocation);
+        let kept_logs = KeptLogs::find(&folder.logs(), config.kept_log_bytes, is_in_use)
+            .map_err(&cannot_read)?;
+        manager.launching = Some(Launching { config, folder, kept_logs });
+        Ok(manager)
+    }
+
+    /// The instance that outlasts this process. `None` if the agent starts no ranks.
+    pub fn instance(&self) -> Option<&str> {
+        Some(&self.launching.as_ref()?.folder.instance)
     }
 
     /// Where other nodes reach this node's ranks. `None` if the agent starts no ranks.
     pub fn launch_address(&mut self) -> Option<String> {
-        let config = self.config.as_mut()?;
+        let config = &mut self.launching.as_mut()?.config;
         if config.address.is_none() {
-            config.address = own_address_towards(&self.client).map(|address| address.to_string());
+            let address = own_address_towards(&self.service.client);
+            config.address = address.map(|address| address.to_string());
         }
         config.address.clone()
     }
@@ -78,149 +130,144 @@ impl TaskManager {
                 self.tasks.insert(task.allocation.clone(), tracked);
             }
         }
+        let max_grace = self.launching.as_ref().map(|launching| launching.config.max_grace);
+        let capped = |seconds: u32| Some(Duration::from_secs(seconds.into())).min(max_grace);
         for (allocation, tracked) in &mut self.tasks {
             let listed = listed_tasks.iter().find(|task| task.allocation == *allocation);
             tracked.is_listed = listed.is_some();
-            if listed.is_none_or(|task| task.stop) {
-                tracked.stop();
-            }
-        }
-    }
-
-    /// Kills the launchers whose grace is over, collects those that have ended, and forgets the
-    /// ended tasks that the service has forgotten.
-    pub fn reap(&mut self) {
-        let max_grace = self.config.as_ref().map_or(Duration::ZERO, |config| config.max_grace);
-        for (allocation, tracked) in &mut self.tasks {
-            tracked.reap(allocation, max_grace);
-        }
-        self.tasks.retain(|_, tracked| tracked.is_listed || tracked.is_running());
-    }
-
-    /// The GPUs of the launchers that were still running at the last [`Self::reap`].
-    pub fn busy_gpus(&self) -> Vec<usize> {
-        let running = self.tasks.values().filter(|tracked| tracked.is_running());
-        running.flat_map(|tracked| tracked.gpus.iter().copied()).collect()
-    }
-
-    /// Stops every task, and waits for the launchers to end and for their output to be uploaded.
-    pub fn stop_all(&mut self) {
-        for tracked in self.tasks.values_mut() {
-            tracked.stop();
-        }
-        let start = Instant::now();
-        let mut last_seen_busy = start;
-        while start.elapsed() < SHUTDOWN_TIMEOUT {
-            self.reap();
-            if self.busy_gpus().is_empty() {
-                let is_uploading = self.tasks.values().any(TrackedTask::is_uploading);
-                if !is_uploading || last_seen_busy.elapsed() > LAST_UPLOAD_TIMEOUT {
-                    return;
+            let own_grace = tracked.assignment.grace_seconds.unwrap_or(DEFAULT_GRACE_SECONDS);
+            match listed {
+                Some(task) if !task.stop => tracked.run_on(),
+                Some(task) if task.job.is_some() => {
+                    tracked.stop(task.kill_after_seconds.and_then(capped))
                 }
-            } else {
-                last_seen_busy = Instant::now();
+                _ => tracked.stop(capped(own_grace)),
             }
-            thread::sleep(SHUTDOWN_POLL_INTERVAL);
+            if let Some(task) = listed.filter(|_| !tracked.has_threads) {
+                start_threads(&self.service, task, tracked);
+            }
         }
     }
 
-    /// Starts a task's launcher and its uploader. If the launcher does not start, the uploader
-    /// passes on an exit that says why.
+    /// Kills the ranks whose grace is over, collects the exits of supervisors that have ended, and
+    /// forgets the ended tasks that the service has forgotten.
+    pub fn reap(&mut self) {
+        for tracked in self.tasks.values_mut() {
+            tracked.reap();
+        }
+        let is_done = |_: &String, task: &mut TrackedTask| !task.is_listed && !task.is_running();
+        for (_, task) in self.tasks.extract_if(.., is_done) {
+            if let (Some(files), Some(launching)) = (task.files, &mut self.launching) {
+                remove_state(&files);
+                launching.kept_logs.add(files.log);
+            }
+        }
+        if let Some(launching) = &mut self.launching {
+            launching.kept_logs.remove_excess();
+        }
+    }
+
+    /// The exits that the service is waiting for.
+    pub fn exits(&self) -> Vec<TaskExit> {
+        let wanted = self.tasks.values().filter(|task| task.assignment.wants_exit);
+        let exits = wanted.filter_map(|task| task.exit.get()).take(MAX_REPORTED_EXITS);
+        let mut exits: Vec<TaskExit> = exits.cloned().collect();
+        for exit in exits.iter_mut().filter(|exit| !exit.tail.is_empty()).skip(MAX_REPORTED_TAILS) {
+            exit.tail.clear();
+        }
+        exits
+    }
+
+    /// The GPUs of the tasks that were still running at the last [`Self::reap`].
+    pub fn busy_gpus(&self) -> Vec<usize> {
+        let running = self.tasks.values().filter(|task| task.is_running());
+        running.flat_map(|task| task.assignment.gpus.iter().copied()).collect()
+    }
+
+    pub fn running_count(&self) -> usize {
+        self.tasks.values().filter(|task| task.is_running()).count()
+    }
+
+    /// Sends each log to its reader, on a thread of its own.
+    pub fn send_logs(&self, orders: Vec<LogOrder>) {
+        for order in orders {
+            let folder = self.launching.as_ref().map(|launching| &launching.folder);
+            let files = folder.and_then(|folder| folder.files_of(&order.allocation));
+            self.log_senders.start(self.service.clone(), order, files);
+        }
+    }
+
     fn start(&self, task: &Task, topology: &Topology) -> TrackedTask {
-        let (exit_sender, exit_receiver) = mpsc::channel();
-        let mut launcher = match self.spawn_launcher(task, topology) {
-            Ok(launcher) => Some(launcher),
-            Err(problem) => {
-                tracing::warn!(allocation = task.allocation, "not started: {problem}");
-                let _ = exit_sender.send(exit(1, Some(problem)));
-                None
-            }
-        };
-        let pipes = launcher.as_mut().and_then(OutputPipes::take_from);
-        let uploader = Uploader {
-            client: self.client.clone(),
-            node: self.node.clone(),
-            allocation: task.allocation.clone(),
-        };
-        let uploader = thread::Builder::new().spawn(move || uploader.run(pipes, &exit_receiver));
-        TrackedTask {
+        let mut assignment = Assignment {
             gpus: task.containers.iter().flat_map(|container| container.gpus.clone()).collect(),
-            launcher,
-            stop_requested_at: None,
-            is_listed: true,
-            exit_sender,
-            uploader: uploader.ok(),
-        }
-    }
-
-    fn spawn_launcher(&self, task: &Task, topology: &Topology) -> Result<Child, String> {
-        let config = match &self.config {
-            Some(config) if task.instance == self.instance => config,
-            _ => return Err("the agent has been restarted, which ended its ranks".into()),
+            run_id: String::new(),
+            grace_seconds: task.launch.grace_seconds,
+            wants_exit: task.wants_exit,
         };
+        self.spawn(task, &mut assignment, topology).unwrap_or_else(|exit| {
+            let problem = exit.problem.as_deref().unwrap_or_default();
+            tracing::warn!(allocation = task.allocation, "not started: {problem}");
+            TrackedTask::not_started(&task.allocation, assignment, *exit)
+        })
+    }
+
+    /// Starts a task's supervisor, or else gives the exit that says why not.
+    fn spawn(
+        &self,
+        task: &Task,
+        assignment: &mut Assignment,
+        topology: &Topology,
+    ) -> Result<TrackedTask, Box<TaskExit>> {
+        let launching = self.launching.as_ref();
+        let Some(Launching { config, folder, .. }) =
+            launching.filter(|launching| launching.folder.instance == task.instance)
+        else {
+            return Err(lost_exit("the node has restarted, or its agent has lost its state").into());
+        };
+        let bad_id = || failed_exit("the allocation's id is no name for a file".into());
+        let files = folder.files_of(&task.allocation).ok_or_else(bad_id)?;
+        // The service lists a task that has run here only after it was restored from a backup.
+        if files.log.exists() {
+            return Err(lost_exit("the task has run before, and its exit is forgotten").into());
+        }
         if task.stop {
-            return Err("the job was stopped before its ranks had started".into());
+            return Err(stopped_exit().into());
         }
-        launcher::spawn(config, task, topology, &self.client.url())
-    }
-}
 
-/// A task that this agent has seen. It is kept until the service forgets it, so that it starts only
-/// once.
-struct TrackedTask {
-    gpus: Vec<usize>,
-    /// `None` once the launcher has ended, or if it never started.
-    launcher: Option<Child>,
-    stop_requested_at: Option<Instant>,
-    /// Whether the service's latest work lists the task.
-    is_listed: bool,
-    /// Hands the launcher's exit to the uploader.
-    exit_sender: Sender<Exit>,
-    uploader: Option<JoinHandle<()>>,
-}
-
-impl TrackedTask {
-    fn is_running(&self) -> bool {
-        self.launcher.is_some()
-    }
-
-    fn is_uploading(&self) -> bool {
-        self.uploader.as_ref().is_some_and(|uploader| !uploader.is_finished())
-    }
-
-    /// Asks the launcher to stop, unless it has been asked already.
-    fn stop(&mut self) {
-        let Some(launcher) = &self.launcher else { return };
-        if self.stop_requested_at.is_some() {
-            return;
-        }
-        self.stop_requested_at = Some(Instant::now());
-        let pid = Pid::from_raw(launcher.id() as i32);
-        let _ = kill(pid, Signal::SIGTERM);
-        // A suspended launcher must run in order to see the signal.
-        let _ = kill(pid, Signal::SIGCONT);
-    }
-
-    fn reap(&mut self, allocation: &str, max_grace: Duration) {
-        let Some(launcher) = &mut self.launcher else { return };
-        if self.stop_requested_at.is_some_and(|requested| requested.elapsed() > max_grace) {
-            // The ranks die with their launcher, and its guard kills what they started.
-            let _ = launcher.kill();
-        }
-        if let Ok(Some(status)) = launcher.try_wait() {
-            let code = shell_exit_code(status);
-            tracing::info!(allocation, code, "ended");
-            let _ = self.exit_sender.send(exit(code, None));
-            self.launcher = None;
+        assignment.run_id = random_token().map_err(|error| failed_exit(error.to_string()))?;
+        let service_url = &self.service.client.url();
+        let spawner = Spawner { config, topology, node: &self.service.node, service_url };
+        match spawner.spawn(task, assignment, &files) {
+            Ok(child) => {
+                Ok(TrackedTask::started(&task.allocation, assignment.clone(), files, child))
+            }
+            Err(problem) => {
+                let _ = std::fs::remove_file(&files.log);
+                remove_state(&files);
+                Err(failed_exit(problem).into())
+            }
         }
     }
 }
 
-fn exit(code: u8, problem: Option<String>) -> Exit {
-    let mut exit = Exit::default();
-    exit.code = code;
-    exit.problem = problem;
-    exit
+/// Starts the thread that a listed task needs, if any: for a launch, the one that offers its
+/// output; for a job with a terminal, the one that fetches its keys.
+fn start_threads(service: &NodeClient, task: &Task, tracked: &mut TrackedTask) {
+    let service = service.clone();
+    let allocation = task.allocation.clone();
+    let files = tracked.files.clone();
+    let exit = tracked.exit.clone();
+    let thread = thread::Builder::new();
+    let started = match (&task.job, files) {
+        (None, files) => {
+            thread.spawn(move || logs::offer(&service, &allocation, files, &exit)).is_ok()
+        }
+        (Some(job), Some(files)) if job.options.terminal => {
+            thread.spawn(move || keys::fetch(&service, &allocation, &files.input, &exit)).is_ok()
+        }
+        (Some(_), _) => true,
+    };
+    tracked.has_threads = started;
 }
 
 /// This machine's address on the route to the service. IPv4 is preferred.

@@ -116,6 +116,14 @@ impl Caller {
         spec.omit_default_queue();
     }
 
+    /// Checks that the caller may change or cancel a job of this user, and see its command, its
+    /// output and its terminal.
+    pub fn may_control_job_of(&self, user: Option<&str>) -> Result<(), Problem> {
+        self.check("act on, or see the output of, another's job", |identity| {
+            identity.role == Role::User && user == Some(&identity.name)
+        })
+    }
+
     /// Checks that a user's request is in the user's own name, and in one of the user's queues.
     pub fn may_request(&self, spec: &AllocationSpec, cluster: &Cluster) -> Result<(), Problem> {
         self.check("allocate in another's name", |identity| {

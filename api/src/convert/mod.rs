@@ -5,6 +5,8 @@
 
 pub(crate) mod allocation;
 pub(crate) mod capabilities;
+pub(crate) mod job;
+pub(crate) mod job_request;
 pub(crate) mod node;
 pub(crate) mod queue;
 pub(crate) mod request;

@@ -108,6 +108,7 @@ fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Proble
         near_nic: given.near_nic,
         launcher: given.launcher,
         labels: given.labels,
+        ..Conditions::default()
     };
     if conditions == Conditions::default() {
         return Ok(None);

@@ -111,6 +111,7 @@ impl Journal {
             tracing::info!(
                 event = event.id,
                 allocation = event.allocation,
+                job = event.job,
                 node = event.node,
                 user = tenure.and_then(|tenure| tenure.user.as_deref()),
                 gpus = tenure.map(|tenure| describe_holdings(&tenure.holdings)),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tightknit_scheduler::cluster::AllocationId;
 
@@ -14,6 +15,13 @@ pub(crate) struct AllocationKeys {
     pub idempotency_key: Option<Arc<str>>,
 }
 
+pub(super) const ID_DIGITS: usize = 16;
+
+/// Whether a text has the form of the ids that the ledger gives to allocations.
+pub(crate) fn is_allocation_id(text: &str) -> bool {
+    text.len() == ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 /// Has an entry for every allocation that the core remembers.
 #[derive(Default)]
 pub(super) struct KeyIndex {
@@ -23,6 +31,18 @@ pub(super) struct KeyIndex {
 }
 
 impl KeyIndex {
+    /// A new id: eight hexadecimal digits of the time, in steps of 64 ms, and eight random ones.
+    /// The time comes first so that the records of one batch share a few pages of the store.
+    pub fn unused_id(&self, now: Duration) -> AllocationId {
+        let time = (now.as_millis() / 64) as u32;
+        loop {
+            let id = AllocationId::from(format!("{time:08x}{:08x}", fastrand::u32(..)));
+            if !self.short_ids.is_taken(&id) {
+                return id;
+            }
+        }
+    }
+
     pub fn insert(&mut self, id: AllocationId, keys: AllocationKeys) {
         if let Some(key) = &keys.idempotency_key {
             self.by_idempotency_key.insert(Arc::clone(key), id.clone());

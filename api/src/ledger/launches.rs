@@ -1,6 +1,7 @@
-//! The commands that agents start on allocations. An allocation has at most one launch.
+//! The commands that callers launch on allocations of their own, which are no jobs. An allocation
+//! has at most one launch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tightknit_client::{Launch, Output, Outputs, Taken};
 use tightknit_scheduler::cluster::{Allocation, AllocationId, Cluster, NodeName, Refusal, State};
@@ -19,11 +20,20 @@ pub(super) struct Launches {
 struct ActiveLaunch {
     record: LaunchRecord,
     output: OutputRelay,
+    /// The nodes whose ranks have ended.
+    exited: BTreeSet<NodeName>,
+    /// The first exit code other than 0.
+    first_failure: Option<u8>,
 }
 
 impl ActiveLaunch {
     fn new(record: LaunchRecord) -> Self {
-        Self { record, output: OutputRelay::default() }
+        Self {
+            record,
+            output: OutputRelay::default(),
+            exited: BTreeSet::new(),
+            first_failure: None,
+        }
     }
 
     fn runs_on(&self, node: &NodeName) -> bool {
@@ -66,7 +76,8 @@ impl Launches {
             }
         }
         let first_address = first_address.unwrap_or_default();
-        let record = LaunchRecord { launch, owner, instances, first_address, stop: false };
+        let record =
+            LaunchRecord { launch, owner, instances, first_address, stop: false, exit_code: None };
         publish(&allocation.id, &record, outbox);
         self.by_allocation.insert(allocation.id.clone(), ActiveLaunch::new(record));
         Ok(())
@@ -90,6 +101,23 @@ impl Launches {
         }
     }
 
+    /// Notes that a node's ranks have ended, and stores the exit code once those of all nodes have.
+    pub fn note_exit(&mut self, id: &AllocationId, node: &NodeName, code: u8, outbox: &mut Outbox) {
+        let Some(launch) = self.by_allocation.get_mut(id) else { return };
+        if !launch.runs_on(node) || launch.record.exit_code.is_some() {
+            return;
+        }
+        launch.exited.insert(node.clone());
+        if code != 0 {
+            launch.first_failure.get_or_insert(code);
+        }
+        if launch.exited.len() == launch.record.instances.len() {
+            launch.record.exit_code = Some(launch.first_failure.unwrap_or(0));
+            outbox.store(Change::launch(id, Some(&launch.record)));
+            outbox.wake(Topic::Allocation(id.clone()));
+        }
+    }
+
     /// Keeps a node's output for the reader. Returns how many of the node's chunks have been taken.
     pub fn offer_output(
         &mut self,
@@ -98,6 +126,9 @@ impl Launches {
         output: Output,
         outbox: &mut Outbox,
     ) -> Result<u64, Problem> {
+        if let Some(exit) = &output.exit {
+            self.note_exit(id, node, exit.code, outbox);
+        }
         let launch = self.by_allocation.get_mut(id).ok_or_else(nothing_launched)?;
         if !launch.runs_on(node) {
             return Err(Refusal::UnknownNode.into());

@@ -7,6 +7,9 @@
 //! whenever it rehashes.
 
 mod cliques;
+mod job_commands;
+mod job_recorder;
+mod jobs;
 mod journal;
 mod keys;
 mod launches;
@@ -14,6 +17,7 @@ mod outbox;
 mod output;
 mod recorder;
 mod short_ids;
+mod tails;
 mod time;
 mod watchers;
 mod work;
@@ -22,12 +26,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_client::shared::EventKind;
-use tightknit_client::{JoinRequest, Launch, Output, Outputs, Taken, Work};
+use tightknit_client::{JoinRequest, Launch, Output, Outputs, Taken};
 use tightknit_collectives::Rendezvous;
 use tightknit_scheduler::cluster::{
     Allocation, AllocationId, AllocationSpec, Cluster, Command, Event, NodeName, NodeStatus,
     Queues, Refusal, State,
 };
+use tightknit_scheduler::jobs::{JobCommand, JobRefusal, Jobs};
 use tightknit_topology::Domains;
 
 use crate::context::RequestContext;
@@ -37,22 +42,24 @@ use crate::problem::Problem;
 use crate::store::{AllocationRecord, Change, StoreError, StoredState};
 use crate::usage::UsageBook;
 use cliques::{Cliques, Joined};
+use job_commands::JobCommands;
 use journal::Journal;
 pub(crate) use journal::read_segment;
-pub(crate) use keys::AllocationKeys;
 use keys::KeyIndex;
+pub(crate) use keys::{AllocationKeys, is_allocation_id};
 use launches::Launches;
 use outbox::{Outbox, Stamp};
 use recorder::Recorder;
 pub(crate) use short_ids::{is_short_id, short_id};
+use tails::Tails;
 pub(crate) use watchers::{Topic, Wakeup};
 pub(crate) use work::WorkQuery;
-
-const ID_DIGITS: usize = 16;
 
 pub(crate) struct Ledger {
     /// The core. Change it only through [`Self::execute`], or the change is not stored.
     pub cluster: Cluster,
+    /// The jobs above the core. Change them only through [`Self::handle`].
+    pub jobs: Jobs,
     /// The time at which the current call is decided, since 1970.
     pub now: Duration,
     /// The request that the current call is for.
@@ -62,6 +69,8 @@ pub(crate) struct Ledger {
     keys: KeyIndex,
     cliques: Cliques,
     launches: Launches,
+    job_commands: JobCommands,
+    tails: Tails,
     outbox: Outbox,
     usage: UsageBook,
     metrics: Arc<Metrics>,
@@ -127,15 +136,21 @@ impl Ledger {
         }
 
         let usage = UsageBook::recover(stored.usage_accounts, stored.usage_weeks, &cluster, now)?;
+        let job_commands = JobCommands::recover(stored.job_commands);
+        let jobs = jobs::recover(stored.submissions, stored.jobs, &job_commands)?;
+
         let alive_ms = stored.clock.map_or(0, |clock| clock.alive_ms);
         Ok(Self {
             cluster,
+            jobs,
             now,
             context: RequestContext::default(),
             stored_alive: Duration::from_millis(alive_ms),
             keys,
             cliques,
             launches: Launches::recover(stored.launches),
+            job_commands,
+            tails: Tails::recover(stored.log_tails),
             outbox: Outbox::new(Journal::recover(stored.journal, journal_bytes)),
             usage,
             metrics,
@@ -163,16 +178,27 @@ impl Ledger {
 impl Ledger {
     /// Runs a command in the core, and records each event that results.
     pub fn execute(&mut self, command: Command) -> Result<(), Refusal> {
+        match self.handle(JobCommand::Cluster(command)) {
+            Err(JobRefusal::Cluster(refusal)) => Err(refusal),
+            // Nothing else refuses a command of the core.
+            Ok(()) | Err(_) => Ok(()),
+        }
+    }
+
+    /// Runs a command for the jobs or the core, and records each event that results.
+    pub fn handle(&mut self, command: JobCommand) -> Result<(), JobRefusal> {
         let mut recorder = Recorder {
             keys: &mut self.keys,
             cliques: &mut self.cliques,
             launches: &mut self.launches,
+            job_commands: &mut self.job_commands,
+            tails: &mut self.tails,
             outbox: &mut self.outbox,
             usage: &mut self.usage,
             metrics: &self.metrics,
             stamp: Stamp { now: self.now, context: &self.context },
         };
-        self.cluster.handle(command, self.now, |cluster, event| recorder.record(cluster, event))
+        self.jobs.handle(command, &mut self.cluster, self.now, &mut recorder)
     }
 
     /// Replaces the queues and the domains. If either is refused, both stay as they were.
@@ -209,25 +235,13 @@ impl Ledger {
             };
         }
         // The keys go in first, because the recorder stores them with the allocation.
-        let id = self.unused_id();
+        let id = self.keys.unused_id(self.now);
         self.keys.insert(id.clone(), keys);
         if let Err(refusal) = self.execute(Command::Allocate(id.clone(), spec)) {
             self.keys.remove(&id);
             return Err(refusal.into());
         }
         Ok(id)
-    }
-
-    /// A new id: eight hexadecimal digits of the time, in steps of 64 ms, and eight random ones.
-    /// The time comes first so that the records of one batch share a few pages of the store.
-    fn unused_id(&self) -> AllocationId {
-        let time = (self.now.as_millis() / 64) as u32;
-        loop {
-            let id = AllocationId::from(format!("{time:08x}{:08x}", fastrand::u32(..)));
-            if !self.keys.short_ids.is_taken(&id) {
-                return id;
-            }
-        }
     }
 
     pub fn allocation(&self, id: &AllocationId) -> Result<&Allocation, Refusal> {
@@ -286,6 +300,10 @@ impl Ledger {
         owner: Option<String>,
     ) -> Result<(), Problem> {
         let allocation = self.cluster.allocation(id).ok_or(Refusal::UnknownAllocation)?;
+        if let Some(job) = self.jobs.job_on(id) {
+            let detail = format!("this allocation belongs to job {}; ask for a new one", job.id);
+            return Err(Problem::conflict("launched", detail));
+        }
         if let Some(earlier) = self.launches.record(id) {
             if earlier.launch == launch {
                 return Ok(());
@@ -308,11 +326,6 @@ impl Ledger {
         Ok(())
     }
 
-    /// What a node's agent should run.
-    pub fn work(&self, query: &WorkQuery) -> Result<Work, Refusal> {
-        work::work_for(query, &self.cluster, &self.launches, &self.keys)
-    }
-
     /// Keeps a node's output for the reader. Returns how many of the node's chunks have been taken.
     pub fn offer_output(
         &mut self,
@@ -327,9 +340,4 @@ impl Ledger {
     pub fn take_output(&mut self, id: &AllocationId, taken: &Taken) -> Result<Outputs, Problem> {
         self.launches.take_output(id, taken, &mut self.outbox)
     }
-}
-
-/// Whether a text has the form of the ids that the ledger gives to allocations.
-pub(crate) fn is_allocation_id(text: &str) -> bool {
-    text.len() == ID_DIGITS && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -19,6 +19,8 @@ pub(super) struct OutputRelay {
     offered: BTreeMap<NodeName, Output>,
     /// How many chunks of each node the reader has taken.
     taken: BTreeMap<NodeName, u64>,
+    /// The first node that the last reply had no room for. The next reply begins with it.
+    next_in_turn: Option<NodeName>,
 }
 
 impl OutputRelay {
@@ -50,9 +52,15 @@ impl OutputRelay {
         });
         let mut outputs = Outputs::default();
         let mut bytes = 0;
-        for (node, output) in &self.offered {
-            if bytes >= MAX_REPLY_BYTES {
-                break;
+        let first = self.next_in_turn.take();
+        let is_before_first = |node: &NodeName| first.as_ref().is_some_and(|first| node < first);
+        let from_first = self.offered.iter().filter(|(node, _)| !is_before_first(node));
+        let before_first = self.offered.iter().filter(|(node, _)| is_before_first(node));
+        for (node, output) in from_first.chain(before_first) {
+            // A bare exit takes no room, and must not wait behind other nodes' output.
+            if bytes >= MAX_REPLY_BYTES && !output.chunks.is_empty() {
+                self.next_in_turn.get_or_insert_with(|| node.clone());
+                continue;
             }
             bytes += output.chunks.iter().map(|chunk| chunk.base64.len()).sum::<usize>();
             outputs.nodes.insert(node.to_string(), output.clone());
@@ -65,4 +73,29 @@ impl OutputRelay {
 /// an agent that has restarted does not know how many chunks it had sent.
 fn goes_beyond(output: &Output, taken: u64) -> bool {
     output.end() > taken || output.exit.is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use tightknit_client::{Chunk, Exit};
+
+    use super::*;
+
+    #[test]
+    fn nodes_take_turns_in_full_replies_and_an_exit_is_in_the_first() {
+        let mut relay = OutputRelay::default();
+        for name in ["a", "b", "c"] {
+            let mut chunk = Chunk::default();
+            chunk.base64 = "A".repeat(MAX_REPLY_BYTES);
+            let mut output = Output::default();
+            output.chunks.push(chunk);
+            relay.offer(&NodeName::new(name).unwrap(), output);
+        }
+        let mut exited = Output::default();
+        exited.exit = Some(Exit::default());
+        relay.offer(&NodeName::new("z").unwrap(), exited);
+
+        let replies = [(); 4].map(|()| Vec::from_iter(relay.unread().nodes.into_keys()).concat());
+        assert_eq!(replies, ["az", "bz", "cz", "az"]);
+    }
 }

@@ -13,9 +13,11 @@ use tightknit_scheduler::shared::VersusIdeal;
 use tightknit_topology::Topology;
 
 use super::cliques::Cliques;
+use super::job_commands::JobCommands;
 use super::keys::KeyIndex;
 use super::launches::Launches;
 use super::outbox::{Outbox, Stamp};
+use super::tails::Tails;
 use super::watchers::Topic;
 use crate::convert::tenure;
 use crate::metrics::Metrics;
@@ -27,6 +29,8 @@ pub(super) struct Recorder<'a> {
     pub keys: &'a mut KeyIndex,
     pub cliques: &'a mut Cliques,
     pub launches: &'a mut Launches,
+    pub job_commands: &'a mut JobCommands,
+    pub tails: &'a mut Tails,
     pub outbox: &'a mut Outbox,
     pub usage: &'a mut UsageBook,
     pub metrics: &'a Metrics,
@@ -223,6 +227,8 @@ fn allocation_change(before: Option<&Allocation>, after: &Allocation) -> Option<
     let Some(before) = before else { return Some(entry_into(after.state)) };
     if before.state != after.state {
         Some(entry_into(after.state))
+    } else if before.spec.priority != after.spec.priority {
+        Some(EventKind::PriorityChanged)
     } else if after.state == State::Queued {
         None
     } else if before.containers != after.containers {

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use tightknit_scheduler::cluster::{AllocationId, Refusal};
 
-use super::{ID_DIGITS, Ledger, is_allocation_id};
+use super::Ledger;
+use super::keys::{ID_DIGITS, is_allocation_id};
 use crate::problem::Problem;
 
 /// These digits have 16 million values, so a new id seldom has to be drawn twice.

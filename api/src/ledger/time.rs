@@ -7,6 +7,7 @@
 use std::time::Duration;
 
 use tightknit_scheduler::cluster::{Command, TimeLeft};
+use tightknit_scheduler::jobs::JobCommand;
 
 use super::Ledger;
 use crate::context::RequestContext;
@@ -44,7 +45,17 @@ impl Ledger {
         if is_due {
             self.execute_own(Command::TickUpTo(received_until));
         }
-        is_due
+        let are_jobs_due = self.jobs.poll_deadline().is_some_and(|due| due <= received_until);
+        if are_jobs_due {
+            self.context = RequestContext::default();
+            self.handle(JobCommand::Tick).expect("a tick is never refused");
+        }
+        is_due || are_jobs_due
+    }
+
+    /// When [`Self::tick`] is next needed.
+    pub fn poll_deadline(&self) -> Option<Duration> {
+        self.cluster.poll_deadline().into_iter().chain(self.jobs.poll_deadline()).min()
     }
 
     /// Stores the time if a notice runs and the stored time is out of date.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
+use tightknit_scheduler::jobs::JobId;
 use tokio::sync::watch;
 
 /// More than the one topic that a poll adds, so that abandoned topics cannot pile up.
@@ -16,6 +17,8 @@ pub(crate) enum Topic {
     Events,
     /// A change to an allocation.
     Allocation(AllocationId),
+    /// A change to a job, or to any job of an array.
+    Job(JobId),
     /// A change to the work of a node's agent.
     Work(NodeName),
     /// New output from a launch.
@@ -53,6 +56,12 @@ impl Watchers {
             self.senders.remove(&topic);
         }
         self.last_swept = Some(topic);
+    }
+
+    /// Wakes all polls on a submission and on each of its jobs.
+    pub fn wake_submission(&mut self, number: u64) {
+        let topics = Topic::Job(JobId::whole(number))..Topic::Job(JobId::whole(number + 1));
+        self.senders.extract_if(topics, |_, _| true).for_each(drop);
     }
 
     /// Wakes all polls on a topic, by dropping the sender that they listen to.

@@ -8,7 +8,7 @@ use axum::extract::{Path, Query, State};
 use axum::http::{HeaderMap, StatusCode};
 use tightknit_client::shared::Capabilities;
 use tightknit_client::{self as wire, Output, Taken, Work};
-use tightknit_scheduler::cluster::{AllocationId, Command, NodeName};
+use tightknit_scheduler::cluster::{AllocationId, NodeName};
 
 use super::app::App;
 use super::body;
@@ -20,6 +20,8 @@ use crate::ledger::{Ledger, Topic, WorkQuery};
 use crate::problem::Problem;
 
 const MAX_OUTPUT_BYTES: usize = 512 << 10;
+/// Enough for the tails of all the exits that an agent puts in one report.
+const MAX_REPORT_BYTES: usize = 4 << 20;
 
 #[derive(utoipa::IntoParams)]
 #[into_params(parameter_in = Header)]
@@ -30,7 +32,7 @@ struct AgentHeaders {
     capabilities: Option<String>,
 }
 
-/// Reports a node's faulty and busy GPUs
+/// Reports a node's faulty and busy GPUs, and the tasks that have ended
 ///
 /// Once a node has reported, it takes new jobs only while its reports keep coming.
 #[utoipa::path(
@@ -50,8 +52,10 @@ pub(super) async fn report(
     let name = node_name(name)?;
     caller.may_act_for_node(&name)?;
     let capabilities = stated_capabilities(&headers)?;
-    let report = convert::request::report(body::json(body).await?, capabilities)?;
-    app.writer.execute(Command::Report(name, report)).await?;
+    let mut report: wire::Report = body::json_up_to(body, MAX_REPORT_BYTES).await?;
+    let exits = std::mem::take(&mut report.exits);
+    let report = convert::request::report(report, capabilities)?;
+    app.writer.call(move |ledger| ledger.take_report(name, report, exits)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -78,6 +82,7 @@ pub(super) async fn work(
     let Query(WaitQuery { wait_seconds, after }) = query?;
     let capabilities = stated_capabilities(&headers)?;
     let url = Arc::clone(&app.url);
+    let node = name.clone();
     let check = move |ledger: &mut Ledger| {
         let query = WorkQuery {
             node: &name,
@@ -91,7 +96,15 @@ pub(super) async fn work(
         }
         Ok(Check::Ready(work))
     };
-    long_poll(&app, wait_seconds, check).await.map(Json)
+    let logs = tokio::select! {
+        biased;
+        logs = app.relay.logs.next_orders(&node) => logs,
+        work = long_poll(&app, wait_seconds, check.clone()) => return work.map(Json),
+    };
+    // The work goes along, so that a steady flow of readers cannot hold it up.
+    let mut work = long_poll(&app, None, check).await?;
+    work.logs = logs;
+    Ok(Json(work))
 }
 
 /// Offers a launch's output, and waits for the reader to take it

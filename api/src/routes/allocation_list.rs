@@ -149,7 +149,9 @@ impl PageBuilder {
 
     fn view(&self, ledger: &Ledger, allocation: &Allocation) -> wire::Allocation {
         let endpoint = CliqueEndpoint { url: &self.service_url, secret: None };
-        convert::allocation::to_wire(&ledger.cluster, allocation, Some(&endpoint), ledger.now)
+        let view =
+            convert::allocation::to_wire(&ledger.cluster, allocation, Some(&endpoint), ledger.now);
+        ledger.with_command(allocation, view)
     }
 }
 

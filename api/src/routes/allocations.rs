@@ -77,8 +77,7 @@ pub(super) async fn allocate(
     headers: &HeaderMap,
     mut spec: AllocationSpec,
 ) -> Result<Response, Problem> {
-    let secret =
-        random_token().map_err(|_| Problem::unavailable("the system gives no random bytes"))?;
+    let secret = new_secret()?;
     let keys = AllocationKeys { secret, idempotency_key: idempotency_key(headers, &caller)? };
     let url = Arc::clone(&app.url);
     let allocate = move |ledger: &mut Ledger| {
@@ -199,7 +198,8 @@ pub(super) async fn explain(
     let id = allocation_id(&app, id).await?;
     let explain = move |ledger: &mut Ledger| {
         let allocation = ledger.allocation(&id)?;
-        Ok(convert::allocation::explained(&ledger.cluster, allocation, ledger.now))
+        let view = convert::allocation::explained(&ledger.cluster, allocation, ledger.now);
+        Ok(ledger.with_command(allocation, view))
     };
     app.writer.call(explain).await.map(Json)
 }
@@ -216,7 +216,9 @@ fn view_for(
     if caller.may_control(allocation).is_ok() {
         endpoint.secret = Some(ledger.secret(allocation));
     }
-    Ok(convert::allocation::to_wire(&ledger.cluster, allocation, Some(&endpoint), ledger.now))
+    let view =
+        convert::allocation::to_wire(&ledger.cluster, allocation, Some(&endpoint), ledger.now);
+    Ok(ledger.with_command(allocation, view))
 }
 
 /// Decides a request without applying the decision. The allocation in the reply has no id.
@@ -235,9 +237,16 @@ fn dry_run(
     Ok(convert::allocation::dry_run(&ledger.cluster, allocation, ledger.now))
 }
 
+pub(super) fn new_secret() -> Result<String, Problem> {
+    random_token().map_err(|_| Problem::unavailable("the system gives no random bytes"))
+}
+
 /// The request's idempotency key as it is stored. A user's key is prefixed with the user's name, so
 /// that no user can take or guess the key of another.
-fn idempotency_key(headers: &HeaderMap, caller: &Caller) -> Result<Option<Arc<str>>, Problem> {
+pub(super) fn idempotency_key(
+    headers: &HeaderMap,
+    caller: &Caller,
+) -> Result<Option<Arc<str>>, Problem> {
     let mut values = headers.get_all("idempotency-key").iter();
     let Some(value) = values.next() else { return Ok(None) };
     let is_repeated = values.next().is_some();

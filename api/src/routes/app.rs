@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use crate::metrics::Metrics;
+use crate::relay::Relay;
 use crate::shutdown::Shutdown;
 use crate::store::Lead;
 use crate::writer::Writer;
@@ -16,4 +17,5 @@ pub(crate) struct App {
     pub lead: watch::Receiver<Lead>,
     pub metrics: Arc<Metrics>,
     pub shutdown: Shutdown,
+    pub relay: Relay,
 }

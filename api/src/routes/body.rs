@@ -28,6 +28,7 @@ const JSON_LIMITS: SizeLimits = SizeLimits {
             entries: "tenants",
             fix: "list only those that have GPUs",
         },
+        FieldLimit { path: "exits", max: 1024, entries: "exits", fix: "send the rest later" },
         labels("*require.labels"),
         labels("*prefer.labels"),
     ],

@@ -6,6 +6,7 @@
 use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{Path, Query};
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
+use tightknit_scheduler::jobs::JobId;
 
 use super::app::App;
 use crate::ledger::is_short_id;
@@ -27,4 +28,9 @@ pub(super) async fn allocation_id(app: &App, path: PathParam) -> Result<Allocati
         return Ok(AllocationId::from(id));
     }
     app.writer.call(move |ledger| ledger.find_by_short_id(&id)).await
+}
+
+pub(super) fn job_id(path: PathParam) -> Result<JobId, Problem> {
+    let Path(id) = path?;
+    id.parse().map_err(Problem::not_found)
 }

@@ -14,6 +14,7 @@ use super::body;
 use super::extract::{PathParam, QueryParams, allocation_id};
 use super::long_poll::{Check, WaitQuery, long_poll};
 use crate::auth::Caller;
+use crate::convert::job_request::check_launch;
 use crate::ledger::{Ledger, Topic};
 use crate::problem::Problem;
 
@@ -45,22 +46,6 @@ pub(super) async fn start(
     };
     app.writer.call(start).await?;
     Ok(StatusCode::NO_CONTENT)
-}
-
-/// Refuses a launch that no operating system could start.
-fn check_launch(launch: &Launch) -> Result<(), Problem> {
-    let has_nul = |text: &String| text.contains('\0');
-    let is_bad_name = |name: &String| name.is_empty() || name.contains(['=', '\0']);
-    if launch.command.is_empty()
-        || launch.command.iter().any(has_nul)
-        || launch.env.keys().any(is_bad_name)
-        || launch.env.values().any(has_nul)
-        || launch.directory.as_ref().is_some_and(has_nul)
-    {
-        let detail = "give a `command`, no NUL in any text, and variables' names without `=`";
-        return Err(Problem::invalid(detail));
-    }
-    Ok(())
 }
 
 /// Has the agents stop the command, as by SIGTERM

@@ -16,7 +16,10 @@ mod extract;
 mod findings;
 mod gangs;
 mod inspection;
+mod job_list;
+mod jobs;
 mod launches;
+mod logs;
 mod long_poll;
 mod nodes;
 mod openapi;
@@ -25,6 +28,7 @@ mod operations;
 mod overview;
 mod page;
 mod settings;
+mod terminals;
 mod throttle;
 mod usage;
 
@@ -65,6 +69,13 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(allocations::show, allocations::release))
         .routes(routes!(allocations::explain))
         .routes(routes!(allocations::renew))
+        .routes(routes!(jobs::submit, job_list::list))
+        .routes(routes!(jobs::show, jobs::change, jobs::cancel))
+        .routes(routes!(logs::show))
+        .routes(routes!(logs::stream))
+        .routes(routes!(logs::send))
+        .routes(routes!(terminals::type_keys))
+        .routes(routes!(terminals::take_keys))
         .routes(routes!(gangs::create))
         .routes(routes!(gangs::set_rooms))
         .routes(routes!(launches::start, launches::stop))

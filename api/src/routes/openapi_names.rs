@@ -20,7 +20,12 @@ const EXCEPTIONS: &[(&str, &str, &str)] = &[
     ("put", "/v1/allocations/{id}/launch", "start_launch"),
     ("delete", "/v1/allocations/{id}/launch", "stop_launch"),
     ("post", "/v1/allocations/{id}/output", "read_launch_output"),
+    ("post", "/v1/jobs", "submit_job"),
     ("delete", "/v1/jobs/{id}", "cancel_job"),
+    ("post", "/v1/jobs/{id}/output", "stream_job_output"),
+    ("put", "/v1/nodes/{name}/logs/{stream}", "send_task_log"),
+    ("put", "/v1/allocations/{id}/terminal", "type_on_terminal"),
+    ("get", "/v1/nodes/{name}/terminals/{id}", "take_terminal_input"),
 ];
 
 /// An id such as `list_nodes`, `get_node_topology` or `renew_allocation`. `method` is lower case.

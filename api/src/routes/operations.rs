@@ -98,7 +98,9 @@ pub(super) async fn metrics(
 
 /// The counts for the cluster's gauges; `None` on a follower.
 async fn count_cluster(app: &App) -> Result<Option<ClusterCounts>, Problem> {
-    let count_queues = |ledger: &Ledger| ClusterCounts::of_queues(&ledger.cluster, ledger.now);
+    let count_queues = |ledger: &Ledger| {
+        ClusterCounts::of_queues(&ledger.cluster, ledger.now).with_jobs(&ledger.jobs)
+    };
     let Some(counts) = read_if_leader(app, count_queues).await? else { return Ok(None) };
     let scan = app.writer.scan_nodes(None, counts, |counts, node| {
         counts.add_node(node);

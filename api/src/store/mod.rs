@@ -23,7 +23,10 @@ pub(crate) use backup::encode_backup;
 pub(crate) use backup::{Backup, BackupError, encode_snapshot};
 pub(crate) use error::StoreError;
 pub(crate) use migrations::load_state;
-pub(crate) use records::{AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment};
+pub(crate) use records::{
+    AllocationRecord, ClockRecord, JobCommandRecord, LaunchRecord, LogTailRecord,
+    NamedCliqueRecord, Segment,
+};
 pub(crate) use state::StoredState;
 pub(crate) use usage_records::{
     AccountKey, AccountNumber, AccountRecord, Amounts, Span, WeekRecord,

@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tightknit_client::{Event, Launch};
+use tightknit_client::{Event, Launch, TaskOptions};
 use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
     Allocation, AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
 };
+use tightknit_scheduler::jobs::{Job, JobId, Submission};
 use tightknit_topology::shared::tolerant;
 use tightknit_topology::{Domains, Topology};
 
@@ -37,6 +38,10 @@ pub(super) const USAGE_ACCOUNT: &str = "usage-account";
 pub(super) const USAGE_WEEK: &str = "usage-week";
 pub(super) const ALLOCATION: &str = "allocation";
 pub(super) const LAUNCH: &str = "launch";
+pub(super) const SUBMISSION: &str = "submission";
+pub(super) const JOB_COMMAND: &str = "job-command";
+pub(super) const JOB: &str = "job";
+pub(super) const LOG_TAIL: &str = "log-tail";
 pub(super) const CLIQUE: &str = "clique";
 pub(super) const NAMED_CLIQUE: &str = "named-clique";
 pub(super) const JOURNAL: &str = "journal";
@@ -78,6 +83,34 @@ pub(crate) struct LaunchRecord {
     pub first_address: String,
     /// Whether the ranks have been told to stop.
     pub stop: bool,
+    /// Set once the ranks of all nodes have ended.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<u8>,
+}
+
+/// What the jobs of one submission run. The scheduler does not know it.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct JobCommandRecord {
+    /// Its variables are erased once the submission has ended.
+    pub launch: Launch,
+    pub options: TaskOptions,
+    /// The name of the token that made the submission.
+    pub owner: Option<String>,
+    /// The secrets of the attempts' cliques are made from this one.
+    pub secret: String,
+    /// A key that belongs to a user begins with the user's name and a line break.
+    pub idempotency_key: Option<Arc<str>>,
+    /// The request's SHA-256, which tells a repeat from another request with the same key.
+    pub request_digest: String,
+}
+
+/// The last output of an attempt that failed, in case its node is lost.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct LogTailRecord {
+    pub node: NodeName,
+    pub text: String,
+    /// When the attempt ended, in milliseconds since 1970.
+    pub ended_ms: u64,
 }
 
 /// A segment of the journal: the events of one commit.
@@ -153,6 +186,22 @@ impl Change {
 
     pub fn launch(id: &AllocationId, record: Option<&LaunchRecord>) -> Self {
         Self::put_or_remove(format!("{LAUNCH}/{id}"), record)
+    }
+
+    pub fn submission(number: u64, record: Option<&Submission>) -> Self {
+        Self::put_or_remove(format!("{SUBMISSION}/{number}"), record)
+    }
+
+    pub fn job_command(number: u64, record: Option<&JobCommandRecord>) -> Self {
+        Self::put_or_remove(format!("{JOB_COMMAND}/{number}"), record)
+    }
+
+    pub fn job(id: JobId, record: Option<&Job>) -> Self {
+        Self::put_or_remove(format!("{JOB}/{id}"), record)
+    }
+
+    pub fn log_tail(id: &AllocationId, record: Option<&LogTailRecord>) -> Self {
+        Self::put_or_remove(format!("{LOG_TAIL}/{id}"), record)
     }
 
     pub fn segment(segment: &Segment) -> Self {

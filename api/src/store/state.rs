@@ -4,12 +4,14 @@ use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
     AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
 };
+use tightknit_scheduler::jobs::{Job, Submission};
 use tightknit_topology::{Domains, Topology};
 
 use super::backend::Entries;
 use super::error::StoreError;
 use super::records::{
-    self, AllocationRecord, ClockRecord, LaunchRecord, NamedCliqueRecord, Segment, decode,
+    self, AllocationRecord, ClockRecord, JobCommandRecord, LaunchRecord, LogTailRecord,
+    NamedCliqueRecord, Segment, decode,
 };
 use super::usage_records::{AccountNumber, AccountRecord, WeekRecord, parse_week_name};
 
@@ -20,6 +22,11 @@ pub(crate) struct StoredState {
     pub node_settings: Vec<(NodeName, NodeSettings)>,
     pub node_health: Vec<(NodeName, Health)>,
     pub launches: Vec<(AllocationId, LaunchRecord)>,
+    pub submissions: Vec<Submission>,
+    /// By the number of their submission.
+    pub job_commands: Vec<(u64, JobCommandRecord)>,
+    pub jobs: Vec<Job>,
+    pub log_tails: Vec<(AllocationId, LogTailRecord)>,
     pub journal: Vec<Segment>,
     pub queues: Option<Queues>,
     /// By the name of the queue.
@@ -73,6 +80,13 @@ impl StoredState {
             }
             records::ALLOCATION => self.allocations.push(decode(key, json)?),
             records::LAUNCH => self.launches.push((allocation_id(), decode(key, json)?)),
+            records::SUBMISSION => self.submissions.push(decode(key, json)?),
+            records::JOB_COMMAND => {
+                let number = name.parse().map_err(|_| unknown_key(key))?;
+                self.job_commands.push((number, decode(key, json)?));
+            }
+            records::JOB => self.jobs.push(decode(key, json)?),
+            records::LOG_TAIL => self.log_tails.push((allocation_id(), decode(key, json)?)),
             records::CLIQUE => self.cliques.push((allocation_id(), decode(key, json)?)),
             records::NAMED_CLIQUE => self.named_cliques.push((name.into(), decode(key, json)?)),
             records::JOURNAL => {
@@ -147,6 +161,18 @@ mod tests {
         for (id, record) in &state.launches {
             changes.push(Change::launch(id, Some(record)));
         }
+        for submission in &state.submissions {
+            changes.push(Change::submission(submission.number, Some(submission)));
+        }
+        for (number, record) in &state.job_commands {
+            changes.push(Change::job_command(*number, Some(record)));
+        }
+        for job in &state.jobs {
+            changes.push(Change::job(job.id, Some(job)));
+        }
+        for (id, record) in &state.log_tails {
+            changes.push(Change::log_tail(id, Some(record)));
+        }
         for (id, latest) in &state.cliques {
             changes.push(Change::clique(id, latest));
         }
@@ -175,7 +201,7 @@ mod tests {
 
     /// Adds a field to each struct under `json`. Objects that are maps or enums get none.
     fn add_unknown_fields(json: &mut Value) {
-        const NOT_STRUCTS: [&str; 11] = [
+        const NOT_STRUCTS: &[&str] = &[
             "admission",
             "cause",
             "env",
@@ -186,6 +212,7 @@ mod tests {
             "labels",
             "model_limits",
             "offer",
+            "phase",
             "users",
         ];
         match json {

@@ -117,10 +117,10 @@ impl Worker {
         }
     }
 
-    /// How long to wait for a message: until the core's next deadline, and at most [`IDLE_TIME`].
+    /// How long to wait for a message: until the ledger's next deadline, and at most [`IDLE_TIME`].
     fn time_to_wait(&self) -> Duration {
         let Some(state) = &self.state else { return IDLE_TIME };
-        match state.ledger.cluster.poll_deadline() {
+        match state.ledger.poll_deadline() {
             Some(deadline) => deadline.saturating_sub(self.clock.now()).min(IDLE_TIME),
             None => IDLE_TIME,
         }

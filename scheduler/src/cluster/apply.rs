@@ -115,7 +115,10 @@ impl Cluster {
             self.filters.share(&mut gang.node_filter);
         }
         let sequence = allocation.sequence;
-        if allocation.state == State::Queued && self.pending.contains(sequence) {
+        let keeps_its_position = allocation.state == State::Queued
+            && self.pending.contains(sequence)
+            && self.allocations.live(sequence).spec.priority == allocation.spec.priority;
+        if keeps_its_position {
             return self.replace_node_filter_of(allocation);
         }
         let may_concern_nominations = allocation.notice.is_some() || self.plan.has_victims();
@@ -133,7 +136,7 @@ impl Cluster {
         }
     }
 
-    /// Replaces the record of a pending allocation, of which only the node filter can change.
+    /// Replaces the record of a pending allocation, of which only the node filter has changed.
     fn replace_node_filter_of(&mut self, gang: Allocation) {
         let sequence = gang.sequence;
         self.allocations.remove(&gang.id);

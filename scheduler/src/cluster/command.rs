@@ -34,10 +34,15 @@ pub enum Command {
     Allocate(AllocationId, AllocationSpec),
     /// Replaces the node filter of a pending external gang. The gang keeps its position.
     SetNodeFilter(AllocationId, Arc<NodeFilter>),
+    /// Changes the priority of a pending or granted allocation.
+    SetPriority(AllocationId, i32),
     /// Starts a lease afresh.
     Renew(AllocationId),
     /// Ends an allocation, granted or pending. Repeating the command does nothing.
     Release(AllocationId),
+    /// Releases an allocation whose processes have ended, and whose GPUs their agents have since
+    /// reported idle. The GPUs are not held back.
+    ReleaseIdle(AllocationId),
     /// Fires the timers that are due: of leases, run limits, notices, hold-outs and agents. It
     /// also lets a search for victims go on. Send it at
     /// [`Cluster::poll_deadline`](super::Cluster::poll_deadline).

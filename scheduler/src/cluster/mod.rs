@@ -73,6 +73,9 @@ pub use model::{MAX_CONTAINERS, MAX_LABELS};
 pub use state::Cluster;
 pub use words::{counted, listed};
 
+// For the jobs, which lie above the allocations.
+pub(crate) use model::{check_text, millis};
+
 // For the simulator, which puts other rules of placement in the place of ours.
 pub(crate) use model::{MAX_MODELS, MAX_NODES, Node, NodeId, gpus_by_node};
 pub(crate) use placement::{Access, Chooser, DomainId, Inventory, NodeQuery};

@@ -13,8 +13,8 @@ use super::admission::{
 };
 use super::explain::{self, Ending, PlacementExplanation, WaitExplanation, WaitReason};
 use super::model::{
-    Allocation, AllocationId, AllocationTable, NodeId, NodeName, NodeStatus, NodeUtilization,
-    Preemption, Queues, RecentUsage, SharedFilters, State,
+    Allocation, AllocationId, AllocationTable, Health, NodeId, NodeName, NodeStatus,
+    NodeUtilization, Preemption, Queues, RecentUsage, SharedFilters, State,
 };
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
@@ -81,6 +81,11 @@ impl Cluster {
         self.inventory.steps()
     }
 
+    /// The sequence number that the next allocation gets.
+    pub(crate) fn next_sequence(&self) -> u64 {
+        self.allocations.last_sequence() + 1
+    }
+
     /// When [`Command::Tick`](super::Command::Tick) is next needed.
     pub fn poll_deadline(&self) -> Option<Duration> {
         // The deadline does not depend on the view's time.
@@ -98,6 +103,11 @@ impl Cluster {
     /// Whether a node of this name is registered.
     pub fn has_node(&self, name: &NodeName) -> bool {
         self.inventory.id(name).is_some()
+    }
+
+    /// What a node's agent reports.
+    pub fn health(&self, name: &NodeName) -> Option<&Health> {
+        Some(&self.inventory.get(name)?.health)
     }
 
     /// A node as it stands.

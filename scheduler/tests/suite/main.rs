@@ -9,6 +9,8 @@ mod gangs;
 mod gangs_brute_force;
 mod histories;
 mod idle;
+mod job_histories;
+mod jobs;
 mod labelled_domains;
 mod large_machines;
 mod measured_nodes;

@@ -4,75 +4,27 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
-use tightknit_client::{Allocation, AllocationRequest, Client, Conditions, Policy, State};
+use tightknit_client::{Allocation, Client, State};
 
 use super::text;
-use crate::args::ServiceArgs;
+use crate::args::{CONDITION_HELP, RequestArgs, ServiceArgs};
 use crate::failure::Failure;
-use crate::{output, process, service};
+use crate::{output, process};
 
 /// The length of each long poll. It is short, since a signal is noticed only between two polls.
 const POLL_TIME: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
-#[command(after_help = "\
-A CONDITION is one of these. Repeat the flag, or give a comma-separated list.
-  nvlink, socket      each container's GPUs are connected over NVLink, or share a socket
-                      (--require only)
-  node, rack, spine   all GPUs lie within this level, or a tighter one; also level=nvlink
-  model=H100          the model's name has these words
-  memory-mib=80000    each GPU has at least this much memory
-  near-nic            each GPU reaches a NIC through PCIe switches alone
-  label:NAME=VALUE    the nodes have this label")]
+#[command(after_help = CONDITION_HELP)]
 pub struct Args {
-    /// How many GPUs each container has
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
-    gpus: usize,
-    /// How many containers, all or nothing
-    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
-    containers: usize,
-    /// The queue [default: default]
-    #[arg(long, value_name = "NAME")]
-    queue: Option<String>,
-    /// Who owns the allocation [default: the token's name, or else $USER]
-    #[arg(long, value_name = "NAME")]
-    user: Option<String>,
-    /// Within a queue, a higher priority is served first [default: 0]
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    priority: Option<i32>,
-    /// Refuse any placement that does not meet this condition
-    #[arg(long, value_name = "CONDITION", value_delimiter = ',')]
-    require: Vec<String>,
-    /// Prefer a placement that meets this condition
-    #[arg(long, value_name = "CONDITION", value_delimiter = ',')]
-    prefer: Vec<String>,
-    /// Let a gang have GPUs of several models
-    #[arg(long)]
-    mix_models: bool,
-    /// Let a gang have nodes of several zones, if no one zone holds it
-    #[arg(long)]
-    span_zones: bool,
-    /// Use only this node
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
-    /// Whether to take the cheapest set or the costliest within each node
-    #[arg(long, ignore_case = true, value_parser = ["pack", "spread"], default_value = "pack")]
-    policy: String,
+    #[command(flatten)]
+    request: RequestArgs,
     /// Wait in the queue if nothing fits now, and return at once
     #[arg(long)]
     wait: bool,
     /// Wait in the queue and return when granted; after this long, or on Ctrl-C, leave it and fail
     #[arg(long, value_name = "SECONDS", conflicts_with = "dry_run")]
     until_granted: Option<u32>,
-    /// Wait in the queue this long for an ideal set, and then take the best there is
-    #[arg(long, value_name = "SECONDS")]
-    hold_out_seconds: Option<u32>,
-    /// Expire this long after the grant; only such a job can backfill [default: the queue's limit]
-    #[arg(long, value_name = "SECONDS")]
-    max_run_seconds: Option<u32>,
-    /// Expire unless renewed this often
-    #[arg(long, value_name = "SECONDS")]
-    ttl_seconds: Option<u32>,
     /// Repeating the command with the same key gives the same allocation
     #[arg(long, value_name = "TEXT", conflicts_with = "dry_run")]
     key: Option<String>,
@@ -85,7 +37,10 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     let client = args.service.client()?;
-    let request = build_request(&args)?;
+    let mut request = args.request.request()?;
+    if args.wait || args.until_granted.is_some() {
+        request.wait = Some(true);
+    }
     let allocation = if args.dry_run {
         client.dry_run(&request)?
     } else if let Some(seconds) = args.until_granted {
@@ -103,43 +58,6 @@ pub fn run(args: Args) -> Result<(), Failure> {
             allocation.id,
             output::json_name(state)
         ))),
-    }
-}
-
-fn build_request(args: &Args) -> Result<AllocationRequest, Failure> {
-    let mut request = AllocationRequest::new(args.gpus);
-    request.containers = Some(args.containers);
-    request.node = args.node.clone();
-    request.queue = args.queue.clone();
-    request.priority = args.priority;
-    request.user = args.user.clone().or_else(service::default_user);
-    request.require = parse_conditions("--require", &args.require)?;
-    request.prefer = parse_conditions("--prefer", &args.prefer)?;
-    if request.prefer.as_ref().is_some_and(|prefer| prefer.links.is_some()) {
-        return Err(Failure::bad_input(
-            "the best links are always preferred; to prefer one NVLink domain, give level=nvlink",
-        ));
-    }
-    request.mix_models = Some(args.mix_models);
-    request.span_zones = args.span_zones.then_some(true);
-    if args.policy.eq_ignore_ascii_case("spread") {
-        request.policy = Some(Policy::Spread);
-    }
-    request.wait =
-        Some(args.wait || args.until_granted.is_some() || args.hold_out_seconds.is_some());
-    request.hold_out_seconds = args.hold_out_seconds;
-    request.max_run_seconds = args.max_run_seconds;
-    request.ttl_seconds = args.ttl_seconds;
-    Ok(request)
-}
-
-fn parse_conditions(flag: &str, words: &[String]) -> Result<Option<Conditions>, Failure> {
-    if words.is_empty() {
-        return Ok(None);
-    }
-    match tightknit_client::shared::conditions(words.iter().map(String::as_str)) {
-        Ok(conditions) => Ok(Some(conditions)),
-        Err(problem) => Err(Failure::bad_input(format!("{flag} {problem}"))),
     }
 }
 

@@ -4,4 +4,4 @@ pub mod allocate;
 pub mod explain;
 pub mod list;
 pub mod release;
-mod text;
+pub(super) mod text;

@@ -1,47 +1,16 @@
 //! Describes an allocation in words.
 
 use tightknit_client::{Allocation, Container, RunnerUp, Victim};
-use tightknit_topology::shared::aligned;
 
 use crate::args::{format_span, format_time, now_ms};
+use crate::facts::Facts;
 use crate::failure::Failure;
 use crate::output::{self, Format, counted, json_name, node_and_gpus};
 
-/// The table lists this many containers or victims and counts the rest. JSON lists them all.
-const MAX_LISTED: usize = 32;
-
-pub(super) fn print(allocation: &Allocation, format: Format) -> Result<(), Failure> {
+pub(crate) fn print(allocation: &Allocation, format: Format) -> Result<(), Failure> {
     match format {
         Format::Table => output::print(fact_table(allocation)),
         Format::Json => output::json(allocation),
-    }
-}
-
-/// Rows of a heading and a value.
-#[derive(Default)]
-struct Facts {
-    rows: Vec<Vec<String>>,
-}
-
-impl Facts {
-    fn add(&mut self, heading: &str, value: impl Into<String>) {
-        self.rows.push(vec![heading.into(), value.into()]);
-    }
-
-    fn add_if_known(&mut self, heading: &str, value: Option<impl Into<String>>) {
-        if let Some(value) = value {
-            self.add(heading, value);
-        }
-    }
-
-    /// Adds a row for each item, with the heading beside the first.
-    fn add_list<T>(&mut self, heading: &str, items: &[T], describe: impl Fn(&T) -> String) {
-        for (index, item) in items.iter().take(MAX_LISTED).enumerate() {
-            self.add(if index == 0 { heading } else { "" }, describe(item));
-        }
-        if items.len() > MAX_LISTED {
-            self.add("", format!("and {} more", items.len() - MAX_LISTED));
-        }
     }
 }
 
@@ -79,14 +48,14 @@ fn fact_table(allocation: &Allocation) -> String {
     }
     facts.add_if_known("Why here", allocation.explanation.as_ref());
     facts.add_if_known("Runner-up", allocation.runner_up.as_ref().map(runner_up));
-    aligned(&facts.rows)
+    facts.to_string()
 }
 
-fn expected_start(start_ms: u64) -> String {
+pub(crate) fn expected_start(start_ms: u64) -> String {
     format!("{}, in {}", format_time(start_ms), format_span(start_ms.saturating_sub(now_ms())))
 }
 
-fn utilization(allocation: &Allocation) -> Option<String> {
+pub(crate) fn utilization(allocation: &Allocation) -> Option<String> {
     let percent = allocation.utilization_percent?;
     Some(match idleness(allocation) {
         Some(idleness) => format!("{percent}%, {idleness}"),
@@ -95,7 +64,7 @@ fn utilization(allocation: &Allocation) -> Option<String> {
 }
 
 /// `None` unless some of the allocation's GPUs are idle.
-pub(super) fn idleness(allocation: &Allocation) -> Option<String> {
+pub(crate) fn idleness(allocation: &Allocation) -> Option<String> {
     let idle_gpus = allocation.idle_gpus.filter(|&count| count > 0)?;
     if idle_gpus < allocation.total_gpus {
         return Some(format!("{idle_gpus} of {} GPUs idle", allocation.total_gpus));
@@ -103,7 +72,7 @@ pub(super) fn idleness(allocation: &Allocation) -> Option<String> {
     Some(format!("idle for {}", format_span(1000 * allocation.idle_seconds?)))
 }
 
-fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
+pub(crate) fn queue_and_user(queue: &str, priority: i32, user: Option<&str>) -> String {
     let mut text = format!("{queue}, priority {priority}");
     if let Some(user) = user {
         text += &format!(", user {user}");
@@ -125,7 +94,7 @@ fn cost_and_proof(allocation: &Allocation) -> Option<String> {
     Some(text)
 }
 
-fn container(container: &Container) -> String {
+pub(crate) fn container(container: &Container) -> String {
     let gpus = node_and_gpus(&container.node, &container.gpus);
     if container.nics.is_empty() {
         return gpus;
@@ -163,7 +132,7 @@ pub(super) fn gpu_count(allocation: &Allocation) -> String {
 }
 
 /// Where the allocation is, in a few words: its position in the queue, or its nodes.
-pub(super) fn location(allocation: &Allocation) -> String {
+pub(crate) fn location(allocation: &Allocation) -> String {
     if let Some(position) = allocation.position {
         return format!("number {position} in line");
     }

@@ -1,6 +1,6 @@
 //! `tightknit run`: allocates GPUs and runs a command once for each, here or on other nodes.
 //!
-//! The hidden subcommands `guard` and `task`, which a run starts, are here too.
+//! The hidden subcommand `guard`, which a run starts, is here too.
 
 mod remote;
 
@@ -10,33 +10,35 @@ use std::process::Command;
 use std::time::Duration;
 
 use tightknit_agent::{Eligibility, Ending, GpuSource, LocalRun, VisibleGpus};
-use tightknit_client::Container;
+use tightknit_client::{self as wire, Container, Per};
+use tightknit_scheduler::{Policy, Require};
 use tightknit_topology::{Reading, Topology};
 
-use crate::args::{PlacementArgs, WeightsArg};
+use crate::args::{CONDITION_HELP, PerArg, RequestArgs, WeightsArg};
 use crate::failure::Failure;
 use crate::output::{self, counted, gpu_list, gpu_noun};
 use crate::{input, process, service};
 use remote::RemoteArgs;
 
 #[derive(clap::Args)]
-#[command(after_help = "Each rank gets torchrun's variables and those of its clique. \
-                  The exit code is that of the rank that failed.")]
+#[command(after_help = format!(
+    "Each rank gets torchrun's variables and those of its clique. The exit code is that of the rank \
+     that failed. Without --remote, all containers are on this machine, and --node is its name at \
+     the service [default: its host name].\n\n{CONDITION_HELP}"
+))]
 pub struct Args {
-    /// How many GPUs each container has; a process starts for each
-    #[arg(long, value_name = "K", allow_negative_numbers = true)]
-    #[arg(aliases = ["nproc-per-node", "nproc_per_node"])]
-    gpus: usize,
-    /// How many containers, all on this machine unless --remote; each sees only its own GPUs
-    #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
-    containers: usize,
+    #[command(flatten)]
+    request: RequestArgs,
+    /// Wait in the service's queue if nothing fits now
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    per: PerArg,
     /// Simulated GPUs to stand in for this machine's: any file that `topo` reads
     #[arg(long, value_name = "FILE")]
     topology: Option<PathBuf>,
     #[command(flatten)]
     weights: WeightsArg,
-    #[command(flatten)]
-    placement: PlacementArgs,
     /// Also take GPUs that other programs use, such as a desktop or an MPS server, if too few
     /// are idle
     #[arg(long, conflicts_with = "remote")]
@@ -45,20 +47,11 @@ pub struct Args {
     /// [default: $TIGHTKNIT_URL, or else none: they are locked on this machine]
     #[arg(long, value_name = "URL")]
     service: Option<String>,
-    /// This machine's name at the service [default: its host name]
-    #[arg(long, value_name = "NAME")]
-    node: Option<String>,
-    /// The queue at the service [default: default]
-    #[arg(long, value_name = "NAME")]
-    queue: Option<String>,
-    /// The priority within that queue [default: 0]
-    #[arg(long, value_name = "P", allow_negative_numbers = true)]
-    priority: Option<i32>,
-    /// How long ranks that were told to stop may take
+    /// How long ranks that were told to stop may take, unless a notice sets that
     /// [default: 30 after a signal, 5 after a failure]
     #[arg(long, value_name = "SECONDS")]
-    #[arg(value_parser = clap::value_parser!(u64).range(..=86_400))]
-    grace_seconds: Option<u64>,
+    #[arg(value_parser = clap::value_parser!(u32).range(..=86_400))]
+    grace_seconds: Option<u32>,
     /// The program and its arguments
     #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -67,31 +60,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
-    if args.remote.remote { run_on_nodes(args) } else { run_here(&args) }
+    if args.remote.remote { remote::run(args) } else { run_here(&args) }
 }
 
-/// Runs one node's part of a job, for its agent.
-pub fn task() -> Result<(), Failure> {
-    ending_to_result(tightknit_agent::run_task(process::this_program("guard"))?)
-}
-
-/// Cleans up the job of a `run` or a `task` that was killed.
+/// Cleans up the job of a `run` that was killed.
 pub fn guard() -> Result<(), Failure> {
     Ok(tightknit_agent::run_guard()?)
-}
-
-fn run_on_nodes(args: Args) -> Result<(), Failure> {
-    let mut request =
-        tightknit_agent::request_for(args.gpus, args.placement.policy(), args.placement.require());
-    request.containers = Some(args.containers);
-    request.node = args.node;
-    request.user = service::default_user();
-    request.queue = args.queue;
-    request.priority = args.priority;
-
-    let mut launch = args.remote.launch(args.command)?;
-    launch.grace_seconds = args.grace_seconds.map(|seconds| seconds as u32);
-    remote::run(&service::client(args.service.as_deref())?, request, &launch)
 }
 
 fn run_here(args: &Args) -> Result<(), Failure> {
@@ -105,15 +79,24 @@ fn run_here(args: &Args) -> Result<(), Failure> {
     eligibility.allow_busy = args.allow_busy;
 
     let source = gpu_source(args, machine.map(|machine| machine.topology))?;
-    let mut run = LocalRun::new(source, args.gpus);
+    let mut request = args.request.request()?;
+    if args.wait {
+        request.wait = Some(true);
+    }
+    let mut run = LocalRun::new(source, request.gpus);
     run.eligibility = eligibility;
-    run.containers = args.containers;
-    run.grace = args.grace_seconds.map(Duration::from_secs);
-    run.policy = args.placement.policy();
-    run.require = args.placement.require();
-    run.queue = args.queue.clone();
-    run.priority = args.priority;
-    run.user = service::default_user();
+    run.containers = request.containers.unwrap_or(1);
+    run.is_per_container = args.per.per() == Per::Container;
+    run.grace = args.grace_seconds.map(|seconds| Duration::from_secs(seconds.into()));
+    if request.policy == Some(wire::Policy::Spread) {
+        run.policy = Policy::Spread;
+    }
+    run.require =
+        request.require.as_ref().and_then(|require| require.links).map(|links| match links {
+            wire::Require::Socket => Require::Socket,
+            _ => Require::Nvlink,
+        });
+    run.request = Some(request);
 
     let rank_command = || {
         let mut command = Command::new(&args.command[0]);
@@ -131,14 +114,10 @@ fn announce(container: &Container) {
 }
 
 fn ending_to_result(ending: Ending) -> Result<(), Failure> {
-    let message = match &ending {
-        Ending::Succeeded => return Ok(()),
-        Ending::Failed { rank, gpu, status, .. } => {
-            format!("rank {rank} on GPU {gpu} ended with {status}")
-        }
-        _ => "a signal came before the ranks had started".into(),
-    };
-    Err(Failure::with_code(ending.code(), message))
+    match ending.problem() {
+        None => Ok(()),
+        Some(problem) => Err(Failure::with_code(ending.code(), problem)),
+    }
 }
 
 /// Refuses the flags that are only for a run with a service, or only for one without.
@@ -146,10 +125,11 @@ fn check_flags(args: &Args) -> Result<(), Failure> {
     let has_service = args.service_url().is_some();
     let problem = if has_service && args.allow_busy {
         "a service never grants a busy GPU; leave --allow-busy out, or run without the service"
-    } else if !has_service && args.node.is_some() {
+    } else if !has_service && args.request.node.is_some() {
         "--node is this machine's name at a service; add --service"
-    } else if !has_service && (args.queue.is_some() || args.priority.is_some()) {
-        "only a service has queues and priorities; add --service"
+    } else if !has_service && (args.wait || args.request.needs_service()?) {
+        "only a service has queues and priorities, time limits, and conditions other than nvlink \
+         and socket; add --service"
     } else {
         return Ok(());
     };
@@ -181,7 +161,7 @@ fn gpu_source(args: &Args, topology: Option<Topology>) -> Result<GpuSource, Fail
         if weights.is_some() {
             return Err(Failure::bad_input("the service has its own weights; leave --weights out"));
         }
-        let node = args.node.clone().unwrap_or_else(process::host_name);
+        let node = args.request.node.clone().unwrap_or_else(process::host_name);
         return Ok(GpuSource::Service { url, node, topology });
     }
     let Some(mut topology) = topology else {

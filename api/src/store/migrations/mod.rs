@@ -51,6 +51,8 @@ fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
 ///   counts from its grant.
 /// - A queue's `max_idle_seconds`, the notice with the cause `idle`, and an allocation's
 ///   `interruption`.
+/// - The records `submission/NUMBER`, `job-command/NUMBER`, `job/ID` and `log-tail/ALLOCATION`, and
+///   the fields that the allocation of a job has.
 #[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
 fn to_format_3(_: &mut EntryMap) -> Result<(), StoreError> {
     Ok(())

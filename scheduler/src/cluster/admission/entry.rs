@@ -12,6 +12,7 @@ use crate::cluster::model::Allocation;
 pub(crate) struct QueueKey {
     priority: Reverse<i32>,
     user_rank: i32,
+    seniority: u64,
     sequence: u64,
 }
 
@@ -44,6 +45,7 @@ impl<'a> PendingEntry<'a> {
         let key = QueueKey {
             priority: Reverse(spec.priority),
             user_rank: quotas[queue].rank_of(&spec.user),
+            seniority: spec.seniority.unwrap_or(allocation.sequence),
             sequence: allocation.sequence,
         };
         Self {

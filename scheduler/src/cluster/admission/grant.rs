@@ -1,9 +1,11 @@
 //! Finds the place of one allocation, and makes the record of its grant.
 
+use std::sync::Arc;
+
 use super::entry::PendingEntry;
 use super::limits::Limits;
 use super::view::AdmissionView;
-use crate::cluster::model::{Allocation, Container, Cost, PlacementInfo};
+use crate::cluster::model::{Allocation, Conditions, Container, Cost, NodeName, PlacementInfo};
 use crate::cluster::placement::{Access, ClusterPlacement, PlacementQuery};
 
 impl AdmissionView<'_> {
@@ -36,7 +38,7 @@ impl AdmissionView<'_> {
         let unmet = inventory.add_preferences(&mut query, prefers, access);
         let placement = match self.chooser {
             Some(chooser) => inventory.find_with_chooser(chooser, &query, access)?,
-            None => inventory.find(&query, access)?,
+            None => self.find_avoiding(&queued.spec.avoid, &query, access)?,
         };
 
         // 2. Find what an empty cluster would offer, to compare it with.
@@ -59,6 +61,24 @@ impl AdmissionView<'_> {
             unmet: unmet.into_iter().map(String::from).collect(),
         };
         Some(queued.granted(containers, info, self.now))
+    }
+
+    /// The best placement, or if that has a node to `avoid`, the best that has none.
+    fn find_avoiding(
+        &self,
+        avoid: &[NodeName],
+        query: &PlacementQuery,
+        access: Access,
+    ) -> Option<ClusterPlacement> {
+        let best = self.inventory.find(query, access)?;
+        // The second search passes over all nodes, so it is made only when it is needed.
+        if !best.parts.iter().any(|part| avoid.contains(&self.inventory[part.node].name)) {
+            return Some(best);
+        }
+        let not_nodes = avoid.iter().cloned().collect();
+        let mut avoiding = query.clone();
+        avoiding.conditions.push(Arc::new(Conditions { not_nodes, ..Conditions::default() }));
+        self.inventory.find(&avoiding, access).or(Some(best))
     }
 
     /// Cuts each node's part of a placement into its containers, of which there are `count` in all.

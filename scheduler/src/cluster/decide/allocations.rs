@@ -29,7 +29,7 @@ impl Cluster {
         }
 
         // 2. Grant the request, if it is within its limits and fits.
-        let newcomer = Allocation::queued(id, self.allocations.last_sequence() + 1, spec, now);
+        let newcomer = Allocation::queued(id, self.next_sequence(), spec, now);
         let view = self.admission_view(now);
         if let Some(granted) = view.grant_newcomer(&newcomer) {
             return Ok(Event::of_grant(granted, now));
@@ -64,6 +64,26 @@ impl Cluster {
         }
         gang.node_filter = filter;
         Ok(vec![Event::Allocation(allocation)])
+    }
+
+    pub(super) fn set_priority(
+        &self,
+        id: &AllocationId,
+        priority: i32,
+    ) -> Result<Vec<Event>, Refusal> {
+        let mut allocation = self.allocation(id).ok_or(Refusal::UnknownAllocation)?.clone();
+        let is_live = matches!(allocation.state, State::Queued | State::Granted);
+        if !is_live || allocation.spec.priority == priority {
+            return Ok(Vec::new());
+        }
+        allocation.spec.priority = priority;
+        self.check_priority(&allocation.spec)?;
+        Ok(vec![Event::Allocation(allocation)])
+    }
+
+    /// Checks a spec's priority against the limit of its queue.
+    pub(crate) fn check_priority(&self, spec: &AllocationSpec) -> Result<(), Refusal> {
+        self.quotas.check_priority(self.quotas.named_queue(spec)?, spec.priority)
     }
 
     pub(super) fn renew(&self, id: AllocationId, now: Duration) -> Result<Vec<Event>, Refusal> {

@@ -30,6 +30,19 @@ impl Cluster {
         Ok(events)
     }
 
+    pub(super) fn release_idle(
+        &self,
+        id: &AllocationId,
+        now: Duration,
+    ) -> Result<Vec<Event>, Refusal> {
+        let allocation = self.allocation(id).ok_or(Refusal::UnknownAllocation)?;
+        let mut events = Vec::new();
+        if allocation.state != State::Released {
+            self.push_releases(&[allocation], now, &mut events);
+        }
+        Ok(events)
+    }
+
     /// The new health of the nodes on which some allocations end, with the allocations' GPUs held
     /// back. Only nodes whose agent will report those GPUs idle are in it.
     pub(super) fn health_with_gpus_held_back<'a>(

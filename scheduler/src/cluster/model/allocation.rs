@@ -141,7 +141,7 @@ impl Allocation {
     }
 
     /// When `max_run_seconds` ends the allocation.
-    pub(in crate::cluster) fn run_end(&self) -> Option<Duration> {
+    pub(crate) fn run_end(&self) -> Option<Duration> {
         after(self.granted_ms?, self.spec.max_run_seconds?)
     }
 
@@ -182,7 +182,7 @@ fn after(start_ms: u64, seconds: u32) -> Option<Duration> {
 }
 
 /// A time as it is stored.
-pub(in crate::cluster) fn millis(time: Duration) -> u64 {
+pub(crate) fn millis(time: Duration) -> u64 {
     time.as_millis().try_into().unwrap_or(u64::MAX)
 }
 

@@ -1,10 +1,11 @@
 //! What a request can need or prefer of its GPUs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::names::NodeName;
 use super::refusal::Refusal;
 use super::text::{check_labels, check_text};
 
@@ -27,6 +28,12 @@ pub struct Conditions {
     /// The nodes have an agent that starts ranks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub launcher: bool,
+    /// The nodes' agents are new enough to run jobs.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub runs_jobs: bool,
+    /// None of these nodes is used.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub not_nodes: BTreeSet<NodeName>,
     /// The nodes have all of these labels.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -51,13 +58,16 @@ impl Conditions {
     /// Each condition that is set, by itself and with the name of its field. Preferences are
     /// granted in this order.
     pub(in crate::cluster) fn one_by_one(self) -> impl Iterator<Item = (&'static str, Self)> {
-        let Self { level, model, memory_mib, near_nic, launcher, labels } = self;
+        let Self { level, model, memory_mib, near_nic, launcher, runs_jobs, not_nodes, labels } =
+            self;
         let singles = [
             (Self::LEVEL_FIELD, Self { level, ..Self::default() }),
             ("model", Self { model, ..Self::default() }),
             ("memory_mib", Self { memory_mib, ..Self::default() }),
             ("near_nic", Self { near_nic, ..Self::default() }),
             ("launcher", Self { launcher, ..Self::default() }),
+            ("runs_jobs", Self { runs_jobs, ..Self::default() }),
+            ("not_nodes", Self { not_nodes, ..Self::default() }),
             ("labels", Self { labels, ..Self::default() }),
         ];
         singles.into_iter().filter(|(_, single)| *single != Self::default())

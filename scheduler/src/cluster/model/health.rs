@@ -21,6 +21,18 @@ use crate::resources::NodeGpus;
 /// A node whose agent has not reported for this long takes no new jobs.
 pub(in crate::cluster) const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// The name under which an agent states that it runs jobs.
+const JOBS_CAPABILITY: &str = "jobs";
+
+/// What a node's agent can start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Launcher {
+    None,
+    /// An agent of release 0.1.0 starts a command on an allocation, and knows nothing of jobs.
+    OnlyLaunches,
+    RunsJobs,
+}
+
 /// What is known of a node from its agent's reports.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -70,9 +82,15 @@ impl Health {
         self.agent.is_some() && !self.silent
     }
 
-    /// Whether the node has an agent that starts ranks.
-    pub(in crate::cluster) fn has_launcher(&self) -> bool {
-        self.agent.as_ref().is_some_and(|agent| agent.launch_address.is_some())
+    pub(in crate::cluster) fn launcher(&self) -> Launcher {
+        let Some(agent) = self.agent.as_ref().filter(|agent| agent.launch_address.is_some()) else {
+            return Launcher::None;
+        };
+        if agent.capabilities.as_ref().is_some_and(|names| names.contains(JOBS_CAPABILITY)) {
+            Launcher::RunsJobs
+        } else {
+            Launcher::OnlyLaunches
+        }
     }
 
     /// Whether an agent tells when the GPUs of an ended job are idle. Where the owner binds the

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
 use super::conditions::Level;
-use super::health::Health;
+use super::health::{Health, Launcher};
 use super::names::{AllocationId, NodeName};
 use super::node_settings::{NodeAdmission, NodeSettings};
 use super::owner::Owner;
@@ -53,7 +53,7 @@ pub(crate) struct Node {
     pub health: Box<Health>,
     // These three repeat `health`, so that a search need not follow its pointer.
     pub owner: Owner,
-    pub has_launcher: bool,
+    pub launcher: Launcher,
     closed_by_health: Option<Closure>,
 }
 
@@ -98,7 +98,7 @@ impl Node {
             holders: Vec::new(),
             health: Box::default(),
             owner: Owner::default(),
-            has_launcher: false,
+            launcher: Launcher::None,
             closed_by_health: None,
             topology,
             solver,
@@ -116,7 +116,7 @@ impl Node {
     pub fn set_health(&mut self, health: Health) {
         self.gpus = health.applied_to(self.gpus);
         self.owner = health.owner;
-        self.has_launcher = health.has_launcher();
+        self.launcher = health.launcher();
         self.closed_by_health = if health.unconfirmed {
             Some(Closure::Unconfirmed)
         } else if health.silent {

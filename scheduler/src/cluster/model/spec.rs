@@ -49,6 +49,13 @@ pub struct AllocationSpec {
     pub user: Option<Arc<str>>,
     /// Within a queue, a higher priority is served first.
     pub priority: i32,
+    /// The allocation waits in line as if it had this sequence number. That is how a job keeps its
+    /// age from one attempt to the next.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seniority: Option<u64>,
+    /// Nodes that are used only if nothing else fits, since they have failed the job before.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub avoid: Vec<NodeName>,
     /// How long the lease lasts without renewal; `None` is until released.
     pub ttl_seconds: Option<u32>,
     /// How long after its grant the allocation expires, however it is renewed.
@@ -91,6 +98,8 @@ impl AllocationSpec {
             queue: None,
             user: None,
             priority: 0,
+            seniority: None,
+            avoid: Vec::new(),
             ttl_seconds: None,
             max_run_seconds: None,
             run_limit_from_queue: false,

@@ -25,7 +25,7 @@ fn is_one_line(text: &str, max_bytes: usize) -> bool {
 }
 
 /// Checks free text. `field` is what a refusal calls the text.
-pub(super) fn check_text(field: &str, text: &str) -> Result<(), Refusal> {
+pub(crate) fn check_text(field: &str, text: &str) -> Result<(), Refusal> {
     if !is_one_line(text, MAX_NAME_BYTES) {
         let problem = format!("{field} must be one line of at most {MAX_NAME_BYTES} bytes");
         return Err(Refusal::Invalid(problem));

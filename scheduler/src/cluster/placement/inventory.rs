@@ -19,7 +19,7 @@ use super::index::{Horizon, NodeIndex};
 use super::node_query::GpuFamily;
 use crate::GpuSet;
 use crate::cluster::model::{
-    Closure, Conditions, Level, Node, NodeId, NodeName, NodeSettings, Owner,
+    Closure, Conditions, Launcher, Level, Node, NodeId, NodeName, NodeSettings, Owner,
 };
 use crate::cluster::multiset::Multiset;
 use crate::resources::Availability;
@@ -92,7 +92,7 @@ struct Snapshot {
     is_coming_free: bool,
     /// These two decide what an empty cluster offers.
     owner: Owner,
-    has_launcher: bool,
+    launcher: Launcher,
     /// These two only decide what fits eventually.
     closure: Option<Closure>,
     out_of_service: [GpuSet; 2],
@@ -108,7 +108,7 @@ impl Snapshot {
             ends: JobEnds::of(node),
             is_coming_free: is_coming_free(node),
             owner: node.owner,
-            has_launcher: node.has_launcher,
+            launcher: node.launcher,
             closure: node.closure(),
             out_of_service: [node.gpus.busy, node.gpus.faulty],
         }
@@ -389,7 +389,7 @@ impl Inventory {
             self.coming_free.remove(&id);
         }
 
-        let changes_ideals = old.owner != new.owner || old.has_launcher != new.has_launcher;
+        let changes_ideals = old.owner != new.owner || old.launcher != new.launcher;
         let is_lasting = changes_ideals
             || old.closure != new.closure
             || old.out_of_service != new.out_of_service;

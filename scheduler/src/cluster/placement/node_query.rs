@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use super::access::Access;
 use crate::cluster::model::{
-    Closure, Conditions, ExternalGang, Model, Node, NodeCapacity, NodeFilter, Owner,
+    Closure, Conditions, ExternalGang, Launcher, Model, Node, NodeCapacity, NodeFilter, NodeName,
+    Owner,
 };
 use crate::resources::{Availability, Hindrance};
 use crate::solver::{Fragmentation, JointPlacement, JointRequest};
@@ -136,6 +137,8 @@ pub(crate) enum UnfitReason {
     Hindered(Hindrance),
     Closed(Closure),
     NoLauncher,
+    /// The node's agent starts ranks, but runs no jobs.
+    AgentTooOld,
     MissingLabel,
     WrongModel,
     TooLittleMemory,
@@ -179,6 +182,7 @@ impl NodeQuery {
     /// Whether the query's labels and filter pass every node that another's pass.
     pub(super) fn selects_all_of(&self, other: &Self) -> bool {
         self.node_filter.is_none()
+            && self.excluded_nodes().next().is_none()
             && self.labels().all(|label| other.labels().any(|its| its == label))
     }
 
@@ -203,14 +207,24 @@ impl NodeQuery {
         self.conditions.iter().flat_map(|conditions| &conditions.labels)
     }
 
+    /// The nodes that must not be used.
+    pub(super) fn excluded_nodes(&self) -> impl Iterator<Item = &NodeName> {
+        self.conditions.iter().flat_map(|conditions| &conditions.not_nodes)
+    }
+
     /// Whether the query tells nodes of one shape apart.
     pub fn selects_nodes(&self) -> bool {
-        self.node_filter.is_some() || self.labels().next().is_some()
+        self.node_filter.is_some()
+            || self.labels().next().is_some()
+            || self.excluded_nodes().next().is_some()
     }
 
     /// How many containers the node filter allows; `None` if it or the labels rule the node out.
     pub fn capacity_if_selected(&self, node: &Node) -> Option<NodeCapacity> {
         if self.labels().any(|(name, value)| node.settings.labels.get(name) != Some(value)) {
+            return None;
+        }
+        if self.excluded_nodes().any(|name| *name == node.name) {
             return None;
         }
         match &self.node_filter {
@@ -337,8 +351,11 @@ impl NodeQuery {
         node: &Node,
         mut gpus: GpuSet,
     ) -> Result<GpuSet, UnfitReason> {
-        if conditions.launcher && !node.has_launcher {
+        if conditions.launcher && node.launcher == Launcher::None {
             return Err(UnfitReason::NoLauncher);
+        }
+        if conditions.runs_jobs && node.launcher != Launcher::RunsJobs {
+            return Err(UnfitReason::AgentTooOld);
         }
         let of_model = node.gpus_of_models(|model| conditions.admits_model(model.as_deref()));
         gpus = self.narrow(gpus, of_model, UnfitReason::WrongModel)?;

@@ -2,6 +2,7 @@
 
 pub mod driver;
 #[allow(dead_code, reason = "the benchmark uses the rest")]
+pub mod job_driver;
 pub mod mixed;
 pub mod racks;
 

@@ -11,19 +11,10 @@ impl Quotas {
     pub fn accept_request(&self, mut spec: AllocationSpec) -> Result<AllocationSpec, Refusal> {
         let leaf = self.named_queue(&spec)?;
         self.check_required_model(leaf, &spec)?;
+        self.check_priority(leaf, spec.priority)?;
+
         let queue = &self[leaf].status;
         let name = &queue.name;
-
-        let priority = spec.priority;
-        if let Some(highest) = queue.max_priority
-            && priority > highest
-        {
-            return Err(Refusal::Invalid(format!(
-                "`priority` is {priority}, and queue {name} allows at most {highest}; \
-                 lower it, or use another queue"
-            )));
-        }
-
         let Some(longest) = queue.max_run_seconds else { return Ok(spec) };
         match spec.max_run_seconds {
             Some(seconds) if seconds > longest => {
@@ -39,6 +30,19 @@ impl Quotas {
             }
         }
         Ok(spec)
+    }
+
+    /// Refuses a priority that is over the queue's highest.
+    pub fn check_priority(&self, leaf: QueueId, priority: i32) -> Result<(), Refusal> {
+        let queue = &self[leaf].status;
+        match queue.max_priority {
+            Some(highest) if priority > highest => Err(Refusal::Invalid(format!(
+                "`priority` is {priority}, and queue {} allows at most {highest}; \
+                 lower it, or use another queue",
+                queue.name
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Refuses a request that requires a model, and by itself is over a limit on that model.
@@ -68,7 +72,7 @@ impl Quotas {
     }
 
     /// The queue that a new request names, by its name or its path. It must take allocations.
-    fn named_queue(&self, spec: &AllocationSpec) -> Result<QueueId, Refusal> {
+    pub fn named_queue(&self, spec: &AllocationSpec) -> Result<QueueId, Refusal> {
         let given = spec.queue.as_deref().unwrap_or(DEFAULT_QUEUE);
         if let Some(id) = self.find(spec)
             && self.path_ends_with(id, given)

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::layer::Horizon;
 use crate::GpuSet;
-use crate::cluster::model::{Closure, Model, Node, NodeCapacity, Owner};
+use crate::cluster::model::{Closure, Launcher, Model, Node, NodeCapacity, Owner};
 use crate::resources::{Availability, NodeGpus};
 
 /// What the nodes of one group have in common. Keys sort by their fields, in order.
@@ -29,7 +29,7 @@ pub(in crate::cluster::placement) struct GroupKey {
 pub(in crate::cluster::placement) struct Shape {
     hardware: HardwareId,
     owner: Owner,
-    has_launcher: bool,
+    launcher: Launcher,
     closure: Option<Closure>,
 }
 
@@ -40,12 +40,8 @@ impl GroupKey {
         horizon: Horizon,
         state_ids: &mut StateIds,
     ) -> Self {
-        let shape = Shape {
-            hardware,
-            owner: node.owner,
-            has_launcher: node.has_launcher,
-            closure: node.closure(),
-        };
+        let shape =
+            Shape { hardware, owner: node.owner, launcher: node.launcher, closure: node.closure() };
         let (gpus, widest) = match horizon {
             Horizon::Now => (node.gpus.simplified(), Availability::IncludingReserved),
             Horizon::Lasting => (node.gpus.without_jobs(), Availability::EmptyCluster),

@@ -37,6 +37,7 @@ struct Cached {
 struct Selector {
     horizon: Horizon,
     labels: Vec<(String, String)>,
+    excluded_nodes: Vec<NodeName>,
     node_filter: Option<SharedFilter>,
 }
 
@@ -49,7 +50,7 @@ pub(in crate::cluster::placement) struct Selection {
 }
 
 impl Selections {
-    /// The nodes that a query selects; `None` if it has neither labels nor a node filter.
+    /// The nodes that a query selects; `None` if it selects all.
     pub fn get(
         &mut self,
         inventory: &Inventory,
@@ -60,7 +61,9 @@ impl Selections {
             return None;
         }
         let labels = query.labels().map(|(name, value)| (name.clone(), value.clone())).collect();
-        let selector = Selector { horizon, labels, node_filter: query.node_filter.clone() };
+        let excluded_nodes = query.excluded_nodes().cloned().collect();
+        let selector =
+            Selector { horizon, labels, excluded_nodes, node_filter: query.node_filter.clone() };
         let empty = || Cached { selection: Arc::default(), last_use: 0, bytes: 0 };
         let cached = self.by_selector.entry(selector.clone()).or_insert_with(empty);
         self.uses += 1;
@@ -101,6 +104,9 @@ impl Selector {
     fn possible_nodes(&self, inventory: &Inventory) -> Vec<NodeId> {
         if let Some(filter) = &self.node_filter {
             return filter.keys().filter_map(|name| inventory.id(name)).collect();
+        }
+        if self.labels.is_empty() {
+            return inventory.nodes().filter_map(|node| inventory.id(&node.name)).collect();
         }
         let by_label = self.labels.iter().map(|label| inventory.index.nodes_with_label(label));
         let rarest = by_label.min_by_key(|nodes| nodes.map_or(0, |nodes| nodes.len()));

@@ -1,0 +1,239 @@
+//! One task as its agent follows it: from its supervisor's start, or adoption, to its exit.
+
+use std::fs::{self, File};
+use std::process::Child;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tightknit_client::TaskExit;
+
+use super::logs::read_tail;
+use super::state_file::{self, Assignment, Ended, Line, TaskState};
+use super::state_folder::TaskFiles;
+use crate::launch::{KILL_SIGNAL, kill_marked, signal_exit_code};
+
+/// A supervisor that has been told to kill its ranks, and is still there after this long, is killed
+/// itself. It gives up on a process that does not die a little sooner.
+const SUPERVISOR_KILL_TIMEOUT: Duration = Duration::from_secs(130);
+
+/// Where a task's exit appears. Other threads hold it too.
+pub(super) type ExitSlot = Arc<OnceLock<TaskExit>>;
+
+pub(super) struct TrackedTask {
+    allocation: String,
+    pub assignment: Assignment,
+    /// `None` if the task was never started here.
+    pub files: Option<TaskFiles>,
+    phase: Phase,
+    /// Whether SIGTERM has been sent for the service's present order.
+    is_stopping: bool,
+    kill_at: Option<Instant>,
+    has_sent_kill: bool,
+    pub exit: ExitSlot,
+    /// Whether the service's latest work lists the task.
+    pub is_listed: bool,
+    /// Whether this agent has started the threads that carry the task's output or keys.
+    pub has_threads: bool,
+}
+
+enum Phase {
+    /// The supervisor runs. It is no child if an earlier agent started it.
+    Supervised(Option<Child>),
+    /// The supervisor was killed, and what its ranks left behind is being killed too.
+    Orphaned,
+    Ended,
+}
+
+impl TrackedTask {
+    /// A task whose supervisor this agent has just started.
+    pub fn started(
+        allocation: &str,
+        assignment: Assignment,
+        files: TaskFiles,
+        child: Child,
+    ) -> Self {
+        Self::new(allocation, assignment, Some(files), Phase::Supervised(Some(child)))
+    }
+
+    /// A task that will never start here, and its exit.
+    pub fn not_started(allocation: &str, assignment: Assignment, exit: TaskExit) -> Self {
+        let mut task = Self::new(allocation, assignment, None, Phase::Ended);
+        task.end(exit);
+        task
+    }
+
+    /// A task that an earlier agent has left. `None` if that agent died before the task could
+    /// start; its files are then removed, so that it can be started now.
+    pub fn adopted(allocation: &str, files: TaskFiles) -> Option<Self> {
+        // In this order, since a supervisor that is gone writes nothing more.
+        let is_supervised = state_file::is_supervised(&files.state);
+        let state = TaskState::read(&files.state);
+        if !is_supervised && state.pid.is_none() {
+            let _ = fs::remove_file(&files.log);
+            remove_state(&files);
+            return None;
+        }
+        let mut task =
+            Self::new(allocation, state.assignment, Some(files), Phase::Supervised(None));
+        task.is_stopping = state.is_stopping;
+        Some(task)
+    }
+
+    fn new(
+        allocation: &str,
+        assignment: Assignment,
+        files: Option<TaskFiles>,
+        phase: Phase,
+    ) -> Self {
+        Self {
+            allocation: allocation.into(),
+            assignment,
+            files,
+            phase,
+            is_stopping: false,
+            kill_at: None,
+            has_sent_kill: false,
+            exit: ExitSlot::default(),
+            // An adopted task counts as listed until the first work says otherwise.
+            is_listed: true,
+            has_threads: false,
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        !matches!(self.phase, Phase::Ended)
+    }
+
+    /// Sends SIGTERM, unless that has been done. With a `grace`, SIGKILL follows at the latest then.
+    pub fn stop(&mut self, grace: Option<Duration>) {
+        let deadline = grace.map(|grace| Instant::now() + grace);
+        self.kill_at = self.kill_at.into_iter().chain(deadline).min();
+        if !self.is_stopping {
+            self.note_stopping(true);
+            self.signal(Signal::SIGTERM);
+        }
+    }
+
+    /// Follows a notice that has been withdrawn.
+    pub fn run_on(&mut self) {
+        if self.is_stopping {
+            self.note_stopping(false);
+        }
+    }
+
+    fn note_stopping(&mut self, is_stopping: bool) {
+        self.is_stopping = is_stopping;
+        if let Some(files) = &self.files
+            && let Ok(file) = File::options().append(true).open(&files.state)
+        {
+            let _ = state_file::append(&file, &Line::Stopping(is_stopping));
+        }
+    }
+
+    fn signal(&self, signal: Signal) {
+        let pid = match (&self.phase, &self.files) {
+            (Phase::Supervised(Some(child)), _) => Some(child.id() as i32),
+            // The lock shows that the id is still the supervisor's.
+            (Phase::Supervised(None), Some(files)) if state_file::is_supervised(&files.state) => {
+                TaskState::read(&files.state).pid
+            }
+            _ => None,
+        };
+        let Some(pid) = pid.filter(|&pid| pid > 1).map(Pid::from_raw) else { return };
+        let _ = kill(pid, signal);
+    }
+
+    /// Kills the ranks if their grace is over, and notes the exit if the supervisor has ended.
+    pub fn reap(&mut self) {
+        let Some(files) = self.files.clone() else { return };
+        let has_ended = match &mut self.phase {
+            Phase::Supervised(Some(child)) => !matches!(child.try_wait(), Ok(None)),
+            Phase::Supervised(None) => !state_file::is_supervised(&files.state),
+            Phase::Orphaned => true,
+            Phase::Ended => return,
+        };
+        if !has_ended {
+            return self.kill_if_due();
+        }
+        let state = TaskState::read(&files.state);
+        if state.ended.is_none() && state.pid.is_some() && kill_marked(&self.assignment.run_id) {
+            self.phase = Phase::Orphaned;
+            return;
+        }
+        let exit = exit_of(state, self.is_stopping, &files);
+        tracing::info!(allocation = self.allocation, code = exit.code, "ended");
+        self.end(exit);
+    }
+
+    fn kill_if_due(&mut self) {
+        let Some(overdue) = self.kill_at.and_then(|at| Instant::now().checked_duration_since(at))
+        else {
+            return;
+        };
+        if overdue > SUPERVISOR_KILL_TIMEOUT {
+            self.signal(Signal::SIGKILL);
+        } else if !self.has_sent_kill {
+            self.has_sent_kill = true;
+            self.signal(KILL_SIGNAL);
+            // A suspended supervisor must run in order to see the signal.
+            self.signal(Signal::SIGCONT);
+        }
+    }
+
+    fn end(&mut self, mut exit: TaskExit) {
+        exit.allocation = self.allocation.clone();
+        self.phase = Phase::Ended;
+        let _ = self.exit.set(exit);
+    }
+}
+
+/// Removes all files of a task but its log.
+pub(super) fn remove_state(files: &TaskFiles) {
+    let _ = fs::remove_file(&files.input);
+    let _ = fs::remove_file(&files.state);
+}
+
+/// The exit of a task whose supervisor has ended.
+fn exit_of(state: TaskState, is_stopping: bool, files: &TaskFiles) -> TaskExit {
+    let Some(Ended { mut exit, tail_offset }) = state.ended else {
+        return match state.pid {
+            Some(_) => lost_exit("the supervisor of its ranks was killed"),
+            None if is_stopping => stopped_exit(),
+            None => failed_exit("the supervisor of its ranks did not start".into()),
+        };
+    };
+    // A signal that was not ours, as when the machine shuts down, is no fault of the job's.
+    if exit.stopped && !is_stopping && !state.was_ever_stopping {
+        exit.lost = true;
+    }
+    exit.stopped &= is_stopping;
+    if exit.code != 0 {
+        exit.tail = read_tail(&files.log, tail_offset).unwrap_or_default();
+    }
+    exit
+}
+
+/// The exit of a task that could not be started.
+pub(super) fn failed_exit(problem: String) -> TaskExit {
+    let mut exit = TaskExit::default();
+    exit.code = 1;
+    exit.problem = Some(problem);
+    exit
+}
+
+/// The exit of a task of which nobody knows how it ended.
+pub(super) fn lost_exit(problem: &str) -> TaskExit {
+    let mut exit = failed_exit(problem.into());
+    exit.lost = true;
+    exit
+}
+
+/// The exit of a task that was told to stop before it had started.
+pub(super) fn stopped_exit() -> TaskExit {
+    let mut exit = failed_exit("the job was stopped before its ranks had started".into());
+    exit.code = signal_exit_code(Signal::SIGTERM as i32);
+    exit.stopped = true;
+    exit
+}

@@ -1,0 +1,110 @@
+//! The route that lists jobs and arrays, or the jobs of one array.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use tightknit_client::{JobPage, JobQuery};
+use tightknit_scheduler::jobs::{JobId, JobStatus, Jobs};
+
+use super::app::App;
+use super::extract::QueryParams;
+use super::page::PageBounds;
+use crate::auth::Caller;
+use crate::convert;
+use crate::ledger::Ledger;
+use crate::problem::Problem;
+use crate::writer::{Progress, Slice};
+
+/// A page ends early once its attempts name this many nodes, so that large gangs do not make it
+/// huge.
+const MAX_PAGE_NODES: usize = 16_384;
+
+/// The jobs and arrays, newest first, or the jobs of one array by index
+#[utoipa::path(
+    get,
+    path = "/v1/jobs",
+    params(JobQuery),
+    responses((status = 200, description = "One page", body = JobPage)),
+)]
+pub(super) async fn list(
+    State(app): State<Arc<App>>,
+    caller: Caller,
+    query: QueryParams<JobQuery>,
+) -> Result<Json<JobPage>, Problem> {
+    caller.may_read()?;
+    let Query(query) = query?;
+    // A cursor is the id of the page's first job.
+    let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
+    let start = match &query.array {
+        Some(array) => start_in_array(&app, array, bounds.first).await?,
+        None => JobId::whole(bounds.first.map_or(u64::MAX, |first: JobId| first.number)),
+    };
+    let builder =
+        PageBuilder { query, limit: bounds.limit, start, page: JobPage::default(), nodes: 0 };
+    let builder = app.writer.scan(builder, PageBuilder::read_slice).await?;
+    Ok(Json(builder.page))
+}
+
+async fn start_in_array(app: &App, array: &str, cursor: Option<JobId>) -> Result<JobId, Problem> {
+    let id: JobId = array.parse().map_err(Problem::malformed)?;
+    let is_array = app.writer.call(move |ledger| Ok(ledger.job(id)?.counts.is_some())).await?;
+    if !is_array {
+        return Err(Problem::invalid(format!("job {id} is no array")));
+    }
+    let index = cursor.and_then(|cursor| cursor.index).unwrap_or(0);
+    Ok(JobId { number: id.number, index: Some(index) })
+}
+
+/// A page while it is being read.
+struct PageBuilder {
+    query: JobQuery,
+    limit: usize,
+    /// Where the next slice starts. It has an index if the jobs of an array are listed.
+    start: JobId,
+    page: JobPage,
+    nodes: usize,
+}
+
+impl PageBuilder {
+    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+        for id in ids_from(self.start, &ledger.jobs) {
+            if slice.is_over() {
+                self.start = id;
+                return Progress::Unfinished;
+            }
+            let Some(status) = ledger.jobs.status(id).filter(|status| self.matches(status)) else {
+                continue;
+            };
+            if self.page.items.len() >= self.limit || self.nodes >= MAX_PAGE_NODES {
+                self.page.next = Some(id.to_string());
+                break;
+            }
+            let job = convert::job::to_wire(&ledger.jobs, &ledger.cluster, &status, ledger.now);
+            self.nodes += job.attempts.iter().map(|attempt| attempt.nodes.len()).sum::<usize>();
+            self.page.items.push(job);
+        }
+        Progress::Finished
+    }
+
+    fn matches(&self, status: &JobStatus) -> bool {
+        let JobQuery { user, queue, name, state, ended, .. } = &self.query;
+        let spec = &status.submission.spec;
+        user.as_deref().is_none_or(|user| spec.allocation.user.as_deref() == Some(user))
+            && queue.as_ref().is_none_or(|queue| queue == spec.allocation.queue_name())
+            && name.as_ref().is_none_or(|name| spec.name.contains(name))
+            && state.is_none_or(|state| state == convert::job::state(status.state))
+            && ended.is_none_or(|ended| ended == status.ended_ms.is_some())
+    }
+}
+
+fn ids_from(start: JobId, jobs: &Jobs) -> Box<dyn Iterator<Item = JobId> + '_> {
+    let number = start.number;
+    let Some(index) = start.index else {
+        let submissions = jobs.submissions_down_from(number);
+        return Box::new(submissions.map(|submission| JobId::whole(submission.number)));
+    };
+    let array = jobs.submission(number).and_then(|submission| submission.spec.array.as_ref());
+    let indices = array.into_iter().flat_map(move |array| array.indices_from(index));
+    Box::new(indices.map(move |index| JobId { number, index: Some(index) }))
+}
