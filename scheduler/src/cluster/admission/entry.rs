@@ -61,6 +61,10 @@ impl<'a> PendingEntry<'a> {
         self.key.sequence
     }
 
+    pub fn is_older_than(&self, other: &Self) -> bool {
+        (self.key.seniority, self.key.sequence) < (other.key.seniority, other.key.sequence)
+    }
+
     pub fn priority(&self) -> i32 {
         self.key.priority()
     }

@@ -151,7 +151,7 @@ impl<'a> AdmissionView<'a> {
     /// conditions alone could go round in a circle.
     fn displaces(&self, entry: &PendingEntry, holder: u64) -> bool {
         let holder = self.holder(holder);
-        let is_older = entry.sequence() < holder.sequence() && !self.outranks(&holder, entry);
+        let is_older = entry.is_older_than(&holder) && !self.outranks(&holder, entry);
         self.is_ahead(entry, &holder) && (is_older || self.outranks(entry, &holder))
     }
 
