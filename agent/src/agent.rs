@@ -89,6 +89,8 @@ impl Agent {
             // release that `report.endings` counts, and than every exit in the report.
             tasks.reap();
             reporter.report.exits = tasks.exits();
+            reporter.report.running = tasks.running_without_own_device();
+            reporter.report.mig_busy = tasks.busy_instances();
             let status = monitor.poll_with_busy(&tasks.busy_gpus());
             reporter.report.faults = status.faults;
             reporter.report.busy = status.busy;

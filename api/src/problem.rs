@@ -141,9 +141,9 @@ impl From<Refusal> for Problem {
             Refusal::QueueInUse { .. } => Self::conflict("queue_in_use", refusal),
             Refusal::NeverFits(..) => Self::conflict("never_fits", refusal),
             Refusal::NotGranted(..) => Self::conflict("not_granted", refusal),
-            Refusal::GpuInUse { .. } | Refusal::NodeInUse { .. } => {
-                Self::conflict("gpu_in_use", refusal)
-            }
+            Refusal::GpuInUse { .. }
+            | Refusal::InstanceInUse { .. }
+            | Refusal::NodeInUse { .. } => Self::conflict("gpu_in_use", refusal),
             Refusal::OtherOwner { .. } => Self::conflict("other_owner", refusal),
             Refusal::UuidTaken { .. } => Self::conflict("uuid_taken", refusal),
             Refusal::UnknownAllocation | Refusal::UnknownNode => Self::not_found(refusal),

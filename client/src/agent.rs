@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{LogOrder, Owner, Task, TaskExit};
+use crate::{Decimal, LogOrder, Owner, Task, TaskExit};
 
 /// The state of a node as its agent sees it: the body of `PUT /v1/nodes/{name}/report`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +38,22 @@ pub struct Report {
     /// The tasks that have ended. Each is repeated for as long as the node's work lists it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub exits: Vec<TaskExit>,
+    /// The cores that jobs may book.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// The host memory that jobs may book.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
+    /// The MIG instances that must not be handed out, by UUID, each with its fault.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub mig_faults: BTreeMap<String, String>,
+    /// The UUIDs of the MIG instances that have a process.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mig_busy: Vec<String>,
+    /// The ids of the allocations without whole GPUs of which the agent still runs a process. No GPU
+    /// tells when those have stopped.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub running: Vec<String>,
 }
 
 /// What an agent has measured on one GPU.

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Conditions, Pod, env};
+use crate::{Conditions, Decimal, Pod, env};
 
 /// The body of `POST /v1/allocations`.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -13,9 +13,26 @@ use crate::{Conditions, Pod, env};
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct AllocationRequest {
-    /// GPUs in each container.
-    #[cfg_attr(feature = "openapi", schema(minimum = 1, maximum = 128))]
+    /// GPUs in each container. It is 1 for a part of a GPU, and may be 0 with `cpus` or
+    /// `host_memory_mib`.
+    #[cfg_attr(feature = "openapi", schema(maximum = 128))]
     pub gpus: usize,
+    /// Cores in each container, to thousandths. If left out, the queue's default for each GPU, or
+    /// else none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// Host memory in each container. If left out, the queue's default for each GPU, or else none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
+    /// Each container gets this part of one GPU: over 0 and under 1, to thousandths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Decimal>,
+    /// Each container gets the part of one GPU that has this much of its memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_mib: Option<u32>,
+    /// Each container gets an existing MIG instance of this profile, such as `1g.10gb`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<String>,
     /// How many containers; 1 if left out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub containers: Option<usize>,
@@ -68,6 +85,11 @@ impl AllocationRequest {
     pub fn new(gpus: usize) -> Self {
         Self {
             gpus,
+            cpus: None,
+            host_memory_mib: None,
+            gpu_fraction: None,
+            gpu_memory_mib: None,
+            mig: None,
             containers: None,
             node: None,
             queue: None,
@@ -156,9 +178,24 @@ pub struct Allocation {
     /// The priority within the queue.
     #[serde(default)]
     pub priority: i32,
-    /// The number of GPUs requested, over all containers.
+    /// The number of GPUs requested, over all containers. A part of a GPU counts as one.
     #[serde(default)]
     pub total_gpus: usize,
+    /// The cores of each container: the request's, or else its queue's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// The host memory of each container: the request's, or else its queue's default.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
+    /// The part of one GPU that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Decimal>,
+    /// The memory of one GPU that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_mib: Option<u32>,
+    /// The MIG profile that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<String>,
     /// The sum of the link weights of all GPU pairs, between containers too; `None` until granted.
     pub cost: Option<u64>,
     /// Whether the cost is proven best at the placement's level; `None` until granted.
@@ -316,6 +353,22 @@ pub struct Container {
     pub node: String,
     /// The indices of the container's GPUs on the node. Local rank `i` uses the `i`-th.
     pub gpus: Vec<usize>,
+    /// The cores that the container has booked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// The host memory that the container has booked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
+    /// The part of its one GPU that the container has booked, to thousandths. Not given for whole
+    /// GPUs or a MIG instance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Decimal>,
+    /// The memory of that part, if the GPU's is known, or that of the MIG instance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_mib: Option<u32>,
+    /// The UUID of the container's MIG instance, which is on its one GPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig_uuid: Option<String>,
     /// The NICs of those GPUs, such as `mlx5_0`. Given if the allocation spans nodes and the node's
     /// NICs are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -335,6 +388,11 @@ impl fmt::Debug for Container {
         f.debug_struct("Container")
             .field("node", &self.node)
             .field("gpus", &self.gpus)
+            .field("cpus", &self.cpus)
+            .field("host_memory_mib", &self.host_memory_mib)
+            .field("gpu_fraction", &self.gpu_fraction)
+            .field("gpu_memory_mib", &self.gpu_memory_mib)
+            .field("mig_uuid", &self.mig_uuid)
             .field("nics", &self.nics)
             .field("simulated", &self.simulated)
             .field("env", &public)

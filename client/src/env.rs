@@ -2,6 +2,14 @@
 
 /// The indices of the container's GPUs by local index, such as `0,1`.
 pub const GPUS: &str = "TIGHTKNIT_GPUS";
+/// The cores that the container has booked, such as `1.5`.
+pub const CPUS: &str = "TIGHTKNIT_CPUS";
+/// The host memory that the container has booked.
+pub const HOST_MEMORY_MIB: &str = "TIGHTKNIT_HOST_MEMORY_MIB";
+/// The part of its one GPU that the container has booked, such as `0.25`.
+pub const GPU_FRACTION: &str = "TIGHTKNIT_GPU_FRACTION";
+/// The memory of the container's fraction of a GPU, or of its MIG instance.
+pub const GPU_MEMORY_MIB: &str = "TIGHTKNIT_GPU_MEMORY_MIB";
 /// `1` if the container's GPUs are simulated.
 pub const SIMULATED: &str = "TIGHTKNIT_SIMULATED";
 /// The service, which hosts the clique's rendezvous: one URL, or its replicas', comma-separated.
@@ -97,7 +105,11 @@ impl Devices {
     pub fn variables(&self) -> Vec<(&'static str, String)> {
         let indices = comma_separated(&self.gpus);
         let mut variables = Vec::new();
-        if let Some(uuids) = &self.uuids {
+        if self.gpus.is_empty() {
+            // An empty list hides every GPU from CUDA, and `void` from NVIDIA's container runtime.
+            variables.push((CUDA_VISIBLE_DEVICES, String::new()));
+            variables.push((NVIDIA_VISIBLE_DEVICES, "void".into()));
+        } else if let Some(uuids) = &self.uuids {
             variables.push((CUDA_VISIBLE_DEVICES, uuids.join(",")));
             variables.push((NVIDIA_VISIBLE_DEVICES, uuids.join(",")));
         } else {
@@ -107,7 +119,9 @@ impl Devices {
         }
         variables.push((GPUS, indices));
         let ranks = self.gpus.iter().filter_map(|&gpu| self.rank_of(gpu));
-        variables.push((RANKS, comma_separated(ranks)));
+        // A container without a GPU has one rank.
+        let only_rank = self.gpus.is_empty().then_some(self.first_rank);
+        variables.push((RANKS, comma_separated(ranks.chain(only_rank))));
         if self.simulated {
             variables.push((SIMULATED, "1".into()));
         }

@@ -23,6 +23,7 @@ mod capabilities;
 mod clique;
 mod condition_words;
 mod conditions;
+mod decimal;
 pub mod env;
 mod error;
 mod event;
@@ -53,6 +54,7 @@ pub use allocation::{
 };
 pub use clique::{JoinReply, JoinRequest, Offer};
 pub use conditions::{Conditions, Level, Require};
+pub use decimal::Decimal;
 pub use error::Error;
 pub use event::{Audit, AuditQuery, AuditTotals, Event, EventPage, Holding, Tenure};
 pub use finding::{FindingPage, NodeFinding};
@@ -61,7 +63,9 @@ pub use job::{
 };
 #[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
-pub use node::{LoadedDomains, Node, NodeChange, NodePage, NodeState, RegisteredNode};
+pub use node::{
+    LoadedDomains, MigInstance, Node, NodeChange, NodePage, NodeState, RegisteredNode, SlicedGpu,
+};
 #[doc(hidden)]
 pub use owner::{GangRequest, Room};
 pub use owner::{Owner, Pod, Tenant};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Fault, Owner, Tenant};
+use crate::{Decimal, Fault, Owner, Tenant};
 
 /// The reply to `PUT /v1/nodes/{name}`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,12 +89,64 @@ pub struct Node {
     pub free: Vec<usize>,
     /// The free GPUs that are reserved for a waiting allocation.
     pub reserved: Vec<usize>,
+    /// The cores that jobs may book, if they are known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// Those of the cores that no allocation has booked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_cpus: Option<Decimal>,
+    /// The host memory that jobs may book, if it is known.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
+    /// What no allocation has booked of that memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_host_memory_mib: Option<u64>,
+    /// The GPUs of which allocations have fractions.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sliced: Vec<SlicedGpu>,
+    /// The MIG instances, in the order of their GPUs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub mig_instances: Vec<MigInstance>,
     /// The GPUs of each allocation on the node, by allocation id.
     pub allocations: BTreeMap<String, Vec<usize>>,
     /// The node's labels.
     pub labels: BTreeMap<String, String>,
     /// The domains that contain the node, innermost first.
     pub domains: Vec<String>,
+}
+
+/// A GPU of which allocations have fractions.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct SlicedGpu {
+    /// The GPU's index.
+    pub gpu: usize,
+    /// The sum of the fractions.
+    pub booked: Decimal,
+}
+
+/// A MIG instance as the service shows it.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct MigInstance {
+    /// The index of the instance's GPU.
+    pub gpu: usize,
+    /// The instance's profile, such as `1g.10gb`.
+    pub profile: String,
+    /// The instance's UUID.
+    pub uuid: String,
+    /// The instance's memory.
+    pub memory_mib: u32,
+    /// The id of the allocation that has the instance.
+    pub allocation: Option<String>,
+    /// What is wrong with the instance, or with its GPU.
+    pub fault: Option<String>,
+    /// Whether the instance has a process that belongs to no allocation.
+    pub busy: bool,
+    /// Whether the instance's allocation has ended, and it is not yet reported idle.
+    pub held_back: bool,
 }
 
 /// One page of `GET /v1/nodes`.
@@ -126,6 +178,12 @@ pub struct NodeChange {
     /// Labels to set, or with `None` to remove.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, Option<String>>,
+    /// The cores that jobs may book, in place of what the agent reports. 0 goes back to that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus: Option<Decimal>,
+    /// The host memory that jobs may book, in place of what the agent reports. 0 goes back to that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib: Option<u64>,
     /// Confirms that only granted allocations run on the node. This frees held-back GPUs, and lets
     /// a node that was restored from a backup take jobs.
     #[serde(skip_serializing_if = "std::ops::Not::not")]

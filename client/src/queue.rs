@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Decimal;
+
 /// The reply to `GET` and `PUT /v1/queues`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -58,8 +60,23 @@ pub struct Queue {
     pub recent_gpu_seconds: Option<u64>,
     /// Whether the queue's allocations can be preempted.
     pub preemptible: bool,
-    /// How many GPUs the queue's allocations hold.
+    /// The cores for each GPU of a request that names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cpus_per_gpu: Option<Decimal>,
+    /// The host memory for each GPU of a request that names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib_per_gpu: Option<u64>,
+    /// How many GPUs the queue's allocations hold, rounded up.
     pub held: usize,
+    /// The same to thousandths. Given only if that is not a whole number.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_gpus: Option<Decimal>,
+    /// The cores that the queue's allocations have booked, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_cpus: Option<Decimal>,
+    /// The host memory that the queue's allocations have booked, if any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_host_memory_mib: Option<u64>,
     /// How many allocations wait in the queue.
     pub waiting: usize,
     /// How many GPUs the waiting allocations ask for.

@@ -7,6 +7,7 @@ mod job;
 mod node;
 mod placement;
 mod request;
+mod resources;
 mod service;
 mod storage;
 mod timestamp;

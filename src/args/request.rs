@@ -3,6 +3,7 @@
 use tightknit_client::{AllocationRequest, Conditions, Policy};
 
 use super::duration::parse_seconds;
+use super::resources::ResourceArgs;
 use crate::failure::Failure;
 use crate::service;
 
@@ -11,17 +12,19 @@ A CONDITION is one of these. Repeat the flag, or give a comma-separated list.
   nvlink, socket      each container's GPUs are connected over NVLink, or share a socket
                       (--require only)
   node, rack, spine   all GPUs lie within this level, or a tighter one; also level=nvlink
-  model=H100          the model's name has these words
+  model=H100          the model's name has these words; model='A100|H100' takes either
   memory-mib=80000    each GPU has at least this much memory
   near-nic            each GPU reaches a NIC through PCIe switches alone
   label:NAME=VALUE    the nodes have this label";
 
 #[derive(clap::Args)]
 pub struct RequestArgs {
-    /// How many GPUs each container has
+    /// How many GPUs each container has; 0 needs --cpus or --host-memory-mib
     #[arg(long, value_name = "K", default_value_t = 1, allow_negative_numbers = true)]
     #[arg(aliases = ["nproc-per-node", "nproc_per_node"])]
     gpus: usize,
+    #[command(flatten)]
+    resources: ResourceArgs,
     /// How many containers, all or nothing; each sees only its own GPUs
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
     containers: usize,
@@ -71,6 +74,7 @@ impl RequestArgs {
     pub fn request(&self) -> Result<AllocationRequest, Failure> {
         let mut request = AllocationRequest::new(self.gpus);
         request.containers = Some(self.containers);
+        self.resources.add_to(&mut request);
         request.node = self.node.clone();
         request.queue = self.queue.clone();
         request.priority = self.priority;

@@ -10,6 +10,8 @@ use crate::id_list;
 use crate::link::LinkType;
 
 pub(crate) const MAX_NICS: usize = 256;
+/// The most MIG instances of one node.
+pub(crate) const MAX_MIG_INSTANCES: usize = 128;
 const MAX_NAME_BYTES: usize = 128;
 
 /// What is known about one GPU. Its index is its position in
@@ -41,6 +43,37 @@ pub struct Gpu {
     pub fabric: Option<Fabric>,
     /// Why no job may have it.
     pub withheld: Option<Withheld>,
+    /// Its MIG instances. A GPU that has any is withheld, and only they are handed out.
+    pub mig_instances: Vec<MigInstance>,
+}
+
+/// An existing MIG instance of a GPU.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct MigInstance {
+    /// Its profile, such as `1g.10gb`.
+    pub profile: String,
+    /// Its identity, such as `MIG-c6d4f1ef-42e4-5de3-91c7-45d71c87eb3f`.
+    pub uuid: String,
+    /// Its memory.
+    pub memory_mib: u32,
+}
+
+impl MigInstance {
+    /// An instance of this profile, identity and memory.
+    pub fn new(profile: impl Into<String>, uuid: impl Into<String>, memory_mib: u32) -> Self {
+        Self { profile: profile.into(), uuid: uuid.into(), memory_mib }
+    }
+
+    /// Checks the name of a profile, such as `1g.10gb+me`.
+    #[doc(hidden)]
+    pub fn check_profile(profile: &str) -> Result<(), String> {
+        if is_identifier(&profile.replace('+', ".")) {
+            return Ok(());
+        }
+        Err(format!("`{}` is not a MIG profile; give one such as `1g.10gb`", excerpt(profile)))
+    }
 }
 
 /// GPUs on different nodes can use NVLink if they agree on both of these.
@@ -97,6 +130,7 @@ pub struct Nic {
 
 pub(crate) fn check_gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Result<(), Error> {
     let mut uuids = HashSet::new();
+    let mut mig_instances = 0;
     for (index, gpu) in gpus.into_iter().enumerate() {
         let refuse = |field, problem| Error::invalid(format!("gpus[{index}].{field}"), problem);
         if let Some(uuid) = &gpu.uuid {
@@ -106,6 +140,9 @@ pub(crate) fn check_gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Result<
                 return Err(refuse("uuid", problem));
             }
         }
+        mig_instances += gpu.mig_instances.len();
+        check_mig_instances(gpu, mig_instances, &mut uuids)
+            .map_err(|problem| refuse("mig_instances", problem))?;
         if let Some(address) = &gpu.pci_address {
             check_pci_address(address).map_err(|problem| refuse("pci_address", problem))?;
         }
@@ -121,6 +158,24 @@ pub(crate) fn check_gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Result<
         }
         if let Some(numa) = &gpu.numa {
             check_id_list(numa).map_err(|problem| refuse("numa", problem))?;
+        }
+    }
+    Ok(())
+}
+
+/// Checks a GPU's instances, with which its node has `count` so far, and adds them to the `uuids`.
+fn check_mig_instances(gpu: &Gpu, count: usize, uuids: &mut HashSet<String>) -> Result<(), String> {
+    if count > MAX_MIG_INSTANCES {
+        return Err(format!("the node has over {MAX_MIG_INSTANCES}, which is the limit"));
+    }
+    for MigInstance { profile, uuid, memory_mib } in &gpu.mig_instances {
+        MigInstance::check_profile(profile)?;
+        check_identifier(uuid)?;
+        if !uuids.insert(uuid.to_ascii_lowercase()) {
+            return Err(format!("two devices have the UUID {uuid}; give each its own"));
+        }
+        if *memory_mib == 0 {
+            return Err(format!("the `memory_mib` of {uuid} is 0; give the instance's memory"));
         }
     }
     Ok(())

@@ -41,7 +41,7 @@ mod tolerant;
 mod warning;
 mod weights;
 
-pub use device::{Fabric, Gpu, Nic, Withheld};
+pub use device::{Fabric, Gpu, MigInstance, Nic, Withheld};
 pub use doctor::{Check, Finding, Severity};
 pub use domains::{Domain, Domains, Level};
 pub use error::Error;

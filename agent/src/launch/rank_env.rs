@@ -77,6 +77,11 @@ impl RankLayout<'_> {
         let clique_size = container.env.get(env::CLIQUE_SIZE).and_then(|size| size.parse().ok());
         let world_size = clique_size.unwrap_or(container.gpus.len());
 
+        if container.gpus.is_empty() {
+            let index = granted_rank(container, 0).unwrap_or(0);
+            return vec![self.process_of(container, index, world_size)];
+        }
+
         let mut ranks = Vec::new();
         for group in local_indices.chunks(self.gpus_per_group) {
             let group_env = group_env(container, group);

@@ -184,6 +184,18 @@ impl TaskManager {
         running.flat_map(|task| task.assignment.gpus.iter().copied()).collect()
     }
 
+    /// The MIG instances of those tasks.
+    pub fn busy_instances(&self) -> Vec<String> {
+        let running = self.tasks.values().filter(|task| task.is_running());
+        running.flat_map(|task| task.assignment.mig_uuids.iter().cloned()).collect()
+    }
+
+    /// The allocations of those among them whose end no GPU or instance shows.
+    pub fn running_without_own_device(&self) -> Vec<String> {
+        let is_listed = |task: &TrackedTask| task.is_running() && task.assignment.has_no_own_device;
+        self.tasks.iter().filter(|(_, task)| is_listed(task)).map(|(id, _)| id.clone()).collect()
+    }
+
     pub fn running_count(&self) -> usize {
         self.tasks.values().filter(|task| task.is_running()).count()
     }
@@ -200,6 +212,11 @@ impl TaskManager {
     fn start(&self, task: &Task, topology: &Topology) -> TrackedTask {
         let mut assignment = Assignment {
             gpus: task.containers.iter().flat_map(|container| container.gpus.clone()).collect(),
+            mig_uuids: task.containers.iter().filter_map(|each| each.mig_uuid.clone()).collect(),
+            has_no_own_device: task
+                .containers
+                .iter()
+                .any(|each| each.gpus.is_empty() || each.gpu_fraction.is_some()),
             run_id: String::new(),
             grace_seconds: task.launch.grace_seconds,
             wants_exit: task.wants_exit,

@@ -33,6 +33,10 @@ pub(super) enum Line {
 #[serde(default)]
 pub(super) struct Assignment {
     pub gpus: Vec<usize>,
+    /// The UUIDs of the task's MIG instances.
+    pub mig_uuids: Vec<String>,
+    /// Whether the task has fractions or no GPU, so that no device tells when it has stopped.
+    pub has_no_own_device: bool,
     /// Marks every process of the task.
     pub run_id: String,
     pub grace_seconds: Option<u32>,

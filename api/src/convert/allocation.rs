@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, env};
 use tightknit_scheduler::cluster::{
-    Allocation, Bottleneck, Cause, Cluster, Container, ExplainedRunnerUp, Interruption, NodeName,
-    Preemption, State,
+    Allocation, AllocationSpec, Bottleneck, Cause, Cluster, Container, ExplainedRunnerUp,
+    Interruption, NodeName, Preemption, State,
 };
+
+use super::resources;
 
 use crate::ledger::short_id;
 
@@ -36,6 +38,7 @@ pub(crate) fn to_wire(
     view.user = spec.user.as_deref().map(String::from);
     view.priority = spec.priority;
     view.total_gpus = spec.total_gpus();
+    resources::add_to_allocation(&mut view, spec);
     view.ttl_seconds = spec.ttl_seconds;
     view.max_run_seconds = spec.max_run_seconds;
     view.submitted_ms = allocation.submitted_ms;
@@ -110,15 +113,20 @@ pub(crate) fn dry_run(
 ) -> wire::Allocation {
     let mut view = explained(cluster, allocation, now);
     let found = cluster.would_preempt(allocation, now);
-    view.would_preempt = found.map(|found| preemption(cluster, &found));
+    view.would_preempt = found.map(|found| preemption(cluster, &found, &allocation.spec));
     view
 }
 
-fn preemption(cluster: &Cluster, preemption: &Preemption) -> wire::Preemption {
+fn preemption(
+    cluster: &Cluster,
+    preemption: &Preemption,
+    spec: &AllocationSpec,
+) -> wire::Preemption {
     let victims = preemption.victims.iter().filter_map(|id| cluster.allocation(id));
     let mut view = wire::Preemption::default();
     view.victims = victims.map(victim).collect();
-    view.containers = preemption.placement.iter().map(container_without_env).collect();
+    view.containers =
+        preemption.placement.iter().map(|each| container_without_env(each, spec)).collect();
     view
 }
 
@@ -156,10 +164,13 @@ pub(crate) fn containers(
         if only_on.is_some_and(|node| *node != container.node) {
             continue;
         }
-        let mut view = container_without_env(container);
+        let mut view = container_without_env(container, &allocation.spec);
         if let Some(clique_variables) = &clique_variables {
-            let first_rank = index * allocation.spec.gpus;
+            let first_rank = index * allocation.spec.gpus.max(1);
             view.env = device_variables(cluster, container, first_rank);
+            for (name, value) in resources::variables(&view) {
+                view.env.insert(name.into(), value);
+            }
             for (name, value) in clique_variables {
                 view.env.insert(name.to_string(), value.clone());
             }
@@ -169,19 +180,20 @@ pub(crate) fn containers(
     views
 }
 
-fn container_without_env(container: &Container) -> wire::Container {
+fn container_without_env(container: &Container, spec: &AllocationSpec) -> wire::Container {
     let mut view = wire::Container::default();
     view.node = container.node.to_string();
     view.gpus = container.gpus.iter().collect();
     view.nics = container.nics.clone();
     view.simulated = container.simulated;
+    resources::add_to_container(&mut view, container, spec);
     view
 }
 
-/// The size of an allocation's clique: one rank for each GPU. The grant tells the ranks this size,
-/// and the rendezvous refuses any other.
+/// The size of an allocation's clique: one rank for each GPU, and for each container without one.
+/// The grant tells the ranks this size, and the rendezvous refuses any other.
 pub(crate) fn clique_size(allocation: &Allocation) -> usize {
-    allocation.containers.iter().map(|container| container.gpus.len()).sum()
+    allocation.containers.iter().map(|container| container.gpus.len().max(1)).sum()
 }
 
 /// A short text that changes when `facts` do. Long polls compare it to tell whether there is news.

@@ -10,4 +10,5 @@ pub(crate) mod job_request;
 pub(crate) mod node;
 pub(crate) mod queue;
 pub(crate) mod request;
+pub(crate) mod resources;
 pub(crate) mod tenure;

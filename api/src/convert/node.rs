@@ -23,6 +23,7 @@ pub(crate) fn to_wire(node: &NodeStatus) -> wire::Node {
     view.reserved = node.reserved.iter().collect();
     view.idle = node.idle.iter().flat_map(|held| held.gpus.iter()).collect();
     view.idle.sort_unstable();
+    super::resources::add_to_node(&mut view, node);
     for (id, gpus) in &node.holders {
         view.allocations.insert(id.to_string(), gpus.iter().collect());
     }

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use super::resources;
 use tightknit_client as wire;
 use tightknit_scheduler::cluster::{Cluster, ModelLimit, QueueStatus, RecentUsage};
 
@@ -34,6 +35,13 @@ fn to_wire(queue: &QueueStatus, recent_gpu_time: Option<Duration>) -> wire::Queu
     view.recent_gpu_seconds = recent_gpu_time.map(|time| time.as_secs());
     view.preemptible = queue.preemptible;
     view.held = queue.held;
+    if !queue.held_milligpus.is_multiple_of(1000) {
+        view.held_gpus = Some(wire::Decimal::from_thousandths(queue.held_milligpus as u64));
+    }
+    view.held_cpus = resources::cpus(queue.held_amounts);
+    view.held_host_memory_mib = resources::host_memory_mib(queue.held_amounts);
+    view.cpus_per_gpu = resources::cpus(queue.amounts_per_gpu);
+    view.host_memory_mib_per_gpu = resources::host_memory_mib(queue.amounts_per_gpu);
     view.waiting = queue.waiting;
     view.waiting_gpus = queue.waiting_gpus;
     view

@@ -7,11 +7,12 @@ use std::time::Duration;
 use tightknit_client as wire;
 use tightknit_client::shared::Capabilities;
 use tightknit_scheduler::cluster::{
-    Agent, AllocationSpec, Conditions, ExternalGang, GpuUtilization, Level, Member, NodeAdmission,
-    NodeCapacity, NodeFilter, NodeName, NodeSettings, Owner, Report,
+    Agent, AllocationSpec, Conditions, ExternalGang, GpuUtilization, Level, Member, MigReport,
+    NodeAdmission, NodeCapacity, NodeFilter, NodeName, NodeSettings, Owner, Report,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
 
+use super::resources;
 use crate::problem::Problem;
 
 const DEFAULT_DRAIN_GRACE_SECONDS: u32 = 60;
@@ -19,10 +20,13 @@ const DEFAULT_DRAIN_GRACE_SECONDS: u32 = 60;
 /// Converts the body of `POST /v1/allocations`, and fills in the defaults that do not depend on
 /// the caller. `Caller::fill_in_defaults` does the rest.
 pub(crate) fn allocation_spec(request: wire::AllocationRequest) -> Result<AllocationSpec, Problem> {
+    let slice = resources::slice(&request)?;
     let required = request.require.unwrap_or_default();
     let preferred = request.prefer.unwrap_or_default();
 
     let mut spec = AllocationSpec::new(request.gpus);
+    spec.slice = slice;
+    spec.amounts = resources::amounts(request.cpus, request.host_memory_mib)?;
     spec.containers = request.containers.unwrap_or(1);
     spec.policy = policy(request.policy)?;
     spec.require = links(required.links)?;
@@ -141,6 +145,16 @@ pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<
         owner: owner(given.owner)?,
         tenants,
         utilization,
+        amounts: resources::amounts(given.cpus, given.host_memory_mib)?,
+        mig: MigReport {
+            faults: given
+                .mig_faults
+                .into_iter()
+                .map(|(uuid, fault)| (uuid.into(), fault))
+                .collect(),
+            busy: given.mig_busy.into_iter().map(Into::into).collect(),
+        },
+        running: given.running.into_iter().map(Into::into).collect(),
     })
 }
 
@@ -174,6 +188,12 @@ pub(crate) fn changed_settings(
     }
     if settings.note.as_deref() == Some("") {
         settings.note = None;
+    }
+    if change.cpus.is_some() {
+        settings.amounts.millicpus = resources::amounts(change.cpus, None)?.millicpus;
+    }
+    if let Some(host_memory_mib) = change.host_memory_mib {
+        settings.amounts.host_memory_mib = host_memory_mib;
     }
     for (name, value) in change.labels {
         match value {

@@ -1,7 +1,7 @@
 //! The ledger's calls for jobs.
 
 use tightknit_client as wire;
-use tightknit_scheduler::GpuSet;
+
 use tightknit_scheduler::cluster::{Allocation, AllocationId, NodeName, Report};
 use tightknit_scheduler::jobs::{
     Job, JobCommand, JobEvent, JobId, JobRefusal, JobSpec, JobStatus, Jobs, Submission,
@@ -71,16 +71,21 @@ impl Ledger {
             if !exit.tail.is_empty() {
                 self.tails.offer(&id, &node, &exit.tail);
             }
-            let are_gpus_idle = (self.gpus_on(&id, &node) & report.busy).is_empty();
+            let are_gpus_idle = self.is_idle_on(&id, &node, &report);
             exits_of_jobs.push((id, convert::job_request::task_exit(exit, are_gpus_idle)));
         }
         Ok(self.handle(JobCommand::Report(node, report, exits_of_jobs))?)
     }
 
-    fn gpus_on(&self, id: &AllocationId, node: &NodeName) -> GpuSet {
+    /// Whether a node's report shows no process on an allocation's GPUs or MIG instances.
+    fn is_idle_on(&self, id: &AllocationId, node: &NodeName, report: &Report) -> bool {
         let containers = self.cluster.allocation(id).map_or(&[][..], |held| &held.containers);
-        let on_node = containers.iter().filter(|container| container.node == *node);
-        on_node.fold(GpuSet::EMPTY, |all, container| all | container.gpus)
+        containers.iter().filter(|container| container.node == *node).all(|container| {
+            match container.slice.as_ref().and_then(|slice| slice.mig_uuid.as_ref()) {
+                Some(uuid) => !report.mig.busy.contains(uuid),
+                None => (container.gpus & report.busy).is_empty(),
+            }
+        })
     }
 
     /// A job or a whole array as it stands.

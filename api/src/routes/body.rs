@@ -115,7 +115,8 @@ fn starts_like_json_object(text: &[u8]) -> bool {
 
 /// Rewords one of serde's messages for a caller who does not know Rust.
 fn without_rust_terms(message: &str) -> String {
-    let mut message = message.replace("expected value", "expected a string");
+    let mut message =
+        message.replace("expected value", "expected a string").replace("f64", "a number");
     for type_name in ["usize", "u32", "u64"] {
         message = message.replace(type_name, "a whole number, not negative");
     }

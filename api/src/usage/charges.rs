@@ -122,7 +122,12 @@ fn of_allocation(
             _ => cluster.node(&container.node).map(|node| node.topology),
         };
         if let Some(topology) = topology {
-            rates.add_gpus(topology, container.gpus, WHOLE_GPU);
+            let of_slice = container.slice.as_ref().map(|slice| slice.share.thousandths() as f64);
+            rates.add_gpus(topology, container.gpus, of_slice.unwrap_or(WHOLE_GPU));
+            // Cores and memory count for the model of the container's first GPU, or for none.
+            let rate = rates.of(topology, container.gpus.iter().next());
+            rate.millicores += allocation.spec.amounts.millicpus as f64;
+            rate.memory_mib += allocation.spec.amounts.host_memory_mib as f64;
         }
     }
     let spec = &allocation.spec;

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use super::admission::{PendingQueue, PlanChange, Quotas, VictimIndex};
 use super::event::{Event, OpaquePlanChange};
-use super::model::{
-    Allocation, AllocationId, Health, Holder, Node, NodeName, NodeSettings, Queues, State,
-};
+use super::model::{Allocation, AllocationId, Health, Node, NodeName, NodeSettings, Queues, State};
 use super::state::Cluster;
 
 impl Cluster {
@@ -20,7 +18,7 @@ impl Cluster {
                 self.drop_plans_on(&name);
                 self.inventory.register(name.clone(), topology);
                 self.quotas.recount_models_on(&name, &self.allocations, &self.inventory);
-                self.quotas.resize(self.inventory.quota_gpus());
+                self.quotas.resize(self.inventory.size());
             }
             Event::NodeSettings(name, settings) => self.set_node_settings(&name, settings),
             Event::Health(name, health) => self.set_health(&name, health),
@@ -29,7 +27,7 @@ impl Cluster {
                 self.utilization.remove(&name);
                 self.drop_plans_on(&name);
                 self.inventory.remove(&name);
-                self.quotas.resize(self.inventory.quota_gpus());
+                self.quotas.resize(self.inventory.size());
             }
             Event::Domains(domains) => {
                 self.plan_editor().drop_all_plans();
@@ -72,8 +70,12 @@ impl Cluster {
 
     fn set_node_settings(&mut self, name: &NodeName, settings: NodeSettings) {
         let Some(id) = self.inventory.id(name) else { return };
+        let size_before = self.inventory.size();
         self.inventory.set_settings(id, settings);
         self.plan_editor().follow_node(id);
+        if self.inventory.size() != size_before {
+            self.quotas.resize(self.inventory.size());
+        }
     }
 
     fn set_health(&mut self, name: &NodeName, health: Health) {
@@ -83,18 +85,18 @@ impl Cluster {
             self.utilization.remove(name);
         }
 
-        let quota_gpus_before = self.inventory.quota_gpus();
+        let size_before = self.inventory.size();
         self.inventory.update(id, |node| node.set_health(health));
         self.plan_editor().follow_node(id);
-        if self.inventory.quota_gpus() != quota_gpus_before {
-            self.quotas.resize(self.inventory.quota_gpus());
+        if self.inventory.size() != size_before {
+            self.quotas.resize(self.inventory.size());
         }
     }
 
     /// Builds all that knows a queue anew, since the queues' ids change.
     fn set_queues(&mut self, queues: Arc<Queues>) {
         self.plan_editor().drop_all_plans();
-        let mut quotas = Quotas::new(queues, self.inventory.quota_gpus());
+        let mut quotas = Quotas::new(queues, self.inventory.size());
         let mut pending = PendingQueue::default();
         self.victims = VictimIndex::default();
         for allocation in self.allocations.live_from(0) {
@@ -128,7 +130,10 @@ impl Cluster {
                 *record = allocation;
                 record
             }
-            None => Box::new(allocation),
+            None => {
+                self.inventory.demand.learn(&allocation.spec);
+                Box::new(allocation)
+            }
         };
         self.insert_allocation(record);
         if may_concern_nominations {
@@ -145,11 +150,8 @@ impl Cluster {
     }
 
     fn insert_allocation(&mut self, allocation: Box<Allocation>) {
-        let end = allocation.run_end().into_iter().chain(allocation.notice_end()).min();
-        let is_abandoned = allocation.state == State::Expired && end.is_none();
-        let is_leaving = allocation.is_leaving();
-        for (name, gpus) in allocation.held_gpus() {
-            let holder = Holder { id: allocation.id.clone(), gpus, end, is_abandoned, is_leaving };
+        for (name, containers) in allocation.held_by_node() {
+            let holder = allocation.holder_of(containers);
             self.update_holders(name, |node| node.add_holder(holder));
         }
         self.quotas.add_allocation(&allocation, &self.inventory);

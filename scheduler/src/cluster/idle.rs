@@ -25,9 +25,9 @@ impl Cluster {
         for holder in &node.holders {
             let allocation = &self.allocations[&holder.id];
             let since_ms = allocation.granted_ms.unwrap_or(0);
-            let gpus = measured.idle_among(holder.gpus & unlisted, since_ms);
+            let gpus = measured.idle_among(holder.booking.gpus & unlisted, since_ms);
             idle.push(IdleGpus { queue: Some(allocation.spec.queue_name()), gpus });
-            unlisted -= holder.gpus;
+            unlisted -= holder.booking.gpus;
         }
         for tenant in node.health.tenants.values() {
             let gpus = measured.idle_among(tenant.gpus & unlisted, tenant.since_ms);

@@ -19,7 +19,7 @@
 //! | `admission` | Who is next: the pending queue, quotas, reservations and preemption |
 //! | `placement` | Where a request fits best |
 //! | `model` | The data: specs, allocations, nodes and queues |
-//! | [`resources`](crate::resources) | Which GPUs of a node are free |
+//! | [`resources`](crate::resources) | What of a node is free |
 //!
 //! # The way of one allocation
 //!
@@ -52,6 +52,7 @@ mod idle;
 mod model;
 mod multiset;
 mod placement;
+mod room_tree;
 mod state;
 mod timers;
 mod words;
@@ -62,10 +63,11 @@ pub use command::{Command, TimeLeft};
 pub use event::{Event, OpaquePlanChange};
 pub use explain::{ExplainedRunnerUp, PlacementExplanation, WaitExplanation};
 pub use model::{
-    Agent, Allocation, AllocationId, AllocationSpec, Bottleneck, Cause, Conditions, Container,
-    Cost, ExternalGang, HandoverObstacle, Health, Level, LostOn, Member, NodeAdmission,
-    NodeCapacity, NodeFilter, NodeName, NodeSettings, NodeStatus, Notice, Owner, PlacementInfo,
-    Preemption, Queues, RecentUsage, Refusal, Report, RunnerUp, State, Tenant,
+    Agent, Allocation, AllocationId, AllocationSpec, BookedSlice, Bottleneck, Cause, Conditions,
+    Container, Cost, ExternalGang, HandoverObstacle, Health, InstanceStatus, Level, LostOn, Member,
+    MigHealth, MigReport, NodeAdmission, NodeCapacity, NodeFilter, NodeName, NodeSettings,
+    NodeStatus, Notice, Owner, PlacementInfo, Preemption, Queues, RecentUsage, Refusal, Report,
+    RunnerUp, State, Tenant,
 };
 pub use model::{AllocationUtilization, GpuUtilization, IdleGpus, Interruption, NodeUtilization};
 #[doc(hidden)]
@@ -78,4 +80,4 @@ pub(crate) use model::{check_text, millis};
 
 // For the simulator, which puts other rules of placement in the place of ours.
 pub(crate) use model::{MAX_MODELS, MAX_NODES, Node, NodeId, gpus_by_node};
-pub(crate) use placement::{Access, Chooser, DomainId, Inventory, NodeQuery};
+pub(crate) use placement::{Access, Chooser, DomainId, Inventory, NodeCount, NodeQuery};

@@ -19,6 +19,7 @@ use super::model::{
 use super::placement::{Chooser, Inventory};
 use super::timers::Timers;
 use crate::Solver;
+use crate::resources::Amounts;
 
 /// Every node, queue and allocation that the scheduler knows.
 #[derive(Debug, Default)]
@@ -177,9 +178,15 @@ impl Cluster {
         self.quotas.recent_gpu_time(queue, now)
     }
 
-    /// How many GPUs the queues share: those that are not withheld, on nodes that take allocations.
+    /// How many GPUs the queues share: those that are not withheld or that have MIG instances,
+    /// on nodes that take allocations.
     pub fn usable_gpus(&self) -> usize {
-        self.inventory.quota_gpus()
+        self.inventory.size().gpus
+    }
+
+    /// The cores and memory that the queues share.
+    pub fn usable_amounts(&self) -> Amounts {
+        self.inventory.size().amounts
     }
 
     /// An allocation, live or lately released.

@@ -6,6 +6,17 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{plural}")
 }
 
+/// Counts thousandths of things in words: "1 GPU", "0.25 GPUs".
+pub(super) fn in_thousandths(thousandths: usize, noun: &str) -> String {
+    let plural = if thousandths == 1000 { "" } else { "s" };
+    format!("{} {noun}{plural}", decimal(thousandths))
+}
+
+/// Some thousandths as a number, which prints without a point if it is whole.
+pub(super) fn decimal(thousandths: usize) -> f64 {
+    thousandths as f64 / 1000.0
+}
+
 /// Lists the first few of some names: "a, b, c and 4 more".
 pub fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
     const MAX_SHOWN: usize = 5;

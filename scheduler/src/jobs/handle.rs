@@ -87,6 +87,7 @@ impl Jobs {
                     before.silent == after.silent
                         && before.agent == after.agent
                         && before.faults == after.faults
+                        && before.mig.faults == after.mig.faults
                 });
                 if is_unchanged || self.running_jobs() == 0 {
                     return Vec::new();

@@ -174,8 +174,7 @@ impl Situation<'_> {
                 continue;
             }
             let Some(health) = self.cluster.health(node) else { continue };
-            let mut faults = health.faults.iter();
-            if let Some((&gpu, fault)) = faults.find(|(gpu, _)| container.gpus.contains(**gpu)) {
+            if let Some((gpu, fault)) = health.fault_of(container) {
                 return Some(EndCause::GpuFault { node: node.clone(), gpu, fault: fault.clone() });
             }
         }

@@ -1,6 +1,6 @@
 //! Seeded random histories of every command, with the invariants checked between them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::support::driver::*;
 use crate::support::*;
@@ -10,6 +10,7 @@ use tightknit_scheduler::cluster::{
     Allocation, AllocationSpec, Cause, Cluster, Command, Event, Level, NodeAdmission, NodeName,
     NodeStatus, Refusal, State,
 };
+use tightknit_scheduler::resources::{Amounts, Slice};
 use tightknit_scheduler::{GpuSet, Policy, Require};
 use tightknit_topology::Topology;
 
@@ -77,19 +78,67 @@ fn any_spec(rng: &mut Rng) -> AllocationSpec {
     spec
 }
 
-fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refusal> {
-    let machines = [
+/// What the requests of a history ask for.
+#[derive(Clone, Copy, PartialEq)]
+enum Requests {
+    WholeGpus,
+    /// Also cores, memory, slices, or no GPU.
+    Anything,
+}
+
+fn add_any_parts(spec: &mut AllocationSpec, rng: &mut Rng) {
+    spec.amounts.millicpus = if rng.bool() { rng.u64(1..24_000) } else { 0 };
+    spec.amounts.host_memory_mib = if rng.bool() { rng.u64(1..40_000) } else { 0 };
+    spec.slice = match rng.u8(..10) {
+        0..3 => Some(Slice::Thousandths(rng.u16(1..1000))),
+        3 => Some(Slice::MemoryMib(rng.u32(1..50_000))),
+        4 | 5 => rng.choice(["1g.10gb", "3g.40gb"]).map(|profile| Slice::Mig(profile.into())),
+        _ => None,
+    };
+    if spec.slice.is_some() {
+        spec.gpus = 1;
+    } else if rng.u8(..4) == 0 {
+        spec.gpus = 0;
+    }
+}
+
+/// Some nodes differ by a few MiB, as alike machines do, and some do not know an amount.
+fn any_node_amounts(rng: &mut Rng) -> Amounts {
+    let memory_mib = rng.choice([0, 66_000, 66_000 + rng.clone().u64(..900), 140_000]).unwrap();
+    amounts(rng.choice([0, 16, 48, 48, 49]).unwrap(), memory_mib)
+}
+
+fn any_step(
+    driver: &mut Driver,
+    rng: &mut Rng,
+    step: usize,
+    requests: Requests,
+) -> Result<(), Refusal> {
+    let has_parts = requests == Requests::Anything;
+    let mut machines = [
         meshes(1),
         pairs_on_two_sockets(),
         of_model(&tree(8, &[(8, "NV18")]), "new"),
         tree(3, &[(3, "PIX")]),
         Topology::simulated_mesh(),
     ];
+    if has_parts {
+        machines[0] = with_mig(&machines[0]);
+        machines[1] = with_memory(&machines[1], 40_960);
+        machines[2] = with_memory(&machines[2], 81_920);
+    }
     let live = Vec::from_iter(driver.cluster.live_from(0).map(|job| job.id.clone()));
     let (target, node) =
         (rng.choice(live).unwrap_or(id("none")), NodeName::new(rng.choice(NODES).unwrap())?);
     match if step < 4 { 0 } else { rng.u8(..46) } {
-        0 | 1 => driver.register(&node.to_string(), rng.choice(machines).unwrap()),
+        0 | 1 => {
+            let is_new = !driver.cluster.has_node(&node);
+            driver.register(&node.to_string(), rng.choice(machines).unwrap())?;
+            if has_parts && is_new {
+                driver.equip(&node.to_string(), any_node_amounts(rng));
+            }
+            Ok(())
+        }
         2 => driver.send(Command::Remove(node)),
         3 | 4 => {
             let mut settings =
@@ -105,6 +154,9 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
             settings.labels.insert("pool".into(), rng.u8(..2).to_string());
             for key in [ZONE, "fabric.topograph.run/tier-0"] {
                 settings.labels.insert(key.into(), rng.choice(["", "", "p", "q"]).unwrap().into());
+            }
+            if has_parts && rng.bool() {
+                settings.amounts = any_node_amounts(rng);
             }
             driver.send(Command::Configure(node, settings))
         }
@@ -125,15 +177,71 @@ fn any_step(driver: &mut Driver, rng: &mut Rng, step: usize) -> Result<(), Refus
             report.busy = GpuSet::from_indices((0..3).filter(|_| rng.u8(..6) == 0)).unwrap();
             report.faults.extend((rng.u8(..6) == 0).then(|| (rng.usize(..3), "Xid 79".into())));
             report.release_epoch -= report.release_epoch.min(rng.u64(..2));
+            if has_parts {
+                report.amounts = any_node_amounts(rng);
+                report.running.extend(rng.bool().then_some(target));
+                report.mig.busy.extend((rng.u8(..5) == 0).then(|| "MIG-0-1".into()));
+                report
+                    .mig
+                    .faults
+                    .extend((rng.u8(..6) == 0).then(|| ("MIG-1-0".into(), "Xid 94".into())));
+            }
         }),
         29 if rng.bool() => driver.send(Command::Confirm(node)),
         29 => driver.send(Command::ForgetAgent(node)),
-        _ => driver.send(Command::Allocate(id(&step.to_string()), any_spec(rng))),
+        _ => {
+            let mut spec = any_spec(rng);
+            if has_parts {
+                add_any_parts(&mut spec, rng);
+            }
+            driver.send(Command::Allocate(id(&step.to_string()), spec))
+        }
     }
 }
 
 fn queue_of(allocation: &Allocation) -> &str {
     allocation.spec.queue.as_deref().unwrap()
+}
+
+/// What the allocations of a leaf queue that pass a test hold, in thousandths of a GPU.
+fn charged(cluster: &Cluster, queue: &str, counts: impl Fn(&Allocation) -> bool) -> usize {
+    let holding = cluster.live_from(0).filter(|job| job.state != State::Queued);
+    holding.filter(|job| queue_of(job) == queue && counts(job)).map(|job| job.spec.charge()).sum()
+}
+
+/// Adds up, from the requests alone, what is booked on a node that `job` has just been granted.
+fn assert_not_overbooked(cluster: &Cluster, node: &NodeStatus, job: &Allocation) {
+    let mut booked = Amounts::NONE;
+    let mut of_gpus = vec![0.0; node.topology.gpu_count()];
+    let mut instances = HashSet::new();
+    for other in cluster.live_from(0) {
+        for container in other.containers.iter().filter(|each| each.node == *node.name) {
+            booked += other.spec.amounts;
+            for gpu in container.gpus.iter() {
+                let slice = container.slice.as_deref();
+                of_gpus[gpu] += match other.spec.slice {
+                    None => 1.0,
+                    Some(Slice::Thousandths(part)) => f64::from(part) / 1000.0,
+                    // The GPU may have been registered with another memory since.
+                    Some(Slice::MemoryMib(part)) => {
+                        let shares =
+                            [40_960, 81_920].map(|whole| f64::from(part) / f64::from(whole));
+                        let booked = slice.unwrap().share.thousandths() as f64 / 1000.0;
+                        let own = shares.into_iter().find(|share| *share < booked + 0.0010001);
+                        own.expect("the share covers the memory")
+                    }
+                    Some(Slice::Mig(_)) => {
+                        assert!(instances.insert(slice.unwrap().mig_uuid.clone().unwrap()));
+                        0.0
+                    }
+                };
+            }
+        }
+    }
+    assert!(of_gpus.iter().all(|&sum| sum <= 1.0 + 1e-9), "{of_gpus:?}");
+    let asked = job.spec.amounts;
+    assert!(asked.millicpus == 0 || booked.millicpus <= node.amounts().millicpus);
+    assert!(asked.host_memory_mib == 0 || booked.host_memory_mib <= node.amounts().host_memory_mib);
 }
 
 /// Follows the stored events on a cluster of its own, and checks each grant and notice as it is
@@ -159,15 +267,8 @@ fn audit(auditor: &mut Cluster, event: &Event) {
         }) {
             assert!(queue.held <= queue.maximum, "{queue:?}");
         }
-        let is_same_user = |other: &&Allocation| {
-            queue_of(other) == queue_of(job) && other.spec.user == job.spec.user
-        };
-        let held: usize = auditor
-            .live_from(0)
-            .filter(is_same_user)
-            .map(|other| other.containers.len() * other.spec.gpus)
-            .sum();
-        assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= limit));
+        let held = charged(auditor, queue_of(job), |other| other.spec.user == job.spec.user);
+        assert!(queues[queue_of(job)].user_limit.is_none_or(|limit| held <= 1000 * limit));
         let zone_of = |node| {
             let zone = auditor.node(node).unwrap().settings.labels.get(ZONE);
             zone.filter(|zone| !zone.is_empty())
@@ -176,11 +277,20 @@ fn audit(auditor: &mut Cluster, event: &Event) {
             assert!(
                 job.spec.span_zones || zone_of(&container.node) == zone_of(&job.containers[0].node)
             );
-            let NodeStatus { settings, health, .. } = auditor.node(&container.node).unwrap();
+            let node = auditor.node(&container.node).unwrap();
+            assert_not_overbooked(auditor, &node, job);
+            let NodeStatus { settings, health, .. } = node;
+            let mig_uuid = container.slice.as_ref().and_then(|slice| slice.mig_uuid.as_ref());
             let is_out = |gpu| {
                 health.faults.contains_key(&gpu)
-                    || health.held_back.contains_key(&gpu)
-                    || health.busy.contains(gpu)
+                    || match mig_uuid {
+                        Some(uuid) => {
+                            health.mig.faults.contains_key(uuid)
+                                || health.mig.held_back.contains_key(uuid)
+                                || health.mig.busy.contains(uuid)
+                        }
+                        None => health.held_back.contains_key(&gpu) || health.busy.contains(gpu),
+                    }
             };
             assert!(
                 settings.admission == NodeAdmission::Open
@@ -198,7 +308,7 @@ fn audit(auditor: &mut Cluster, event: &Event) {
         let has_a_right = if queue_of(by) == queue_of(job) {
             by.spec.priority > job.spec.priority
         } else {
-            queue.held > queue.guaranteed
+            charged(auditor, queue_of(job), |_| true) > 1000 * queue.guaranteed
         };
         assert!(
             by.state == State::Queued && queue.preemptible && has_a_right,
@@ -208,14 +318,14 @@ fn audit(auditor: &mut Cluster, event: &Event) {
 }
 
 /// Runs one history, lets all its jobs end, and audits every event.
-fn check_history(seed: u64) -> Result<(), TestCaseError> {
+fn check_history(seed: u64, requests: Requests) -> Result<(), TestCaseError> {
     let mut rng = Rng::with_seed(seed);
     let mut driver = Driver::default();
     let mut auditor = Cluster::default();
     driver.queues(QUEUES[rng.usize(..3)]).unwrap();
     for step in 0..200 {
         let stored = driver.stored.len();
-        if any_step(&mut driver, &mut rng, step).is_err() {
+        if any_step(&mut driver, &mut rng, step, requests).is_err() {
             prop_assert_eq!(stored, driver.stored.len());
         }
         let waiting = Vec::from_iter(
@@ -263,10 +373,12 @@ fn check_history(seed: u64) -> Result<(), TestCaseError> {
         {
             break;
         } else if has_stream && driver.cluster.live_from(0).count() < waiting.len() + 20 {
-            let _ = driver.allocate(
-                &format!("small{round}"),
-                asks(r#""queue": "x", "wait": true, "priority": -1"#),
-            );
+            let mut small = asks(r#""queue": "x", "wait": true, "priority": -1"#);
+            if requests == Requests::Anything {
+                small.slice = Some(Slice::Thousandths(rng.u16(50..500)));
+                small.amounts.millicpus = rng.u64(..2) * 3000;
+            }
+            let _ = driver.allocate(&format!("small{round}"), small);
         }
         driver.pass(1);
     }
@@ -330,11 +442,20 @@ proptest! {
 
     #[test]
     fn any_history_keeps_the_invariants(seed: u64) {
-        check_history(seed)?;
+        check_history(seed, Requests::WholeGpus)?;
     }
 
     #[test]
     fn no_queue_within_its_guarantee_waits_for_ever(seed: u64) {
         check_guarantees(seed)?;
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(80))]
+
+    #[test]
+    fn any_history_with_cores_memory_and_slices_keeps_them_too(seed: u64) {
+        check_history(seed, Requests::Anything)?;
     }
 }

@@ -1,6 +1,6 @@
 //! How long the lists of a node's document may be.
 
-use crate::device::MAX_NICS;
+use crate::device::{MAX_MIG_INSTANCES, MAX_NICS};
 use crate::graph::MAX_GPUS;
 use crate::size_limits::{FieldLimit, SizeLimits};
 
@@ -10,6 +10,12 @@ pub(crate) const LIMITS: SizeLimits = SizeLimits {
     fields: &[
         FieldLimit { path: "gpus", max: MAX_GPUS, entries: "GPUs", fix: ONE_NODE },
         FieldLimit { path: "nics", max: MAX_NICS, entries: "NICs", fix: ONE_NODE },
+        FieldLimit {
+            path: "gpus[].mig_instances",
+            max: MAX_MIG_INSTANCES,
+            entries: "MIG instances",
+            fix: ONE_NODE,
+        },
         rows("links", MAX_GPUS),
         cells("links[]", MAX_GPUS),
         rows("nic_links", MAX_NICS),

@@ -12,7 +12,7 @@ pub(crate) use limits::LIMITS;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::device::{Fabric, Withheld};
+use crate::device::{Fabric, MigInstance, Withheld};
 use crate::syntax::Scalar;
 
 type Matrix<T> = Vec<Vec<T>>;
@@ -70,6 +70,8 @@ struct GpuEntry {
     fabric: Option<Fabric>,
     #[serde(skip_serializing_if = "Option::is_none")]
     withheld: Option<Withheld>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    mig_instances: Vec<MigInstance>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer};
 
 use super::{Document, GpuEntry, Matrix, NicEntry};
-use crate::device::{Gpu, Nic};
+use crate::device::{Gpu, Nic, Withheld};
 use crate::error::Error;
 use crate::graph::{LinkTest, Topology, check_gpu_count};
 use crate::link::{Label, LinkType};
@@ -54,6 +54,7 @@ fn read_gpus(entries: Vec<GpuEntry>) -> Result<Vec<Gpu>, Error> {
             );
             return Err(Error::invalid(format!("gpus[{position}].index"), problem));
         }
+        let in_mig_mode = (!entry.mig_instances.is_empty()).then_some(Withheld::Mig);
         gpus.push(Gpu {
             uuid: entry.uuid,
             model: entry.model,
@@ -66,7 +67,8 @@ fn read_gpus(entries: Vec<GpuEntry>) -> Result<Vec<Gpu>, Error> {
             pcie_width: entry.pcie_width,
             pcie_max_width: entry.pcie_max_width,
             fabric: entry.fabric,
-            withheld: entry.withheld,
+            withheld: entry.withheld.or(in_mig_mode),
+            mig_instances: entry.mig_instances,
         });
     }
     Ok(gpus)

@@ -93,6 +93,7 @@ fn gpu_entry(index: usize, gpu: &Gpu) -> GpuEntry {
         pcie_max_width: gpu.pcie_max_width,
         fabric: gpu.fabric.clone(),
         withheld: gpu.withheld,
+        mig_instances: gpu.mig_instances.clone(),
     }
 }
 

@@ -91,6 +91,7 @@ fn describe(device: &Device, address: Option<Address>) -> Gpu {
         pcie_max_width: device.max_pcie_link_width().ok(),
         fabric: multi_node_fabric(device),
         withheld: in_mig_mode.then_some(Withheld::Mig),
+        mig_instances: Vec::new(),
     }
 }
 

@@ -53,6 +53,8 @@ fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
 ///   `interruption`.
 /// - The records `submission/NUMBER`, `job-command/NUMBER`, `job/ID` and `log-tail/ALLOCATION`, and
 ///   the fields that the allocation of a job has.
+/// - Cores, host memory and slices of GPUs: in requests, containers, the queues' defaults, and the
+///   settings and health of nodes. Topologies have MIG instances.
 #[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
 fn to_format_3(_: &mut EntryMap) -> Result<(), StoreError> {
     Ok(())

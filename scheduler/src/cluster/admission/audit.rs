@@ -15,7 +15,9 @@ impl<'a> AdmissionView<'a> {
         }
         for node in self.inventory.nodes() {
             let is_listed = |holder| self.plan.reservation_of(holder).is_some();
-            if !node.reserved_for.map_or(node.gpus.reserved.is_empty(), is_listed) {
+            let reserved = node.gpus.reserved | node.parts.instances.reserved;
+            let is_unreserved = reserved.is_empty() && node.parts.reserved.is_none();
+            if !node.reserved_for.map_or(is_unreserved, is_listed) {
                 return Err(format!("node {} and its reservation disagree", node.name));
             }
         }

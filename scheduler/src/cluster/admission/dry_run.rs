@@ -1,5 +1,6 @@
 //! Whom a queued allocation would preempt, without anybody getting notice.
 
+use super::grant::unlinked_containers;
 use super::limits::Limits;
 use super::victims::find_victims;
 use super::view::AdmissionView;
@@ -22,10 +23,15 @@ impl<'a> AdmissionView<'a> {
 
         let query = PlacementQuery::of(&allocation.spec).all_on_one_node(None, false);
         let mut placement = Vec::new();
-        for (id, gpus) in found.gpus {
-            let node = &self.inventory[id];
-            for set in
-                node.solver.container_sets(&query.solver_request(gpus, gpus.len() / query.gpus))
+        for share in found.shares {
+            let node = &self.inventory[share.node];
+            if !allocation.spec.takes_whole_gpus() {
+                placement.extend(unlinked_containers(node, &share, &allocation.spec));
+                continue;
+            }
+            for set in node
+                .solver
+                .container_sets(&query.solver_request(share.claim.gpus, share.containers))
             {
                 let cost = Cost { value: node.solver.cost(set), optimal: false, lower_bound: 0 };
                 placement.push(node.container(set, cost));

@@ -8,7 +8,7 @@ use crate::cluster::model::Allocation;
 
 /// The order within one queue: the higher priority first, then the user with the less recent
 /// usage, then the older.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct QueueKey {
     priority: Reverse<i32>,
     user_rank: i32,
@@ -32,8 +32,10 @@ pub(crate) struct PendingEntry<'a> {
     pub queue: QueueId,
     /// Also `None` where the queue neither limits nor orders its users.
     pub user: &'a User,
-    /// The GPUs of all containers.
-    pub gpus: usize,
+    /// See [`AllocationSpec::charge`](crate::cluster::AllocationSpec::charge).
+    pub charge: usize,
+    /// The GPUs of all containers, in thousandths.
+    pub milligpus: usize,
     pub key: QueueKey,
     pub max_run_seconds: Option<u32>,
 }
@@ -51,7 +53,8 @@ impl<'a> PendingEntry<'a> {
         Self {
             queue,
             user: if quotas[queue].tells_users_apart() { &spec.user } else { &None },
-            gpus: spec.total_gpus(),
+            charge: spec.charge(),
+            milligpus: spec.milligpus(),
             key,
             max_run_seconds: spec.max_run_seconds,
         }

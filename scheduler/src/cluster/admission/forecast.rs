@@ -39,6 +39,10 @@ impl<'a> AdmissionView<'a> {
     }
 
     fn forecast(&self, allocation: &Allocation) -> Option<Duration> {
+        // The forecast deals out whole GPUs, so it cannot tell when a slice or cores come free.
+        if !allocation.spec.takes_whole_gpus() {
+            return None;
+        }
         let limits = Limits::new(self);
         let entry = self.entry_of(allocation);
         limits.check(&entry).ok()?;
@@ -142,7 +146,7 @@ impl Forecast<'_, '_> {
             let node = &self.view.inventory[id];
             let in_service = query.available_gpus(node, Availability::Eventually);
             // This time knows the conditions on links, but not what the forecast has booked.
-            let ready = query.ready_time(node, in_service, containers).unwrap_or(UNKNOWN);
+            let ready = query.ready_time(node, containers).unwrap_or(UNKNOWN);
             opening.start = opening.start.max(ready);
 
             let eligible = (in_service - node.gpus.nominated).iter();
@@ -161,7 +165,7 @@ impl Forecast<'_, '_> {
             return end;
         }
         let node = &self.view.inventory[id];
-        let holders = node.holders.iter().filter(|holder| holder.gpus.contains(gpu));
+        let holders = node.holders.iter().filter(|holder| holder.booking.gpus.contains(gpu));
         match holders.map(|holder| holder.end.unwrap_or(UNKNOWN)).max() {
             Some(end) => end,
             None if node.gpus.with_tenant.contains(gpu) => UNKNOWN,

@@ -5,8 +5,11 @@ use std::sync::Arc;
 use super::entry::PendingEntry;
 use super::limits::Limits;
 use super::view::AdmissionView;
-use crate::cluster::model::{Allocation, Conditions, Container, Cost, NodeName, PlacementInfo};
-use crate::cluster::placement::{Access, ClusterPlacement, PlacementQuery};
+use crate::GpuSet;
+use crate::cluster::model::{
+    Allocation, AllocationSpec, Conditions, Container, Cost, Node, NodeName, PlacementInfo,
+};
+use crate::cluster::placement::{Access, ClusterPlacement, NodeShare, PlacementQuery};
 
 impl AdmissionView<'_> {
     /// A new allocation once it is granted, if it may be granted now.
@@ -47,7 +50,11 @@ impl AdmissionView<'_> {
         let ideal = inventory.ideal(&ideal_query)?;
 
         // 3. Make the record.
-        let containers = self.containers_of(&placement, query.containers);
+        let mut containers = self.containers_of(&placement, query.containers);
+        for share in &placement.unlinked {
+            containers.extend(unlinked_containers(&inventory[share.node], share, &queued.spec));
+        }
+        let only_part = placement.parts.first().filter(|_| query.containers == 1);
         let info = PlacementInfo {
             cost: placement.cost,
             level: placement.level,
@@ -57,7 +64,7 @@ impl AdmissionView<'_> {
             bottleneck: placement.bottleneck,
             ideal_nics: ideal.nics,
             runner_up: placement.runner_up,
-            chosen_from: (query.containers == 1).then(|| placement.parts[0].request.each.free),
+            chosen_from: only_part.map(|part| part.request.each.free),
             unmet: unmet.into_iter().map(String::from).collect(),
         };
         Some(queued.granted(containers, info, self.now))
@@ -72,7 +79,7 @@ impl AdmissionView<'_> {
     ) -> Option<ClusterPlacement> {
         let best = self.inventory.find(query, access)?;
         // The second search passes over all nodes, so it is made only when it is needed.
-        if !best.parts.iter().any(|part| avoid.contains(&self.inventory[part.node].name)) {
+        if !best.nodes().any(|id| avoid.contains(&self.inventory[id].name)) {
             return Some(best);
         }
         let not_nodes = avoid.iter().cloned().collect();
@@ -101,5 +108,17 @@ impl AdmissionView<'_> {
             }
         }
         containers
+    }
+}
+
+/// The containers of a share without whole GPUs.
+pub(super) fn unlinked_containers(
+    node: &Node,
+    share: &NodeShare,
+    spec: &AllocationSpec,
+) -> Vec<Container> {
+    match &spec.slice {
+        Some(slice) => share.slots.iter().map(|&slot| node.slice_container(slot, slice)).collect(),
+        None => vec![node.container(GpuSet::EMPTY, Cost::NONE); share.containers],
     }
 }

@@ -8,11 +8,11 @@ use smallvec::SmallVec;
 
 use super::entry::PendingEntry;
 use super::limits::Limits;
-use super::pending::{Class, Cohort, CohortId, Heads, Worklist};
+use super::pending::{Class, Cohort, CohortId, OpenedRoom, Worklist};
 use super::view::AdmissionView;
 use crate::cluster::model::Node;
 use crate::cluster::placement::{Access, PlacementQuery};
-use crate::resources::Availability;
+use crate::resources::{Availability, Headroom};
 
 /// With more opened nodes than this, asking the index is quicker than asking each.
 const MAX_ASKED_NODES: usize = 16;
@@ -20,27 +20,35 @@ const MAX_ASKED_NODES: usize = 16;
 pub(super) struct GrantableSearch<'a, 'b> {
     view: &'b AdmissionView<'a>,
     limits: &'b Limits<'a>,
-    /// The opened nodes that still have a GPU available; `None` if there are many.
+    /// The opened nodes that still have anything available; `None` if there are many.
     opened: Option<SmallVec<[&'a Node; 4]>>,
-    /// The most GPUs that an opened node may have available.
-    most_opened_gpus: usize,
+    /// `None` if no opened node has anything available.
+    room: Option<OpenedRoom>,
 }
 
 impl<'a, 'b> GrantableSearch<'a, 'b> {
     pub fn new(view: &'b AdmissionView<'a>, limits: &'b Limits<'a>) -> Self {
         let ids = view.pending.opened();
         if ids.len() > MAX_ASKED_NODES {
-            return Self { view, limits, opened: None, most_opened_gpus: usize::MAX };
+            let room = OpenedRoom { gpus: usize::MAX, headroom: Headroom::UNLIMITED };
+            return Self { view, limits, opened: None, room: Some(room) };
         }
         let mut opened = SmallVec::new();
-        let mut most_opened_gpus = 0;
+        let mut room = OpenedRoom::default();
         for &id in ids {
             let node = &view.inventory[id];
             let gpus = node.gpus.available(Availability::IncludingReserved).len();
-            most_opened_gpus = most_opened_gpus.max(gpus);
-            opened.extend((gpus > 0).then_some(node));
+            let headroom = node.open_headroom();
+            if gpus > 0 || headroom != Headroom::default() {
+                room = OpenedRoom {
+                    gpus: room.gpus.max(gpus),
+                    headroom: room.headroom.most(headroom),
+                };
+                opened.push(node);
+            }
         }
-        Self { view, limits, opened: Some(opened), most_opened_gpus }
+        let room = (!opened.is_empty()).then_some(room);
+        Self { view, limits, opened: Some(opened), room }
     }
 
     /// The first pending allocation that fits and is within its limits. Nominees do not count.
@@ -49,7 +57,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
         for (queue, line) in self.view.pending.lines() {
             let is_behind =
                 |first: PendingEntry| self.view.quotas.compare(queue, first.queue).is_gt();
-            let has_work = line.worklist.has_work(self.most_opened_gpus);
+            let has_work = line.worklist.has_work(self.room.as_ref());
             if has_work && !first.is_some_and(is_behind) && !self.limits.is_blocked(queue) {
                 self.search(&line.worklist, &mut first);
             }
@@ -71,9 +79,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
     /// The unfit cohorts that an opened node could help, and that the search has not tried.
     pub fn missed_cohorts(&self) -> Vec<CohortId> {
         let mut missed = Vec::new();
-        if self.most_opened_gpus == 0 {
-            return missed;
-        }
+        let Some(room) = &self.room else { return missed };
         for (queue, line) in self.view.pending.lines() {
             let is_limited = !self.view.quotas[queue].limited.is_empty();
             if !is_limited && self.view.plan.nominations.is_empty() {
@@ -81,8 +87,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
             }
             let worklists =
                 [&line.nominees].into_iter().chain(is_limited.then_some(&line.worklist));
-            let heads = worklists.flat_map(|worklist| worklist.unfit_up_to(self.most_opened_gpus));
-            for &id in heads.flat_map(Heads::values) {
+            for id in worklists.flat_map(|worklist| worklist.unfit_within(room)).flatten() {
                 let cohort = self.view.pending.cohort(id);
                 let class = self.view.pending.class_of(cohort);
                 if !self.is_stamped(cohort) && self.could_help(class, Access::INCLUDING_RESERVED) {
@@ -127,22 +132,31 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
 
     /// Replaces `first` by the first grantable head of a worklist, if that is ahead of it.
     fn search(&self, worklist: &'a Worklist, first: &mut Option<PendingEntry<'a>>) {
-        let unfit = worklist.unfit_up_to(self.most_opened_gpus);
-        for heads in [&worklist.unchecked].into_iter().chain(unfit) {
-            let is_unfit = !std::ptr::eq(heads, &worklist.unchecked);
-            for &id in heads.values() {
-                let cohort = self.view.pending.cohort(id);
-                let head = cohort.head();
-                if first.is_some_and(|first| !self.view.is_ahead(&head, &first)) {
-                    break;
-                }
-                if self.is_grantable(cohort, &head, is_unfit) {
-                    *first = Some(head);
-                    break;
-                }
-                if !is_unfit && self.is_stamped(cohort) {
-                    worklist.has_findings.set(true);
-                }
+        self.search_list(worklist, worklist.unchecked.values().copied(), false, first);
+        for unfit in self.room.iter().flat_map(|room| worklist.unfit_within(room)) {
+            self.search_list(worklist, unfit, true, first);
+        }
+    }
+
+    fn search_list(
+        &self,
+        worklist: &Worklist,
+        cohorts: impl Iterator<Item = CohortId>,
+        are_unfit: bool,
+        first: &mut Option<PendingEntry<'a>>,
+    ) {
+        for id in cohorts {
+            let cohort = self.view.pending.cohort(id);
+            let head = cohort.head();
+            if first.is_some_and(|first| !self.view.is_ahead(&head, &first)) {
+                break;
+            }
+            if self.is_grantable(cohort, &head, are_unfit) {
+                *first = Some(head);
+                break;
+            }
+            if !are_unfit && self.is_stamped(cohort) {
+                worklist.has_findings.set(true);
             }
         }
     }
@@ -183,7 +197,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
         let Some(opened) = &self.opened else { return true };
         let openings = Some(self.view.inventory.openings());
         let has_enough =
-            |node: &&Node| node.gpus.available(access.on(node)).len() >= class.query.gpus;
+            |node: &&Node| node.gpus.available(access.on(node)).len() >= class.query.whole_gpus();
         if class.unhelped_at.get() == openings || !opened.iter().any(has_enough) {
             return false;
         }
@@ -196,7 +210,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
     }
 
     fn fits(&self, entry: &PendingEntry, class: &Class, access: Access) -> bool {
-        let barred_models = self.view.quotas.barred_models(entry.queue, entry.gpus);
+        let barred_models = self.view.quotas.barred_models(entry.queue, entry.milligpus);
         if barred_models.is_empty() {
             return self.view.inventory.fits(&class.query, access);
         }

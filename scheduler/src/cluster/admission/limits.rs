@@ -8,7 +8,7 @@ use super::pending::{CohortId, keeps_room_from};
 use super::quotas::{QueueId, User};
 use super::view::AdmissionView;
 
-/// One limit: that of a queue, or that of one user in a queue. Amounts are GPUs.
+/// One limit: that of a queue, or that of one user in a queue. Amounts are charges.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Limit<'a> {
     pub queue: QueueId,
@@ -20,8 +20,8 @@ pub(crate) struct Limit<'a> {
 }
 
 impl Limit<'_> {
-    fn is_passed_by(&self, more_gpus: usize) -> bool {
-        self.used + more_gpus > self.maximum
+    fn is_passed_by(&self, more: usize) -> bool {
+        self.used + more > self.maximum
     }
 
     pub fn held(&self) -> usize {
@@ -49,7 +49,7 @@ impl<'a> Limits<'a> {
     /// The limits on an entry, innermost first.
     pub fn on(&self, entry: &PendingEntry<'a>) -> impl Iterator<Item = Limit<'a>> {
         let leaf = &self.view.quotas[entry.queue];
-        let of_user = leaf.status.user_limit.map(|maximum| Limit {
+        let of_user = leaf.quota.user_limit.map(|maximum| Limit {
             queue: entry.queue,
             user: Some(entry.user),
             used: leaf.used_by(entry.user),
@@ -61,7 +61,7 @@ impl<'a> Limits<'a> {
 
     fn of_queue(&self, id: QueueId) -> Limit<'a> {
         let queue = &self.view.quotas[id];
-        let maximum = queue.status.maximum;
+        let maximum = queue.quota.maximum;
         Limit { queue: id, user: None, used: queue.used(), nominated: queue.nominated(), maximum }
     }
 
@@ -81,12 +81,12 @@ impl<'a> Limits<'a> {
         entry: &PendingEntry<'a>,
         ends_before: impl Fn(&PendingEntry) -> bool,
     ) -> Result<(), Excess<'a>> {
-        if let Some(limit) = self.on(entry).find(|limit| limit.is_passed_by(entry.gpus)) {
+        if let Some(limit) = self.on(entry).find(|limit| limit.is_passed_by(entry.charge)) {
             return Err(Excess { limit, kept_for: None });
         }
         for limit in self.on(entry) {
             let Some(first) = self.first_under(&limit) else { continue };
-            if !limit.is_passed_by(entry.gpus + first.gpus) {
+            if !limit.is_passed_by(entry.charge + first.charge) {
                 continue;
             }
             let is_room_kept = match limit.user {
@@ -109,13 +109,13 @@ impl<'a> Limits<'a> {
 
     /// A limit that an entry passes even if nothing else runs.
     pub fn always_passed(&self, entry: &PendingEntry<'a>) -> Option<Limit<'a>> {
-        self.on(entry).find(|limit| entry.gpus > limit.maximum)
+        self.on(entry).find(|limit| entry.charge > limit.maximum)
     }
 
     /// Whether a nominee stays within its limits beside what is held now, whatever the other
     /// nominees are to get.
     pub fn have_room_for_nominee(&self, nominee: &PendingEntry<'a>) -> bool {
-        self.on(nominee).all(|limit| limit.held() + nominee.gpus <= limit.maximum)
+        self.on(nominee).all(|limit| limit.held() + nominee.charge <= limit.maximum)
     }
 
     /// A quick check for a queue in which nothing can be granted: a limit on it is reached, or all
@@ -126,7 +126,7 @@ impl<'a> Limits<'a> {
             let limit = self.of_queue(limited);
             limit.is_passed_by(1)
                 || self.first_under(&limit).is_some_and(|first| {
-                    limit.is_passed_by(first.gpus) && !self.may_outrank(queue, &first)
+                    limit.is_passed_by(first.charge) && !self.may_outrank(queue, &first)
                 })
         })
     }
@@ -135,7 +135,7 @@ impl<'a> Limits<'a> {
     fn may_outrank(&self, queue: QueueId, entry: &PendingEntry) -> bool {
         let quotas = self.view.quotas;
         let could_be_outranked = if queue == entry.queue {
-            entry.gpus > quotas.guarantee_of(queue)
+            entry.charge > quotas.guarantee_of(queue)
         } else {
             !self.view.is_within_guarantee(entry)
         };
@@ -166,13 +166,13 @@ impl<'a> Limits<'a> {
             }
             let inner = leaf.limited.iter().take_while(|&&inner| inner != limited);
             let rooms = inner
-                .map(|&inner| quotas[inner].status.maximum.saturating_sub(quotas[inner].used()));
-            let room = rooms.fold(leaf.status.maximum, usize::min);
+                .map(|&inner| quotas[inner].quota.maximum.saturating_sub(quotas[inner].used()));
+            let room = rooms.fold(leaf.quota.maximum, usize::min);
             if room == 0 {
                 continue;
             }
             let mut heads = line.heads.values().map(|&id| pending.cohort(id).head());
-            let Some(head) = heads.find(|head| head.gpus <= room) else { continue };
+            let Some(head) = heads.find(|head| head.charge <= room) else { continue };
             if first.is_none_or(|first| self.view.is_ahead(&head, &first)) {
                 first = Some(head);
             }

@@ -42,7 +42,7 @@ impl<'a> AdmissionView<'a> {
                 return Step::GrantInstead { nominee: nominee.sequence, granted };
             }
             // A reservation on a nominated node has no right to the cleared GPUs.
-            let nodes = nomination.gpus.iter().map(|&(id, _)| &self.inventory[id]);
+            let nodes = nomination.shares.iter().map(|share| &self.inventory[share.node]);
             let passed: Vec<u64> = nodes.filter_map(|node| node.reserved_for).collect();
             let may_use =
                 |holder| passed.contains(&holder) || self.may_use_reservation(&entry, holder);
@@ -67,7 +67,7 @@ impl<'a> AdmissionView<'a> {
         let is_higher = |entry: &PendingEntry| entry.priority() > nominee.priority();
         let is_within_limits = |entry: &PendingEntry<'a>| {
             // The limits still count the nominee, whose room under them the entry would take over.
-            let takes_nominees_room = entry.gpus <= nominee.gpus && entry.user == nominee.user;
+            let takes_nominees_room = entry.charge <= nominee.charge && entry.user == nominee.user;
             takes_nominees_room || limits.check(entry).is_ok()
         };
         let first_head = heads.take_while(is_higher).find(is_within_limits);

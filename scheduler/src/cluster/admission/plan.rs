@@ -9,10 +9,10 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::preemption::SearchPass;
-use crate::GpuSet;
+
 use crate::cluster::model::NodeId;
 use crate::cluster::multiset::Multiset;
-use crate::cluster::placement::{NodeCount, NodeQuery};
+use crate::cluster::placement::{NodeCount, NodeQuery, NodeShare};
 
 #[derive(Debug, Default)]
 pub(crate) struct Plan {
@@ -79,7 +79,7 @@ pub(crate) struct Reservation {
     pub nodes: BTreeMap<NodeId, ReservedNode>,
     /// Each node's [`ReservedNode::ready`].
     pub(super) ready_times: Multiset<Duration>,
-    /// The nodes on which some reserved GPU is idle.
+    /// The nodes on which something that is reserved may be idle.
     pub(super) idle_nodes: BTreeSet<NodeId>,
     /// The inventory's count of openings at which the holder was last found not to fit; `None` if
     /// it may fit without another opening.
@@ -108,8 +108,8 @@ pub(super) const NOMINEE_PATIENCE: Duration = Duration::from_secs(300);
 /// GPUs that preemption is clearing for one allocation.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Nomination {
-    /// The GPUs that no other allocation may have, until they are cleared.
-    pub(super) gpus: Vec<(NodeId, GpuSet)>,
+    /// What no other allocation may have, until it is cleared.
+    pub(super) shares: Vec<NodeShare>,
     /// The victims that are not released yet.
     pub victims: BTreeSet<u64>,
     /// See [`PlanChange::MarkCleared`].

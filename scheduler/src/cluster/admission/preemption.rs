@@ -35,7 +35,7 @@ use super::entry::{PendingEntry, QueueKey};
 use super::limits::Limits;
 use super::pending::CohortId;
 use super::plan::{NOMINEE_PATIENCE, Nomination, PlanChange};
-use super::quotas::{QueueId, User};
+use super::quotas::{Queue, QueueId, User};
 use super::step::Step;
 use super::victims::{Preemption, Work, find_victims};
 use super::view::AdmissionView;
@@ -114,10 +114,7 @@ impl PlanEditor<'_> {
             None if self.view(now).should_begin_pass() => {
                 self.plan.search.has_unseen_changes = false;
                 budget.may_resume = true;
-                let mut queues = self.quotas.iter().map(|queue| &queue.status);
-                let has_borrowers = queues.any(|queue| {
-                    queue.is_leaf && queue.preemptible && queue.held > queue.guaranteed
-                });
+                let has_borrowers = self.quotas.iter().any(Queue::may_lend);
                 Progress { has_borrowers, ..Progress::default() }
             }
             None => return self.view(now).withdraw_needless_notices(),
@@ -214,7 +211,7 @@ impl<'a> AdmissionView<'a> {
             return None;
         }
         let mut of_user = limits.on(preemptor).filter(|limit| limit.user.is_some());
-        let is_over_user_limit = of_user.any(|limit| limit.used + preemptor.gpus > limit.maximum);
+        let is_over_user_limit = of_user.any(|limit| limit.used + preemptor.charge > limit.maximum);
         let failure = (id, is_over_user_limit.then(|| preemptor.user.clone()));
         if progress.failed.contains(&(id, None)) || progress.failed.contains(&failure) {
             return None;
@@ -239,8 +236,8 @@ impl<'a> AdmissionView<'a> {
         }
         // The deadline moves on if a notice turns out to end later.
         let deadline = self.now + Duration::from_secs(grace_seconds.into()) + NOMINEE_PATIENCE;
-        let Preemption { gpus, victims: awaited } = preemption;
-        let nomination = Nomination { gpus, victims: awaited, is_cleared: false, deadline };
+        let Preemption { shares, victims: awaited } = preemption;
+        let nomination = Nomination { shares, victims: awaited, is_cleared: false, deadline };
         let change = PlanChange::Nominate { nominee: preemptor.sequence, nomination };
         Some(Step::Preempt { victims, change })
     }

@@ -97,7 +97,7 @@ impl<'a> AdmissionView<'a> {
         if !self.pending.class_of(self.pending.cohort(cohort)).can_ever_fit {
             return false;
         }
-        let barred_models = self.quotas.barred_models(entry.queue, entry.gpus);
+        let barred_models = self.quotas.barred_models(entry.queue, entry.milligpus);
         if !barred_models.is_empty() {
             let reservation = &self.plan.reservations[&holder];
             let query = NodeQuery { barred_models, ..reservation.node_query.clone() };
@@ -139,7 +139,7 @@ impl<'a> AdmissionView<'a> {
         if !limits.allow_reservation(&head) {
             return false;
         }
-        let barred_models = self.quotas.barred_models(head.queue, head.gpus);
+        let barred_models = self.quotas.barred_models(head.queue, head.milligpus);
         if barred_models.is_empty() {
             return true;
         }
@@ -227,7 +227,7 @@ impl<'a> AdmissionView<'a> {
         is_allowed: &dyn Fn(&Node) -> bool,
         mut displaces: BTreeSet<u64>,
     ) -> Option<PlanChange> {
-        let barred_models = self.quotas.barred_models(entry.queue, entry.gpus);
+        let barred_models = self.quotas.barred_models(entry.queue, entry.milligpus);
         let query = PlacementQuery { barred_models, ..class.query.clone() };
         let (node_query, counts) = self.inventory.soonest_nodes(&query, is_allowed)?;
         displaces.extend(counts.iter().filter_map(|count| self.inventory[count.node].reserved_for));

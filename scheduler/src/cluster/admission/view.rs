@@ -45,7 +45,7 @@ impl<'a> AdmissionView<'a> {
         let holds_out = self.pending.standing(allocation).holds_out;
         let mut query = ClassKey::of(spec, holds_out, self.quotas).into_query(self.inventory);
         query.barred_models =
-            self.quotas.barred_models(self.quotas.queue_of(spec), spec.total_gpus());
+            self.quotas.barred_models(self.quotas.queue_of(spec), spec.milligpus());
         query
     }
 }
@@ -87,12 +87,12 @@ impl AdmissionView<'_> {
         if entry.queue != other.queue {
             return self.is_within_guarantee(entry) && !self.is_within_guarantee(other);
         }
-        let is_other_too_large = other.gpus > self.quotas.guarantee_of(other.queue);
+        let is_other_too_large = other.charge > self.quotas.guarantee_of(other.queue);
         entry.priority() > other.priority() || is_other_too_large && self.is_within_guarantee(entry)
     }
 
     pub fn is_within_guarantee(&self, entry: &PendingEntry) -> bool {
-        self.quotas.is_within_guarantee(entry.queue, entry.gpus)
+        self.quotas.is_within_guarantee(entry.queue, entry.charge)
     }
 }
 

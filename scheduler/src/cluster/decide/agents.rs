@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::rebind::rebind;
+use super::release::{gpus_left_idle_by, hold_back};
 use crate::GpuSet;
 use crate::cluster::event::Event;
 use crate::cluster::model::{
-    Allocation, HandoverObstacle, Health, Node, NodeName, NodeUtilization, Owner, Refusal, Report,
-    State, Tenant, millis,
+    Allocation, HandoverObstacle, Health, Holder, Node, NodeName, NodeUtilization, Owner, Refusal,
+    Report, State, Tenant, millis,
 };
 use crate::cluster::state::Cluster;
 
@@ -21,27 +22,30 @@ impl Cluster {
     ) -> Result<Vec<Event>, Refusal> {
         let node = self.inventory.get(&name).ok_or(Refusal::UnknownNode)?;
         check_handover(node, report.owner)?;
-        report.check(&name, node.topology.gpu_count())?;
+        report.check(node)?;
 
         let mut health = Health {
-            agent: Some(report.agent),
+            agent: Some(report.agent.clone()),
             silent: false,
             unconfirmed: false,
-            faults: report.faults,
+            faults: report.faults.clone(),
+            amounts: report.amounts,
             owner: report.owner,
             ..Health::clone(&node.health)
         };
+        health.mig.faults.clone_from(&report.mig.faults);
         let mut moved = Vec::new();
         if report.owner.pool().owner_binds_gpus {
             // The tenants tell which GPUs are in use, so processes do not count.
             health.tenants = dated_tenants(report.tenants, &node.health, now);
             health.busy = GpuSet::EMPTY;
-            health.held_back.clear();
+            health.mig.busy.clear();
+            health.clear_held_back();
             if health.tenants != node.health.tenants {
                 moved = rebind(node, &health, &self.allocations);
             }
         } else {
-            self.follow_processes(node, report.busy, report.release_epoch, &mut health);
+            self.follow_processes(node, &report, &mut health);
         }
 
         let mut events = self.change_health(node, health, now);
@@ -58,35 +62,45 @@ impl Cluster {
         Ok(events)
     }
 
-    /// Updates which GPUs are held back and which are busy. The agent has seen a process on the
-    /// GPUs `with_process`, and knew of `seen_epoch` before it looked.
-    fn follow_processes(
-        &self,
-        node: &Node,
-        with_process: GpuSet,
-        seen_epoch: u64,
-        health: &mut Health,
-    ) {
-        // 1. Hold back the GPUs of an ended allocation if the agent is new, or a process is back.
+    /// Updates which GPUs and MIG instances are held back and which are busy, and which allocations
+    /// are stopping.
+    fn follow_processes(&self, node: &Node, report: &Report, health: &mut Health) {
+        // A process on a GPU in MIG mode counts for its instance alone.
+        let with_process = report.busy - node.parts.gpus_of(node.parts.instances.all);
+        let seen_epoch = report.release_epoch;
+
+        // 1. Hold back what an ended allocation has if the agent is new, or a process is back.
         let is_first_report = node.health.agent.is_none();
-        for holder in &node.holders {
-            let has_ended = self.allocations[&holder.id].state != State::Granted;
-            let is_back = with_process.intersects(holder.gpus - node.gpus.held_back);
-            if has_ended && (is_first_report || is_back) {
-                health.hold_back(holder.gpus);
+        let has_ended = |holder: &Holder| self.allocations[&holder.id].state != State::Granted;
+        for holder in node.holders.iter().filter(|holder| has_ended(holder)) {
+            let gpus = gpus_left_idle_by(holder, node, has_ended);
+            let is_back_on = |uuid| {
+                report.mig.busy.contains(uuid) && !node.health.mig.held_back.contains_key(uuid)
+            };
+            let is_back = with_process.intersects(gpus - node.gpus.held_back)
+                || holder.mig_uuids.iter().any(is_back_on);
+            if is_first_report || is_back {
+                hold_back(holder, gpus, health);
             }
         }
 
-        // 2. Free the held-back GPUs that the agent has seen idle since. An agent that is ahead of
-        //    the node's epoch knew a store that has since been restored, and frees nothing.
+        // 2. Free what the agent has seen idle since. An agent that is ahead of the node's epoch
+        //    knew a store that has since been restored, and frees nothing.
         if seen_epoch <= node.health.release_epoch {
-            health
-                .held_back
-                .retain(|&gpu, epoch| *epoch > seen_epoch || with_process.contains(gpu));
+            let Health { held_back, mig, stopping, .. } = health;
+            held_back.retain(|&gpu, epoch| *epoch > seen_epoch || with_process.contains(gpu));
+            mig.held_back
+                .retain(|uuid, epoch| *epoch > seen_epoch || report.mig.busy.contains(uuid));
+            stopping.retain(|id, epoch| *epoch > seen_epoch || report.running.contains(id));
         }
 
         // 3. Any other process belongs to no allocation.
         health.busy = with_process - node.gpus.allocated - health.held_back_gpus();
+        health.mig.busy.clone_from(&report.mig.busy);
+        let allocated = node.holders.iter().flat_map(|holder| &holder.mig_uuids);
+        for uuid in allocated.chain(health.mig.held_back.keys()) {
+            health.mig.busy.remove(uuid);
+        }
     }
 
     /// An operator vouches that nothing runs on a node but what is granted.
@@ -94,7 +108,7 @@ impl Cluster {
         let node = self.inventory.get(name).ok_or(Refusal::UnknownNode)?;
         let mut health = Health::clone(&node.health);
         health.unconfirmed = false;
-        health.held_back.clear();
+        health.clear_held_back();
         Ok(self.change_health(node, health, now))
     }
 
@@ -139,7 +153,12 @@ impl Cluster {
         allocation.held_gpus().all(|(name, gpus)| {
             let Some(node) = self.inventory.get(name) else { return false };
             let health = if node.name == changed.name { new_health } else { &node.health };
-            health.reports_idle_gpus() && !health.held_back_gpus().intersects(gpus)
+            let mut mig_uuids =
+                node.holder(allocation.sequence).into_iter().flat_map(|it| &it.mig_uuids);
+            health.reports_idle_gpus()
+                && !health.held_back_gpus().intersects(gpus)
+                && !health.stopping.contains_key(&allocation.id)
+                && !mig_uuids.any(|uuid| health.mig.held_back.contains_key(uuid))
         })
     }
 }

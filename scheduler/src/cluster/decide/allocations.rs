@@ -20,7 +20,7 @@ impl Cluster {
     ) -> Result<Vec<Event>, Refusal> {
         // 1. Check the request.
         spec.check()?;
-        let spec = self.quotas.accept_request(spec)?;
+        let spec = self.quotas.accept_request(spec, &self.inventory)?;
         if spec.node.as_ref().is_some_and(|node| !self.has_node(node)) {
             return Err(Refusal::UnknownNode);
         }

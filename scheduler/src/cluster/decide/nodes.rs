@@ -3,14 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tightknit_topology::Topology;
+use tightknit_topology::{Topology, Withheld};
 
 use crate::cluster::event::Event;
 use crate::cluster::model::{
-    Allocation, Cause, Health, MAX_MODELS, MAX_NODES, NodeAdmission, NodeName, NodeSettings,
+    Allocation, Cause, Health, MAX_MODELS, MAX_NODES, Node, NodeAdmission, NodeName, NodeSettings,
     Notice, Refusal, State,
 };
 use crate::cluster::state::Cluster;
+use crate::resources::Amounts;
 
 impl Cluster {
     pub(super) fn register(
@@ -41,6 +42,7 @@ impl Cluster {
                     return Err(Refusal::GpuInUse { node: name, gpu });
                 }
             }
+            check_slices_stay(old, &topology)?;
         }
         Ok(vec![Event::Node(name, topology)])
     }
@@ -78,6 +80,7 @@ impl Cluster {
             return Ok(Vec::new());
         }
 
+        check_bookings_stay(node, settings.amounts.or(node.health.amounts))?;
         let admission = settings.admission;
         let mut events = vec![Event::NodeSettings(name.clone(), settings)];
         for holder in &node.holders {
@@ -143,4 +146,36 @@ fn is_same_gpu(old: &Topology, new: &Topology, index: usize) -> bool {
     // A GPU that the driver has lost cannot tell its UUID.
     let is_lost = after.uuid.is_none() && after.withheld.is_some();
     is_lost || before.uuid.is_none() || before.uuid == after.uuid
+}
+
+/// Refuses a topology that lacks an allocated MIG instance, unless the instance's GPU is lost.
+fn check_slices_stay(old: &Node, new: &Topology) -> Result<(), Refusal> {
+    for position in old.parts.instances.allocated.iter() {
+        let instance = &old.parts.mig[position];
+        let stays = new.gpu(instance.gpu).is_some_and(|gpu| {
+            gpu.withheld == Some(Withheld::Lost)
+                || gpu.mig_instances.iter().any(|each| each.uuid == *instance.uuid)
+        });
+        if !stays {
+            let uuid = instance.uuid.to_string();
+            return Err(Refusal::InstanceInUse { node: old.name.clone(), uuid });
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to lower a node's cores or memory below what is booked there.
+fn check_bookings_stay(node: &Node, new: Amounts) -> Result<(), Refusal> {
+    // An agent can report less than is booked, and other settings must then still change.
+    let needed = node.parts.booked.amounts.zip(node.parts.total, u64::min);
+    if needed.is_within(new) {
+        return Ok(());
+    }
+    Err(Refusal::Invalid(format!(
+        "the allocations on node {} have booked {} cores and {} MiB; \
+         give at least that, or drain the node first",
+        node.name,
+        needed.millicpus as f64 / 1000.0,
+        needed.host_memory_mib
+    )))
 }

@@ -1,11 +1,12 @@
 //! Releases allocations, holds their GPUs back, and in time forgets them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use crate::GpuSet;
 use crate::cluster::event::Event;
 use crate::cluster::model::{
-    Allocation, AllocationId, Health, Interruption, NodeName, Refusal, State, millis,
+    Allocation, AllocationId, Health, Holder, Interruption, Node, NodeName, Refusal, State, millis,
 };
 use crate::cluster::state::Cluster;
 
@@ -23,7 +24,9 @@ impl Cluster {
         if allocation.state == State::Released {
             return Ok(events);
         }
-        for (name, health) in self.health_with_gpus_held_back([allocation]) {
+        for (name, mut health) in self.health_with_gpus_held_back([allocation]) {
+            // Nothing waits for a released allocation to stop.
+            health.stopping.remove(id);
             events.push(Event::Health(name, health));
         }
         self.push_releases(&[allocation], now, &mut events);
@@ -49,12 +52,23 @@ impl Cluster {
         &self,
         ending: impl IntoIterator<Item = &'a Allocation>,
     ) -> BTreeMap<NodeName, Health> {
+        let ending: Vec<&Allocation> = ending.into_iter().collect();
+        let sequences: BTreeSet<u64> = ending.iter().map(|ending| ending.sequence).collect();
+        let has_ended = |holder: &Holder| {
+            sequences.contains(&holder.sequence)
+                || self.allocations[&holder.id].state != State::Granted
+        };
         let mut changed = BTreeMap::new();
-        for (name, gpus) in ending.into_iter().flat_map(Allocation::held_gpus) {
-            let Some(node) = self.inventory.get(name) else { continue };
-            if node.health.reports_idle_gpus() {
-                let health = changed.entry(name.clone());
-                health.or_insert_with(|| Health::clone(&node.health)).hold_back(gpus);
+        for allocation in ending {
+            for (name, _) in allocation.held_gpus() {
+                let Some(node) = self.inventory.get(name) else { continue };
+                if node.health.reports_idle_gpus()
+                    && let Some(holder) = node.holder(allocation.sequence)
+                {
+                    let health = changed.entry(name.clone());
+                    let health = health.or_insert_with(|| Health::clone(&node.health));
+                    hold_back(holder, gpus_left_idle_by(holder, node, has_ended), health);
+                }
             }
         }
         changed
@@ -68,13 +82,13 @@ impl Cluster {
         if let Some(notice) = &allocation.notice {
             return Some(Interruption::Notice(notice.cause.clone()));
         }
-        allocation.held_gpus().find_map(|(name, gpus)| {
+        allocation.held_by_node().find_map(|(name, containers)| {
             let health = &self.inventory.get(name)?.health;
             if health.silent {
                 return Some(Interruption::SilentAgent(name.clone()));
             }
-            let faulty = health.faults.keys().find(|&&gpu| gpus.contains(gpu))?;
-            Some(Interruption::Fault(name.clone(), *faulty))
+            let (faulty, _) = containers.iter().find_map(|container| health.fault_of(container))?;
+            Some(Interruption::Fault(name.clone(), faulty))
         })
     }
 
@@ -108,5 +122,33 @@ impl Cluster {
             events.push(Event::Forgotten(old.id.clone()));
             excess = excess.saturating_sub(1);
         }
+    }
+}
+
+/// The GPUs that should be idle once a holder has stopped. They are not those of its MIG instances,
+/// nor those on which a fraction still runs.
+pub(super) fn gpus_left_idle_by(
+    holder: &Holder,
+    node: &Node,
+    has_ended: impl Fn(&Holder) -> bool,
+) -> GpuSet {
+    if !holder.mig_uuids.is_empty() {
+        return GpuSet::EMPTY;
+    }
+    let mut gpus = holder.booking.gpus;
+    if !holder.booking.fractions.is_empty() {
+        for other in node.holders.iter().filter(|other| !has_ended(other)) {
+            gpus -= other.booking.gpus;
+        }
+    }
+    gpus
+}
+
+/// Holds back some `gpus` of an ended holder, and its MIG instances. If those do not tell when it
+/// has stopped, the holder counts as stopping.
+pub(super) fn hold_back(holder: &Holder, gpus: GpuSet, health: &mut Health) {
+    health.hold_back(gpus, &holder.mig_uuids);
+    if holder.booking.gpus.is_empty() || !holder.booking.fractions.is_empty() {
+        health.stopping.insert(holder.id.clone(), health.release_epoch);
     }
 }

@@ -8,7 +8,7 @@ use tightknit_topology::Domains;
 use crate::cluster::admission::Quotas;
 use crate::cluster::event::Event;
 use crate::cluster::model::{MAX_DOMAIN_DEPTH, Queues, Refusal};
-use crate::cluster::placement::nests_too_deep;
+use crate::cluster::placement::{ClusterSize, nests_too_deep};
 use crate::cluster::state::Cluster;
 
 impl Cluster {
@@ -35,7 +35,7 @@ impl Cluster {
         if self.quotas.settings == queues {
             return Ok(Vec::new());
         }
-        let new_quotas = Quotas::new(Arc::clone(&queues), 0);
+        let new_quotas = Quotas::new(Arc::clone(&queues), ClusterSize::default());
         for allocation in self.live_from(0) {
             if new_quotas.find(&allocation.spec).is_none() {
                 let queue = allocation.spec.queue_name().into();

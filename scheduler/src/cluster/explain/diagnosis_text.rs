@@ -4,8 +4,8 @@ use super::diagnosis::{Diagnosis, DomainShortage, NodeShortage, NodeTally, Short
 use super::terms::noun;
 use crate::cluster::model::{Closure, Level, Owner};
 use crate::cluster::placement::UnfitReason;
-use crate::cluster::words::counted;
-use crate::resources::Hindrance;
+use crate::cluster::words::{counted, in_thousandths};
+use crate::resources::{Hindrance, Slice};
 
 /// What a diagnosis is a diagnosis of.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -26,7 +26,11 @@ enum Predicate {
 impl Diagnosis {
     pub(super) fn describe(&self, occupancy: Occupancy) -> String {
         let containers = counted(self.query.containers, "container");
-        let gang = format!("{containers} of {}", counted(self.query.gpus, "GPU"));
+        let gang = match (&self.query.slice, self.query.gpus) {
+            (Some(slice), _) => format!("{containers} of {slice}"),
+            (None, 0) => format!("{containers} without a GPU"),
+            (None, gpus) => format!("{containers} of {}", counted(gpus, "GPU")),
+        };
         match &self.shortage {
             Shortage::NoNodes => "0 of 0 nodes fit: no node is registered".into(),
             Shortage::NodeRemoved(node) => {
@@ -86,6 +90,8 @@ impl Diagnosis {
         use Predicate::{Has, Is};
         let gpus = self.query.gpus;
         let conditions = self.query.conditions.iter();
+        let amounts = self.query.amounts;
+        let free = if occupancy == Occupancy::AsItIs { " free" } else { "" };
         match reason {
             UnfitReason::TooFewFreeGpus => Has(match occupancy {
                 _ if gpus == 1 => "no free GPU".into(),
@@ -95,6 +101,24 @@ impl Diagnosis {
             UnfitReason::TooManyWithheldGpus => {
                 Has("too many GPUs withheld (in MIG mode or lost)".into())
             }
+            UnfitReason::NoRoomForSlice => Has(match &self.query.slice {
+                Some(Slice::Mig(profile)) => format!("no free MIG instance of profile {profile}"),
+                Some(fraction) => format!("no room for {fraction}"),
+                None => "no room".into(),
+            }),
+            UnfitReason::NoSuchProfile => {
+                let profile = self.query.slice.as_ref().and_then(Slice::mig_profile);
+                Has(format!("no MIG instance of profile {}", profile.unwrap_or_default()))
+            }
+            UnfitReason::TooFewCores => {
+                Has(format!("under {}{free}", in_thousandths(amounts.millicpus as usize, "core")))
+            }
+            UnfitReason::TooLittleHostMemory => {
+                Has(format!("under {} MiB of host memory{free}", amounts.host_memory_mib))
+            }
+            UnfitReason::UnknownCores => Has("no known `cpus`".into()),
+            UnfitReason::UnknownHostMemory => Has("no known `host_memory_mib`".into()),
+            UnfitReason::UnknownGpuMemory => Has("GPUs whose memory is unknown".into()),
             UnfitReason::NoNvlinkSet => Has(format!("no NVLink set of {gpus}")),
             UnfitReason::NoSocketSet => Has(format!("no set of {gpus} within one socket")),
             UnfitReason::OutOfSteps => Has("no set that the step budget could find".into()),
@@ -116,7 +140,11 @@ impl Diagnosis {
                 Has(too_few(gpus, &format!("of model {}", models.join(" and "))))
             }
             UnfitReason::TooLittleMemory => {
-                let memory_mib = conditions.filter_map(|each| each.memory_mib).max().unwrap_or(0);
+                let mut memory_mib =
+                    conditions.filter_map(|each| each.memory_mib).max().unwrap_or(0);
+                if let Some(Slice::MemoryMib(of_slice)) = self.query.slice {
+                    memory_mib = memory_mib.max(of_slice);
+                }
                 Has(too_few(gpus, &format!("with {memory_mib} MiB")))
             }
             UnfitReason::BarredModel => {
@@ -185,7 +213,7 @@ fn describe_hindrance(hindrance: Hindrance) -> &'static str {
 /// Says that a node has fewer GPUs of some `kind` than a container needs.
 fn too_few(gpus: usize, kind: &str) -> String {
     match gpus {
-        1 => format!("no GPU {kind}"),
+        0 | 1 => format!("no GPU {kind}"),
         _ => format!("under {gpus} GPUs {kind}"),
     }
 }

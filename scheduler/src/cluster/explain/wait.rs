@@ -27,13 +27,13 @@ pub(crate) enum WaitReason<'a> {
 /// Why an allocation would not be granted even if nothing else ran.
 pub(crate) enum NeverFits<'a> {
     Nodes(Diagnosis),
-    Limit { wanted_gpus: usize, limit: NamedLimit<'a> },
+    Limit { wanted: Wanted, limit: NamedLimit<'a> },
 }
 
 /// What keeps an allocation from being granted now.
 pub(crate) enum Obstacle<'a> {
     Limit {
-        wanted_gpus: usize,
+        wanted: Wanted,
         limit: NamedLimit<'a>,
         kept: Option<KeptRoom<'a>>,
     },
@@ -52,6 +52,19 @@ pub(crate) struct Rejection<'a> {
     pub(super) in_empty_cluster: Option<Diagnosis>,
 }
 
+/// What an allocation would add under a limit.
+pub(crate) struct Wanted {
+    pub(super) charge: usize,
+    /// Whether the charge stands for cores or memory.
+    pub(super) is_without_gpus: bool,
+}
+
+impl Wanted {
+    fn of(entry: &PendingEntry) -> Self {
+        Self { charge: entry.charge, is_without_gpus: entry.milligpus == 0 }
+    }
+}
+
 /// A limit, with the name of its queue.
 pub(crate) struct NamedLimit<'a> {
     pub(super) queue: &'a str,
@@ -60,7 +73,7 @@ pub(crate) struct NamedLimit<'a> {
 
 /// Room under a limit that is kept for an allocation ahead.
 pub(crate) struct KeptRoom<'a> {
-    pub(super) gpus: usize,
+    pub(super) charge: usize,
     pub(super) allocation: &'a AllocationId,
 }
 
@@ -118,7 +131,7 @@ impl<'a> NeverFits<'a> {
         }
         let entry = view.entry_of(allocation);
         let limit = Limits::new(view).always_passed(&entry)?;
-        Some(Self::Limit { wanted_gpus: entry.gpus, limit: NamedLimit::new(view, limit) })
+        Some(Self::Limit { wanted: Wanted::of(&entry), limit: NamedLimit::new(view, limit) })
     }
 }
 
@@ -127,11 +140,11 @@ impl<'a> Obstacle<'a> {
         let entry = view.entry_of(allocation);
         if let Err(Excess { limit, kept_for }) = Limits::new(view).check(&entry) {
             let kept = kept_for.map(|first| KeptRoom {
-                gpus: first.gpus,
+                charge: first.charge,
                 allocation: &view.allocation_of(&first).id,
             });
             let limit = NamedLimit::new(view, limit);
-            return Self::Limit { wanted_gpus: entry.gpus, limit, kept };
+            return Self::Limit { wanted: Wanted::of(&entry), limit, kept };
         }
 
         let query = view.query_of(allocation);

@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use super::diagnosis_text::Occupancy;
 use super::terms::span;
-use super::wait::{NamedLimit, NeverFits, Obstacle, Rejection, ReservationRole, WaitReason};
+use super::wait::{
+    NamedLimit, NeverFits, Obstacle, Rejection, ReservationRole, WaitReason, Wanted,
+};
 use crate::cluster::model::Refusal;
-use crate::cluster::words::{counted, listed};
+use crate::cluster::words::{counted, decimal, in_thousandths, listed};
 
 /// Why an allocation waits.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -66,9 +68,8 @@ impl Display for NeverFits<'_> {
             Self::Nodes(diagnosis) => {
                 write!(f, "even with every GPU free, {}", diagnosis.describe(Occupancy::AllFree))
             }
-            Self::Limit { wanted_gpus, limit } => {
-                let wanted = counted(*wanted_gpus, "GPU");
-                write!(f, "it asks for {wanted}, and {limit} may have {}", limit.limit.maximum)
+            Self::Limit { wanted, limit } => {
+                write!(f, "{wanted}, and {limit} may have {}", decimal(limit.limit.maximum))
             }
         }
     }
@@ -77,16 +78,16 @@ impl Display for NeverFits<'_> {
 impl Display for Obstacle<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Limit { wanted_gpus, limit, kept } => {
-                let wanted = counted(*wanted_gpus, "GPU");
-                let used = limit.limit.used;
-                let maximum = limit.limit.maximum;
-                write!(f, "it asks for {wanted}; {limit} has {used} of at most {maximum}")?;
+            Self::Limit { wanted, limit, kept } => {
+                let used = decimal(limit.limit.used);
+                let maximum = decimal(limit.limit.maximum);
+                write!(f, "{wanted}; {limit} has {used} of at most {maximum}")?;
                 if let Some(kept) = kept {
                     write!(
                         f,
                         ", and {} are kept for allocation {}, which is ahead",
-                        kept.gpus, kept.allocation
+                        decimal(kept.charge),
+                        kept.allocation
                     )?;
                 }
             }
@@ -101,6 +102,16 @@ impl Display for Obstacle<'_> {
             }
         }
         Ok(())
+    }
+}
+
+impl Display for Wanted {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let gpus = in_thousandths(self.charge, "GPU");
+        if self.is_without_gpus {
+            return write!(f, "its share of the cluster's cores or memory counts as {gpus}");
+        }
+        write!(f, "it asks for {gpus}")
     }
 }
 

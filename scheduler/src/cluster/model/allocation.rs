@@ -6,10 +6,12 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::names::{AllocationId, NodeName};
+use super::node::Holder;
 use super::placement_info::{Container, Cost, PlacementInfo, gpus_by_node};
 use super::spec::AllocationSpec;
 use super::state::State;
 use crate::GpuSet;
+use crate::resources::Booking;
 
 /// A request, and what came of it. Times are in milliseconds.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,9 +84,15 @@ impl Allocation {
         placement: PlacementInfo,
         now: Duration,
     ) -> Self {
+        let mut spec = self.spec.without_node_filter();
+        // While it waited, a slice counted as its share of the smallest GPU that could hold it.
+        let slices = containers.iter().filter_map(|container| container.slice.as_deref());
+        if let Some(largest) = slices.map(|slice| slice.share.thousandths() as u32).max() {
+            spec.container_charge = spec.container_charge.min(Some(largest));
+        }
         Self {
             id: self.id.clone(),
-            spec: self.spec.without_node_filter(),
+            spec,
             state: State::Granted,
             containers,
             granted_ms: Some(millis(now)),
@@ -169,6 +177,40 @@ impl Allocation {
     /// The GPUs that nobody else may have, by node.
     pub(in crate::cluster) fn held_gpus(&self) -> impl Iterator<Item = (&NodeName, GpuSet)> {
         gpus_by_node(self.held_containers())
+    }
+
+    /// The containers that nobody else may have, by node.
+    pub(in crate::cluster) fn held_by_node(
+        &self,
+    ) -> impl Iterator<Item = (&NodeName, &[Container])> {
+        let by_node = self.held_containers().chunk_by(|a, b| a.node == b.node);
+        by_node.map(|containers| (&containers[0].node, containers))
+    }
+
+    /// The allocation as the node of some of its `containers` knows it.
+    pub(in crate::cluster) fn holder_of(&self, containers: &[Container]) -> Holder {
+        let amounts = self.spec.amounts.times(containers.len());
+        let mut booking = Booking { amounts, ..Booking::default() };
+        let mut mig_uuids = Vec::new();
+        for container in containers {
+            booking.gpus |= container.gpus;
+            let Some(slice) = container.slice.as_deref() else { continue };
+            if let Some(uuid) = &slice.mig_uuid {
+                mig_uuids.push(Arc::clone(uuid));
+            } else if let Some(gpu) = container.gpus.lowest() {
+                booking.add_fraction(gpu, slice.share);
+            }
+        }
+        let end = self.run_end().into_iter().chain(self.notice_end()).min();
+        Holder {
+            id: self.id.clone(),
+            sequence: self.sequence,
+            booking,
+            mig_uuids,
+            end,
+            is_abandoned: self.state == State::Expired && end.is_none(),
+            is_leaving: self.is_leaving(),
+        }
     }
 
     /// Whether the allocation has been told to give its GPUs up, and still has them.

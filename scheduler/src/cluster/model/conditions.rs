@@ -17,6 +17,7 @@ pub struct Conditions {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub level: Option<Level>,
     /// The model's name has these words, in any case: `h100` is in `NVIDIA H100 80GB HBM3`.
+    /// Alternatives are separated by `|`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub model: Option<String>,
     /// Each GPU has at least this much memory.
@@ -43,7 +44,7 @@ impl Conditions {
     pub(super) fn check(&self) -> Result<(), Refusal> {
         if let Some(model) = &self.model {
             check_text("`model`", model)?;
-            if !is_model_name(model) {
+            if !model.split('|').all(is_model_name) {
                 return Err(Refusal::Invalid("`model` is empty; give a name such as H100".into()));
             }
         }
@@ -52,7 +53,8 @@ impl Conditions {
 
     /// Whether a GPU of this model meets the condition on models.
     pub(crate) fn admits_model(&self, model: Option<&str>) -> bool {
-        self.model.as_ref().is_none_or(|wanted| is_of_model(model, wanted))
+        let Some(wanted) = &self.model else { return true };
+        wanted.split('|').any(|alternative| is_of_model(model, alternative))
     }
 
     /// Each condition that is set, by itself and with the name of its field. Preferences are

@@ -4,19 +4,27 @@
 //! until a report shows them idle. Each holding back raises the node's *release epoch*. A report
 //! names the epoch that its agent knew before it looked at the GPUs, so an older look frees
 //! nothing.
+//!
+//! A GPU with fractions is held back only when its last one ends. So the GPUs do not tell whether
+//! a fraction, or a container without a GPU, has stopped. Such an allocation is *stopping* until
+//! the agent has heard of its end and runs nothing of it.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::names::NodeName;
+use super::mig_health::{MigHealth, MigReport};
+use super::names::AllocationId;
+use super::node::Node;
 use super::owner::{Owner, Tenant};
+use super::placement_info::Container;
 use super::refusal::Refusal;
 use super::text::{check_tenant_name, check_text};
 use super::utilization::GpuUtilization;
 use crate::GpuSet;
-use crate::resources::NodeGpus;
+use crate::resources::{Amounts, NodeGpus};
 
 /// A node whose agent has not reported for this long takes no new jobs.
 pub(in crate::cluster) const AGENT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -58,6 +66,15 @@ pub struct Health {
     /// The tenants of an external owner, by name.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub tenants: BTreeMap<String, Tenant>,
+    /// The cores and memory that the agent offers to jobs.
+    #[serde(skip_serializing_if = "Amounts::is_none")]
+    pub amounts: Amounts,
+    /// The health of the MIG instances.
+    #[serde(skip_serializing_if = "MigHealth::is_default")]
+    pub mig: MigHealth,
+    /// The allocations that are stopping, each with the release epoch of its end.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub stopping: BTreeMap<AllocationId, u64>,
 }
 
 /// One process of a node's agent.
@@ -99,16 +116,33 @@ impl Health {
         self.agent.is_some() && !self.owner.pool().owner_binds_gpus
     }
 
+    /// A faulty GPU of a container on the node, with its fault or that of the container's instance.
+    pub(crate) fn fault_of(&self, container: &Container) -> Option<(usize, &String)> {
+        let mig_uuid = container.slice.as_ref().and_then(|slice| slice.mig_uuid.as_ref());
+        let of_instance = mig_uuid.and_then(|uuid| self.mig.faults.get(uuid));
+        container.gpus.iter().find_map(|gpu| Some((gpu, self.faults.get(&gpu).or(of_instance)?)))
+    }
+
     pub(in crate::cluster) fn held_back_gpus(&self) -> GpuSet {
         keys_of(&self.held_back)
     }
 
-    /// Keeps GPUs from new jobs until a later report shows them idle.
-    pub(in crate::cluster) fn hold_back(&mut self, gpus: GpuSet) {
+    /// Keeps GPUs and MIG instances from new jobs until a later report shows them idle.
+    pub(in crate::cluster) fn hold_back(&mut self, gpus: GpuSet, mig_uuids: &[Arc<str>]) {
         self.release_epoch += 1;
         for gpu in gpus.iter() {
             self.held_back.insert(gpu, self.release_epoch);
         }
+        for uuid in mig_uuids {
+            self.mig.held_back.insert(Arc::clone(uuid), self.release_epoch);
+        }
+    }
+
+    /// Frees all that waits for a report.
+    pub(in crate::cluster) fn clear_held_back(&mut self) {
+        self.held_back.clear();
+        self.mig.held_back.clear();
+        self.stopping.clear();
     }
 
     /// A node's GPUs once it has this health.
@@ -144,11 +178,19 @@ pub struct Report {
     pub tenants: BTreeMap<String, GpuSet>,
     /// How hard each GPU works, as far as the agent can measure it.
     pub utilization: BTreeMap<usize, GpuUtilization>,
+    /// The cores and memory that jobs may book.
+    pub amounts: Amounts,
+    /// The faulty and the busy MIG instances.
+    pub mig: MigReport,
+    /// The allocations of which the agent still runs a process.
+    pub running: BTreeSet<AllocationId>,
 }
 
 impl Report {
-    /// Checks a report on a node with this many GPUs.
-    pub(in crate::cluster) fn check(&self, node: &NodeName, gpus: usize) -> Result<(), Refusal> {
+    /// Checks a report on a node.
+    pub(in crate::cluster) fn check(&self, node: &Node) -> Result<(), Refusal> {
+        self.amounts.check().map_err(Refusal::Invalid)?;
+        self.mig.check(node)?;
         for name in self.tenants.keys() {
             check_tenant_name(name)?;
         }
@@ -169,7 +211,8 @@ impl Report {
         let in_use = self.tenants.values().fold(self.busy, |all, &of_tenant| all | of_tenant);
         let mut named =
             self.faults.keys().chain(self.utilization.keys()).copied().chain(in_use.iter());
-        if let Some(gpu) = named.find(|&gpu| gpu >= gpus) {
+        if let Some(gpu) = named.find(|&gpu| gpu >= node.topology.gpu_count()) {
+            let node = &node.name;
             let problem = format!("node {node} has no GPU {gpu}; register its topology first");
             return Err(Refusal::Invalid(problem));
         }

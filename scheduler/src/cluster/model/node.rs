@@ -1,4 +1,4 @@
-//! One node: its GPUs, and the allocations on them.
+//! One node: its GPUs, cores and memory, and the allocations on them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,14 +7,15 @@ use itertools::Itertools;
 use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
-use super::conditions::Level;
 use super::health::{Health, Launcher};
 use super::names::{AllocationId, NodeName};
 use super::node_settings::{NodeAdmission, NodeSettings};
 use super::owner::Owner;
-use super::placement_info::{Container, Cost};
-use super::utilization::IdleGpus;
-use crate::resources::{GpuUsage, NodeGpus};
+use super::placement_info::{BookedSlice, Container, Cost};
+use crate::resources::{
+    Availability, Booking, Claim, GpuShare, Headroom, InstanceSet, MILLI, NodeGpus, NodeParts,
+    Slice, Slot, Vacancy,
+};
 use crate::{GpuSet, Solver};
 
 /// The name of a GPU's model, if it is known.
@@ -43,11 +44,14 @@ pub(crate) struct Node {
     pub near_nic: GpuSet,
     pub simulated: bool,
     pub gpus: NodeGpus,
+    pub parts: NodeParts,
     /// The sequence number of the allocation that has a reservation here.
     pub reserved_for: Option<u64>,
     /// The GPUs that a nominee has waited for in vain. They count until they are idle.
     pub overdue: GpuSet,
-    /// The allocations that hold GPUs here.
+    /// The same for MIG instances.
+    pub overdue_instances: InstanceSet,
+    /// The allocations that hold anything here.
     pub holders: Vec<Holder>,
     /// Changes only through [`Self::set_health`].
     pub health: Box<Health>,
@@ -57,12 +61,14 @@ pub(crate) struct Node {
     closed_by_health: Option<Closure>,
 }
 
-/// An allocation that holds GPUs of a node.
+/// An allocation that holds a part of a node.
 #[derive(Debug)]
 pub(crate) struct Holder {
     pub id: AllocationId,
-    /// The allocation's GPUs on this node.
-    pub gpus: GpuSet,
+    pub sequence: u64,
+    /// What the allocation holds of this node. The node fills in the instances.
+    pub booking: Booking,
+    pub mig_uuids: Vec<Arc<str>>,
     /// When the allocation must have left, if a run limit or a notice says so.
     pub end: Option<Duration>,
     /// Whether the lease ran out and there is no `end`, so that it may never leave by itself.
@@ -93,8 +99,10 @@ impl Node {
             near_nic: solver.gpus().filter(is_near_nic),
             simulated: topology.is_simulated(),
             gpus: NodeGpus::new(solver.gpus(), solver.usable_gpus()),
+            parts: NodeParts::new(&topology),
             reserved_for: None,
             overdue: GpuSet::EMPTY,
+            overdue_instances: InstanceSet::EMPTY,
             holders: Vec::new(),
             health: Box::default(),
             owner: Owner::default(),
@@ -108,13 +116,21 @@ impl Node {
     /// Takes over all that outlasts a new topology: the settings, the holders and the health.
     pub fn inherit(&mut self, old: Self) {
         self.settings = old.settings;
-        self.holders = old.holders;
-        self.gpus.allocated = old.gpus.allocated;
+        for holder in old.holders {
+            self.add_holder(holder);
+        }
         self.set_health(*old.health);
+    }
+
+    pub fn set_settings(&mut self, settings: NodeSettings) {
+        self.parts.total = settings.amounts.or(self.health.amounts);
+        self.settings = settings;
     }
 
     pub fn set_health(&mut self, health: Health) {
         self.gpus = health.applied_to(self.gpus);
+        self.parts.instances = health.mig.applied_to(&self.parts, self.gpus.faulty);
+        self.parts.total = self.settings.amounts.or(health.amounts);
         self.owner = health.owner;
         self.launcher = health.launcher();
         self.closed_by_health = if health.unconfirmed {
@@ -127,17 +143,109 @@ impl Node {
         *self.health = health;
     }
 
-    pub fn add_holder(&mut self, holder: Holder) {
-        self.gpus.allocated |= holder.gpus;
+    pub fn add_holder(&mut self, mut holder: Holder) {
+        holder.booking.instances =
+            self.parts.instances_where(|instance| holder.mig_uuids.contains(&instance.uuid));
+        self.parts.booked.add(&holder.booking);
         self.holders.push(holder);
+        self.follow_bookings();
     }
 
     pub fn remove_holder(&mut self, id: &AllocationId) {
         self.holders.retain(|holder| holder.id != *id);
         // The holder's GPUs cannot simply be subtracted: two external gangs that swap GPUs overlap
         // between their two events.
-        self.gpus.allocated =
-            self.holders.iter().fold(GpuSet::EMPTY, |all, holder| all | holder.gpus);
+        self.parts.booked = Booking::default();
+        for holder in &self.holders {
+            self.parts.booked.add(&holder.booking);
+        }
+        self.follow_bookings();
+    }
+
+    fn follow_bookings(&mut self) {
+        self.gpus.allocated = self.parts.booked.gpus;
+        self.parts.instances.allocated = self.parts.booked.instances;
+        if !self.parts.mig.is_empty() {
+            // A GPU can be put in MIG mode while an allocation has it. Its instances must wait.
+            let others = self.holders.iter().filter(|holder| holder.mig_uuids.is_empty());
+            let held = others.fold(GpuSet::EMPTY, |all, holder| all | holder.booking.gpus);
+            self.parts.instances.with_tenant =
+                self.parts.instances_where(|each| held.contains(each.gpu));
+        }
+    }
+
+    /// The allocation with this sequence number, if it holds anything here.
+    pub fn holder(&self, sequence: u64) -> Option<&Holder> {
+        self.holders.iter().find(|holder| holder.sequence == sequence)
+    }
+
+    /// Forgets the overdue GPUs and instances that nothing is left to wait for.
+    pub fn review_overdue(&mut self) {
+        if !self.overdue.is_empty() {
+            let staying =
+                self.parts.booked.sliced_gpus() - self.leaving_gpus() - self.gpus.held_back;
+            self.overdue = self.overdue & (self.gpus.in_use() - staying);
+        }
+        self.overdue_instances = self.overdue_instances & self.parts.instances.in_use();
+    }
+
+    /// Replaces what is reserved.
+    pub fn reserve(&mut self, claim: Claim) {
+        self.gpus.reserved = claim.gpus;
+        self.parts.instances.reserved = claim.instances;
+        self.parts.reserved = claim.amounts;
+    }
+
+    pub fn add_nomination(&mut self, claim: Claim) {
+        self.gpus.nominated |= claim.gpus;
+        self.parts.instances.nominated |= claim.instances;
+        self.parts.nominated += claim.amounts;
+    }
+
+    pub fn remove_nomination(&mut self, claim: Claim) {
+        self.gpus.nominated -= claim.gpus;
+        self.parts.instances.nominated -= claim.instances;
+        self.parts.nominated -= claim.amounts;
+    }
+
+    /// Whether any GPU or instance of a claim is held back.
+    pub fn holds_back(&self, claim: Claim) -> bool {
+        self.gpus.held_back.intersects(claim.gpus)
+            || self.parts.instances.held_back.intersects(claim.instances)
+    }
+
+    /// What a search may count on.
+    pub fn vacancy(&self, availability: Availability) -> Vacancy {
+        self.parts.vacancy(&self.gpus, availability)
+    }
+
+    /// The room of a vacancy in its amounts, its GPUs with fractions, and its instances.
+    pub fn headroom_of(&self, vacancy: &Vacancy) -> Headroom {
+        let mut room = Headroom { amounts: vacancy.amounts(), ..Headroom::default() };
+        for (gpu, left) in vacancy.remainders() {
+            let memory_mib = left.of_memory(self.gpu_memory_mib(gpu).unwrap_or(0));
+            room.share = room.share.max(left);
+            room.gpu_memory_mib = room.gpu_memory_mib.max(memory_mib);
+        }
+        for position in vacancy.instances().iter() {
+            room.profiles |= Headroom::bit_of(&self.parts.mig[position].profile);
+        }
+        room
+    }
+
+    /// The room that any pending allocation could have now, with that of the free GPUs.
+    pub fn open_headroom(&self) -> Headroom {
+        let vacancy = self.vacancy(Availability::IncludingReserved);
+        let mut room = self.headroom_of(&vacancy);
+        if vacancy.gpus().intersects(self.gpus.usable) {
+            room.share = GpuShare::WHOLE;
+            room.gpu_memory_mib = u32::MAX;
+        }
+        room
+    }
+
+    pub fn gpu_memory_mib(&self, gpu: usize) -> Option<u32> {
+        self.topology.gpu(gpu)?.memory_mib
     }
 
     /// Why the node takes no new jobs; `None` if it takes them.
@@ -153,15 +261,26 @@ impl Node {
         self.gpus.free()
     }
 
+    /// The free GPUs, and what fractions leave of theirs, in thousandths.
+    pub fn free_milligpus(&self) -> usize {
+        let remainders = self.parts.booked.remainders().map(|(_, left)| left.thousandths());
+        self.free().len() * MILLI + remainders.sum::<usize>()
+    }
+
     /// The GPUs of the allocations that have notice.
     pub fn leaving_gpus(&self) -> GpuSet {
         let leaving = self.holders.iter().filter(|holder| holder.is_leaving);
-        leaving.fold(GpuSet::EMPTY, |all, holder| all | holder.gpus)
+        leaving.fold(GpuSet::EMPTY, |all, holder| all | holder.booking.gpus)
     }
 
     /// How many GPUs the node adds to those that the queues share.
     pub fn quota_gpus(&self) -> usize {
-        if self.owner.pool().takes_allocations { self.gpus.usable.len() } else { 0 }
+        let pool = self.owner.pool();
+        let mut gpus = self.gpus.usable;
+        if !pool.owner_binds_gpus {
+            gpus |= self.parts.gpus_of(self.parts.instances.all);
+        }
+        if pool.takes_allocations { gpus.len() } else { 0 }
     }
 
     /// The GPUs whose model passes a test.
@@ -193,7 +312,26 @@ impl Node {
             cost,
             ring: if ring.is_sorted() { Vec::new() } else { ring },
             nics: Vec::new(),
+            slice: None,
         }
+    }
+
+    /// The record of a container on a slice of one of the node's GPUs.
+    pub fn slice_container(&self, slot: Slot, asked: &Slice) -> Container {
+        let mut container = self.container(GpuSet::one(slot.gpu), Cost::NONE);
+        let of_share = self.gpu_memory_mib(slot.gpu).map(|whole| slot.share.of_memory(whole));
+        let mut slice = BookedSlice { share: slot.share, memory_mib: of_share, mig_uuid: None };
+        if let Slice::MemoryMib(memory_mib) = *asked {
+            slice.memory_mib = Some(memory_mib);
+        }
+        if let Some(position) = slot.instance {
+            let instance = &self.parts.mig[position];
+            slice.memory_mib = Some(instance.memory_mib);
+            slice.mig_uuid = Some(Arc::clone(&instance.uuid));
+            container.uuids = Some(vec![instance.uuid.to_string()]);
+        }
+        container.slice = Some(Box::new(slice));
+        container
     }
 
     /// Names the NICs of the `containers` of one allocation that lie on this node.
@@ -212,24 +350,6 @@ impl Node {
             container.nics = names.unique().cloned().collect();
         }
     }
-
-    /// The node as callers see it, in the domains of these names and levels.
-    pub fn status(&self, domains: Vec<Arc<str>>, domain_levels: Vec<Level>) -> NodeStatus<'_> {
-        NodeStatus {
-            name: &self.name,
-            topology: &self.topology,
-            solver: &self.solver,
-            settings: &self.settings,
-            health: &self.health,
-            free: self.gpus.free(),
-            reserved: self.gpus.free_but_claimed(),
-            holders: self.holders.iter().map(|holder| (&holder.id, holder.gpus)).collect(),
-            idle: Vec::new(),
-            domains,
-            domain_levels,
-            node: self,
-        }
-    }
 }
 
 fn gpus_by_model(topology: &Topology) -> SmallVec<[(Model, GpuSet); 1]> {
@@ -242,39 +362,4 @@ fn gpus_by_model(topology: &Topology) -> SmallVec<[(Model, GpuSet); 1]> {
         }
     }
     models
-}
-
-/// A node as it stands.
-#[derive(Debug, Clone)]
-pub struct NodeStatus<'a> {
-    /// The node's name.
-    pub name: &'a NodeName,
-    /// The node's GPUs and links, as registered.
-    pub topology: &'a Topology,
-    /// The node's solver, which knows the weights that count.
-    pub solver: &'a Solver,
-    /// What an operator set.
-    pub settings: &'a NodeSettings,
-    /// What the node's agent reports.
-    pub health: &'a Health,
-    /// The GPUs that are not allocated, with a tenant, withheld, faulty, busy or held back.
-    pub free: GpuSet,
-    /// The free GPUs that are kept for a pending allocation.
-    pub reserved: GpuSet,
-    /// The allocations on the node, with their GPUs.
-    pub holders: Vec<(&'a AllocationId, GpuSet)>,
-    /// The GPUs that are held but do no work.
-    pub idle: Vec<IdleGpus<'a>>,
-    /// The domains that the node counts in, innermost first.
-    pub domains: Vec<Arc<str>>,
-    /// The level of each of those domains. A zone's is [`Level::Anywhere`].
-    pub domain_levels: Vec<Level>,
-    node: &'a Node,
-}
-
-impl NodeStatus<'_> {
-    /// What each GPU is doing.
-    pub fn usage(&self) -> GpuUsage {
-        GpuUsage::of(&self.node.gpus, self.node.closure().is_none())
-    }
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::refusal::Refusal;
 use super::text::{check_labels, check_text};
+use crate::resources::Amounts;
 
 /// What an operator sets on a node. The settings outlast a new topology.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +18,9 @@ pub struct NodeSettings {
     pub admission: NodeAdmission,
     /// Why the node takes no jobs, for people.
     pub note: Option<String>,
+    /// The cores and memory that jobs may book. Where one is 0, the agent's report counts.
+    #[serde(skip_serializing_if = "Amounts::is_none")]
+    pub amounts: Amounts,
 }
 
 /// Whether a node takes jobs.
@@ -37,6 +41,7 @@ impl NodeSettings {
         if let Some(note) = &self.note {
             check_text("`note`", note)?;
         }
+        self.amounts.check().map_err(Refusal::Invalid)?;
         check_labels(&self.labels)
     }
 }

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::conditions::Level;
 use super::names::NodeName;
 use crate::GpuSet;
+use crate::resources::GpuShare;
 use crate::solver::JointPlacement;
 
 /// The cost of some GPUs, and how near to the best it is known to be.
@@ -22,6 +23,8 @@ pub struct Cost {
 }
 
 impl Cost {
+    /// The cost of GPUs whose links do not count.
+    pub(in crate::cluster) const NONE: Self = Self { value: 0, optimal: true, lower_bound: 0 };
     /// The cost of a solver's answer.
     pub(in crate::cluster) fn of(answer: &JointPlacement) -> Self {
         Self { value: answer.cost, optimal: answer.optimal, lower_bound: answer.lower_bound }
@@ -49,6 +52,21 @@ pub struct Container {
     /// The NICs of the GPUs, if the allocation spans nodes and the node's NICs are known.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nics: Vec<String>,
+    /// The part of its one GPU that the container has; `None` for whole GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice: Option<Box<BookedSlice>>,
+}
+
+/// The part of a GPU that a container has.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct BookedSlice {
+    /// The slice's share of the GPU.
+    pub share: GpuShare,
+    /// The slice's memory, if that of the GPU is known.
+    pub memory_mib: Option<u32>,
+    /// The UUID of the MIG instance; `None` for a fraction.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mig_uuid: Option<Arc<str>>,
 }
 
 /// The GPUs of some containers, by node. The containers of one node must come together, as they

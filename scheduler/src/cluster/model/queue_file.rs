@@ -14,12 +14,15 @@ use super::conditions::is_model_name;
 use super::integer::Integer;
 use super::limits::{MAX_QUEUE_DEPTH, MAX_QUEUES};
 use super::queues::{Amount, DEFAULT_GRACE_SECONDS, QueueSettings, Queues, WHOLE};
+use crate::resources::Amounts;
 
 const MAX_QUEUE_NAME_BYTES: usize = 64;
 const MAX_AMOUNT_GPUS: usize = 100_000_000;
 /// How many models one queue may limit.
 const MAX_MODEL_LIMITS: usize = 32;
 const MAX_MODEL_NAME_BYTES: usize = 64;
+/// With these defaults, a container of the most GPUs is still within the limit on amounts.
+const MAX_PER_GPU: Amounts = Amounts { millicpus: 4_096_000, host_memory_mib: 1 << 23 };
 const LIMITS: SizeLimits = SizeLimits {
     values: 300_000,
     fields: &[FieldLimit {
@@ -54,6 +57,8 @@ struct Entry {
     max_idle_seconds: Option<Integer>,
     model_limits: Option<BTreeMap<String, Integer>>,
     usage_half_life_seconds: Option<Integer>,
+    cpus_per_gpu: Option<Located>,
+    host_memory_mib_per_gpu: Option<Integer>,
     queues: Option<Vec<Entry>>,
 }
 
@@ -175,6 +180,12 @@ fn read_siblings(
             )?,
             model_limits: entry.model_limits()?,
             usage_half_life_seconds: entry.half_life()?,
+            millicpus_per_gpu: entry.millicpus_per_gpu()?,
+            host_memory_mib_per_gpu: entry.integer(
+                "host_memory_mib_per_gpu",
+                entry.host_memory_mib_per_gpu,
+                0..=MAX_PER_GPU.host_memory_mib,
+            )?,
             queues: read_siblings(children, bounds, names)?,
         });
     }
@@ -208,6 +219,19 @@ impl Entry {
     ) -> Result<Option<T>, Error> {
         let number = value.map(|value| value.within(range)).transpose();
         number.map_err(|problem| self.error(&self.name, format!("`{field}` {problem}")))
+    }
+
+    fn millicpus_per_gpu(&self) -> Result<Option<u64>, Error> {
+        let Some(value) = &self.cpus_per_gpu else { return Ok(None) };
+        let cpus = value.text().trim().replace(',', ".").parse().ok();
+        match cpus.and_then(Amounts::millicpus_of) {
+            Some(millicpus) if millicpus <= MAX_PER_GPU.millicpus => Ok(Some(millicpus)),
+            _ => {
+                let given = excerpt(value.text());
+                let most = MAX_PER_GPU.millicpus / 1000;
+                Err(self.error(value, format!("`cpus_per_gpu` is `{given}`; give 0 to {most}")))
+            }
+        }
     }
 
     fn half_life(&self) -> Result<Option<u32>, Error> {

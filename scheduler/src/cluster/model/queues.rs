@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::resources::Amounts;
 use serde::{Serialize, Serializer};
 
 pub(in crate::cluster) const DEFAULT_QUEUE: &str = "default";
@@ -47,8 +48,32 @@ pub(in crate::cluster) struct QueueSettings {
     /// 0 turns off what the queue would inherit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub usage_half_life_seconds: Option<u32>,
+    /// The thousandths of a core for each GPU of a request that names no cores.
+    #[serde(
+        rename = "cpus_per_gpu",
+        serialize_with = "as_cores",
+        skip_serializing_if = "Option::is_none"
+    )]
+    pub millicpus_per_gpu: Option<u64>,
+    /// The memory for each GPU of a request that names none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_memory_mib_per_gpu: Option<u64>,
     /// The queue's children.
     pub queues: Vec<QueueSettings>,
+}
+
+impl QueueSettings {
+    /// The defaults for each GPU: the queue's own, and else those that it inherits.
+    pub fn amounts_per_gpu(&self, inherited: Amounts) -> Amounts {
+        Amounts {
+            millicpus: self.millicpus_per_gpu.unwrap_or(inherited.millicpus),
+            host_memory_mib: self.host_memory_mib_per_gpu.unwrap_or(inherited.host_memory_mib),
+        }
+    }
+}
+
+fn as_cores<S: Serializer>(millicpus: &Option<u64>, output: S) -> Result<S::Ok, S::Error> {
+    output.collect_str(&(millicpus.unwrap_or(0) as f64 / 1000.0))
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -48,6 +48,11 @@ pub enum Refusal {
     )]
     GpuInUse { node: NodeName, gpu: usize },
     #[error(
+        "MIG instance {uuid} of node {node} is allocated, so it must stay; \
+         drain the node, or release its allocation first"
+    )]
+    InstanceInUse { node: NodeName, uuid: String },
+    #[error(
         "allocation {allocation} is on node {node}; \
          drain the node, and remove it once that is released"
     )]

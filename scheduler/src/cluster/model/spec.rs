@@ -3,22 +3,36 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use tightknit_topology::MAX_GPUS;
+use tightknit_topology::{MAX_GPUS, MigInstance};
 
-use super::conditions::Conditions;
+use super::conditions::{Conditions, Level};
 use super::external_gang::{ExternalGang, Member};
 use super::limits::{MAX_ALLOCATION_GPUS, MAX_CONTAINERS};
 use super::names::NodeName;
 use super::queues::DEFAULT_QUEUE;
 use super::refusal::Refusal;
 use super::text::{check_tenant_name, check_tenant_uid, check_text};
+use crate::resources::{Amounts, MILLI, Slice};
 use crate::{Policy, Require};
 
 /// What an allocation asks for.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct AllocationSpec {
-    /// GPUs in each container.
+    /// GPUs in each container. It is 1 with a `slice`, and may be 0 with `amounts`.
     pub gpus: usize,
+    /// The part of its one GPU that each container gets; `None` for whole GPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slice: Option<Slice>,
+    /// The cores and host memory of each container.
+    #[serde(default, skip_serializing_if = "Amounts::is_none")]
+    pub amounts: Amounts,
+    /// Those of the `amounts` that are the queue's defaults, because the request named none.
+    #[serde(default, skip_serializing_if = "Amounts::is_none")]
+    pub amounts_from_queue: Amounts,
+    /// What a container without whole GPUs counts against its queue, in thousandths of a GPU. The
+    /// core sets it, since it depends on the cluster.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub container_charge: Option<u32>,
     /// How many containers, all or nothing.
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub containers: usize,
@@ -87,6 +101,10 @@ impl AllocationSpec {
     pub fn new(gpus: usize) -> Self {
         Self {
             gpus,
+            slice: None,
+            amounts: Amounts::NONE,
+            amounts_from_queue: Amounts::NONE,
+            container_charge: None,
             containers: 1,
             policy: Policy::Pack,
             require: None,
@@ -109,9 +127,33 @@ impl AllocationSpec {
         }
     }
 
-    /// The GPUs of all containers together.
+    /// The GPUs of all containers together. A slice counts as one.
     pub fn total_gpus(&self) -> usize {
         self.gpus.saturating_mul(self.containers)
+    }
+
+    /// Whether each container takes whole GPUs, and not a slice or none.
+    pub fn takes_whole_gpus(&self) -> bool {
+        self.gpus > 0 && self.slice.is_none()
+    }
+
+    /// What all containers count against their queue, in thousandths of a GPU: their GPUs, or
+    /// without any, the GPUs that are as large a share of the cluster as their cores or memory.
+    pub fn charge(&self) -> usize {
+        match self.container_charge {
+            Some(each) => self.containers.saturating_mul(each as usize),
+            None => self.total_gpus().saturating_mul(MILLI),
+        }
+    }
+
+    /// The GPUs of all containers together, in thousandths.
+    pub fn milligpus(&self) -> usize {
+        if self.gpus == 0 { 0 } else { self.charge() }
+    }
+
+    /// The cores and host memory of all containers together.
+    pub fn total_amounts(&self) -> Amounts {
+        self.amounts.times(self.containers)
     }
 
     /// The name of the queue, without the path to it.
@@ -138,13 +180,15 @@ impl AllocationSpec {
     }
 
     /// Whether both specs ask for the same. Their node filters may differ, since a filter changes
-    /// while its gang waits. A run limit that came from the queue was not asked for.
+    /// while its gang waits. What came from the queue or the cluster was not asked for.
     pub fn repeats(&self, other: &Self) -> bool {
         self.as_asked() == other.as_asked()
     }
 
     fn as_asked(&self) -> Self {
         let mut spec = self.without_node_filter();
+        spec.amounts -= std::mem::take(&mut spec.amounts_from_queue);
+        spec.container_charge = None;
         if spec.run_limit_from_queue {
             spec.run_limit_from_queue = false;
             spec.max_run_seconds = None;
@@ -166,14 +210,17 @@ impl AllocationSpec {
     /// whatever limits it was accepted.
     pub(in crate::cluster) fn is_well_formed(&self) -> bool {
         let gang = self.external_gang.as_ref();
-        // The indexes count GPUs and containers in 32 bits.
-        u32::try_from(self.total_gpus()).is_ok_and(|total| total > 0)
+        // The indexes count charges and containers in 32 bits.
+        u32::try_from(self.charge()).is_ok_and(|charge| charge > 0)
+            && self.takes_whole_gpus() == self.container_charge.is_none()
+            && (self.slice.is_none() || self.gpus == 1)
             && gang.is_none_or(|gang| gang.members.len() == self.containers)
     }
 
     /// Checks a new request against this version's limits.
     pub(crate) fn check(&self) -> Result<(), Refusal> {
         self.check_size().map_err(Refusal::Invalid)?;
+        self.check_parts().map_err(Refusal::Invalid)?;
         self.check_times().map_err(|problem| Refusal::Invalid(problem.into()))?;
         self.check_members()?;
         if let Some(user) = &self.user {
@@ -187,8 +234,11 @@ impl AllocationSpec {
 
     fn check_size(&self) -> Result<(), String> {
         let Self { gpus, containers, .. } = *self;
-        if !(1..=MAX_GPUS).contains(&gpus) {
-            return Err(format!("`gpus` is {gpus}; a container takes 1 to {MAX_GPUS} GPUs"));
+        if gpus > MAX_GPUS || gpus == 0 && self.amounts.is_none() {
+            return Err(format!(
+                "`gpus` is {gpus}; a container takes 1 to {MAX_GPUS} GPUs, \
+                 or 0 with `cpus` or `host_memory_mib`"
+            ));
         }
         if !(1..=MAX_CONTAINERS).contains(&containers) {
             return Err(format!(
@@ -199,6 +249,41 @@ impl AllocationSpec {
         if total > MAX_ALLOCATION_GPUS {
             return Err(format!(
                 "{total} GPUs are over an allocation's limit of {MAX_ALLOCATION_GPUS}"
+            ));
+        }
+        Ok(())
+    }
+
+    /// Checks the amounts and the slice.
+    fn check_parts(&self) -> Result<(), String> {
+        self.amounts.check()?;
+        if self.external_gang.is_some() && (self.slice.is_some() || !self.amounts.is_none()) {
+            return Err("a gang of pods books only whole GPUs; ask for the rest in the pods".into());
+        }
+        let needs_nvlink = self.needs.as_ref().is_some_and(|it| it.level == Some(Level::Nvlink));
+        if !self.takes_whole_gpus() && (self.require.is_some() || needs_nvlink) {
+            return Err("links can be required only between whole GPUs; drop the condition".into());
+        }
+        let field = match &self.slice {
+            None => return Ok(()),
+            Some(Slice::Thousandths(1..=999)) => "gpu_fraction",
+            Some(Slice::Thousandths(_)) => {
+                return Err("`gpu_fraction` must be over 0 and under 1".into());
+            }
+            Some(Slice::MemoryMib(0)) => {
+                return Err("`gpu_memory_mib` is 0; give at least 1".into());
+            }
+            Some(Slice::MemoryMib(_)) => "gpu_memory_mib",
+            Some(Slice::Mig(profile)) => {
+                MigInstance::check_profile(profile)?;
+                "mig"
+            }
+        };
+        if self.gpus != 1 {
+            return Err(format!(
+                "`{field}` is a part of one GPU, and `gpus` is {}; \
+                 set `gpus` to 1, and `containers` for several parts",
+                self.gpus
             ));
         }
         Ok(())

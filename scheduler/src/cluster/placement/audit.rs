@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::access::Access;
 use super::domain_tree::FreeGpusAround;
 use super::inventory::Inventory;
-use super::node_query::NodeQuery;
+use super::node_query::{NodeQuery, Question, Rank};
 use super::query::PlacementQuery;
 
 impl Inventory {
@@ -14,6 +14,30 @@ impl Inventory {
         self.audit_question(query, &query.least_on_one_node(), access)?;
         for candidate in self.candidates(query).iter().flatten() {
             self.audit_question(query, &candidate.node_query, access)?;
+        }
+        Ok(())
+    }
+
+    /// Checks that the few nodes which packing compares include one of the `best` cost.
+    fn audit_packing(
+        &self,
+        query: &PlacementQuery,
+        node_query: &NodeQuery,
+        access: Access,
+        best: Option<Rank>,
+    ) -> Result<(), String> {
+        if self.has_fitting_node(query, node_query, access) != best.is_some() {
+            return Err("the index is wrong about whether any node fits".into());
+        }
+        if node_query.question == Question::HowMany {
+            return Ok(());
+        }
+        let [packed, _] = self.best_packed(query, node_query, access);
+        let cost =
+            |simulated, cost_key| (simulated, if query.whole_gpus() > 0 { cost_key } else { 0 });
+        let found = packed.map(|it| cost(it.standing.merit.simulated, it.standing.merit.cost_key));
+        if found != best.map(|rank| cost(rank.simulated, rank.cost_key)) {
+            return Err("packing misses the cheapest nodes".into());
         }
         Ok(())
     }
@@ -49,10 +73,19 @@ impl Inventory {
         }
 
         standings.sort_unstable();
+        if !query.is_plain() {
+            self.audit_packing(
+                query,
+                node_query,
+                access,
+                standings.first().map(|&(rank, _)| rank),
+            )?;
+        }
         let best_two = survey.best_two(access.is_immediate()).into_iter().flatten();
-        if !best_two
-            .map(|node| (node.rank, node.free_gpus_around))
-            .eq(standings.into_iter().take(2))
+        if query.whole_gpus() > 0
+            && !best_two
+                .map(|node| (node.rank, node.free_gpus_around))
+                .eq(standings.into_iter().take(2))
         {
             return Err("the index is wrong about the best node".into());
         }

@@ -43,13 +43,19 @@ impl Inventory {
 
         let mut groups = SmallVec::new();
         for families in self.families_for(query).chunk_by(|a, b| a.simulated == b.simulated) {
-            // NVLinks are as tight between the nodes of an NVLink domain as within one node.
-            let mut over_nvlink = self.on_one_node(query, families, true);
+            let has_links = query.whole_gpus() > 0;
+            let mut over_nvlink = CandidateGroup::new();
+            if has_links {
+                // NVLinks are as tight between the nodes of an NVLink domain as within one node.
+                over_nvlink = self.on_one_node(query, families, true);
+            } else if widest >= Level::Node {
+                groups.push(self.on_one_node(query, families, false));
+            }
             for &tier in &nvlink_tiers {
                 over_nvlink.extend(in_one_domain(query, families, tier));
             }
             groups.push(over_nvlink);
-            if widest >= Level::Node {
+            if has_links && widest >= Level::Node {
                 groups.push(self.on_one_node(query, families, false));
             }
             for &tier in &wider_tiers {
@@ -66,7 +72,7 @@ impl Inventory {
             query.conditions.iter().all(|conditions| conditions.admits_model(model))
         };
         let mut families: Vec<GpuFamily> = self.families().filter(is_wanted).cloned().collect();
-        if query.mix_models {
+        if query.mix_models || query.gpus == 0 {
             for family in &mut families {
                 family.model = None;
             }

@@ -5,7 +5,6 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Index;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 use tightknit_topology::shared::DomainLabels;
@@ -13,16 +12,17 @@ use tightknit_topology::{Domains, Topology, Weights};
 
 use super::caches::Caches;
 use super::changes::NodeChanges;
+use super::demand::Demand;
 use super::domain_tree::DomainTree;
 use super::hierarchy::Hierarchy;
 use super::index::{Horizon, NodeIndex};
 use super::node_query::GpuFamily;
-use crate::GpuSet;
-use crate::cluster::model::{
-    Closure, Conditions, Launcher, Level, Node, NodeId, NodeName, NodeSettings, Owner,
-};
+use super::query::PlacementQuery;
+use super::sizes::{ClusterSize, Sizes};
+use super::snapshot::{JobEnds, Snapshot, is_coming_free};
+use crate::cluster::model::{Conditions, Level, Node, NodeId, NodeName, NodeSettings};
 use crate::cluster::multiset::Multiset;
-use crate::resources::Availability;
+use crate::resources::{Amounts, GpuShare, Slice};
 use crate::solver::Solvers;
 
 #[derive(Debug, Default)]
@@ -46,9 +46,8 @@ pub(crate) struct Inventory {
     coming_free: BTreeSet<NodeId>,
     /// Each model once for each node that has it.
     families: Multiset<GpuFamily>,
-    /// Each node's number of GPUs.
-    node_sizes: Multiset<usize>,
-    quota_gpus: usize,
+    sizes: Sizes,
+    pub demand: Demand,
 
     domain_tree: DomainTree,
     pub(super) index: NodeIndex,
@@ -58,61 +57,6 @@ pub(crate) struct Inventory {
     openings: u64,
     /// See [`Cluster::steps`](crate::cluster::Cluster::steps).
     steps: Cell<u64>,
-}
-
-/// When the jobs on a node end. The lowest is the node that is known to be empty first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct JobEnds {
-    gpus_without_end: usize,
-    last_known_end: Duration,
-}
-
-impl JobEnds {
-    fn of(node: &Node) -> Option<Self> {
-        let last_known_end = node.holders.iter().filter_map(|holder| holder.end).max()?;
-        let endless = node.holders.iter().filter(|holder| holder.end.is_none());
-        let gpus_without_end = endless.map(|holder| holder.gpus.len()).sum();
-        Some(Self { gpus_without_end, last_known_end })
-    }
-}
-
-/// Whether a node belongs in [`Inventory::coming_free`].
-fn is_coming_free(node: &Node) -> bool {
-    let gpus = node.leaving_gpus() | (node.gpus.held_back - node.gpus.allocated);
-    node.closure().is_none() && !gpus.is_subset(node.gpus.nominated | node.overdue)
-}
-
-/// What the inventory keeps of a node outside the node, and so compares after a change.
-struct Snapshot {
-    free_gpus: usize,
-    quota_gpus: usize,
-    unreserved: GpuSet,
-    including_reserved: GpuSet,
-    ends: Option<JobEnds>,
-    is_coming_free: bool,
-    /// These two decide what an empty cluster offers.
-    owner: Owner,
-    launcher: Launcher,
-    /// These two only decide what fits eventually.
-    closure: Option<Closure>,
-    out_of_service: [GpuSet; 2],
-}
-
-impl Snapshot {
-    fn of(node: &Node) -> Self {
-        Self {
-            free_gpus: node.free().len(),
-            quota_gpus: node.quota_gpus(),
-            unreserved: node.gpus.available(Availability::Unreserved),
-            including_reserved: node.gpus.available(Availability::IncludingReserved),
-            ends: JobEnds::of(node),
-            is_coming_free: is_coming_free(node),
-            owner: node.owner,
-            launcher: node.launcher,
-            closure: node.closure(),
-            out_of_service: [node.gpus.busy, node.gpus.faulty],
-        }
-    }
 }
 
 impl Index<NodeId> for Inventory {
@@ -174,18 +118,30 @@ impl Inventory {
         self.families.distinct().len() + new_models.count()
     }
 
-    /// How many GPUs the queues share.
-    pub fn quota_gpus(&self) -> usize {
-        self.quota_gpus
+    /// What the queues share.
+    pub fn size(&self) -> ClusterSize {
+        self.sizes.shared
+    }
+
+    /// The largest share of a GPU that a slice could be; `None` if no GPU could hold it.
+    pub fn largest_share(&self, slice: &Slice) -> Option<GpuShare> {
+        self.sizes.largest_share(slice)
+    }
+
+    /// The largest amounts with which a query fits an empty cluster just as it does with its own.
+    pub(super) fn rounded_amounts(&self, query: &PlacementQuery) -> Amounts {
+        let most_on_a_node = self.largest_node_gpus().checked_div(query.whole_gpus());
+        self.sizes
+            .rounded(query.amounts, query.containers.min(most_on_a_node.unwrap_or(usize::MAX)))
     }
 
     pub fn largest_node_gpus(&self) -> usize {
-        self.node_sizes.highest().copied().unwrap_or(0)
+        self.sizes.gpu_counts.highest().copied().unwrap_or(0)
     }
 
     /// The GPUs of the smallest node that has at least this many.
     pub fn smallest_node_size_for(&self, gpus: usize) -> Option<usize> {
-        self.node_sizes.lowest_from(gpus).copied()
+        self.sizes.gpu_counts.lowest_from(gpus).copied()
     }
 
     pub fn domains(&self) -> Option<&Arc<Domains>> {
@@ -293,8 +249,7 @@ impl Inventory {
             }
             self.families.insert(family);
         }
-        self.node_sizes.insert(node.topology.gpu_count());
-        self.quota_gpus += node.quota_gpus();
+        self.sizes.add_node(&node);
         self.domain_tree.add_node(id, &node);
         self.index.insert(id, &node, self.domain_tree.of_node(id));
         self.nodes[id.index()] = Some(node);
@@ -328,8 +283,7 @@ impl Inventory {
         for (model, _) in &node.models {
             self.families.remove(GpuFamily::of_model(node.simulated, model.clone()));
         }
-        self.node_sizes.remove(node.topology.gpu_count());
-        self.quota_gpus -= node.quota_gpus();
+        self.sizes.remove_node(&node);
         self.domain_tree.remove_node(id, &node);
         self.index.remove(id, &node);
 
@@ -341,7 +295,7 @@ impl Inventory {
 
     pub fn set_settings(&mut self, id: NodeId, settings: NodeSettings) {
         let old_labels = self[id].settings.labels.clone();
-        self.update(id, |node| node.settings = settings);
+        self.update(id, |node| node.set_settings(settings));
         let Some(node) = &self.nodes[id.index()] else { return };
         if node.settings.labels == old_labels {
             return;
@@ -370,10 +324,13 @@ impl Inventory {
         self.steps.update(|count| count + 1);
         let old = Snapshot::of(node);
         change(node);
-        node.overdue = node.overdue & node.gpus.in_use();
+        node.review_overdue();
         let new = Snapshot::of(node);
 
-        self.quota_gpus = self.quota_gpus - old.quota_gpus + new.quota_gpus;
+        if old.size != new.size {
+            self.sizes.remove(old.size);
+            self.sizes.add(new.size);
+        }
         self.domain_tree.update_free_gpus(id, old.free_gpus, new.free_gpus);
         self.index.regroup(Horizon::Now, id, node);
         if old.ends != new.ends {
@@ -389,7 +346,8 @@ impl Inventory {
             self.coming_free.remove(&id);
         }
 
-        let changes_ideals = old.owner != new.owner || old.launcher != new.launcher;
+        let changes_ideals =
+            old.owner != new.owner || old.launcher != new.launcher || old.size != new.size;
         let is_lasting = changes_ideals
             || old.closure != new.closure
             || old.out_of_service != new.out_of_service;
@@ -400,9 +358,7 @@ impl Inventory {
         if changes_ideals {
             self.forget_ideals();
         }
-        let has_gained = !new.unreserved.is_subset(old.unreserved)
-            || !new.including_reserved.is_subset(old.including_reserved);
-        if is_lasting || has_gained {
+        if is_lasting || new.has_gained_on(&old) {
             self.note_opening(id);
         }
     }

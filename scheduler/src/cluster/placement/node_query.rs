@@ -3,14 +3,13 @@
 use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::access::Access;
 use crate::cluster::model::{
     Closure, Conditions, ExternalGang, Launcher, Model, Node, NodeCapacity, NodeFilter, NodeName,
     Owner,
 };
-use crate::resources::{Availability, Hindrance};
+use crate::resources::{Amounts, Availability, Hindrance, Slice};
 use crate::solver::{Fragmentation, JointPlacement, JointRequest};
 use crate::{GpuSet, NoFit, Policy, Request, Require};
 
@@ -20,6 +19,11 @@ pub(crate) struct NodeQuery {
     pub question: Question,
     /// GPUs in each container.
     pub gpus: usize,
+    pub slice: Option<Slice>,
+    /// The cores and host memory of each container.
+    pub amounts: Amounts,
+    /// A node's room is counted up to this, so that more nodes answer alike.
+    pub most_containers: usize,
     pub policy: Policy,
     pub require: Option<Require>,
     pub conditions: Vec<Arc<Conditions>>,
@@ -116,6 +120,13 @@ pub(crate) struct Rank {
     fragmentation: Fragmentation,
 }
 
+impl Rank {
+    /// The rank of a node where links do not count.
+    pub(super) fn without_links(node: &Node) -> Self {
+        Self { simulated: node.simulated, ..Self::default() }
+    }
+}
+
 /// A cost as a number that is lower the better it suits the policy. The function is its own
 /// inverse.
 pub(crate) fn cost_key(policy: Policy, cost: u64) -> u64 {
@@ -127,12 +138,16 @@ pub(crate) fn cost_key(policy: Policy, cost: u64) -> u64 {
 pub(crate) enum UnfitReason {
     TooFewFreeGpus,
     TooManyWithheldGpus,
+    /// No GPU has room for the fraction, or no instance of the profile is free.
+    NoRoomForSlice,
     NoNvlinkSet,
     NoSocketSet,
     /// The solver ran out of steps before it found a set.
     OutOfSteps,
     /// The allocation holds out for a better set than the node has free.
     NoIdealSet,
+    TooFewCores,
+    TooLittleHostMemory,
     /// The node would fit, but for this hindrance on some of its GPUs.
     Hindered(Hindrance),
     Closed(Closure),
@@ -142,6 +157,10 @@ pub(crate) enum UnfitReason {
     MissingLabel,
     WrongModel,
     TooLittleMemory,
+    UnknownCores,
+    UnknownHostMemory,
+    UnknownGpuMemory,
+    NoSuchProfile,
     FarFromNic,
     WrongFamily,
     /// The request's queue is at its limit on the node's model.
@@ -165,7 +184,12 @@ impl NodeQuery {
         let capacity = self.capacity_if_selected(node);
         let capacity = capacity.ok_or_else(|| self.why_unselected(node, access))?;
         let suitable = self.filter_shape(node, access)?;
-        self.within_capacity(self.score_gpus(node, suitable, availability), capacity, availability)
+        let on_gpus = match self.whole_gpus() {
+            0 => self.score_slices(node, suitable, availability),
+            _ => self.score_gpus(node, suitable, availability),
+        };
+        let answer = on_gpus.and_then(|score| self.within_amounts_on(node, score, availability));
+        self.within_capacity(answer, capacity, availability)
     }
 
     /// Whether a node would fit once its jobs have left.
@@ -176,7 +200,9 @@ impl NodeQuery {
     /// Whether some node of the same shape as this one could fit.
     pub(super) fn could_use_shape(&self, node: &Node) -> bool {
         let suitable = self.filter_shape(node, Access::Eventually);
-        suitable.is_ok_and(|suitable| self.count_containers(node, suitable).is_ok())
+        suitable.is_ok_and(|suitable| {
+            self.whole_gpus() == 0 || self.count_containers(node, suitable).is_ok()
+        })
     }
 
     /// Whether the query's labels and filter pass every node that another's pass.
@@ -276,7 +302,7 @@ impl NodeQuery {
             let others = node.gpus_of_models(|model| !barred.admits_model(model.as_deref()));
             gpus = self.narrow(gpus, others, UnfitReason::BarredModel)?;
         }
-        Ok(gpus)
+        if self.is_plain() { Ok(gpus) } else { self.filter_parts(node, gpus) }
     }
 
     /// Checks that a node takes this kind of request.
@@ -334,15 +360,14 @@ impl NodeQuery {
 
     /// The GPUs of a node that the containers may be chosen from.
     pub fn available_gpus(&self, node: &Node, availability: Availability) -> GpuSet {
-        self.suitable_gpus(node) & node.gpus.available(availability)
+        self.suitable_gpus(node).unwrap_or_default() & node.gpus.available(availability)
     }
 
     /// The GPUs of a node that the query may use, free or not, and whether or not it is closed.
-    pub fn suitable_gpus(&self, node: &Node) -> GpuSet {
-        if self.capacity_if_selected(node).is_none() {
-            return GpuSet::EMPTY;
-        }
-        self.filter_shape(node, Access::EmptyCluster).unwrap_or_default()
+    /// `None` if the node is of no use to the query.
+    pub fn suitable_gpus(&self, node: &Node) -> Option<GpuSet> {
+        self.capacity_if_selected(node)?;
+        self.filter_shape(node, Access::EmptyCluster).ok()
     }
 
     fn apply_conditions(
@@ -371,15 +396,15 @@ impl NodeQuery {
     }
 
     /// Keeps the `allowed` GPUs of a set. Fails with `reason` if that drops some, and leaves too
-    /// few for a container.
-    fn narrow(
+    /// few for a container. One without a GPU needs a node that has such a GPU.
+    pub(super) fn narrow(
         &self,
         gpus: GpuSet,
         allowed: GpuSet,
         reason: UnfitReason,
     ) -> Result<GpuSet, UnfitReason> {
         let kept = gpus & allowed;
-        if kept != gpus && kept.len() < self.gpus {
+        if kept != gpus && kept.len() < self.gpus.max(1) {
             return Err(reason);
         }
         Ok(kept)
@@ -454,28 +479,6 @@ impl NodeQuery {
         let cost_key = cost_key(self.policy, placement.cost);
         let rank = Rank { simulated: node.simulated, cost_key, fragmentation };
         Ok(NodeScore { containers, rank })
-    }
-
-    /// When the GPUs `in_service` of a node will hold some containers at the latest; `None` if an
-    /// allocation without a known end is in the way.
-    pub fn ready_time(
-        &self,
-        node: &Node,
-        in_service: GpuSet,
-        containers: usize,
-    ) -> Option<Duration> {
-        let eligible = in_service - node.gpus.nominated;
-        // A GPU that is only held back is about to be idle.
-        let mut idle = node.gpus.all - node.gpus.allocated - node.gpus.with_tenant;
-        let mut ready = Duration::ZERO;
-        while self.place(node, idle & eligible, containers).is_err() {
-            let staying = node.holders.iter().filter(|holder| !holder.gpus.intersects(idle));
-            let with_end = staying.filter(|holder| holder.end.is_some());
-            let next_to_leave = with_end.min_by_key(|holder| holder.end)?;
-            ready = next_to_leave.end?;
-            idle |= next_to_leave.gpus;
-        }
-        Some(ready)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::narrowest::Breadth;
 use super::node_query::{GpuFamily, NodeQuery, Question, SharedFilter};
 use crate::cluster::model::{AllocationSpec, Conditions, Level, NodeName};
+use crate::resources::{Amounts, Slice};
 use crate::{Policy, Require};
 
 /// All of a spec that decides where it fits. Specs with equal queries fit alike.
@@ -12,6 +13,9 @@ use crate::{Policy, Require};
 pub(crate) struct PlacementQuery {
     /// GPUs in each container.
     pub gpus: usize,
+    pub slice: Option<Slice>,
+    /// The cores and host memory of each container.
+    pub amounts: Amounts,
     pub containers: usize,
     pub policy: Policy,
     pub require: Option<Require>,
@@ -43,6 +47,8 @@ impl PlacementQuery {
     pub fn of(spec: &AllocationSpec) -> Self {
         Self {
             gpus: spec.gpus,
+            slice: spec.slice.clone(),
+            amounts: spec.amounts,
             containers: spec.containers,
             policy: spec.policy,
             require: spec.require,
@@ -60,8 +66,19 @@ impl PlacementQuery {
         Self { insists_on: None, ..self.clone() }
     }
 
+    /// The whole GPUs of all containers.
     pub fn total_gpus(&self) -> usize {
-        self.gpus * self.containers
+        self.whole_gpus() * self.containers
+    }
+
+    /// The whole GPUs of one container.
+    pub fn whole_gpus(&self) -> usize {
+        if self.slice.is_some() { 0 } else { self.gpus }
+    }
+
+    /// Whether the query asks for whole GPUs and nothing else.
+    pub fn is_plain(&self) -> bool {
+        self.slice.is_none() && self.amounts.is_none()
     }
 
     /// The widest level that will do.
@@ -107,6 +124,9 @@ impl PlacementQuery {
         NodeQuery {
             question,
             gpus: self.gpus,
+            slice: self.slice.clone(),
+            amounts: self.amounts,
+            most_containers: if self.is_plain() { usize::MAX } else { self.containers },
             policy,
             require: self.require,
             conditions: self.conditions.clone(),

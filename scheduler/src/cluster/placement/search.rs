@@ -9,19 +9,25 @@ use smallvec::SmallVec;
 use super::access::Access;
 use super::caches::{FloorScope, IdealPlacement};
 use super::candidates::Candidate;
+use super::gang::NodeCount;
 use super::inventory::Inventory;
 use super::narrowest::Breadth;
 use super::node_query::{NodeQuery, Rank, cost_key};
+use super::node_room::NodeShare;
+use super::packing::Packed;
 use super::query::{Ideal, PlacementQuery};
 use super::rooms::Rooms;
 use crate::cluster::model::{Bottleneck, Cost, Level, LostOn, NodeId, RunnerUp};
+use crate::resources::{Amounts, Claim};
 use crate::solver::{JointPlacement, JointRequest};
 use crate::{GpuSet, Policy};
 
 /// Where all the containers of a query go.
 pub(crate) struct ClusterPlacement {
-    /// Nodes that are near each other come together.
+    /// The whole GPUs. Nodes that are near each other come together.
     pub parts: SmallVec<[NodePart; 1]>,
+    /// In place of `parts`, for a query without whole GPUs.
+    pub unlinked: Vec<NodeShare>,
     pub cost: Cost,
     /// What holds the placement.
     pub level: Level,
@@ -35,14 +41,43 @@ pub(crate) struct ClusterPlacement {
 }
 
 impl ClusterPlacement {
-    fn new(
+    pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
+        let unlinked = self.unlinked.iter().map(|share| share.node);
+        self.parts.iter().map(|part| part.node).chain(unlinked)
+    }
+
+    /// What the containers get on each node, if each books these amounts.
+    pub fn into_shares(self, amounts: Amounts) -> Vec<NodeShare> {
+        let of_part = |part: &NodePart| {
+            let containers = part.request.containers;
+            let claim = Claim {
+                gpus: part.answer.gpus,
+                amounts: amounts.times(containers),
+                ..Claim::default()
+            };
+            NodeShare { node: part.node, containers, claim, slots: Vec::new() }
+        };
+        self.parts.iter().map(of_part).chain(self.unlinked).collect()
+    }
+
+    pub(super) fn new(
         parts: SmallVec<[NodePart; 1]>,
         cost: Cost,
         level: Level,
         place: Option<Arc<str>>,
     ) -> Self {
         let breadth = Breadth::default();
-        Self { parts, cost, level, place, bottleneck: None, breadth, runner_up: None, tier: None }
+        Self {
+            parts,
+            unlinked: Vec::new(),
+            cost,
+            level,
+            place,
+            bottleneck: None,
+            breadth,
+            runner_up: None,
+            tier: None,
+        }
     }
 }
 
@@ -65,6 +100,15 @@ pub(crate) trait Chooser: fmt::Debug + Send {
         access: Access,
         containers: usize,
     ) -> Vec<(NodeId, GpuSet)>;
+
+    /// The containers on each node, for those without whole GPUs.
+    fn choose_nodes(
+        &self,
+        inventory: &Inventory,
+        query: &NodeQuery,
+        access: Access,
+        containers: usize,
+    ) -> Vec<NodeCount>;
 }
 
 impl Inventory {
@@ -74,6 +118,9 @@ impl Inventory {
         let depends_on_cost = query.insists_on.is_some() && query.containers > 1;
         if depends_on_cost && !matches!(access, Access::Eventually) {
             return self.find(query, access).is_some();
+        }
+        if query.containers == 1 && !query.is_plain() {
+            return self.has_fitting_node(query, &query.least_on_one_node(), access);
         }
         self.spare_nodes(query, access).is_some()
     }
@@ -117,6 +164,9 @@ impl Inventory {
 
     /// The best placement of a query.
     pub fn find(&self, query: &PlacementQuery, access: Access) -> Option<ClusterPlacement> {
+        if query.whole_gpus() == 0 {
+            return self.find_unlinked(query, access);
+        }
         self.candidates(query).iter().find_map(|equally_tight| {
             let policy = equally_tight.first()?.node_query.policy;
             let placements = equally_tight
@@ -143,6 +193,10 @@ impl Inventory {
             if self.survey(query, &node_query, access).room() < query.containers {
                 return None;
             }
+            if query.whole_gpus() == 0 {
+                let counts = chooser.choose_nodes(self, &node_query, access, query.containers);
+                return self.place_unlinked(&node_query, &counts, access);
+            }
             let mut parts = SmallVec::new();
             for (node, gpus) in chooser.choose(self, &node_query, access, query.containers) {
                 parts.push(self.node_part(&node_query, node, gpus, gpus.len() / query.gpus)?);
@@ -161,10 +215,24 @@ impl Inventory {
     }
 
     pub(super) fn ideal_placement(&self, query: &PlacementQuery) -> Option<IdealPlacement> {
+        if query.containers == 1 && query.whole_gpus() == 0 {
+            let ideal =
+                Ideal { level: Level::Node, breadth: Breadth::default(), cost: 0, nics: None };
+            return self
+                .fits(query, Access::EmptyCluster)
+                .then_some(IdealPlacement { ideal, floor_of: None });
+        }
+        // Requests whose amounts an empty cluster cannot tell apart share their ideal.
+        let rounded;
+        let mut query = query;
+        if !query.amounts.is_none() {
+            rounded = PlacementQuery { amounts: self.rounded_amounts(query), ..query.clone() };
+            query = &rounded;
+        }
         self.cached_ideal(query, || {
             let best = self.find(query, Access::EmptyCluster)?;
             let is_floor = best.cost.optimal && query.policy == Policy::Pack;
-            let simulated = self[best.parts[0].node].simulated;
+            let simulated = best.parts.first().is_some_and(|part| self[part.node].simulated);
             let floor_of = match best.tier {
                 Some(tier) if is_floor => Some(FloorScope { tier, simulated }),
                 _ => None,
@@ -194,6 +262,9 @@ impl Inventory {
         node_query: &NodeQuery,
         access: Access,
     ) -> Option<ClusterPlacement> {
+        if !query.is_plain() && access.is_immediate() {
+            return self.pack_on_one_node(query, node_query, access);
+        }
         let survey = self.survey(query, node_query, access);
         let [best, second] = survey.best_two(access.is_immediate());
         let best = best?;
@@ -215,6 +286,23 @@ impl Inventory {
             let place = Some(Arc::clone(&second.name.0));
             placement.runner_up = Some(RunnerUp { place, cost, lost_on });
         }
+        Some(placement)
+    }
+
+    /// For whole GPUs with cores or memory.
+    fn pack_on_one_node(
+        &self,
+        query: &PlacementQuery,
+        node_query: &NodeQuery,
+        access: Access,
+    ) -> Option<ClusterPlacement> {
+        let [best, second] = self.best_packed(query, node_query, access);
+        let best = best?;
+        let node = &self[best.share.node];
+        let available = node_query.available_gpus(node, access.on(node));
+        let part = self.node_part(node_query, best.share.node, available, query.containers)?;
+        let mut placement = self.placement_of(SmallVec::from([part]));
+        placement.runner_up = second.map(|second| runner_up_to(&best, &second, node_query.policy));
         Some(placement)
     }
 
@@ -327,4 +415,20 @@ pub(super) fn lost_on(winner: (Breadth, u64), loser: (Breadth, u64), is_tied: bo
     } else {
         LostOn::Fragmentation
     }
+}
+
+/// A packed place as the runner-up to the best one.
+pub(super) fn runner_up_to(best: &Packed, second: &Packed, policy: Policy) -> RunnerUp {
+    let winner = best.standing;
+    let loser = second.standing;
+    let is_tied = winner.merit == loser.merit && winner.free_gpus_around == loser.free_gpus_around;
+    let lost_on = if winner.merit.simulated != loser.merit.simulated {
+        LostOn::Simulated
+    } else {
+        let by_cost = |cost_key| (Breadth::default(), cost_key);
+        lost_on(by_cost(winner.merit.cost_key), by_cost(loser.merit.cost_key), is_tied)
+    };
+    let has_links = !second.share.claim.gpus.is_empty() && second.share.slots.is_empty();
+    let cost = if has_links { cost_key(policy, loser.merit.cost_key) } else { 0 };
+    RunnerUp { place: Some(Arc::clone(&loser.name.0)), cost, lost_on }
 }

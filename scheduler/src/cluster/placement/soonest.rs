@@ -169,6 +169,9 @@ impl SoonestSearch<'_> {
             let looked_at = nodes.take(self.max_looks());
             emptiest.extend(looked_at.filter(|&id| self.is_usable(id)).take(most));
         }
+        // Where only some nodes of a group are large enough, its sample may not be one of them.
+        let large_enough = self.survey.nodes_of_partial_fits().take(self.max_looks());
+        emptiest.extend(large_enough.filter(|&id| self.is_usable(id)).take(most));
         emptiest
     }
 
@@ -218,16 +221,27 @@ impl SoonestSearch<'_> {
     }
 
     fn readiness(&self, node: &Node, containers: usize) -> Readiness {
-        let in_service = self.node_query.available_gpus(node, Availability::Eventually);
-        let free = in_service & node.gpus.available(Availability::IncludingReserved);
-        let wanted_gpus = containers * self.node_query.gpus;
-        let ready = self.node_query.ready_time(node, in_service, containers);
+        let ready = self.node_query.ready_time(node, containers);
         Readiness {
             simulated: node.simulated,
             ready: ready.unwrap_or(Duration::MAX),
             has_abandoned_holder: node.holders.iter().any(|holder| holder.is_abandoned),
-            missing_percent: 100 * wanted_gpus.saturating_sub(free.len()) / wanted_gpus,
+            missing_percent: self.missing_percent(node, containers),
             holders: node.holders.len(),
         }
+    }
+
+    /// How much of what some containers need a node has not free, by the scarcest resource.
+    fn missing_percent(&self, node: &Node, containers: usize) -> usize {
+        let query = self.node_query;
+        let vacancy = query.vacancy(node, Availability::IncludingReserved);
+        let missing = |wanted: usize, free: usize| 100 * wanted.saturating_sub(free) / wanted;
+        let of_gpus = match query.whole_gpus() {
+            0 => missing(containers, query.most_in(node, &vacancy)),
+            gpus => missing(containers * gpus, vacancy.gpus().len()),
+        };
+        let wanted = query.amounts.times(containers);
+        let of_amounts = (wanted - vacancy.amounts()).dominant_share_of(wanted);
+        of_gpus.max((100.0 * of_amounts) as usize)
     }
 }

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
 use super::access::Access;
+use super::asking::{Reply, Unalike};
 use super::domain_tree::DomainId;
 use super::index::{Cell, Group, Grouping, Horizon, Layer, Selection, Shape};
 use super::inventory::Inventory;
@@ -20,6 +21,10 @@ pub(crate) struct Survey<'a> {
     scope: Scope<'a>,
     /// In order of group.
     pub(super) fits: Vec<Fit>,
+    /// The cells of those fits that are only a part of their group.
+    partial_cells: Vec<Vec<Cell>>,
+    /// The position among `fits` of each node in those cells.
+    partial_fits: FxHashMap<NodeId, usize>,
 }
 
 /// The nodes that a query may use.
@@ -30,16 +35,28 @@ pub(super) enum Scope<'a> {
     Pinned(Option<Cell>),
 }
 
-/// A group whose nodes fit.
+/// A group whose nodes fit, or those of its nodes that hold the same number of containers.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Fit {
     /// The group's position in its grouping.
     group: usize,
     pub node_count: usize,
     pub score: NodeScore,
+    /// For a part of a group: the position of its cells in [`Survey::partial_cells`].
+    partial: Option<u32>,
+}
+
+impl Fit {
+    pub fn of_group(group: usize, node_count: usize, score: NodeScore) -> Self {
+        Self { group, node_count, score, partial: None }
+    }
 }
 
 impl Scope<'_> {
+    /// A pinned scope has none.
+    pub fn groups(&self) -> &[Group] {
+        self.grouping().map_or(&[], Grouping::groups)
+    }
     pub fn grouping(&self) -> Option<&Grouping> {
         match self {
             Self::All(layer) => Some(&layer.grouping),
@@ -74,14 +91,67 @@ impl Inventory {
         access: Access,
     ) -> Survey<'_> {
         let scope = self.scope(query, node_query, Horizon::of(access));
-        let least_gpus = node_query.gpus * node_query.least_containers();
+        let least_gpus = node_query.whole_gpus() * node_query.least_containers();
         let mut fits = Vec::with_capacity(scope.grouping().map_or(1, |all| all.groups().len()));
-        self.ask(&scope, node_query, access, least_gpus, |group, node_count, answer| {
-            if let Ok(score) = answer {
-                fits.push(Fit { group, node_count, score });
+        let mut partial_cells = Vec::new();
+        let mut partial_fits = FxHashMap::default();
+        self.ask(&scope, node_query, access, least_gpus, |group, reply| match reply {
+            Reply::Alike { node_count, answer } => {
+                fits.extend(answer.map(|score| Fit::of_group(group, node_count, score)));
+            }
+            Reply::Unalike(unalike) => {
+                for (score, nodes) in self.split_by_room(unalike, node_query, access) {
+                    partial_fits.extend(nodes.iter().map(|&id| (id, fits.len())));
+                    let partial = Some(partial_cells.len() as u32);
+                    fits.push(Fit { group, node_count: nodes.len(), score, partial });
+                    partial_cells.push(self.cells_of(nodes));
+                }
             }
         });
-        Survey { inventory: self, scope, fits }
+        Survey { inventory: self, scope, fits, partial_cells, partial_fits }
+    }
+
+    /// The nodes of a group that fit, in lists of those that hold the same number of containers.
+    fn split_by_room(
+        &self,
+        unalike: Unalike,
+        query: &NodeQuery,
+        access: Access,
+    ) -> impl Iterator<Item = (NodeScore, Vec<NodeId>)> {
+        let mut by_room = BTreeMap::<usize, (NodeScore, Vec<NodeId>)>::new();
+        for (id, score) in self.fitting_nodes(unalike, query, access) {
+            by_room.entry(score.containers).or_insert((score, Vec::new())).1.push(id);
+        }
+        by_room.into_values()
+    }
+
+    fn cells_of(&self, mut nodes: Vec<NodeId>) -> Vec<Cell> {
+        let domain_of = |id| self.domain_tree().of_node(id);
+        nodes.sort_unstable_by_key(|&id| (domain_of(id), self.index.name(id)));
+        let by_domain = nodes.chunk_by(|&a, &b| domain_of(a) == domain_of(b));
+        by_domain.map(|nodes| Cell { domain: domain_of(nodes[0]), nodes: nodes.into() }).collect()
+    }
+
+    /// Whether any node that `query` may use fits `node_query`.
+    pub(super) fn has_fitting_node(
+        &self,
+        query: &PlacementQuery,
+        node_query: &NodeQuery,
+        access: Access,
+    ) -> bool {
+        let scope = self.scope(query, node_query, Horizon::of(access));
+        let least_gpus = node_query.whole_gpus() * node_query.least_containers();
+        let mut is_found = false;
+        self.ask(&scope, node_query, access, least_gpus, |_, reply| {
+            is_found = is_found
+                || match reply {
+                    Reply::Alike { answer, .. } => answer.is_ok(),
+                    Reply::Unalike(unalike) => {
+                        self.fitting_nodes(unalike, node_query, access).next().is_some()
+                    }
+                };
+        });
+        is_found
     }
 
     /// How many containers of some `gpus` all nodes hold at most, whatever else is asked of them.
@@ -105,9 +175,20 @@ impl Inventory {
         let horizon = Horizon::of(access);
         let scope = self.scope(query, node_query, horizon);
         let mut counts = BTreeMap::<UnfitReason, usize>::new();
-        self.ask(&scope, node_query, access, 0, |_, node_count, answer| {
-            if let Err(reason) = answer {
-                *counts.entry(reason).or_default() += node_count;
+        let mut count = |reason: Option<UnfitReason>, nodes: usize| {
+            if let Some(reason) = reason.filter(|_| nodes > 0) {
+                *counts.entry(reason).or_default() += nodes;
+            }
+        };
+        self.ask(&scope, node_query, access, 0, |_, reply| match reply {
+            Reply::Alike { node_count, answer } => count(answer.err(), node_count),
+            Reply::Unalike(Unalike { group, for_slice, .. }) => {
+                let mut others = group.node_count;
+                for id in self.nodes_with(group, for_slice) {
+                    count(node_query.score(&self[id], access.on(&self[id])).err(), 1);
+                    others -= 1;
+                }
+                count(Some(UnfitReason::NoRoomForSlice), others);
             }
         });
 
@@ -126,61 +207,28 @@ impl Inventory {
         }
         counts.into_iter().collect()
     }
-
-    /// Gives `visit` the position, size and answer of each group with at least `least_gpus` open.
-    fn ask(
-        &self,
-        scope: &Scope,
-        query: &NodeQuery,
-        access: Access,
-        least_gpus: usize,
-        mut visit: impl FnMut(usize, usize, Result<NodeScore, UnfitReason>),
-    ) {
-        self.trim_caches();
-        self.count_steps(1);
-        let Some(grouping) = scope.grouping() else {
-            if let Scope::Pinned(Some(cell)) = scope {
-                let node = &self[cell.nodes[0]];
-                visit(0, 1, query.score(node, access.on(node)));
-            }
-            return;
-        };
-
-        let mut all_answers = self.caches.answers.borrow_mut();
-        for (start, of_shape) in grouping.by_shape() {
-            let too_full = |group: &Group| usize::from(group.key.open_gpus) < least_gpus;
-            let skipped = of_shape.partition_point(too_full);
-            let groups = &of_shape[skipped..];
-            let Some(first) = groups.first() else { continue };
-            self.count_steps(groups.len());
-            let positions = start + skipped..;
-
-            let suitable = match query.filter_shape(&self[first.sample()], access) {
-                Ok(suitable) => suitable,
-                Err(reason) => {
-                    for (position, group) in positions.zip(groups) {
-                        visit(position, group.node_count, Err(reason));
-                    }
-                    continue;
-                }
-            };
-            let mut answers = all_answers.to(query, suitable);
-            for (position, group) in positions.zip(groups) {
-                let availability = access.under_reservation(group.key.reserved_for);
-                let ask_sample = || query.score_gpus(&self[group.sample()], suitable, availability);
-                let answer = answers.of(group.key.state, availability, ask_sample);
-                let answer = query.within_capacity(answer, group.key.capacity, availability);
-                visit(position, group.node_count, answer);
-            }
-        }
-    }
 }
 
 fn node_count(groups: &[Group]) -> usize {
     groups.iter().map(|group| group.node_count).sum()
 }
 
-impl Survey<'_> {
+impl<'a> Survey<'a> {
+    /// The survey in which only some whole groups fit.
+    pub(super) fn of_groups(inventory: &'a Inventory, scope: Scope<'a>, fits: Vec<Fit>) -> Self {
+        Self {
+            inventory,
+            scope,
+            fits,
+            partial_cells: Vec::new(),
+            partial_fits: FxHashMap::default(),
+        }
+    }
+
+    /// The nodes that fit, though others of their group may not.
+    pub(super) fn nodes_of_partial_fits(&self) -> impl Iterator<Item = NodeId> {
+        self.partial_cells.iter().flatten().flat_map(|cell| cell.nodes.iter().copied())
+    }
     /// How many containers the nodes hold together.
     pub fn room(&self) -> usize {
         self.fits.iter().map(|fit| fit.node_count * fit.score.containers).sum()
@@ -193,7 +241,7 @@ impl Survey<'_> {
 
     /// The allocations that free GPUs on the fitting nodes are reserved for.
     pub fn reservation_holders(&self) -> impl Iterator<Item = u64> {
-        let groups = self.scope.grouping().map_or(&[][..], Grouping::groups);
+        let groups = self.scope.groups();
         self.fits.iter().filter_map(|fit| groups.get(fit.group)?.key.reserved_for)
     }
 
@@ -203,6 +251,9 @@ impl Survey<'_> {
     }
 
     fn fit_of(&self, id: NodeId) -> Option<&Fit> {
+        if let Some(&position) = self.partial_fits.get(&id) {
+            return Some(&self.fits[position]);
+        }
         let membership = match &self.scope {
             Scope::All(layer) => layer.membership(id)?,
             Scope::Selected(selection) => selection.membership(id)?,
@@ -212,7 +263,7 @@ impl Survey<'_> {
         };
         let group = self.scope.grouping()?.position_of(&membership.key).ok()?;
         let position = self.fits.binary_search_by_key(&group, |fit| fit.group).ok()?;
-        Some(&self.fits[position])
+        Some(&self.fits[position]).filter(|fit| fit.partial.is_none())
     }
 
     /// The nodes that fit and lie in a domain, or in a domain in it.
@@ -238,6 +289,9 @@ impl Survey<'_> {
 
     /// The nodes of a group that fits, by domain.
     pub(super) fn cells(&self, fit: &Fit) -> &[Cell] {
+        if let Some(position) = fit.partial {
+            return &self.partial_cells[position as usize];
+        }
         match &self.scope {
             Scope::All(layer) => &layer.grouping.groups()[fit.group].cells,
             Scope::Selected(selection) => &selection.grouping.groups()[fit.group].cells,

@@ -19,13 +19,13 @@ pub(super) struct Member {
 }
 
 impl Member {
-    /// The whole cluster, for containers of some number of `gpus`.
-    pub fn cluster(inventory: &Inventory, candidates: &[Candidate], gpus: usize) -> Self {
+    /// The whole cluster.
+    pub fn cluster(inventory: &Inventory, candidates: &[Candidate]) -> Self {
         let tree = inventory.domain_tree();
         let mut children: Vec<Vec<Self>> = Vec::new();
         children.resize_with(tree.id_count(), Vec::new);
         for (position, candidate) in candidates.iter().enumerate() {
-            let node = Self::node(position, candidate.free.len() / gpus);
+            let node = Self::node(position, candidate.room);
             children[tree.of_node(candidate.node).index()].push(node);
         }
 

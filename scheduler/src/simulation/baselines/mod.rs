@@ -16,7 +16,8 @@ use serde::Serialize;
 
 use super::peers::{self, MAX_PEER_GPUS};
 use crate::GpuSet;
-use crate::cluster::{Access, Chooser, Cluster, Inventory, Node, NodeId, NodeQuery};
+use crate::cluster::{Access, Chooser, Cluster, Inventory, Node, NodeCount, NodeId, NodeQuery};
+use crate::resources::GpuShare;
 use fabric::Member;
 
 /// How GPUs are chosen.
@@ -98,6 +99,8 @@ struct SetQuery {
 struct Candidate {
     node: NodeId,
     free: GpuSet,
+    /// How many containers the GPUs, the cores and the memory hold.
+    room: usize,
 }
 
 /// The containers that go to one node.
@@ -128,9 +131,11 @@ impl Baseline {
             if node.free().len() < query.gpus {
                 continue;
             }
-            let free = query.available_gpus(node, access.on(node)) & node.free();
-            if free.len() >= query.gpus {
-                candidates.push(Candidate { node: id, free });
+            let vacancy = query.vacancy(node, access.on(node));
+            let free = vacancy.gpus() & node.free();
+            let room = (free.len() / query.gpus).min(vacancy.amounts().count_of(query.amounts));
+            if room > 0 {
+                candidates.push(Candidate { node: id, free, room });
             }
         }
         candidates
@@ -158,8 +163,7 @@ impl Baseline {
     ) -> Vec<(NodeId, GpuSet)> {
         let mut taken = BTreeMap::<NodeId, GpuSet>::new();
         for _ in 0..containers {
-            let mut fitting =
-                candidates.iter_mut().filter(|candidate| candidate.free.len() >= gpus);
+            let mut fitting = candidates.iter_mut().filter(|candidate| candidate.room > 0);
             let chosen = match self.rule {
                 Rule::FirstFit => fitting.next(),
                 _ => fitting.min_by_key(|candidate| candidate.free.len()),
@@ -167,6 +171,7 @@ impl Baseline {
             let Some(chosen) = chosen else { break };
             let set = self.choose_set(&inventory[chosen.node], chosen.free, gpus);
             chosen.free -= set;
+            chosen.room -= 1;
             *taken.entry(chosen.node).or_default() |= set;
         }
         taken.into_iter().collect()
@@ -188,14 +193,53 @@ impl Chooser for Baseline {
             Rule::KueueBalanced => kueue::split_balanced,
             _ => return self.place_one_by_one(inventory, candidates, query.gpus, containers),
         };
-        let cluster = Member::cluster(inventory, &candidates, query.gpus);
+        let cluster = Member::cluster(inventory, &candidates);
         let mut taken = Vec::new();
         for share in split(&cluster, containers) {
-            let Candidate { node, free } = candidates[share.candidate];
+            let Candidate { node, free, .. } = candidates[share.candidate];
             let gpus = share.containers * query.gpus;
             taken.push((node, self.choose_set(&inventory[node], free, gpus)));
         }
         taken
+    }
+
+    /// Every rule but first fit takes the GPU with the least room left, and then the fullest node.
+    fn choose_nodes(
+        &self,
+        inventory: &Inventory,
+        query: &NodeQuery,
+        access: Access,
+        containers: usize,
+    ) -> Vec<NodeCount> {
+        let mut fitting = Vec::new();
+        for &id in inventory.by_name().values() {
+            let node = &inventory[id];
+            // This test is much cheaper than the next.
+            if !query.needs().is_within(&node.open_headroom()) {
+                continue;
+            }
+            let vacancy = query.vacancy(node, access.on(node));
+            let room = query.room_in(node, &vacancy);
+            if room == 0 {
+                continue;
+            }
+            let with_room =
+                vacancy.remainders().filter(|&(gpu, left)| left >= query.share_on(node, gpu));
+            let least_left = with_room.map(|(_, left)| left).min().unwrap_or(GpuShare::WHOLE);
+            fitting.push(((least_left, node.free_milligpus()), id, room));
+        }
+        if self.rule != Rule::FirstFit {
+            fitting.sort_by_key(|&(fullness, ..)| fullness);
+        }
+        let mut counts = Vec::new();
+        let mut wanted = containers;
+        for (_, node, room) in fitting {
+            if wanted > 0 {
+                counts.push(NodeCount { node, containers: room.min(wanted) });
+            }
+            wanted = wanted.saturating_sub(room);
+        }
+        counts
     }
 }
 

@@ -7,6 +7,7 @@ use tightknit_scheduler::cluster::{
     Allocation, AllocationId, AllocationSpec, Cluster, Command, Conditions, Event, NodeAdmission,
     NodeName, NodeSettings, Queues, Refusal, Report, State,
 };
+use tightknit_scheduler::resources::{Amounts, Slice};
 use tightknit_topology::{Domains, Topology};
 
 #[derive(Default)]
@@ -38,6 +39,27 @@ pub fn asks(fields: &str) -> AllocationSpec {
     let given: serde_json::Map<_, _> = serde_json::from_str(&format!("{{{fields}}}")).unwrap();
     all.as_object_mut().unwrap().extend(given);
     serde_json::from_value(all).unwrap()
+}
+
+pub fn amounts(cores: u64, host_memory_mib: u64) -> Amounts {
+    Amounts { millicpus: 1000 * cores, host_memory_mib }
+}
+
+/// One container of some GPUs and cores.
+pub fn with_cores(gpus: usize, cores: u64) -> AllocationSpec {
+    spec(gpus, |spec| spec.amounts = amounts(cores, 0))
+}
+
+pub fn sliced(slice: Slice) -> AllocationSpec {
+    spec(1, |spec| spec.slice = Some(slice))
+}
+
+pub fn fraction(thousandths: u16) -> AllocationSpec {
+    sliced(Slice::Thousandths(thousandths))
+}
+
+pub fn waiting(spec: AllocationSpec) -> AllocationSpec {
+    AllocationSpec { wait: true, ..spec }
 }
 
 pub fn conditions(change: impl FnOnce(&mut Conditions)) -> Option<Arc<Conditions>> {
@@ -81,6 +103,23 @@ impl Driver {
         let mut settings = self.cluster.node(&name).unwrap().settings.clone();
         change(&mut settings);
         self.send(Command::Configure(name, settings)).unwrap();
+    }
+
+    /// Gives some nodes their cores and memory.
+    pub fn equip(&mut self, names: &str, amounts: Amounts) {
+        for name in names.split(' ') {
+            self.configure(name, |settings| settings.amounts = amounts);
+        }
+    }
+
+    /// Allocates, and gives the place as [`Self::place`] does. It is empty if the request waits.
+    pub fn put(&mut self, name: &str, spec: AllocationSpec) -> String {
+        self.allocate(name, spec).unwrap();
+        self.place(name)
+    }
+
+    pub fn refusal_of(&mut self, spec: AllocationSpec) -> String {
+        self.allocate("refused", spec).unwrap_err().to_string()
     }
 
     pub fn admit(&mut self, name: &str, admission: NodeAdmission) {

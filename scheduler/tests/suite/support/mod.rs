@@ -141,3 +141,22 @@ pub fn with_gpu_field(
 pub fn of_model(topology: &Topology, model: &str) -> Topology {
     with_gpu_field(topology, "model", |_| json!(model))
 }
+
+/// The same machine with this much memory on each GPU.
+pub fn with_memory(topology: &Topology, memory_mib: u32) -> Topology {
+    with_gpu_field(topology, "memory_mib", |_| json!(memory_mib))
+}
+
+/// The same machine with its first two GPUs in MIG mode. Each has a `3g.40gb`, and two `1g.10gb`.
+/// Their UUIDs run from `MIG-0-0` to `MIG-1-2`.
+pub fn with_mig(topology: &Topology) -> Topology {
+    let instances = |gpu: usize| {
+        let sizes = [("3g.40gb", 40_960), ("1g.10gb", 10_240), ("1g.10gb", 10_240)];
+        let of_gpu = sizes.iter().enumerate().filter(|_| gpu < 2);
+        let instances = of_gpu.map(|(number, (profile, memory_mib))| {
+            json!({"profile": profile, "uuid": format!("MIG-{gpu}-{number}"), "memory_mib": memory_mib})
+        });
+        instances.collect()
+    };
+    with_gpu_field(&with_memory(topology, 81_920), "mig_instances", instances)
+}

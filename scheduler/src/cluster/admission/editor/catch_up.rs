@@ -75,8 +75,9 @@ impl PlanEditor<'_> {
         // A holder that would now borrow can be outranked.
         let has_lost_claim = |&holder: &u64| {
             let (_, entry) = self.pending.find(holder);
-            let is_affected =
-                |lost: &LostClaims| lost.queue == entry.queue && lost.gpus.contains(&entry.gpus);
+            let is_affected = |lost: &LostClaims| {
+                lost.queue == entry.queue && lost.charges.contains(&entry.charge)
+            };
             lost.iter().any(is_affected)
         };
         let holders = self.plan.unpinned_holders.union(&self.plan.holders_with_idle_gpus);

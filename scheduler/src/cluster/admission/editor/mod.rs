@@ -72,7 +72,7 @@ impl PlanEditor<'_> {
         self.refile(sequence, |_| {});
         self.refilter_reservation(gang);
         if self.plan.nominations.get(&gang.sequence).is_some_and(|nomination| {
-            !nomination.gpus.iter().all(|&(id, gpus)| self.suits_nominee(gang, id, gpus))
+            !nomination.shares.iter().all(|share| self.suits_nominee(gang, share))
         }) {
             self.drop_nomination(gang.sequence);
         }

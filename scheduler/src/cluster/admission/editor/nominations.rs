@@ -3,17 +3,17 @@
 use std::time::Duration;
 
 use super::PlanEditor;
-use crate::GpuSet;
 use crate::cluster::admission::plan::{NOMINEE_PATIENCE, Nomination};
+use crate::cluster::admission::quotas::OnNode;
 use crate::cluster::model::{Allocation, NodeId, State};
-use crate::cluster::placement::PlacementQuery;
+use crate::cluster::placement::{NodeShare, PlacementQuery};
 use crate::resources::Availability;
 
 impl PlanEditor<'_> {
     pub(super) fn nominate(&mut self, nominee: u64, nomination: Nomination) {
         self.drop_plans_for(nominee);
-        for &(id, gpus) in &nomination.gpus {
-            self.inventory.update(id, |node| node.gpus.nominated |= gpus);
+        for &NodeShare { node: id, claim, .. } in &nomination.shares {
+            self.inventory.update(id, |node| node.add_nomination(claim));
             self.refresh_reservation_on(id);
             self.plan.nominees_by_node.insert((id, nominee));
         }
@@ -23,7 +23,11 @@ impl PlanEditor<'_> {
         }
         let allocation = self.allocations.live(nominee);
         self.quotas.add_nomination(&allocation.spec);
-        let on_nodes = nomination.gpus.iter().map(|&(id, gpus)| (&self.inventory[id], gpus));
+        let on_nodes = nomination.shares.iter().map(|share| OnNode {
+            node: &self.inventory[share.node],
+            containers: share.containers,
+            gpus: share.gpus(),
+        });
         self.quotas.charge_models(allocation, on_nodes);
         self.plan.nominees_by_deadline.insert((nomination.deadline, nominee));
         self.plan.nominations.insert(nominee, nomination);
@@ -34,8 +38,8 @@ impl PlanEditor<'_> {
     pub(super) fn mark_cleared(&mut self, nominee: u64) {
         let Some(nomination) = self.plan.nominations.get_mut(&nominee) else { return };
         nomination.is_cleared = true;
-        let gpus = nomination.gpus.clone();
-        self.free_nominated_gpus(&gpus);
+        let shares = nomination.shares.clone();
+        self.free_nominated(&shares);
         self.quotas.refund_models(self.allocations.live(nominee));
     }
 
@@ -44,11 +48,11 @@ impl PlanEditor<'_> {
         self.plan.ready_nominees.remove(&nominee);
         self.plan.nominees_by_deadline.remove(&(nomination.deadline, nominee));
         self.quotas.refund_models(self.allocations.live(nominee));
-        for &(id, _) in &nomination.gpus {
-            self.plan.nominees_by_node.remove(&(id, nominee));
+        for share in &nomination.shares {
+            self.plan.nominees_by_node.remove(&(share.node, nominee));
         }
         if !nomination.is_cleared {
-            self.free_nominated_gpus(&nomination.gpus);
+            self.free_nominated(&nomination.shares);
         }
         for victim in nomination.victims {
             let nominees = self.plan.nominees_by_victim.entry(victim).or_default();
@@ -78,16 +82,19 @@ impl PlanEditor<'_> {
                 self.plan.nominees_by_deadline.insert((nomination.deadline, nominee));
                 continue;
             }
-            for &(id, gpus) in &nomination.gpus {
-                self.inventory.update(id, |node| node.overdue |= gpus);
+            for &NodeShare { node: id, claim, .. } in &nomination.shares {
+                self.inventory.update(id, |node| {
+                    node.overdue |= claim.gpus;
+                    node.overdue_instances |= claim.instances;
+                });
             }
             self.drop_nomination(nominee);
         }
     }
 
-    fn free_nominated_gpus(&mut self, gpus: &[(NodeId, GpuSet)]) {
-        for &(id, gpus) in gpus {
-            self.inventory.update(id, |node| node.gpus.nominated -= gpus);
+    fn free_nominated(&mut self, shares: &[NodeShare]) {
+        for &NodeShare { node: id, claim, .. } in shares {
+            self.inventory.update(id, |node| node.remove_nomination(claim));
             self.refresh_reservation_on(id);
         }
     }
@@ -95,9 +102,8 @@ impl PlanEditor<'_> {
     /// Notes a nominee as ready if its victims have left and its GPUs are idle.
     pub(super) fn review_readiness(&mut self, nominee: u64) {
         let Some(nomination) = self.plan.nominations.get(&nominee) else { return };
-        let is_held_back =
-            |&(id, gpus): &(NodeId, GpuSet)| self.inventory[id].gpus.held_back.intersects(gpus);
-        if nomination.victims.is_empty() && !nomination.gpus.iter().any(is_held_back) {
+        let is_held_back = |share: &NodeShare| self.inventory[share.node].holds_back(share.claim);
+        if nomination.victims.is_empty() && !nomination.shares.iter().any(is_held_back) {
             self.plan.ready_nominees.insert(nominee);
         }
     }
@@ -134,19 +140,21 @@ impl PlanEditor<'_> {
     pub(super) fn review_nominations_on(&mut self, node: NodeId) {
         for nominee in self.plan.nominees_on(node) {
             let allocation = self.allocations.live(nominee);
-            let mut parts = self.plan.nominations[&nominee].gpus.iter();
-            if parts.any(|&(id, gpus)| id == node && !self.suits_nominee(allocation, id, gpus)) {
+            let mut shares = self.plan.nominations[&nominee].shares.iter();
+            if shares.any(|share| share.node == node && !self.suits_nominee(allocation, share)) {
                 self.drop_nomination(nominee);
             }
         }
     }
 
-    /// Whether a nominee could have some GPUs of a node, once they are free.
-    pub(super) fn suits_nominee(&self, nominee: &Allocation, id: NodeId, gpus: GpuSet) -> bool {
-        let node = &self.inventory[id];
+    /// Whether a nominee could have its share of a node, once that is free.
+    pub(super) fn suits_nominee(&self, nominee: &Allocation, share: &NodeShare) -> bool {
+        let node = &self.inventory[share.node];
         let query = PlacementQuery::of(&nominee.spec).count_on_one_node(None);
         let answer = query.score(node, Availability::Eventually);
-        answer.is_ok_and(|answer| answer.containers * query.gpus >= gpus.len())
-            && gpus.is_subset(query.available_gpus(node, Availability::Eventually))
+        let eligible = query.vacancy(node, Availability::Eventually).eligible;
+        answer.is_ok_and(|answer| answer.containers >= share.containers)
+            && share.claim.gpus.is_subset(eligible.gpus)
+            && share.claim.instances.is_subset(eligible.instances)
     }
 }

@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::PlanEditor;
-use crate::GpuSet;
+
 use crate::cluster::admission::plan::{Reservation, ReservedNode};
 use crate::cluster::model::{Allocation, NodeId};
 use crate::cluster::multiset::Multiset;
 use crate::cluster::placement::{NodeCount, NodeQuery, SharedFilter};
-use crate::resources::Availability;
+use crate::resources::{Availability, Claim};
 
 impl PlanEditor<'_> {
     pub(super) fn reserve(&mut self, holder: u64, node_query: NodeQuery, counts: &[NodeCount]) {
@@ -48,14 +48,15 @@ impl PlanEditor<'_> {
         for &id in reservation.nodes.keys() {
             self.inventory.update(id, |node| {
                 node.reserved_for = None;
-                node.gpus.reserved = GpuSet::EMPTY;
+                node.reserve(Claim::default());
             });
             self.pending.pools.review_pinned_to(&self.inventory[id].name);
         }
     }
 
-    /// Works out which GPUs of a node are reserved, after a change to who has them. A node that
-    /// has room for its containers keeps just that room. Any other keeps all that comes free.
+    /// Works out what of a node is reserved, after a change to who has its GPUs. A node that has
+    /// the GPUs for its containers keeps just those. Any other keeps all that come free. Either
+    /// keeps the containers' cores and memory.
     pub(super) fn refresh_reservation_on(&mut self, id: NodeId) {
         let node = &self.inventory[id];
         let Some(holder) = node.reserved_for else { return };
@@ -64,17 +65,21 @@ impl PlanEditor<'_> {
         let Reservation { node_query, nodes, ready_times, idle_nodes, .. } = reservation;
         let Some(reserved) = nodes.get_mut(&id) else { return };
 
-        let in_service = node_query.available_gpus(node, Availability::Eventually);
-        let free = in_service & node.gpus.available(Availability::IncludingReserved);
-        let gpus =
-            node_query.place(node, free, reserved.containers).map_or(in_service, |room| room.gpus);
-        let ready = node_query.ready_time(node, in_service, reserved.containers);
+        let vacancy = node_query.vacancy(node, Availability::IncludingReserved);
+        let claim = match node_query.place_in((id, node), &vacancy, reserved.containers) {
+            Some((share, _)) => share.claim,
+            None => Claim {
+                amounts: node_query.amounts.times(reserved.containers),
+                ..node_query.vacancy(node, Availability::Eventually).eligible
+            },
+        };
+        let ready = node_query.ready_time(node, reserved.containers);
         ready_times.remove(reserved.ready);
         reserved.ready = ready.unwrap_or(Duration::MAX);
         ready_times.insert(reserved.ready);
-        self.inventory.update(id, |node| node.gpus.reserved = gpus);
-
-        if gpus.intersects(free) {
+        self.inventory.update(id, |node| node.reserve(claim));
+        let node = &self.inventory[id];
+        if claim.gpus.intersects(vacancy.gpus()) || node.parts.has_claims(&node.gpus) {
             idle_nodes.insert(id);
             self.plan.holders_with_idle_gpus.insert(holder);
         } else if idle_nodes.remove(&id) && idle_nodes.is_empty() {

@@ -31,7 +31,7 @@ pub(in crate::cluster::admission) struct ClassKey {
 impl ClassKey {
     pub fn of(spec: &AllocationSpec, holds_out: bool, quotas: &Quotas) -> Self {
         let mut needs = PlacementQuery::of(spec);
-        needs.barred_models = quotas.always_barred_models(quotas.queue_of(spec), spec.total_gpus());
+        needs.barred_models = quotas.always_barred_models(quotas.queue_of(spec), spec.milligpus());
         let prefers = if holds_out { spec.prefers.clone() } else { None };
         Self { needs, holds_out, prefers }
     }
@@ -87,7 +87,7 @@ pub(super) struct Classes {
     /// The unpinned classes that cannot.
     never_fitting: BTreeSet<ClassId>,
     holding_out: BTreeSet<ClassId>,
-    /// The GPUs of each class's containers.
+    /// The whole GPUs of each class's containers.
     container_sizes: Multiset<usize>,
     /// The pinned classes, by their node.
     pinned: FxHashMap<NodeName, BTreeSet<ClassId>>,
@@ -134,7 +134,7 @@ impl Classes {
         if key.holds_out {
             self.holding_out.insert(id);
         }
-        self.container_sizes.insert(query.gpus);
+        self.container_sizes.insert(query.whole_gpus());
         self.by_key.insert(key.clone(), id);
         self.all.insert(Class {
             key,
@@ -153,7 +153,7 @@ impl Classes {
     pub fn remove(&mut self, id: ClassId, pools: &mut Pools) {
         let class = self.all.remove(id.0);
         self.by_key.remove(&class.key);
-        self.container_sizes.remove(class.query.gpus);
+        self.container_sizes.remove(class.query.whole_gpus());
         self.fitting.remove(&(class.sure_until, id));
         self.never_fitting.remove(&id);
         self.holding_out.remove(&id);

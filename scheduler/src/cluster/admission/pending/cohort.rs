@@ -24,6 +24,8 @@ impl CohortId {
 pub(in crate::cluster::admission) struct CohortKey {
     pub(super) class: ClassId,
     pub queue: QueueId,
+    /// What each allocation counts against the queue.
+    pub charge: usize,
     pub max_run_seconds: Option<u32>,
     /// Whether the allocations are nominees, which wait for their victims or for room elsewhere.
     pub is_nominated: bool,
@@ -32,8 +34,8 @@ pub(in crate::cluster::admission) struct CohortKey {
 #[derive(Debug)]
 pub(in crate::cluster::admission) struct Cohort {
     pub key: CohortKey,
-    /// The GPUs of each allocation.
-    pub gpus: usize,
+    /// The GPUs of each allocation, in thousandths.
+    milligpus: usize,
     /// None is empty.
     pub(super) groups: FxHashMap<User, Group>,
     /// The first allocation of each group that its user's limit does not hold back.
@@ -60,8 +62,8 @@ impl Cohort {
     }
 
     pub(super) fn entry<'a>(&self, key: QueueKey, user: &'a User) -> PendingEntry<'a> {
-        let CohortKey { queue, max_run_seconds, .. } = self.key;
-        PendingEntry { queue, user, gpus: self.gpus, key, max_run_seconds }
+        let CohortKey { queue, charge, max_run_seconds, .. } = self.key;
+        PendingEntry { queue, user, charge, milligpus: self.milligpus, key, max_run_seconds }
     }
 
     /// The head of a cohort that is listed.
@@ -96,7 +98,7 @@ impl Cohorts {
         *self.by_key.entry(key).or_insert_with(|| {
             let id = CohortId(self.all.insert(Cohort {
                 key,
-                gpus: class.query.total_gpus(),
+                milligpus: if class.query.gpus == 0 { 0 } else { key.charge },
                 groups: FxHashMap::default(),
                 unparked: BTreeMap::new(),
                 head: None,

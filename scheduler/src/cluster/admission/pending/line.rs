@@ -12,7 +12,7 @@ use crate::cluster::multiset::Multiset;
 pub(in crate::cluster::admission) struct Line {
     /// Every pending allocation. This set finds a key's position without counting up to it.
     keys: indexset::BTreeSet<QueueKey>,
-    /// The GPUs of each allocation.
+    /// The charge of each allocation.
     sizes: Multiset<usize>,
     /// The listed cohorts, but for those of nominees.
     pub heads: Heads,
@@ -31,10 +31,10 @@ pub(in crate::cluster::admission) struct Line {
 /// All of a queue's quota that decides which GPUs its cohorts may have, and which are parked.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) struct QuotaSummary {
-    /// How many more GPUs the queue has a claim to.
+    /// The further charge that the queue has a claim to.
     pub headroom: usize,
     pub guarantee: usize,
-    /// The GPUs left under each limit on a model.
+    /// What is left under each limit on a model.
     pub model_rooms: SmallVec<[usize; 2]>,
     pub per_user: Option<UserQuota>,
 }
@@ -60,9 +60,9 @@ impl QuotaSummary {
 
 impl UserQuota {
     pub fn of(queue: QueueId, quotas: &Quotas) -> Option<Self> {
-        let status = &quotas[queue].status;
-        let limit = status.user_limit?;
-        let largest_request = limit.min(status.maximum);
+        let quota = quotas[queue].quota;
+        let limit = quota.user_limit?;
+        let largest_request = limit.min(quota.maximum);
         Some(Self { limit, largest_request, guarantee: limit.min(quotas.guarantee_of(queue)) })
     }
 }
@@ -101,19 +101,19 @@ impl Line {
         self.keys.get_index(key.map_or(0, up_to)).copied()
     }
 
-    /// The most GPUs that an allocation asks for.
+    /// The largest charge of an allocation.
     pub fn largest_request(&self) -> usize {
         self.sizes.highest().copied().unwrap_or(0)
     }
 
     pub(super) fn add(&mut self, entry: &PendingEntry) {
         self.keys.insert(entry.key);
-        self.sizes.insert(entry.gpus);
+        self.sizes.insert(entry.charge);
     }
 
     pub(super) fn remove(&mut self, entry: &PendingEntry) {
         self.keys.remove(&entry.key);
-        self.sizes.remove(entry.gpus);
+        self.sizes.remove(entry.charge);
     }
 
     pub(super) fn worklist_mut(&mut self, of_nominees: bool) -> &mut Worklist {

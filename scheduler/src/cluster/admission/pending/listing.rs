@@ -19,7 +19,7 @@ pub(in crate::cluster::admission) fn keeps_room_from(
     later: &PendingEntry,
     guarantee: usize,
 ) -> bool {
-    let may_claim_past_first = later.gpus <= guarantee && guarantee < first.gpus;
+    let may_claim_past_first = later.charge <= guarantee && guarantee < first.charge;
     first.key < later.key && !may_claim_past_first
 }
 
@@ -123,7 +123,7 @@ impl PendingQueue {
         self.groups_of(queue, user).find_map(|(key, id)| {
             let cohort = &self.cohorts[id];
             let can_be_granted =
-                cohort.gpus <= largest_request && self.class_of(cohort).can_ever_fit;
+                cohort.key.charge <= largest_request && self.class_of(cohort).can_ever_fit;
             (can_be_granted && !cohort.key.is_nominated).then(|| cohort.entry(key, user))
         })
     }
@@ -138,7 +138,7 @@ impl PendingQueue {
                 let cohort = &self.cohorts[id];
                 let entry = cohort.entry(key, &user);
                 let kept = first.filter(|first| keeps_room_from(first, &entry, quota.guarantee));
-                let is_held_back = entry.gpus + kept.map_or(0, |first| first.gpus) > room;
+                let is_held_back = entry.charge + kept.map_or(0, |first| first.charge) > room;
                 // A nominee counts against the limit already.
                 self.set_parked(id, &user, key, is_held_back && !cohort.key.is_nominated);
             }

@@ -39,11 +39,12 @@ pub(super) use class::{Class, ClassKey};
 use class::{ClassId, Classes};
 pub(super) use cohort::{Cohort, CohortId};
 use cohort::{CohortKey, Cohorts};
+
 pub(super) use line::Line;
 pub(super) use listing::keeps_room_from;
 pub(super) use pool::{PoolId, Pools};
 pub(super) use wake::LostClaims;
-pub(super) use worklist::{Heads, Worklist};
+pub(super) use worklist::{OpenedRoom, Worklist};
 
 /// All allocations that wait for GPUs.
 #[derive(Debug, Default)]
@@ -186,6 +187,7 @@ impl PendingQueue {
         let key = CohortKey {
             class,
             queue: entry.queue,
+            charge: entry.charge,
             max_run_seconds: entry.max_run_seconds,
             is_nominated: standing.is_nominee,
         };

@@ -17,6 +17,8 @@ use crate::cluster::admission::entry::QueueKey;
 use crate::cluster::admission::quotas::QueueId;
 use crate::cluster::model::{Conditions, NodeName};
 use crate::cluster::placement::{Inventory, PlacementQuery};
+use crate::resources::Slice;
+use std::sync::Arc;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct PoolId(usize);
@@ -29,6 +31,7 @@ enum PoolKey {
         /// Without their levels.
         conditions: Vec<Conditions>,
         require: Option<Require>,
+        mig_profile: Option<Arc<str>>,
         /// The GPUs of the smallest node that could hold a container.
         node_size: Option<usize>,
         /// A hash of the names in the node filter.
@@ -56,7 +59,14 @@ impl PoolKey {
             hasher.finish()
         });
         let node_size = inventory.smallest_node_size_for(query.gpus);
-        Self::Unpinned { conditions, require: query.require, node_size, filtered_nodes }
+        let mig_profile = query.slice.as_ref().and_then(Slice::mig_profile).map(Arc::from);
+        Self::Unpinned {
+            conditions,
+            mig_profile,
+            require: query.require,
+            node_size,
+            filtered_nodes,
+        }
     }
 }
 

@@ -10,10 +10,10 @@ use crate::cluster::admission::quotas::{QueueId, Quotas};
 use crate::cluster::placement::{Inventory, NodeChanges};
 use crate::resources::Availability;
 
-/// The allocations of a queue that have lost their claim to its guarantee, by their GPUs.
+/// The allocations of a queue that have lost their claim to its guarantee, by their charges.
 pub(in crate::cluster::admission) struct LostClaims {
     pub queue: QueueId,
-    pub gpus: RangeInclusive<usize>,
+    pub charges: RangeInclusive<usize>,
 }
 
 impl PendingQueue {
@@ -95,13 +95,13 @@ impl PendingQueue {
             if has_reservations {
                 gains.push(old.headroom + 1..=new.headroom.min(largest));
                 for (old, new) in [(old.headroom, new.headroom), (old.guarantee, new.guarantee)] {
-                    let gpus = new + 1..=old.min(largest);
-                    lost.extend((!gpus.is_empty()).then_some(LostClaims { queue, gpus }));
+                    let charges = new + 1..=old.min(largest);
+                    lost.extend((!charges.is_empty()).then_some(LostClaims { queue, charges }));
                 }
             }
-            for gpus in gains.into_iter().filter(|gpus| !gpus.is_empty()) {
+            for charges in gains.into_iter().filter(|charges| !charges.is_empty()) {
                 let heads = line.heads.values().copied();
-                to_wake.extend(heads.filter(|&id| gpus.contains(&self.cohorts[id].gpus)));
+                to_wake.extend(heads.filter(|&id| charges.contains(&self.cohorts[id].key.charge)));
             }
         }
 

@@ -29,7 +29,11 @@ const RANK_LOOKAHEAD_MS: f64 = 250.0;
 #[derive(Clone, Copy)]
 pub(super) struct HeldChange {
     pub time_ms: u64,
-    pub gpus: i64,
+    pub milligpus: i64,
+}
+
+fn in_gpus(milligpus: i64) -> f64 {
+    milligpus as f64 / 1000.0
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -60,8 +64,8 @@ struct Account {
     /// The usage at `time_ms`.
     gpu_ms: f64,
     time_ms: u64,
-    /// The GPUs held since `time_ms`.
-    gpus: i64,
+    /// The thousandths of GPUs held since `time_ms`.
+    milligpus: i64,
     /// For a user: see [`Accounts::rank_of`].
     rank: i32,
 }
@@ -70,7 +74,7 @@ impl Account {
     fn usage_at(&self, time_ms: u64, half_life: HalfLife) -> f64 {
         let elapsed_ms = time_ms.saturating_sub(self.time_ms);
         let old = self.gpu_ms * half_life.remainder(elapsed_ms);
-        old + self.gpus as f64 * half_life.accrued(elapsed_ms)
+        old + in_gpus(self.milligpus) * half_life.accrued(elapsed_ms)
     }
 
     /// The usage at a time in whole GPU-milliseconds; `None` if it is too little to count.
@@ -86,14 +90,14 @@ impl Account {
             self.gpu_ms = self.usage_at(change.time_ms, half_life);
             self.time_ms = change.time_ms;
         }
-        self.gpu_ms += change.gpus as f64 * half_life.accrued(self.time_ms - change.time_ms);
-        self.gpus += change.gpus;
+        self.gpu_ms += in_gpus(change.milligpus) * half_life.accrued(self.time_ms - change.time_ms);
+        self.milligpus += change.milligpus;
     }
 
     /// The logarithm of the usage, scaled back to the start of an epoch, in whole steps. Decay
     /// alone leaves it as it is, so only users who hold GPUs change rank.
     fn rank(&self, epoch_ms: u64, half_life: HalfLife) -> i32 {
-        let gpu_ms = self.gpu_ms + self.gpus as f64 * RANK_LOOKAHEAD_MS;
+        let gpu_ms = self.gpu_ms + in_gpus(self.milligpus) * RANK_LOOKAHEAD_MS;
         if gpu_ms < MIN_GPU_MS {
             return 0;
         }
@@ -130,7 +134,7 @@ impl Accounts {
 
     /// Whether the queue holds nothing, and has no usage left to decay.
     pub fn is_empty(&self) -> bool {
-        self.queue.gpus == 0 && self.queue.gpu_ms < MIN_GPU_MS && self.users.is_empty()
+        self.queue.milligpus == 0 && self.queue.gpu_ms < MIN_GPU_MS && self.users.is_empty()
     }
 
     /// How many GPUs the queue has held on average, with recent times weighing more.

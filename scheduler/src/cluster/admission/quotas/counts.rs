@@ -48,26 +48,32 @@ impl Quotas {
     fn count_allocation(&mut self, allocation: &Allocation, direction: Direction) {
         self.count_usage(allocation, direction);
         let spec = &allocation.spec;
-        let gpus = spec.total_gpus();
+        let charge = spec.charge();
         match allocation.state {
             State::Released => {}
             State::Queued => {
                 direction.apply(&mut self.waiting, 1);
                 self.update_path(self.queue_of(spec), |queue| {
                     direction.apply(&mut queue.status.waiting, 1);
-                    direction.apply(&mut queue.status.waiting_gpus, gpus);
+                    direction.apply(&mut queue.waiting, charge);
+                    direction.apply(&mut queue.waiting_milligpus, spec.milligpus());
                 });
             }
             State::Granted | State::Expired | State::Preempted => {
                 let id = self.queue_of(spec);
                 self.update_path(id, |queue| {
-                    direction.apply(&mut queue.status.held, gpus);
+                    direction.apply(&mut queue.held, charge);
+                    direction.apply(&mut queue.status.held_milligpus, spec.milligpus());
+                    match direction {
+                        Direction::Add => queue.status.held_amounts += spec.total_amounts(),
+                        Direction::Remove => queue.status.held_amounts -= spec.total_amounts(),
+                    }
                     if allocation.is_leaving() {
-                        direction.apply(&mut queue.leaving, gpus);
+                        direction.apply(&mut queue.leaving, charge);
                     }
                 });
                 let leaf = &mut self.queues[id];
-                leaf.update_user(&spec.user, |user| direction.apply(&mut user.held, gpus));
+                leaf.update_user(&spec.user, |user| direction.apply(&mut user.held, charge));
                 match direction {
                     Direction::Add => leaf.priorities.insert(spec.priority),
                     Direction::Remove => leaf.priorities.remove(spec.priority),
@@ -78,9 +84,10 @@ impl Quotas {
 
     fn count_nomination(&mut self, spec: &AllocationSpec, direction: Direction) {
         let id = self.queue_of(spec);
-        let gpus = spec.total_gpus();
-        self.update_path(id, |queue| direction.apply(&mut queue.nominated, gpus));
-        self.queues[id].update_user(&spec.user, |user| direction.apply(&mut user.nominated, gpus));
+        let charge = spec.charge();
+        self.update_path(id, |queue| direction.apply(&mut queue.nominated, charge));
+        self.queues[id]
+            .update_user(&spec.user, |user| direction.apply(&mut user.nominated, charge));
     }
 
     /// Changes the counts of a queue and of all queues around it.
@@ -96,14 +103,15 @@ impl Quotas {
     pub(super) fn refresh(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
         queue.version += 1;
-        queue.fair_share = FairShare::of(queue);
+        queue.update_status();
+        queue.fair_share = FairShare::of(queue, self.size);
         self.review_contender(id);
     }
 }
 
 impl Queue {
     fn update_user(&mut self, user: &User, change: impl FnOnce(&mut UserCounts)) {
-        if self.status.user_limit.is_none() {
+        if self.quota.user_limit.is_none() {
             return;
         }
         let counts = self.by_user.entry(user.clone()).or_default();

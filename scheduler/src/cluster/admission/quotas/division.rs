@@ -6,6 +6,8 @@ use super::accounts::Accounts;
 use super::models::ModelLimit;
 use super::{Queue, QueueId, QueueIds, QueueStatus, Quotas};
 use crate::cluster::model::{Amount, QueueSettings};
+use crate::cluster::placement::ClusterSize;
+use crate::resources::MILLI;
 
 /// What a queue hands down to its children. Amounts are GPUs, not yet rounded.
 struct Inherited {
@@ -32,11 +34,12 @@ impl Quotas {
         }
     }
 
-    /// Works out every quota for a cluster of this many GPUs.
-    pub fn resize(&mut self, gpus: usize) {
+    /// Works out every quota for a cluster of this size.
+    pub fn resize(&mut self, size: ClusterSize) {
+        self.size = size;
         let cluster = Inherited {
-            guaranteed: gpus as f64,
-            maximum: gpus as f64,
+            guaranteed: size.gpus as f64,
+            maximum: size.gpus as f64,
             user_limit: None,
             limited: QueueIds::new(),
         };
@@ -70,9 +73,9 @@ impl Quotas {
             }
 
             let queue = &mut self.queues[id];
-            queue.status.guaranteed = whole_gpus(guaranteed);
-            queue.status.maximum = whole_gpus(maximum);
-            queue.status.user_limit = user_limit.map(|amount| whole_gpus(amount.of(maximum)));
+            queue.quota.guaranteed = whole_gpus(guaranteed);
+            queue.quota.maximum = whole_gpus(maximum);
+            queue.quota.user_limit = user_limit.map(|amount| whole_gpus(amount.of(maximum)));
             queue.limited = limited.clone();
             self.divide(&settings.queues, &Inherited { guaranteed, maximum, user_limit, limited });
         }
@@ -89,6 +92,7 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
         queue: id,
         model: Arc::clone(model),
         used: 0,
+        used_milligpus: 0,
         maximum,
     });
     let status = QueueStatus {
@@ -101,6 +105,7 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
         max_idle_seconds: max_idle_seconds.filter(|&seconds| seconds > 0),
         usage_half_life_seconds: half_life.filter(|&seconds| seconds > 0),
         preemptible: settings.preemptible.unwrap_or(inherited.preemptible),
+        amounts_per_gpu: settings.amounts_per_gpu(inherited.amounts_per_gpu),
         ..QueueStatus::default()
     };
 
@@ -114,7 +119,8 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
     Queue { status, path, limiting_models, accounts, ..Queue::default() }
 }
 
-/// Rounds down, but not what is whole up to the error of floating point.
+/// The charge of some GPUs. They are rounded down, unless they are whole up to the error of
+/// floating point.
 fn whole_gpus(gpus: f64) -> usize {
-    (gpus + 1e-6) as usize
+    (gpus + 1e-6) as usize * MILLI
 }

@@ -19,12 +19,13 @@ use smallvec::SmallVec;
 
 use super::{Queue, QueueId, Quotas};
 use crate::cluster::model::MAX_QUEUE_DEPTH;
+use crate::resources::MILLI;
 
 /// What counts as a queue's guarantee, for one claim.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Guarantee {
     pub queue: QueueId,
-    pub gpus: usize,
+    pub charge: usize,
 }
 
 /// The guarantees of some queues on one path, outermost first.
@@ -41,7 +42,7 @@ pub(super) struct Spare {
 }
 
 impl Spare {
-    /// The spare, where the queue's guarantee counts as this many GPUs.
+    /// The spare, where the queue's guarantee counts as this much.
     fn of(&self, guarantee: usize) -> usize {
         guarantee.saturating_sub(self.given)
     }
@@ -50,7 +51,7 @@ impl Spare {
 impl Queue {
     /// The queue's own guarantee with a part of its parent's spare, as far as it may hold that.
     fn guarantee_with(&self, spare: usize) -> usize {
-        (self.status.guaranteed + spare).min(self.status.maximum)
+        (self.quota.guaranteed + spare).min(self.quota.maximum)
     }
 }
 
@@ -72,34 +73,34 @@ impl Quotas {
 
     /// The most that a leaf can claim from anyone.
     pub fn guarantee_of(&self, leaf: QueueId) -> usize {
-        self[leaf].status.claimable
+        self[leaf].quota.claimable
     }
 
-    /// Whether a leaf has a claim to this many more GPUs against any other queue, once its
+    /// Whether a leaf has a claim to a further charge against any other queue, once its
     /// allocations with notice have left.
-    pub fn is_within_guarantee(&self, leaf: QueueId, more_gpus: usize) -> bool {
+    pub fn is_within_guarantee(&self, leaf: QueueId, more: usize) -> bool {
         let queue = &self[leaf];
-        if queue.stays_within(queue.status.guaranteed, more_gpus) {
+        if queue.stays_within(queue.quota.guaranteed, more) {
             return true;
         }
-        if !queue.stays_within(self.guarantee_of(leaf), more_gpus) {
+        if !queue.stays_within(self.guarantee_of(leaf), more) {
             return false;
         }
-        let is_owed = |claim: &Guarantee| self[claim.queue].stays_within(claim.gpus, more_gpus);
+        let is_owed = |claim: &Guarantee| self[claim.queue].stays_within(claim.charge, more);
         let shares = self.shares(leaf, leaf);
         (0..shares.len()).any(|parting| self.claim_below(&shares[parting..]).iter().all(is_owed))
     }
 
-    /// The most GPUs for which [`Self::is_within_guarantee`] holds.
+    /// The largest charge for which [`Self::is_within_guarantee`] holds.
     pub fn headroom(&self, leaf: QueueId) -> usize {
         let queue = &self[leaf];
-        let own = queue.room_within(queue.status.guaranteed);
+        let own = queue.room_within(queue.quota.guaranteed);
         let most = queue.room_within(self.guarantee_of(leaf));
         if own == most {
             return own;
         }
         let shares = self.shares(leaf, leaf);
-        let room = |claim: &Guarantee| self[claim.queue].room_within(claim.gpus);
+        let room = |claim: &Guarantee| self[claim.queue].room_within(claim.charge);
         let claims = (0..shares.len()).map(|parting| self.claim_below(&shares[parting..]));
         claims.filter_map(|claim| claim.iter().map(room).min()).fold(own, usize::max).min(most)
     }
@@ -120,9 +121,9 @@ impl Quotas {
                 let claimant_joins = claimants_path.get(depth - 1) == Some(&parent.queue)
                     && claimants_path.get(depth).is_some_and(|&own| !self[own].contends);
                 let contenders = spare.contenders + usize::from(claimant_joins);
-                spare.of(parent.gpus) / contenders.max(1)
+                spare.of(parent.charge) / MILLI / contenders.max(1) * MILLI
             });
-            shares.push(Guarantee { queue: id, gpus: self[id].guarantee_with(part) });
+            shares.push(Guarantee { queue: id, charge: self[id].guarantee_with(part) });
         }
         shares
     }
@@ -133,8 +134,8 @@ impl Quotas {
         let mut claim = Guarantees::from_slice(shares);
         for depth in 1..claim.len() {
             let parent = claim[depth - 1];
-            let spare = self[parent.queue].spare.of(parent.gpus);
-            claim[depth].gpus = self[claim[depth].queue].guarantee_with(spare);
+            let spare = self[parent.queue].spare.of(parent.charge);
+            claim[depth].charge = self[claim[depth].queue].guarantee_with(spare);
         }
         claim
     }
@@ -149,7 +150,7 @@ impl Quotas {
             let queue = &mut self.queues[id];
             queue.spare.children = 0;
             queue.spare.given = 0;
-            let guaranteed = queue.status.guaranteed;
+            let guaranteed = queue.quota.guaranteed;
             if let Some(parent) = queue.parent() {
                 let spare = &mut self.queues[parent].spare;
                 spare.children += 1;
@@ -162,20 +163,20 @@ impl Quotas {
             let mut equal_part = 0.0;
             if let Some(parent) = self[id].parent() {
                 let parent = &self[parent];
-                spare = parent.spare.of(parent.status.claimable);
+                spare = parent.spare.of(parent.quota.claimable);
                 let spare_weight = (parent.weight - parent.spare.given as f64).max(0.0);
                 equal_part = spare_weight / parent.spare.children as f64;
             }
             let queue = &mut self.queues[id];
-            queue.status.claimable = queue.guarantee_with(spare);
-            queue.weight = queue.status.guaranteed as f64 + equal_part;
+            queue.quota.claimable = queue.guarantee_with(spare);
+            queue.weight = queue.quota.guaranteed as f64 + equal_part;
         }
     }
 
     /// Counts a queue among its parent's contenders, or no longer, after a change to its counts.
     pub(super) fn review_contender(&mut self, id: QueueId) {
         let queue = &mut self.queues[id];
-        let contends = queue.status.held + queue.status.waiting_gpus > queue.status.guaranteed;
+        let contends = queue.held + queue.waiting > queue.quota.guaranteed;
         let contended = std::mem::replace(&mut queue.contends, contends);
         if let Some(parent) = queue.parent() {
             let contenders = &mut self.queues[parent].spare.contenders;

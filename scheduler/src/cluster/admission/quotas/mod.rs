@@ -1,5 +1,8 @@
 //! What each queue may have in a cluster of the present size, and what it has.
 //!
+//! Quotas count *charges*, in thousandths of a GPU: see [`AllocationSpec::charge`]. Guarantees and
+//! limits are whole GPUs all the same.
+//!
 //! | File | Its job |
 //! |---|---|
 //! | `queue` | One queue: its quota and its counts |
@@ -28,9 +31,11 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::cluster::model::{AllocationSpec, MAX_QUEUE_DEPTH, Queues};
+use crate::cluster::placement::ClusterSize;
 pub(crate) use guarantees::Guarantees;
 use models::ModelCharges;
 pub use models::ModelLimit;
+pub(super) use models::OnNode;
 pub(crate) use queue::Queue;
 pub use queue::QueueStatus;
 pub(crate) use usage::UsageRecord;
@@ -54,12 +59,14 @@ pub(crate) struct Quotas {
     model_charges: ModelCharges,
     /// Whether any queue counts its recent usage.
     counts_usage: bool,
+    /// What the queues share.
+    size: ClusterSize,
     usage_updates: UsageUpdates,
 }
 
 impl Default for Quotas {
     fn default() -> Self {
-        Self::new(Arc::default(), 0)
+        Self::new(Arc::default(), ClusterSize::default())
     }
 }
 
@@ -72,8 +79,8 @@ impl Index<QueueId> for Quotas {
 }
 
 impl Quotas {
-    /// The queues of a cluster of this many GPUs, with nothing in them.
-    pub fn new(settings: Arc<Queues>, gpus: usize) -> Self {
+    /// The queues of a cluster of this size, with nothing in them.
+    pub fn new(settings: Arc<Queues>, size: ClusterSize) -> Self {
         let mut quotas = Self {
             settings: Arc::clone(&settings),
             queues: Vec::new(),
@@ -81,10 +88,11 @@ impl Quotas {
             waiting: 0,
             model_charges: ModelCharges::default(),
             counts_usage: false,
+            size,
             usage_updates: UsageUpdates::default(),
         };
         quotas.add_queues(&settings.queues, None);
-        quotas.resize(gpus);
+        quotas.resize(size);
         quotas
     }
 

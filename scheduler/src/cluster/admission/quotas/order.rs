@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 
 use super::{Queue, QueueId, Quotas};
+use crate::cluster::placement::ClusterSize;
+use crate::resources::MILLI;
 
 /// One, in the fixed point of [`FairShare::ratio`].
 const RATIO_ONE: f64 = (1_u64 << 32) as f64;
@@ -27,22 +29,27 @@ enum Standing {
 }
 
 impl FairShare {
-    pub fn of(queue: &Queue) -> Self {
+    pub fn of(queue: &Queue, cluster: ClusterSize) -> Self {
         let used = queue.used() as f64;
-        let standing = if queue.used() < queue.status.guaranteed {
+        let standing = if queue.used() < queue.quota.guaranteed {
             Standing::BelowOwnGuarantee
         } else if used < queue.weight {
             Standing::BelowWeight
         } else {
             Standing::Borrowing
         };
-        // The mean of the present and the past is in GPUs too. So a queue that counts its past
+        // The present load goes by the queue's dominant resource: its share of the cluster's cores
+        // or memory counts as the same share of the GPUs, if that is more.
+        let share_of_amounts = queue.status.held_amounts.dominant_share_of(cluster.amounts);
+        let of_gpus = queue.status.held_milligpus + queue.nominated;
+        let present = (of_gpus as f64).max(share_of_amounts * (cluster.gpus * MILLI) as f64);
+        // The mean of the present and the past is a charge too. So a queue that counts its past
         // compares with one that does not, and under steady use the two are level.
         let load = match &queue.accounts {
-            Some(accounts) => f64::midpoint(used, accounts.average_gpus()),
-            None => used,
+            Some(accounts) => f64::midpoint(present, accounts.average_gpus() * MILLI as f64),
+            None => present,
         };
-        Self { standing, ratio: (load * RATIO_ONE / queue.weight.max(1.0)) as u64 }
+        Self { standing, ratio: (load * RATIO_ONE / queue.weight.max(MILLI as f64)) as u64 }
     }
 }
 

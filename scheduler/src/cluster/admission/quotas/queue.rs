@@ -10,6 +10,7 @@ use super::models::ModelLimit;
 use super::order::FairShare;
 use super::{QueueId, QueueIds, User};
 use crate::cluster::multiset::Multiset;
+use crate::resources::{Amounts, MILLI};
 
 /// A queue as it stands. Amounts are GPUs, and include those of the queues in it.
 #[derive(Debug, Clone, Default)]
@@ -41,17 +42,40 @@ pub struct QueueStatus {
     pub usage_half_life_seconds: Option<u32>,
     /// Whether the queue's allocations can be preempted.
     pub preemptible: bool,
-    /// What the queue's allocations hold.
+    /// The cores and memory for each GPU of a request that names none.
+    pub amounts_per_gpu: Amounts,
+    /// What the queue's allocations hold, rounded up.
     pub held: usize,
-    /// What the queue's pending allocations ask for.
+    /// The same in thousandths of a GPU.
+    pub held_milligpus: usize,
+    /// The cores and memory that the queue's allocations hold.
+    pub held_amounts: Amounts,
+    /// What the queue's pending allocations ask for, rounded up.
     pub waiting_gpus: usize,
     /// How many allocations are pending in the queue.
     pub waiting: usize,
 }
 
+/// The limits of [`QueueStatus`], as charges.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Quota {
+    pub guaranteed: usize,
+    pub claimable: usize,
+    pub maximum: usize,
+    pub user_limit: Option<usize>,
+}
+
+/// A queue. Its own counts are charges, and those in its `status` follow from them.
 #[derive(Debug, Default)]
 pub(crate) struct Queue {
     pub status: QueueStatus,
+    pub quota: Quota,
+    /// The charges of the allocations that hold anything.
+    pub held: usize,
+    /// The charges of the pending allocations.
+    pub(super) waiting: usize,
+    /// The GPUs that those ask for, in thousandths.
+    pub(super) waiting_milligpus: usize,
     /// The queues from the top of the tree down to this one.
     pub path: QueueIds,
     /// The queues on `path` whose maximum is below that of their parent, innermost first.
@@ -60,9 +84,9 @@ pub(crate) struct Queue {
     pub(super) version: u64,
     /// The queues on `path` that limit models, innermost first.
     pub(super) limiting_models: QueueIds,
-    /// The GPUs of the queue's allocations that have a nomination.
+    /// The charges of the queue's allocations that have a nomination.
     pub(super) nominated: usize,
-    /// The GPUs that the queue holds under notice.
+    /// What the queue holds under notice.
     pub(super) leaving: usize,
     /// It is kept only where users have a limit.
     pub(super) by_user: FxHashMap<User, UserCounts>,
@@ -72,7 +96,7 @@ pub(crate) struct Queue {
     pub(super) spare: Spare,
     /// Whether the queue counts among its parent's [`Spare::contenders`].
     pub(super) contends: bool,
-    /// The queue's guarantee, plus an equal part of its parent's spare, in GPUs that are not
+    /// The queue's guarantee, plus an equal part of its parent's spare, as a charge that is not
     /// rounded. It is the measure of the queue's use in the order of service.
     pub(super) weight: f64,
     pub(super) fair_share: FairShare,
@@ -80,7 +104,7 @@ pub(crate) struct Queue {
     pub(super) accounts: Option<Accounts>,
 }
 
-/// The GPUs of one user in one queue.
+/// The charges of one user in one queue.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub(super) struct UserCounts {
     pub held: usize,
@@ -88,13 +112,29 @@ pub(super) struct UserCounts {
 }
 
 impl Queue {
+    /// Brings the status in line with the quota and the counts.
+    pub(super) fn update_status(&mut self) {
+        let status = &mut self.status;
+        status.guaranteed = self.quota.guaranteed / MILLI;
+        status.claimable = self.quota.claimable / MILLI;
+        status.maximum = self.quota.maximum / MILLI;
+        status.user_limit = self.quota.user_limit.map(|limit| limit / MILLI);
+        status.held = status.held_milligpus.div_ceil(MILLI);
+        status.waiting_gpus = self.waiting_milligpus.div_ceil(MILLI);
+    }
+
     pub(super) fn parent(&self) -> Option<QueueId> {
         self.path.iter().rev().nth(1).copied()
     }
 
+    /// Whether the queue holds more than its own guarantee, in allocations that can be preempted.
+    pub fn may_lend(&self) -> bool {
+        self.status.is_leaf && self.status.preemptible && self.held > self.quota.guaranteed
+    }
+
     /// What counts against the queue's maximum.
     pub fn used(&self) -> usize {
-        self.status.held + self.nominated
+        self.held + self.nominated
     }
 
     /// The part of [`Self::used`] that nominees are yet to get.
@@ -104,7 +144,7 @@ impl Queue {
 
     /// What the queue holds that has no notice.
     pub fn held_without_notice(&self) -> usize {
-        self.status.held - self.leaving
+        self.held - self.leaving
     }
 
     /// What counts against a user's limit; 0 where users have none.
@@ -122,20 +162,20 @@ impl Queue {
         self.priorities.lowest().copied()
     }
 
-    /// Whether the queue stays within a guarantee with this many more GPUs, once its allocations
+    /// Whether the queue stays within a guarantee with a further charge, once its allocations
     /// with notice have left.
-    pub fn stays_within(&self, guarantee: usize, more_gpus: usize) -> bool {
-        self.held_without_notice() + self.nominated + more_gpus <= guarantee
+    pub fn stays_within(&self, guarantee: usize, more: usize) -> bool {
+        self.held_without_notice() + self.nominated + more <= guarantee
     }
 
-    /// The most GPUs with which the queue [stays within](Self::stays_within) a guarantee.
+    /// The largest charge with which the queue [stays within](Self::stays_within) a guarantee.
     pub(super) fn room_within(&self, guarantee: usize) -> usize {
         guarantee.saturating_sub(self.held_without_notice() + self.nominated)
     }
 
     /// Whether it matters to the queue's pending allocations whose they are.
     pub fn tells_users_apart(&self) -> bool {
-        self.status.user_limit.is_some() || self.orders_users()
+        self.quota.user_limit.is_some() || self.orders_users()
     }
 
     /// Whether the queue's pending allocations of one priority go by [`Self::rank_of`] their users.

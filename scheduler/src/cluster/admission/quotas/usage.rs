@@ -164,20 +164,23 @@ impl Quotas {
 
 /// What adding or removing an allocation's record says about the GPUs that were held, and when.
 fn held_changes(allocation: &Allocation, direction: Direction) -> SmallVec<[HeldChange; 2]> {
-    let gpus = allocation.spec.total_gpus() as i64;
+    let milligpus = allocation.spec.charge() as i64;
     // The earliest stored allocations have no times, and count from their queue's record on.
     let granted_ms = allocation.granted_ms.unwrap_or(0);
-    let grant = HeldChange { time_ms: granted_ms, gpus };
+    let grant = HeldChange { time_ms: granted_ms, milligpus };
     match (allocation.state, direction) {
         // What a forgotten allocation has used stays used.
         (State::Queued, _) | (State::Released, Direction::Remove) => SmallVec::new(),
         (State::Released, Direction::Add) => match allocation.released_ms {
             Some(released_ms) if allocation.granted_ms.is_some() => {
-                smallvec![grant, HeldChange { time_ms: released_ms.max(granted_ms), gpus: -gpus }]
+                smallvec![
+                    grant,
+                    HeldChange { time_ms: released_ms.max(granted_ms), milligpus: -milligpus }
+                ]
             }
             _ => SmallVec::new(),
         },
         (_, Direction::Add) => smallvec![grant],
-        (_, Direction::Remove) => smallvec![HeldChange { gpus: -gpus, ..grant }],
+        (_, Direction::Remove) => smallvec![HeldChange { milligpus: -milligpus, ..grant }],
     }
 }

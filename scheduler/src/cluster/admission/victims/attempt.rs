@@ -11,9 +11,11 @@ use super::rules::Harm;
 use super::search::{SPARE_NODES, VictimSearch, WORK_PER_NEW_NODE};
 use super::selection::{ClearedNodes, Selection};
 use super::shortlist::Shortlist;
-use crate::GpuSet;
+
 use crate::cluster::model::NodeId;
-use crate::cluster::placement::{Access, Candidate, DomainId, Inventory, NodeQuery, Rooms};
+use crate::cluster::placement::{
+    Access, Candidate, DomainId, Inventory, NodeQuery, NodeShare, Rooms,
+};
 
 /// How many domains of one tier an attempt compares.
 const TRIED_DOMAINS: usize = 3;
@@ -235,8 +237,8 @@ impl<'a> VictimSearch<'a, '_> {
         let mut cleared = self.cleared_nodes(query, self.query.containers, nodes, &selection);
         selection.spare_needless(&self.rules, self.limits, &mut cleared);
         *self.work += WORK_PER_NEW_NODE * (nodes.len() + selection.victims.len());
-        let (gpus, set_costs) = cleared.place(&self.rules)?;
-        self.outcome(selection, gpus, level, set_costs)
+        let (shares, set_costs) = cleared.place(&self.rules)?;
+        self.outcome(selection, shares, level, set_costs)
     }
 
     pub fn cleared_nodes<'c>(
@@ -260,18 +262,18 @@ impl<'a> VictimSearch<'a, '_> {
     pub fn outcome(
         &self,
         mut selection: Selection<'a>,
-        gpus: Vec<(NodeId, GpuSet)>,
+        shares: Vec<NodeShare>,
         level: usize,
         set_costs: u128,
     ) -> Option<Outcome> {
         selection.add_leaving(&self.rules, self.limits)?;
         let harm = selection.harm(&self.rules);
-        let simulated = self.rules.view.inventory[gpus.first()?.0].simulated;
+        let simulated = self.rules.view.inventory[shares.first()?.node].simulated;
         let own_queue = self.rules.preemptor.queue;
         Some(Outcome {
             rank: OutcomeRank { simulated, rounded_harm: harm.rounded(), level, set_costs, harm },
             takes_borrowers: selection.victims.iter().any(|victim| victim.queue != own_queue),
-            preemption: Preemption { gpus, victims: selection.into_sequences() },
+            preemption: Preemption { shares, victims: selection.into_sequences() },
         })
     }
 }
@@ -301,7 +303,7 @@ impl Within {
 /// What one node offers a gang. Offers compare by their fields, in order, and the lowest is best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Offer {
-    /// The harm for each container, with its GPUs in sixteenths.
+    /// The harm for each container.
     harm_each: Harm,
     more_containers_first: Reverse<usize>,
     containers: usize,
@@ -311,8 +313,8 @@ struct Offer {
 impl Offer {
     fn of(node: NodeId, clearing: &Clearing) -> Self {
         let Clearing { containers, harm, .. } = *clearing;
-        let gpus = 16 * harm.gpus / containers;
-        let harm_each = Harm { gpus, lost_work: harm.lost_work / containers as u64, ..harm };
+        let charge = harm.charge / containers;
+        let harm_each = Harm { charge, lost_work: harm.lost_work / containers as u64, ..harm };
         Self { harm_each, more_containers_first: Reverse(containers), containers, node }
     }
 }

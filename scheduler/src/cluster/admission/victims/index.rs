@@ -14,8 +14,8 @@ use crate::cluster::placement::Inventory;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Holding {
     pub priority: i32,
-    /// The GPUs of the allocation on all its nodes.
-    pub total_gpus: u32,
+    /// The charge of the allocation on all its nodes.
+    pub charge: u32,
     granted_ms: Reverse<u64>,
     pub sequence: u64,
     pub node: NodeId,
@@ -29,7 +29,7 @@ pub(super) struct Holdings {
     pub running: BTreeSet<Holding>,
     /// The sequence numbers of the allocations that have notice.
     pub leaving: BTreeSet<u64>,
-    pub leaving_gpus: usize,
+    pub leaving_charge: usize,
 }
 
 /// A leaf queue, and where it limits its users, one of those.
@@ -41,7 +41,7 @@ pub(crate) struct VictimIndex {
 }
 
 static NO_HOLDINGS: Holdings =
-    Holdings { running: BTreeSet::new(), leaving: BTreeSet::new(), leaving_gpus: 0 };
+    Holdings { running: BTreeSet::new(), leaving: BTreeSet::new(), leaving_charge: 0 };
 
 impl VictimIndex {
     /// The holdings of a leaf queue, or of a user in one that limits its users.
@@ -55,7 +55,7 @@ impl VictimIndex {
             let holdings = self.by_scope.entry(scope).or_default();
             if allocation.is_leaving() {
                 holdings.leaving.insert(allocation.sequence);
-                holdings.leaving_gpus += allocation.spec.total_gpus();
+                holdings.leaving_charge += allocation.spec.charge();
             } else if is_preemptible && allocation.state == State::Granted {
                 holdings.running.extend(holdings_of(allocation, inventory));
             }
@@ -66,7 +66,7 @@ impl VictimIndex {
         for scope in scopes_of(allocation, quotas) {
             let Some(holdings) = self.by_scope.get_mut(&scope) else { continue };
             if holdings.leaving.remove(&allocation.sequence) {
-                holdings.leaving_gpus -= allocation.spec.total_gpus();
+                holdings.leaving_charge -= allocation.spec.charge();
             }
             for holding in holdings_of(allocation, inventory) {
                 holdings.running.remove(&holding);
@@ -84,7 +84,7 @@ fn scopes_of(allocation: &Allocation, quotas: &Quotas) -> Vec<Scope> {
     }
     let queue = quotas.queue_of(&allocation.spec);
     let mut scopes = vec![(queue, None)];
-    if quotas[queue].status.user_limit.is_some() {
+    if quotas[queue].quota.user_limit.is_some() {
         scopes.push((queue, Some(allocation.spec.user.clone())));
     }
     scopes
@@ -94,7 +94,7 @@ fn holdings_of(allocation: &Allocation, inventory: &Inventory) -> impl Iterator<
     allocation.held_gpus().filter_map(|(name, gpus)| {
         Some(Holding {
             priority: allocation.spec.priority,
-            total_gpus: allocation.spec.total_gpus() as u32,
+            charge: allocation.spec.charge() as u32,
             granted_ms: Reverse(allocation.granted_ms.unwrap_or(0)),
             sequence: allocation.sequence,
             node: inventory.id(name)?,

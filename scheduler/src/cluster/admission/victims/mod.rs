@@ -20,8 +20,7 @@ mod shortlist;
 
 use std::collections::BTreeSet;
 
-use crate::GpuSet;
-use crate::cluster::model::NodeId;
+use crate::cluster::placement::NodeShare;
 pub(crate) use index::VictimIndex;
 pub(super) use search::find_victims;
 
@@ -30,8 +29,8 @@ pub(super) type Work = usize;
 
 /// The result of a search.
 pub(super) struct Preemption {
-    /// The GPUs that the preemptor would get.
-    pub gpus: Vec<(NodeId, GpuSet)>,
+    /// What the preemptor would get.
+    pub shares: Vec<NodeShare>,
     /// The sequence numbers of the victims. There are none if the GPUs are only held back.
     pub victims: BTreeSet<u64>,
 }

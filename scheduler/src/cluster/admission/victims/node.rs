@@ -6,19 +6,24 @@ use super::Work;
 use super::rules::{Harm, Taken, Victim, VictimRules};
 use super::selection::Selection;
 use crate::GpuSet;
+use crate::cluster::admission::plan::NOMINEE_PATIENCE;
 use crate::cluster::model::Node;
 use crate::cluster::placement::{Access, NodeQuery, cost_key};
+use crate::resources::{Booking, Vacancy};
 
 /// Enough to try every choice among eight allocations of one node.
 const MAX_STEPS_PER_NODE: usize = 512;
 const WORK_PER_HOLDER: Work = 4;
 
-/// The GPUs of a node that a query could have if every allocation on it were preempted.
-pub(super) fn eligible_gpus(node: &Node, query: &NodeQuery, access: Access) -> GpuSet {
+/// The vacancy of a node before any victim has left.
+pub(super) fn vacancy_of(node: &Node, query: &NodeQuery, access: Access) -> Vacancy {
     if node.closure().is_some() {
-        return GpuSet::EMPTY;
+        return Vacancy::default();
     }
-    query.suitable_gpus(node) & (node.gpus.available_by_preemption(access.on(node)) - node.overdue)
+    let mut vacancy = node.parts.vacancy_by_preemption(&node.gpus, access.on(node));
+    vacancy.eligible.gpus -= node.overdue;
+    vacancy.eligible.instances -= node.overdue_instances;
+    query.suitable_part(node, vacancy)
 }
 
 /// How many containers the node filter would allow once some GPUs are `freed`. The filter tells only
@@ -33,13 +38,13 @@ fn allowed_by_filter(node: &Node, query: &NodeQuery, freed: GpuSet) -> usize {
     usize::from(capacity.now) + gain.checked_div(allocated.len()).unwrap_or(0)
 }
 
-/// How many containers some GPUs of a node hold, within what the node filter allows.
-pub(super) fn room_among(node: &Node, query: &NodeQuery, gpus: GpuSet) -> usize {
-    let allowed = allowed_by_filter(node, query, gpus);
-    if gpus.len() < query.gpus || allowed < query.least_containers() {
+/// How many containers a vacancy holds, within what the node filter allows.
+pub(super) fn room_among(node: &Node, query: &NodeQuery, vacancy: &Vacancy) -> usize {
+    let allowed = allowed_by_filter(node, query, vacancy.gpus());
+    if allowed < query.least_containers() {
         return 0;
     }
-    query.count_containers(node, gpus).unwrap_or(0).min(allowed)
+    query.room_in(node, vacancy).min(allowed)
 }
 
 /// Some victims on one node, and the room that they free.
@@ -62,10 +67,10 @@ pub(super) struct NodeVictims<'a, 'b> {
     rules: &'b VictimRules<'a>,
     node: &'b Node,
     query: &'b NodeQuery,
-    /// The eligible GPUs that need no further victim.
-    free: GpuSet,
-    /// With their eligible GPUs on the node, least harmful first.
-    possible: SmallVec<[(Victim<'a>, GpuSet); 8]>,
+    /// What needs no further victim.
+    free: Vacancy,
+    /// With what they hold of the node, least harmful first.
+    possible: SmallVec<[(Victim<'a>, &'b Booking); 8]>,
     taken: Taken,
 }
 
@@ -85,17 +90,23 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
         selection: &Selection,
         work: &mut Work,
     ) -> Self {
-        let eligible = eligible_gpus(node, query, access);
-        let mut free = eligible - node.gpus.allocated;
+        let mut free = vacancy_of(node, query, access);
         let mut possible = SmallVec::new();
-        for holder in node.holders.iter().filter(|holder| holder.gpus.intersects(eligible)) {
+        for holder in &node.holders {
+            if !free.is_limited_by(&holder.booking) {
+                continue;
+            }
             let allocation = &rules.view.allocations[&holder.id];
-            if selection.contains(allocation.sequence) {
-                free |= holder.gpus & eligible;
-            } else if let Some(victim) = rules.victim(allocation)
+            // No overdue GPU keeps a search for cores or memory from a victim that never leaves.
+            let give_up = allocation.notice_end().map(|end| end.saturating_add(NOMINEE_PATIENCE));
+            let is_overdue =
+                !query.amounts.is_none() && give_up.is_some_and(|at| at <= rules.view.now);
+            if selection.contains(holder.sequence) {
+                free.release(&holder.booking);
+            } else if let Some(victim) = rules.victim(allocation).filter(|_| !is_overdue)
                 && rules.is_under_ceiling(victim.harm)
             {
-                possible.push((victim, holder.gpus & eligible));
+                possible.push((victim, &holder.booking));
             }
         }
         *work += WORK_PER_HOLDER * (1 + node.holders.len());
@@ -105,13 +116,16 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
 
     /// How many containers fit without another victim.
     pub fn free_room(&self) -> usize {
-        room_among(self.node, self.query, self.free)
+        room_among(self.node, self.query, &self.free)
     }
 
     /// The least harmful clearing for as many of the `wanted` containers as can be had.
     pub fn clear_up_to(&mut self, wanted: usize, work: &mut Work) -> Option<Clearing<'a>> {
-        let reachable = self.possible.iter().fold(self.free, |all, &(_, gpus)| all | gpus);
-        let most = room_among(self.node, self.query, reachable).min(wanted);
+        let mut reachable = self.free.clone();
+        for (_, booking) in &self.possible {
+            reachable.release(booking);
+        }
+        let most = room_among(self.node, self.query, &reachable).min(wanted);
         (self.query.least_containers()..=most).rev().find_map(|containers| {
             let mut subsets = Subsets {
                 containers,
@@ -119,15 +133,15 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
                 best: None,
                 steps_left: MAX_STEPS_PER_NODE,
             };
-            self.try_subsets(&mut subsets, 0, self.free, Harm::default());
+            self.try_subsets(&mut subsets, 0, &self.free.clone(), Harm::default());
             *work += 2 * (MAX_STEPS_PER_NODE - subsets.steps_left);
             subsets.best
         })
     }
 
     /// Tries the subsets of the possible victims from position `next` on. Those chosen so far have
-    /// left the GPUs `free`, with this `harm`.
-    fn try_subsets(&mut self, subsets: &mut Subsets<'a>, next: usize, free: GpuSet, harm: Harm) {
+    /// left this much `free`, with this `harm`.
+    fn try_subsets(&mut self, subsets: &mut Subsets<'a>, next: usize, free: &Vacancy, harm: Harm) {
         let is_beaten = |best: &Clearing| best.harm.rounded() < harm.rounded();
         if subsets.steps_left == 0 || subsets.best.as_ref().is_some_and(is_beaten) {
             return;
@@ -135,10 +149,10 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
         subsets.steps_left -= 1;
 
         let containers = subsets.containers;
-        if allowed_by_filter(self.node, self.query, free) >= containers
-            && let Ok(placement) = self.query.place(self.node, free, containers)
+        if allowed_by_filter(self.node, self.query, free.gpus()) >= containers
+            && let Some(cost) = self.query.cost_in(self.node, free, containers)
         {
-            let set_cost = cost_key(self.query.policy, placement.cost);
+            let set_cost = cost_key(self.query.policy, cost);
             let clearing = Clearing { containers, victims: subsets.chosen.clone(), harm, set_cost };
             if subsets.best.as_ref().is_none_or(|best| clearing.sort_key() < best.sort_key()) {
                 subsets.best = Some(clearing);
@@ -148,18 +162,24 @@ impl<'a, 'b> NodeVictims<'a, 'b> {
 
         for position in next..self.possible.len() {
             let untried = &self.possible[position..];
-            let reachable = untried.iter().fold(free, |all, &(_, gpus)| all | gpus);
-            if reachable.len() < containers * self.query.gpus {
+            let gpus = untried.iter().fold(free.gpus(), |all, (_, booking)| all | booking.gpus);
+            let amounts = untried.iter().fold(free.amounts(), |all, (_, it)| all + it.amounts);
+            let is_in_reach = (gpus & free.eligible.gpus).len()
+                >= containers * self.query.whole_gpus()
+                && self.query.amounts.times(containers).is_within(amounts);
+            if !is_in_reach || subsets.steps_left == 0 {
                 return;
             }
-            let (victim, gpus) = untried[0];
+            let (victim, booking) = untried[0];
             let Some(more_harm) = self.rules.harm_beside(&victim, &self.taken) else { continue };
             if !self.rules.is_under_ceiling(more_harm) {
                 continue;
             }
             self.rules.take(&victim, &mut self.taken);
             subsets.chosen.push(victim);
-            self.try_subsets(subsets, position + 1, free | gpus, harm.plus(more_harm));
+            let mut more_free = free.clone();
+            more_free.release(booking);
+            self.try_subsets(subsets, position + 1, &more_free, harm.plus(more_harm));
             subsets.chosen.pop();
             self.rules.give_back(&victim, &mut self.taken);
         }

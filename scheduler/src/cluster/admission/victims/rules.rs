@@ -8,6 +8,7 @@ use crate::cluster::admission::entry::PendingEntry;
 use crate::cluster::admission::quotas::{Guarantees, QueueId, User};
 use crate::cluster::admission::view::AdmissionView;
 use crate::cluster::model::{Allocation, State, millis};
+use crate::resources::MILLI;
 
 const SECONDS_PER_HOUR: u64 = 3600;
 
@@ -15,11 +16,12 @@ const SECONDS_PER_HOUR: u64 = 3600;
 /// that has notice already adds nothing.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Harm {
-    /// By how many GPUs other queues fall below their guarantees.
+    /// By how much other queues fall below their guarantees.
     pub below_guarantee: usize,
     /// The class of the victim that should least be preempted.
     pub worst: Option<VictimClass>,
-    pub gpus: usize,
+    /// The victims' charges.
+    pub charge: usize,
     /// The GPU-seconds that the victims have run.
     pub lost_work: u64,
 }
@@ -29,7 +31,7 @@ impl Harm {
         Self {
             below_guarantee: self.below_guarantee + other.below_guarantee,
             worst: self.worst.max(other.worst),
-            gpus: self.gpus + other.gpus,
+            charge: self.charge + other.charge,
             lost_work: self.lost_work.saturating_add(other.lost_work),
         }
     }
@@ -56,7 +58,7 @@ pub(super) struct Victim<'a> {
     pub harm: Harm,
 }
 
-/// The GPUs of the victims that a selection would give notice.
+/// The charges of the victims that a selection would give notice.
 #[derive(Clone, Default)]
 pub(super) struct Taken {
     /// By leaf queue.
@@ -66,15 +68,15 @@ pub(super) struct Taken {
 }
 
 impl Taken {
-    /// The GPUs that are taken from a queue, and from the queues in it.
+    /// What is taken from a queue, and from the queues in it.
     pub fn within(&self, queue: QueueId, view: &AdmissionView) -> usize {
         let inside =
             self.by_queue.iter().filter(|(leaf, _)| view.quotas[*leaf].path.contains(&queue));
-        inside.map(|(_, gpus)| gpus).sum()
+        inside.map(|(_, charge)| charge).sum()
     }
 
     pub fn queues(&self) -> impl Iterator<Item = QueueId> {
-        self.by_queue.iter().filter(|&&(_, gpus)| gpus > 0).map(|&(queue, _)| queue)
+        self.by_queue.iter().filter(|&&(_, charge)| charge > 0).map(|&(queue, _)| queue)
     }
 
     fn of_queue(&mut self, queue: QueueId) -> &mut usize {
@@ -97,7 +99,7 @@ pub(super) struct Lender {
     pub claims: Guarantees,
     /// The lender's side.
     guarantees: Guarantees,
-    /// How many GPUs it can lose without falling below a guarantee.
+    /// How much it can lose without falling below a guarantee.
     excess: usize,
 }
 
@@ -131,22 +133,19 @@ impl<'a> VictimRules<'a> {
         let quotas = view.quotas;
         let mut lenders = Vec::new();
         for (queue, other) in quotas.iter().enumerate() {
-            let status = &other.status;
-            let may_lend = status.is_leaf && status.preemptible && status.held > status.guaranteed;
-            if !may_lend || queue == preemptor.queue {
+            if !other.may_lend() || queue == preemptor.queue {
                 continue;
             }
             let claims = quotas.claim_path(preemptor.queue, queue);
             let is_owed = claims.iter().all(|claim| match trades {
-                true => preemptor.gpus <= claim.gpus,
-                false => quotas[claim.queue].stays_within(claim.gpus, preemptor.gpus),
+                true => preemptor.charge <= claim.charge,
+                false => quotas[claim.queue].stays_within(claim.charge, preemptor.charge),
             });
             let guarantees = quotas.lender_path(preemptor.queue, queue);
-            let borrows =
-                guarantees.iter().all(|share| quotas[share.queue].status.held > share.gpus);
+            let borrows = guarantees.iter().all(|share| quotas[share.queue].held > share.charge);
             if is_owed && borrows {
                 let excesses = guarantees.iter().map(|share| {
-                    quotas[share.queue].held_without_notice().saturating_sub(share.gpus)
+                    quotas[share.queue].held_without_notice().saturating_sub(share.charge)
                 });
                 let excess = excesses.min().unwrap_or(0);
                 lenders.push(Lender { queue, claims, guarantees, excess });
@@ -186,7 +185,7 @@ impl<'a> VictimRules<'a> {
         {
             let excess = lender.excess;
             let is_in_stage = move |holding: &&Holding| {
-                (holding.total_gpus as usize > excess) == (stage == Stage::BelowGuarantee)
+                (holding.charge as usize > excess) == (stage == Stage::BelowGuarantee)
             };
             by_lender
                 .push(self.view.victims.of(lender.queue, None).running.iter().filter(is_in_stage));
@@ -213,9 +212,10 @@ impl<'a> VictimRules<'a> {
             return None;
         }
         if !allocation.is_leaving() {
-            let gpus = allocation.spec.total_gpus();
-            let lost_work = self.seconds_run(allocation).saturating_mul(gpus as u64);
-            victim.harm = Harm { below_guarantee: 0, worst: Some(class), gpus, lost_work };
+            let charge = allocation.spec.charge();
+            let lost_work =
+                self.seconds_run(allocation).saturating_mul(charge as u64) / MILLI as u64;
+            victim.harm = Harm { below_guarantee: 0, worst: Some(class), charge, lost_work };
         }
         self.harm_beside(&victim, &Taken::default()).map(|_| victim)
     }
@@ -235,13 +235,13 @@ impl<'a> VictimRules<'a> {
             // The queue's nominations do not count: they are no reason to take what it holds.
             let mut held = self.view.quotas[share.queue].held_without_notice();
             if victim.allocation.is_leaving() {
-                held += victim.allocation.spec.total_gpus();
+                held += victim.allocation.spec.charge();
             }
-            let excess = held.checked_sub(share.gpus + taken.within(share.queue, &self.view))?;
+            let excess = held.checked_sub(share.charge + taken.within(share.queue, &self.view))?;
             if excess == 0 {
                 return None;
             }
-            below_guarantee = below_guarantee.max(victim.harm.gpus.saturating_sub(excess));
+            below_guarantee = below_guarantee.max(victim.harm.charge.saturating_sub(excess));
         }
         Some(Harm { below_guarantee, ..victim.harm })
     }
@@ -251,19 +251,19 @@ impl<'a> VictimRules<'a> {
     }
 
     pub fn take(&self, victim: &Victim, taken: &mut Taken) {
-        *taken.of_queue(victim.queue) += victim.harm.gpus;
-        taken.of_user += self.gpus_of_own_user(victim);
+        *taken.of_queue(victim.queue) += victim.harm.charge;
+        taken.of_user += self.charge_of_own_user(victim);
     }
 
     pub fn give_back(&self, victim: &Victim, taken: &mut Taken) {
-        *taken.of_queue(victim.queue) -= victim.harm.gpus;
-        taken.of_user -= self.gpus_of_own_user(victim);
+        *taken.of_queue(victim.queue) -= victim.harm.charge;
+        taken.of_user -= self.charge_of_own_user(victim);
     }
 
-    fn gpus_of_own_user(&self, victim: &Victim) -> usize {
+    fn charge_of_own_user(&self, victim: &Victim) -> usize {
         let is_own = victim.queue == self.preemptor.queue
             && victim.allocation.spec.user == *self.preemptor.user;
-        if is_own { victim.harm.gpus } else { 0 }
+        if is_own { victim.harm.charge } else { 0 }
     }
 }
 

@@ -8,13 +8,13 @@
 use super::attempt::Outcome;
 use super::rules::{Stage, VictimClass, VictimRules};
 use super::selection::Selection;
-use super::shortlist::Shortlist;
+use super::shortlist::{Counted, Shortlist};
 use super::{Preemption, Work};
-use crate::GpuSet;
+
 use crate::cluster::admission::limits::{Limit, Limits};
 use crate::cluster::admission::view::AdmissionView;
-use crate::cluster::model::{Allocation, NodeId};
-use crate::cluster::placement::{Access, PlacementQuery};
+use crate::cluster::model::Allocation;
+use crate::cluster::placement::{Access, NodeShare, PlacementQuery};
 
 /// How many nodes the first attempt compares, beyond those that the containers need.
 pub(super) const SPARE_NODES: usize = 16;
@@ -38,7 +38,7 @@ pub(in crate::cluster::admission) fn find_victims<'a>(
     }
     let limits: Vec<Limit> = limits.on(&preemptor).collect();
     let mut query = PlacementQuery::of(&allocation.spec);
-    query.barred_models = view.quotas.barred_models(preemptor.queue, preemptor.gpus);
+    query.barred_models = view.quotas.barred_models(preemptor.queue, preemptor.milligpus);
     let mut search = |rules, access: Access| {
         VictimSearch { rules, limits: &limits, query: &query, access, work: &mut *work }.run()
     };
@@ -66,10 +66,10 @@ pub(in crate::cluster::admission) fn find_victims<'a>(
         best = outcome.filter(|outcome| outcome.takes_borrowers);
     }
 
-    let Preemption { gpus, victims } = best?.preemption;
-    let is_held_back =
-        |&(id, gpus): &(NodeId, GpuSet)| view.inventory[id].gpus.held_back.intersects(gpus);
-    (!victims.is_empty() || gpus.iter().any(is_held_back)).then_some(Preemption { gpus, victims })
+    let Preemption { shares, victims } = best?.preemption;
+    let is_held_back = |share: &NodeShare| view.inventory[share.node].holds_back(share.claim);
+    (!victims.is_empty() || shares.iter().any(is_held_back))
+        .then_some(Preemption { shares, victims })
 }
 
 pub(super) struct VictimSearch<'a, 'b> {
@@ -90,22 +90,22 @@ impl<'a> VictimSearch<'a, '_> {
         let mut for_limits = Selection::default();
         for_limits.make_room(&self.rules, self.limits, self.work)?;
         if let Some(placement) = inventory.find(self.query, self.access) {
-            let gpus = placement.parts.iter().map(|part| (part.node, part.answer.gpus)).collect();
+            let shares = placement.into_shares(self.query.amounts);
             let mut nowhere = self.cleared_nodes(&count_query, 0, &[], &for_limits);
             for_limits.spare_needless(&self.rules, self.limits, &mut nowhere);
-            return self.outcome(for_limits, gpus, 0, 0);
+            return self.outcome(for_limits, shares, 0, 0);
         }
 
         // 2. Start with the nodes whose GPUs are leaving anyway.
         let usable = inventory.survey(self.query, &count_query, Access::Eventually);
         let mut shortlist = Shortlist::new(inventory, &count_query, self.access, &usable);
         if let Some(name) = &self.query.node {
-            shortlist.count(inventory.id(name)?, u8::MAX);
+            shortlist.count(inventory.id(name)?, Counted::All);
             return self.attempt(&shortlist, 0);
         }
         for id in inventory.nodes_coming_free() {
             *self.work += WORK_PER_NEW_NODE;
-            shortlist.count(id, 0);
+            shortlist.count(id, Counted::Nothing);
         }
 
         // 3. Go on stage by stage.
@@ -132,7 +132,7 @@ impl<'a> VictimSearch<'a, '_> {
         }
 
         while let Some(holding) = holdings.next() {
-            let is_new_node = shortlist.count(holding.node, holding.gpus);
+            let is_new_node = shortlist.count(holding.node, Counted::One(holding));
             *self.work += if is_new_node { WORK_PER_NEW_NODE } else { 1 };
             if shortlist.room + free_room < containers {
                 continue;

@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Work;
 use super::index::{Holding, Holdings};
-use super::node::{eligible_gpus, room_among};
+use super::node::{room_among, vacancy_of};
 use super::rules::{Harm, Stage, Taken, Victim, VictimRules};
-use crate::GpuSet;
 use crate::cluster::admission::limits::Limit;
 use crate::cluster::admission::quotas::QueueId;
 use crate::cluster::model::NodeId;
-use crate::cluster::placement::{Access, NodeQuery, cost_key};
+use crate::cluster::placement::{Access, NodeQuery, NodeShare, cost_key};
+use crate::resources::Vacancy;
 
 const WORK_PER_VICTIM: Work = 4;
 
@@ -36,8 +36,8 @@ pub(super) struct ClearedNodes<'b> {
     pub query: &'b NodeQuery,
     pub access: Access<'b>,
     pub containers: usize,
-    /// Each node, with the eligible GPUs that are free once the victims have left.
-    pub freed: BTreeMap<NodeId, GpuSet>,
+    /// Each node, with its vacancy once the victims have left.
+    pub freed: BTreeMap<NodeId, Vacancy>,
 }
 
 impl<'a> Selection<'a> {
@@ -112,7 +112,7 @@ impl<'a> Selection<'a> {
     }
 
     fn has(&self, shortage: &Shortage, rules: &VictimRules) -> bool {
-        let wanted = rules.preemptor.gpus;
+        let wanted = rules.preemptor.charge;
         let view = &rules.view;
         match shortage {
             Shortage::Limit(limit) => {
@@ -124,14 +124,14 @@ impl<'a> Selection<'a> {
                     None => self.taken.within(limit.queue, view),
                 };
                 let leaving: usize =
-                    holdings_under(limit, rules).map(|under| under.leaving_gpus).sum();
+                    holdings_under(limit, rules).map(|under| under.leaving_charge).sum();
                 limit.used + wanted > limit.maximum + taken + leaving
             }
             Shortage::Claim => {
                 let lenders = self.taken.queues().filter_map(|queue| rules.lender(queue));
                 lenders.flat_map(|lender| &lender.claims).any(|claim| {
                     let given_up = self.taken.within(claim.queue, view);
-                    !view.quotas[claim.queue].stays_within(claim.gpus + given_up, wanted)
+                    !view.quotas[claim.queue].stays_within(claim.charge + given_up, wanted)
                 })
             }
         }
@@ -146,10 +146,10 @@ impl<'a> Selection<'a> {
                 view.quotas[victim.queue].path.contains(&limit.queue)
                     && limit.user.is_none_or(|user| *user == victim.allocation.spec.user)
             };
-            let gpus_of = |victim: &Victim| victim.allocation.spec.total_gpus();
-            let freed: usize = self.victims.iter().filter(counts).map(gpus_of).sum();
+            let charge_of = |victim: &Victim| victim.allocation.spec.charge();
+            let freed: usize = self.victims.iter().filter(counts).map(charge_of).sum();
             let mut excess =
-                (limit.held() + rules.preemptor.gpus).saturating_sub(limit.maximum + freed);
+                (limit.held() + rules.preemptor.charge).saturating_sub(limit.maximum + freed);
 
             // A needless notice would otherwise be withdrawn, so those come first.
             let leaving = holdings_under(limit, rules).flat_map(|holdings| &holdings.leaving);
@@ -160,7 +160,7 @@ impl<'a> Selection<'a> {
                 if let Some(victim) =
                     victim.filter(|victim| counts(&victim) && !self.contains(sequence))
                 {
-                    excess = excess.saturating_sub(gpus_of(&victim));
+                    excess = excess.saturating_sub(charge_of(&victim));
                     self.add(victim, rules);
                 }
             }
@@ -192,19 +192,24 @@ impl<'a> Selection<'a> {
     ) {
         let inventory = rules.view.inventory;
         let query = cleared.query;
-        let room_on = |id: NodeId, gpus: GpuSet| room_among(&inventory[id], query, gpus);
-        let mut room: usize = cleared.freed.iter().map(|(&id, &gpus)| room_on(id, gpus)).sum();
+        let room_on = |id: NodeId, vacancy: &Vacancy| room_among(&inventory[id], query, vacancy);
+        let mut room: usize = cleared.freed.iter().map(|(&id, freed)| room_on(id, freed)).sum();
 
         let mut by_harm = self.victims.clone();
         by_harm.sort_by_key(|victim| Reverse(victim.harm));
         for victim in by_harm {
             let mut room_left = room;
             let mut remaining = Vec::new();
-            for (name, gpus) in victim.allocation.held_gpus() {
+            for (name, _) in victim.allocation.held_gpus() {
                 let Some(id) = inventory.id(name) else { continue };
-                let Some(&freed) = cleared.freed.get(&id) else { continue };
-                room_left = room_left + room_on(id, freed - gpus) - room_on(id, freed);
-                remaining.push((id, freed - gpus));
+                let Some(freed) = cleared.freed.get(&id) else { continue };
+                let Some(holder) = inventory[id].holder(victim.allocation.sequence) else {
+                    continue;
+                };
+                let mut without = freed.clone();
+                without.book(&holder.booking);
+                room_left = room_left + room_on(id, &without) - room_on(id, freed);
+                remaining.push((id, without));
             }
             if room_left < cleared.containers {
                 continue;
@@ -226,35 +231,35 @@ impl ClearedNodes<'_> {
     /// Counts a node among the cleared ones.
     pub fn add(&mut self, id: NodeId, selection: &Selection, rules: &VictimRules) {
         let node = &rules.view.inventory[id];
-        let mut freed = eligible_gpus(node, self.query, self.access);
-        for holder in &node.holders {
-            if !selection.contains(rules.view.allocations[&holder.id].sequence) {
-                freed -= holder.gpus;
-            }
+        let mut freed = vacancy_of(node, self.query, self.access);
+        for holder in node.holders.iter().filter(|holder| selection.contains(holder.sequence)) {
+            freed.release(&holder.booking);
         }
         self.freed.insert(id, freed);
     }
 
-    /// The GPUs of the containers, on as few nodes as hold them, and the sum of their cost keys.
-    pub fn place(&self, rules: &VictimRules) -> Option<(Vec<(NodeId, GpuSet)>, u128)> {
+    /// The containers, on as few nodes as hold them, and the sum of their cost keys.
+    pub fn place(&self, rules: &VictimRules) -> Option<(Vec<NodeShare>, u128)> {
         let inventory = rules.view.inventory;
         let mut rooms = Vec::new();
-        for (&id, &freed) in &self.freed {
+        for (&id, freed) in &self.freed {
             rooms.push((room_among(&inventory[id], self.query, freed), id, freed));
         }
         rooms.sort_by_key(|&(room, id, _)| (Reverse(room), &inventory[id].name));
 
         let mut wanted = self.containers;
-        let mut gpus = Vec::new();
+        let mut shares = Vec::new();
         let mut set_costs = 0;
         for (room, id, freed) in rooms {
-            let placement =
-                self.query.place(&inventory[id], freed, room.min(wanted).max(1)).ok()?;
-            gpus.push((id, placement.gpus));
-            set_costs += u128::from(cost_key(self.query.policy, placement.cost));
+            let containers = room.min(wanted).max(1);
+            let node = &inventory[id];
+            self.query.cost_in(node, freed, containers)?;
+            let (share, cost) = self.query.place_in((id, node), freed, containers)?;
+            shares.push(share);
+            set_costs += u128::from(cost_key(self.query.policy, cost));
             wanted -= room.min(wanted);
             if wanted == 0 {
-                return Some((gpus, set_costs));
+                return Some((shares, set_costs));
             }
         }
         None

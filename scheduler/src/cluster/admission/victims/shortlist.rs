@@ -1,13 +1,15 @@
-//! The nodes on which preemption might free a container, going by counts of GPUs alone.
+//! The nodes on which preemption might free a container, whatever their links.
 //!
-//! The holdings are counted least harmful first, and a node joins the list once enough of its GPUs
-//! are counted. So the best nodes come first, and the search need not look at the others.
+//! The holdings are counted least harmful first, and a node joins the list once enough of it is
+//! counted. So the best nodes come first, and the search need not look at the others.
 
 use rustc_hash::FxHashMap;
 
-use super::node::eligible_gpus;
+use super::index::Holding;
+use super::node::vacancy_of;
 use crate::cluster::model::NodeId;
 use crate::cluster::placement::{Access, Inventory, NodeQuery, Survey};
+use crate::resources::Vacancy;
 
 pub(super) struct Shortlist<'a> {
     inventory: &'a Inventory,
@@ -19,17 +21,37 @@ pub(super) struct Shortlist<'a> {
     counts: FxHashMap<NodeId, Count>,
     /// In the order in which they joined.
     pub nodes: Vec<NodeId>,
-    /// The containers that the counted GPUs of all nodes hold.
+    /// The containers that all nodes hold in what is counted.
     pub room: usize,
 }
 
-#[derive(Clone, Copy, Default)]
+/// What a node is to count as vacant, beside what is free or leaving.
+#[derive(Clone, Copy)]
+pub(super) enum Counted<'a> {
+    Nothing,
+    One(&'a Holding),
+    All,
+}
+
+#[derive(Default)]
 struct Count {
-    /// The most GPUs that the node can offer.
-    eligible: u8,
-    /// Those that are free or leaving, and those of the holdings so far.
-    counted: u8,
-    is_listed: bool,
+    vacant: Vacant,
+    /// The containers that fit there; 0 until the node is listed.
+    room: usize,
+}
+
+/// What is free or leaving on a node, and the holdings so far.
+#[derive(Default)]
+enum Vacant {
+    /// The node is of no use.
+    #[default]
+    Nothing,
+    /// Where all take whole GPUs and nothing else, their numbers will do.
+    Gpus {
+        counted: u8,
+        eligible: u8,
+    },
+    Parts(Box<Vacancy>),
 }
 
 impl<'a> Shortlist<'a> {
@@ -43,33 +65,67 @@ impl<'a> Shortlist<'a> {
         Self { inventory, query, access, usable, counts, nodes: Vec::new(), room: 0 }
     }
 
-    /// Counts some more GPUs of a node, and says whether that is the first look at the node.
-    pub fn count(&mut self, id: NodeId, gpus: u8) -> bool {
-        let mut is_new = false;
-        let count = self.counts.entry(id).or_insert_with(|| {
-            is_new = true;
-            if self.usable.room_on(id) == 0 {
-                return Count::default();
+    /// Counts some more of a node, and says whether that is the first look at the node.
+    pub fn count(&mut self, id: NodeId, more: Counted) -> bool {
+        let is_new = !self.counts.contains_key(&id);
+        if is_new {
+            self.counts.insert(id, Count { vacant: self.vacant_on(id), room: 0 });
+        }
+        let Some(count) = self.counts.get_mut(&id) else { return is_new };
+        let room = match &mut count.vacant {
+            Vacant::Nothing => 0,
+            Vacant::Gpus { counted, eligible } => {
+                let gpus = match more {
+                    Counted::Nothing => 0,
+                    Counted::One(holding) => holding.gpus,
+                    Counted::All => u8::MAX,
+                };
+                *counted = counted.saturating_add(gpus).min(*eligible);
+                usize::from(*counted) / self.query.gpus
             }
-            let node = &self.inventory[id];
-            let eligible = eligible_gpus(node, self.query, self.access);
-            let vacant = eligible - (node.gpus.allocated - node.leaving_gpus());
-            Count { eligible: eligible.len() as u8, counted: vacant.len() as u8, is_listed: false }
-        });
-
-        let room_of = |count: &Count| usize::from(count.counted) / self.query.gpus;
-        let room_before = if count.is_listed { room_of(count) } else { 0 };
-        count.counted = count.counted.saturating_add(gpus).min(count.eligible);
-        self.room += room_of(count) - room_before;
-        if !count.is_listed && room_of(count) > 0 {
-            count.is_listed = true;
+            Vacant::Parts(vacancy) => {
+                let node = &self.inventory[id];
+                for holder in &node.holders {
+                    let is_counted = match more {
+                        Counted::Nothing => false,
+                        Counted::One(holding) => holding.sequence == holder.sequence,
+                        Counted::All => !holder.is_leaving,
+                    };
+                    if is_counted {
+                        vacancy.release(&holder.booking);
+                    }
+                }
+                self.query.most_in(node, vacancy)
+            }
+        };
+        if count.room == 0 && room > 0 {
             self.nodes.push(id);
         }
+        self.room += room - count.room;
+        count.room = room;
         is_new
     }
 
-    /// The containers that the counted GPUs of a listed node hold.
+    fn vacant_on(&self, id: NodeId) -> Vacant {
+        if self.usable.room_on(id) == 0 {
+            return Vacant::Nothing;
+        }
+        let node = &self.inventory[id];
+        let mut vacancy = vacancy_of(node, self.query, self.access);
+        for holder in node.holders.iter().filter(|holder| holder.is_leaving) {
+            vacancy.release(&holder.booking);
+        }
+        if !self.query.is_plain() || !node.parts.booked.fractions.is_empty() {
+            return Vacant::Parts(Box::new(vacancy));
+        }
+        Vacant::Gpus {
+            counted: vacancy.gpus().len() as u8,
+            eligible: vacancy.eligible.gpus.len() as u8,
+        }
+    }
+
+    /// The containers that a listed node holds in what is counted.
     pub fn room_on(&self, id: NodeId) -> usize {
-        usize::from(self.counts[&id].counted) / self.query.gpus
+        self.counts[&id].room
     }
 }

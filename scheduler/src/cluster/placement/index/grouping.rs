@@ -5,6 +5,8 @@ use smallvec::SmallVec;
 use super::likeness::GroupKey;
 use crate::cluster::model::{NodeId, NodeName};
 use crate::cluster::placement::domain_tree::DomainId;
+use crate::cluster::room_tree::RoomTree;
+use crate::resources::{GpuShare, Headroom};
 
 /// Some nodes, in groups of those that are alike.
 #[derive(Debug, Clone, Default)]
@@ -19,6 +21,9 @@ pub(in crate::cluster::placement) struct Group {
     pub node_count: usize,
     /// In order of domain id. None is empty.
     pub cells: Vec<Cell>,
+    /// The nodes with their headroom, the one with the least left of a sliced GPU first. It is empty
+    /// if the nodes have no known amounts, and their parts are idle.
+    pub by_headroom: RoomTree<(GpuShare, NodeId), NodeId>,
 }
 
 /// The nodes of a group that lie directly in one domain. Nothing but their names tells them apart.
@@ -34,6 +39,7 @@ pub(in crate::cluster::placement) struct Cell {
 pub(in crate::cluster::placement) struct Membership {
     pub key: GroupKey,
     pub domain: DomainId,
+    pub headroom: Option<Headroom>,
 }
 
 impl Group {
@@ -72,15 +78,21 @@ impl Grouping {
     pub(super) fn insert<'a>(
         &mut self,
         id: NodeId,
-        Membership { key, domain }: Membership,
+        Membership { key, domain, headroom }: Membership,
         name_of: impl Fn(NodeId) -> &'a NodeName,
     ) {
         let position = self.position_of(&key).unwrap_or_else(|position| {
-            self.groups.insert(position, Group { key, node_count: 0, cells: Vec::new() });
+            self.groups.insert(
+                position,
+                Group { key, node_count: 0, cells: Vec::new(), by_headroom: RoomTree::default() },
+            );
             position
         });
         let group = &mut self.groups[position];
         group.node_count += 1;
+        if let Some(headroom) = headroom {
+            group.by_headroom.insert((headroom.share, id), id, headroom);
+        }
 
         let cells = &mut group.cells;
         let found = cells.binary_search_by_key(&domain, |cell| cell.domain);
@@ -93,7 +105,7 @@ impl Grouping {
         nodes.insert(position, id);
     }
 
-    pub(super) fn remove(&mut self, id: NodeId, Membership { key, domain }: Membership) {
+    pub(super) fn remove(&mut self, id: NodeId, Membership { key, domain, headroom }: Membership) {
         const IS_MEMBER: &str = "a node is where its membership says";
         let group_position = self.position_of(&key).expect(IS_MEMBER);
         let group = &mut self.groups[group_position];
@@ -103,6 +115,9 @@ impl Grouping {
             return;
         }
 
+        if let Some(headroom) = headroom {
+            group.by_headroom.remove(&(headroom.share, id));
+        }
         let found = group.cells.binary_search_by_key(&domain, |cell| cell.domain);
         let cell_position = found.expect(IS_MEMBER);
         let nodes = &mut group.cells[cell_position].nodes;

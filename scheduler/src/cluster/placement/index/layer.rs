@@ -2,10 +2,9 @@
 
 use super::change_log::ChangeLog;
 use super::grouping::{Grouping, Membership};
-use super::likeness::GroupKey;
+
 use crate::cluster::model::{NodeId, NodeName};
 use crate::cluster::placement::access::Access;
-use crate::cluster::placement::domain_tree::DomainId;
 
 /// Whether the jobs on a node count.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,18 +33,17 @@ impl Layer {
         *self.memberships.get(id.index())?
     }
 
-    /// Adds a node to the group of a key, or moves it there.
+    /// Adds a node to the group of its new membership, or moves it there.
     pub(super) fn put<'a>(
         &mut self,
         id: NodeId,
-        key: GroupKey,
-        domain: DomainId,
+        new: Membership,
         name_of: impl Fn(NodeId) -> &'a NodeName,
     ) {
         if self.memberships.len() <= id.index() {
             self.memberships.resize(id.index() + 1, None);
         }
-        let new = Membership { key, domain };
+
         match self.memberships[id.index()].replace(new) {
             Some(old) if old == new => return,
             Some(old) => self.grouping.remove(id, old),

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::layer::Horizon;
 use crate::GpuSet;
 use crate::cluster::model::{Closure, Launcher, Model, Node, NodeCapacity, Owner};
-use crate::resources::{Availability, NodeGpus};
+use crate::resources::{Availability, Headroom, NodeGpus};
 
 /// What the nodes of one group have in common. Keys sort by their fields, in order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,10 +18,54 @@ pub(in crate::cluster::placement) struct GroupKey {
     /// that a search can skip the groups that have too few.
     pub open_gpus: u8,
     pub state: StateId,
-    /// The allocation that some free GPUs of the node are reserved for.
+    pub parts: PartsState,
+    /// The allocation that some free GPUs or parts of the node are reserved for.
     pub reserved_for: Option<u64>,
     /// What a node filter allows. It is unlimited outside a selection.
     pub capacity: NodeCapacity,
+}
+
+/// What a node's cores, memory and slices are doing.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(in crate::cluster::placement) enum PartsState {
+    /// Some are booked, or some MIG instance is not free.
+    InUse,
+    /// A pending allocation has a claim on some, so a node's headroom is only a bound.
+    Claimed,
+    /// The state of the GPUs tells all about the slices.
+    Idle,
+}
+
+impl PartsState {
+    fn of(node: &Node, horizon: Horizon) -> Self {
+        let parts = &node.parts;
+        match horizon {
+            Horizon::Now if parts.has_claims(&node.gpus) => Self::Claimed,
+            Horizon::Now if parts.are_in_use() => Self::InUse,
+            Horizon::Lasting if !parts.instances.out_of_service().is_empty() => Self::InUse,
+            Horizon::Now | Horizon::Lasting => Self::Idle,
+        }
+    }
+}
+
+/// A node's headroom if no hindrance applied; `None` if its group's key tells all about it.
+pub(super) fn headroom_of(node: &Node, horizon: Horizon, state: PartsState) -> Option<Headroom> {
+    if state == PartsState::Idle && node.parts.total.is_none() {
+        return None;
+    }
+    let availability = match horizon {
+        Horizon::Now => Availability::IncludingReserved,
+        Horizon::Lasting => Availability::EmptyCluster,
+    };
+    Some(node.headroom_of(&node.parts.unhindered(&node.gpus, availability)))
+}
+
+/// A size in steps of about 6 %, or 0 if it is unknown. Alike machines report slightly different
+/// amounts of memory.
+fn step_of(size: u64) -> u16 {
+    let Some(doublings) = size.checked_ilog2() else { return 0 };
+    let sixteenths = (size << 4 >> doublings) as u16;
+    16 * doublings as u16 + sixteenths
 }
 
 /// All of a node that decides whether a request may use it, but for its name and labels.
@@ -29,6 +73,8 @@ pub(in crate::cluster::placement) struct GroupKey {
 pub(in crate::cluster::placement) struct Shape {
     hardware: HardwareId,
     owner: Owner,
+    /// The node's cores and its memory, each as a [`step_of`].
+    size: [u16; 2],
     launcher: Launcher,
     closure: Option<Closure>,
 }
@@ -40,17 +86,25 @@ impl GroupKey {
         horizon: Horizon,
         state_ids: &mut StateIds,
     ) -> Self {
-        let shape =
-            Shape { hardware, owner: node.owner, launcher: node.launcher, closure: node.closure() };
+        let shape = Shape {
+            hardware,
+            owner: node.owner,
+            size: [node.parts.total.millicpus, node.parts.total.host_memory_mib].map(step_of),
+            launcher: node.launcher,
+            closure: node.closure(),
+        };
         let (gpus, widest) = match horizon {
             Horizon::Now => (node.gpus.simplified(), Availability::IncludingReserved),
             Horizon::Lasting => (node.gpus.without_jobs(), Availability::EmptyCluster),
         };
+        let parts = PartsState::of(node, horizon);
+        let may_be_reserved = !gpus.reserved.is_empty() || parts == PartsState::Claimed;
         Self {
             shape,
             open_gpus: gpus.available(widest).len() as u8,
             state: state_ids.of(hardware, gpus),
-            reserved_for: node.reserved_for.filter(|_| !gpus.reserved.is_empty()),
+            parts,
+            reserved_for: node.reserved_for.filter(|_| may_be_reserved),
             capacity: NodeCapacity::UNLIMITED,
         }
     }
@@ -67,6 +121,8 @@ struct Hardware {
     solver_address: usize,
     models: Vec<(Model, GpuSet)>,
     memory_mib: Vec<Option<u32>>,
+    /// The GPU and the profile of each MIG instance.
+    mig: Vec<(usize, Arc<str>)>,
     near_nic: GpuSet,
     simulated: bool,
 }
@@ -77,6 +133,7 @@ impl Hardware {
             solver_address: Arc::as_ptr(&node.solver).addr(),
             models: node.models.to_vec(),
             memory_mib: node.topology.gpus().map(|gpu| gpu.memory_mib).collect(),
+            mig: node.parts.mig.iter().map(|each| (each.gpu, Arc::clone(&each.profile))).collect(),
             near_nic: node.near_nic,
             simulated: node.simulated,
         }

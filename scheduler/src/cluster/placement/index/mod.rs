@@ -12,8 +12,10 @@
 //! | A number of GPUs, their links, a policy | Once for each state, and `answers` keeps the result |
 //! | Labels, a node filter, a pinned node | By a `selection`, which groups only the nodes that pass |
 //!
-//! A selection also limits the containers of each node. An amount that differs with each request,
-//! such as cores or memory, belongs there and not in the key.
+//! A selection also limits the containers of each node.
+//!
+//! What is left of a node's cores, memory and sliced GPUs differs from node to node, so it is not
+//! in the key either. Each group keeps it in a tree, which finds the nodes with enough of it.
 
 mod answers;
 mod change_log;
@@ -30,10 +32,11 @@ use rustc_hash::FxHashMap;
 use super::domain_tree::DomainId;
 use crate::cluster::model::{Node, NodeId, NodeName};
 pub(super) use answers::Answers;
+use grouping::Membership;
 pub(super) use grouping::{Cell, Group, Grouping};
 pub(super) use layer::{Horizon, Layer};
-pub(super) use likeness::{GroupKey, Shape};
-use likeness::{HardwareId, HardwareIds, StateIds};
+pub(super) use likeness::{GroupKey, PartsState, Shape};
+use likeness::{HardwareId, HardwareIds, StateIds, headroom_of};
 pub(super) use selection::{Selection, Selections};
 
 #[derive(Debug, Default)]
@@ -101,7 +104,9 @@ impl NodeIndex {
             Horizon::Now => &mut self.now,
             Horizon::Lasting => &mut self.lasting,
         };
-        layer.put(id, key, domain, |other| &identity(&self.identities, other).name);
+        let membership =
+            Membership { key, domain, headroom: headroom_of(node, horizon, key.parts) };
+        layer.put(id, membership, |other| &identity(&self.identities, other).name);
     }
 
     pub fn move_to_domain(&mut self, id: NodeId, node: &Node, domain: DomainId) {
