@@ -220,7 +220,7 @@ fn failure_of(status: Status) -> Failure {
     let message = status.message.unwrap_or_else(|| "no reason".into());
     if message.contains("invalid auth token") || message.contains("revision of auth store is old") {
         Failure::StaleToken(message)
-    } else if message.contains("no leader") {
+    } else if message.contains("no leader") || message.contains("not supported for learner") {
         Failure::NotSent(message)
     } else if TRANSIENT_CODES.contains(&status.code) {
         Failure::OutcomeUnknown(message)
