@@ -31,6 +31,7 @@ pub(crate) struct Metrics {
     pub batch_seconds: Histogram,
     pub commit_seconds: Histogram,
     pub store_failures: Counter,
+    pub compaction_failing: Gauge,
     pub connections: Gauge,
     pub turned_away: Counter,
     pub leader: Gauge,
@@ -78,6 +79,12 @@ impl Metrics {
                 "store_failures",
                 "Failed commits and loads",
                 Counter::default(),
+            ),
+            compaction_failing: register(
+                &mut registry,
+                "etcd_compaction_failing",
+                "Whether this replica's last compaction of etcd's history failed",
+                Gauge::default(),
             ),
             connections: register(
                 &mut registry,

@@ -178,6 +178,7 @@ impl Backend {
     ) -> Result<Self, Error> {
         let start = move || -> Result<Self, StoreError> {
             let store = store::open(&config.storage, &peer_url)?;
+            store.report_compaction_to(metrics.compaction_failing.clone());
             let lead = store.lead();
             let (writer, writer_thread) = Writer::start(store, &config, metrics)?;
             Ok(Self { lead, writer, writer_thread })

@@ -19,6 +19,12 @@ groups:
     labels: {severity: critical}
     annotations:
       summary: "{{ $labels.instance }} cannot write its store. Check the disk's free space, or etcd."
+  - alert: TightknitCannotCompactEtcd
+    expr: tightknit_etcd_compaction_failing == 1
+    for: 30m
+    labels: {severity: warning}
+    annotations:
+      summary: "etcd's history grows until it fills the quota. The log of {{ $labels.instance }} has the cause."
   - alert: TightknitCommitsAreSlow
     expr: histogram_quantile(0.99, rate(tightknit_commit_seconds_bucket[10m])) > 0.5
     for: 10m

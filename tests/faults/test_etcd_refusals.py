@@ -66,3 +66,18 @@ def test_a_learner_that_is_first_in_the_list_is_skipped(
     refusals["/"] = (400, 9, "rpc not supported for learner")
     serve(daemon, f"{STAND_IN},{MEMBER}")
     assert Api([f"http://{SERVICE}"]).call("PUT", "/v1/nodes/a", node())[0] == 201
+
+
+def test_a_refused_compaction_shows_in_the_metrics_until_one_succeeds(
+    daemon: MakeDaemon, refusals: Refusals
+) -> None:
+    def is_failing(value: int) -> bool:
+        metrics = Api([f"http://{SERVICE}"]).call("GET", "/metrics")[1]
+        return f"\ntightknit_etcd_compaction_failing {value}\n" in metrics
+
+    refusals["/v3/kv/compaction"] = (403, 7, "permission denied")
+    service = serve(daemon, STAND_IN)
+    eventually(lambda: is_failing(1))
+    eventually(lambda: "--auto-compaction-retention" in service.log.read_text())
+    refusals.clear()
+    eventually(lambda: is_failing(0))

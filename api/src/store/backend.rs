@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
 
 use super::error::StoreError;
@@ -64,6 +65,9 @@ pub(crate) trait Store: Send {
 
     /// Follows who the leader is.
     fn lead(&self) -> watch::Receiver<Lead>;
+
+    /// Has a store that compacts its history keep the gauge at 1 for as long as that fails.
+    fn report_compaction_to(&self, _failing: Gauge) {}
 
     /// The number of changes at which the writer should close a batch, because a larger one is
     /// slower to commit.

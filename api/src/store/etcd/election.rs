@@ -3,13 +3,14 @@
 //! The election only decides who tries to write. What stops a replaced leader from writing is the
 //! fence on each transaction.
 
-use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
 
 use super::gateway::{Gateway, Retry};
@@ -28,10 +29,14 @@ const CAMPAIGN_INTERVAL: Duration = Duration::from_millis(250);
 const CALL_TIMEOUT: Duration = Duration::from_millis(1200);
 /// How long a replica waits for etcd to come up, when both start together.
 const START_TIMEOUT: Duration = Duration::from_secs(15);
+const COMPACTION_ADVICE: &str = "if only etcd's root may compact, start etcd with \
+    --auto-compaction-retention=5m, and give this service --etcd-compact-seconds 0";
 
 /// This replica's part in the election, which runs on a thread. Dropping it resigns at once.
 pub(super) struct Election {
     pub lead: watch::Receiver<Lead>,
+    /// Once given, this gauge is 1 while this replica leads and its last compaction has failed.
+    pub compaction_failing: Arc<OnceLock<Gauge>>,
     stop: mpsc::Sender<()>,
     thread: Option<JoinHandle<()>>,
 }
@@ -43,8 +48,14 @@ impl Election {
         own_url: &str,
         compact_every: Option<Duration>,
     ) -> Result<Self, StoreError> {
-        let mut candidate =
-            Candidate { gateway, own_url: own_url.into(), lease: None, revision: Int64(0) };
+        let compaction_failing = Arc::new(OnceLock::new());
+        let mut candidate = Candidate {
+            gateway,
+            own_url: own_url.into(),
+            lease: None,
+            revision: Int64(0),
+            compaction_failing: Arc::clone(&compaction_failing),
+        };
         let first_lead = candidate.campaign_once_etcd_is_up()?;
         log(&first_lead);
 
@@ -57,7 +68,7 @@ impl Election {
                 place: "a new thread".into(),
                 cause: error.to_string(),
             })?;
-        Ok(Self { lead, stop, thread: Some(thread) })
+        Ok(Self { lead, compaction_failing, stop, thread: Some(thread) })
     }
 }
 
@@ -78,6 +89,7 @@ struct Candidate {
     lease: Option<Int64>,
     /// etcd's revision, as last seen.
     revision: Int64,
+    compaction_failing: Arc<OnceLock<Gauge>>,
 }
 
 /// etcd's revision at one moment. One compaction interval later, older history is dropped.
@@ -111,8 +123,15 @@ impl Candidate {
 
             if compact_every.is_some_and(|interval| checkpoint.time.elapsed() >= interval) {
                 let previous = std::mem::replace(&mut checkpoint, self.checkpoint());
-                if matches!(lead, Lead::Own(_)) {
-                    self.compact(previous.revision);
+                let mut has_failed = false;
+                if matches!(lead, Lead::Own(_))
+                    && let Err(error) = self.compact(previous.revision)
+                {
+                    tracing::warn!("etcd's history is not compacted: {error}; {COMPACTION_ADVICE}");
+                    has_failed = true;
+                }
+                if let Some(gauge) = self.compaction_failing.get() {
+                    gauge.set(has_failed.into());
                 }
             }
             if lead != *published.borrow() {
@@ -202,11 +221,10 @@ impl Candidate {
 
     /// Drops etcd's history before `revision`. etcd keeps every old value until it is told to drop
     /// them, and takes no more writes once they fill its quota.
-    fn compact(&self, revision: Int64) {
+    fn compact(&self, revision: Int64) -> Result<(), StoreError> {
         match self.call(&Compact { revision }) {
-            Ok(_) => {}
-            Err(StoreError::EtcdRefused(cause)) if cause.contains("has been compacted") => {}
-            Err(error) => tracing::warn!("etcd's history is not compacted: {error}"),
+            Err(StoreError::EtcdRefused(cause)) if cause.contains("has been compacted") => Ok(()),
+            outcome => outcome.map(drop),
         }
     }
 

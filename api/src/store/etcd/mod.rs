@@ -17,6 +17,7 @@ mod writes;
 use std::sync::Arc;
 use std::time::Duration;
 
+use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::watch;
 
 use super::backend::{Change, Entries, Lead, Snapshot, Store};
@@ -197,6 +198,10 @@ impl Store for Etcd {
 
     fn lead(&self) -> watch::Receiver<Lead> {
         self.election.lead.clone()
+    }
+
+    fn report_compaction_to(&self, failing: Gauge) {
+        self.election.compaction_failing.get_or_init(|| failing);
     }
 
     fn batch_changes(&self) -> usize {
