@@ -73,11 +73,17 @@ impl Devices {
     }
 
     /// The index of the GPU with this device id. It also reads the other ids of NVIDIA's plugin: a
-    /// bare index, and the suffix `::n` of a time slice.
+    /// bare index, and the suffix `::n` of a time slice. GKE's plugin gives the name of the device
+    /// node, as in `nvidia3`, and a time slice the suffix `/vgpuN`.
     pub fn index_of(&self, id: &str) -> Option<usize> {
         let id = id.split_once("::").map_or(id, |(whole_gpu, _)| whole_gpu);
         if let Some(index) = self.topology.gpus().position(|gpu| gpu.uuid.as_deref() == Some(id)) {
             return Some(index);
+        }
+        if let Some(name) = id.strip_prefix("nvidia") {
+            let minor = name.split_once("/vgpu").map_or(name, |(whole_gpu, _)| whole_gpu);
+            let minor = minor.parse().ok()?;
+            return self.topology.gpus().position(|gpu| gpu.minor == Some(minor));
         }
         let index: usize = id.strip_prefix("gpu-").unwrap_or(id).parse().ok()?;
         (index < self.topology.gpu_count()).then_some(index)
@@ -130,6 +136,17 @@ mod tests {
         let devices = Devices::new(Topology::simulated_mesh(), Vec::new());
         let found = ["gpu-3", "3", "gpu-3::1", "8", "MIG-1", ""].map(|id| devices.index_of(id));
         assert_eq!(found, [Some(3), Some(3), Some(3), None, None, None]);
+    }
+
+    #[test]
+    fn an_id_of_gke_names_a_minor_number_and_not_an_index() {
+        let document = r#"{"gpus": [{"minor": 1}, {"minor": 0}],
+                           "links": [["X", "NV2"], ["NV2", "X"]]}"#;
+        let topology = tightknit_topology::parse(document.as_bytes()).unwrap().topology;
+        let devices = Devices::new(topology, Vec::new());
+        let ids = ["nvidia0", "nvidia1", "nvidia0/vgpu1", "nvidia0/gi1", "nvidia2", "nvidia"];
+        let found = ids.map(|id| devices.index_of(id));
+        assert_eq!(found, [Some(1), Some(0), Some(1), None, None, None]);
     }
 
     #[test]
