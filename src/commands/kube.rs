@@ -58,6 +58,9 @@ pub struct PluginArgs {
     /// Also pass /dev/nvidia*, as the kubelet's static CPU manager needs
     #[arg(long)]
     device_nodes: bool,
+    /// The host's folder whose dev/ has those files, such as the root of a driver container
+    #[arg(long, value_name = "DIR", default_value = "/", value_parser = parse_absolute_path)]
+    dev_root: String,
     /// Give every GPU container these IMEX channels, as NVLink between nodes needs [default: none]
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     imex_channels: Vec<u16>,
@@ -154,6 +157,7 @@ fn run_device_plugin(args: PluginArgs) -> Result<(), Failure> {
         exposure: Exposure {
             cdi_kind: args.cdi,
             device_nodes: args.device_nodes,
+            dev_root: args.dev_root,
             imex_channels: args.imex_channels,
         },
         service,
@@ -206,6 +210,10 @@ pub fn run_until_signal(
 
 fn catch_signal(kind: SignalKind) -> Result<Signal, Error> {
     signal(kind).map_err(|error| Error::Failed(error.to_string()))
+}
+
+fn parse_absolute_path(text: &str) -> Result<String, &'static str> {
+    if text.starts_with('/') { Ok(text.into()) } else { Err("give a path that starts with /") }
 }
 
 fn parse_resource_name(text: &str) -> Result<String, &'static str> {

@@ -60,7 +60,7 @@ channels=$(existing_channels)
 
 # The Operator's toolkit writes this specification only in CDI mode.
 if ! grep -qs management.nvidia.com/gpu "$HOST$specifications"/*; then
-    [ "$DEVICE_NODES" = false ] || echo --device-nodes
+    [ "$DEVICE_NODES" = false ] || echo "--device-nodes --dev-root=$dev_root"
     exit
 fi
 generate gpu --mode=nvml --device-name-strategy=uuid

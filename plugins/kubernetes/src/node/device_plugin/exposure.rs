@@ -22,6 +22,8 @@ pub struct Exposure {
     pub cdi_kind: Option<String>,
     /// Whether to pass the device nodes too, which the static CPU manager would otherwise revoke.
     pub device_nodes: bool,
+    /// The host's folder whose `dev` has those nodes. If empty, it is the host's root.
+    pub dev_root: String,
     /// The IMEX channels that every container with GPUs gets. NVLink between nodes needs one.
     pub imex_channels: Vec<u16>,
 }
@@ -56,6 +58,9 @@ impl Exposure {
             response.devices = device_nodes(topology, gpus);
         }
         self.add_imex_channels(&mut response);
+        for device in &mut response.devices {
+            device.host_path.insert_str(0, self.dev_root.trim_end_matches('/'));
+        }
         response
     }
 
@@ -186,6 +191,16 @@ mod tests {
             (&*cdi.envs["NVIDIA_VISIBLE_DEVICES"], &*cdi.cdi_devices[1].name),
             ("void", "nvidia.com/gpu=GPU-b")
         );
+    }
+
+    #[test]
+    fn device_nodes_come_from_the_root_of_a_driver_container() {
+        for (root, expected) in [("/driver/", "/driver/dev/nvidia3"), ("/", "/dev/nvidia3")] {
+            let dev_root = root.into();
+            let exposure = Exposure { device_nodes: true, dev_root, ..Exposure::default() };
+            let device = &setup(exposure, &real_pair()).devices[0];
+            assert_eq!((&*device.host_path, &*device.container_path), (expected, "/dev/nvidia3"));
+        }
     }
 
     #[test]
