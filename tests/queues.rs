@@ -29,6 +29,26 @@ fn allocate(service: &Service, arguments: &str) -> Value {
 }
 
 #[test]
+fn a_limit_beyond_the_clusters_size_shows_as_its_ceiling() {
+    let queues = "\
+queues:
+- name: org
+  maximum: 64
+  queues: [{name: half, maximum: 50%, user_limit: 25%}, {name: all}]
+- {name: default, maximum: 50%, user_limit: 20}
+";
+    let service = Service::with_node();
+    service.cli("queues load -", queues).succeeded();
+    let list = service.client().queues().unwrap();
+    let ceilings = list.items.iter().map(|it| (it.maximum_ceiling, it.user_limit_ceiling));
+    assert_eq!(
+        ceilings.collect::<Vec<_>>(),
+        [(Some(64), None), (Some(32), Some(8)), (Some(64), None), (None, Some(20))]
+    );
+    assert_eq!(list.items[0].maximum, list.gpus);
+}
+
+#[test]
 fn the_limits_are_shown_and_enforced() {
     let service = service_with_queues();
     let list = service.client().queues().unwrap();

@@ -40,6 +40,12 @@ pub struct Queue {
     pub maximum: usize,
     /// The most GPUs that one user may hold in the queue.
     pub user_limit: Option<usize>,
+    /// The most that `maximum` can become as the cluster grows. Given only if it has such a bound.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub maximum_ceiling: Option<usize>,
+    /// The same for `user_limit`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub user_limit_ceiling: Option<usize>,
     /// The queue's own limits on GPU models. Those of the queues around it apply too.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub model_limits: Vec<ModelLimit>,

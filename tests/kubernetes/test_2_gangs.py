@@ -362,3 +362,15 @@ def test_an_autoscaler_sees_pods_that_need_nodes_and_none_that_need_quota(servic
     assert not pods_that_an_autoscaler_sees()
     kubectl("delete pods --all --force")
     service.remove_node("bought")
+
+
+def test_a_cluster_that_is_smaller_than_a_queues_maximum_grows_only_to_that(service):
+    create(pod("first", 8, None, {"tightknit/queue": "roomy"}))
+    running("first")
+    for name in ["second", "third"]:
+        create(pod(name, 8, None, {"tightknit/queue": "roomy"}))
+        described(name, "in line, in queue roomy")
+    # This pod comes last, so the others have been judged by the time that it is.
+    create(*gang("unlimited", 1, 8))
+    until(lambda: "unlimited-0" in pods_that_an_autoscaler_sees())
+    assert pods_that_an_autoscaler_sees() == {"second", "unlimited-0"}

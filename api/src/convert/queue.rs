@@ -27,6 +27,8 @@ fn to_wire(queue: &QueueStatus, recent_gpu_time: Option<Duration>) -> wire::Queu
     view.claimable = queue.claimable;
     view.maximum = queue.maximum;
     view.user_limit = queue.user_limit;
+    view.maximum_ceiling = queue.maximum_ceiling;
+    view.user_limit_ceiling = queue.user_limit_ceiling;
     view.model_limits = queue.model_limits.iter().map(model_limit).collect();
     view.max_run_seconds = queue.max_run_seconds;
     view.max_priority = queue.max_priority;

@@ -80,8 +80,11 @@ pub fn pods_within_quota<'a>(
     for demand in granted {
         *used_by_user.entry(demand.leaf_and_user()).or_default() += demand.gpus;
     }
-    // A queue without a maximum shows the cluster's size as one, and that grows with the nodes.
-    let is_within = |gpus: usize, limit: usize| gpus <= limit || limit == queues.gpus;
+    let is_within = |gpus: usize, limit: usize, ceiling: Option<usize>| match ceiling {
+        Some(ceiling) => gpus <= ceiling,
+        // A queue without a maximum shows the cluster's size as one, which grows with the nodes.
+        None => gpus <= limit || limit == queues.gpus,
+    };
 
     let mut uids = FxHashSet::default();
     for demand in waiting {
@@ -90,10 +93,12 @@ pub fn pods_within_quota<'a>(
         let path: Vec<&Queue> = std::iter::successors(Some(leaf), parent).collect();
         let fits_queues = path.iter().all(|queue| {
             let added = added_by_queue.get(queue.name.as_str()).unwrap_or(&0);
-            is_within(queue.held + added + demand.gpus, queue.maximum)
+            is_within(queue.held + added + demand.gpus, queue.maximum, queue.maximum_ceiling)
         });
         let of_user = used_by_user.entry(demand.leaf_and_user()).or_default();
-        let fits_user = leaf.user_limit.is_none_or(|it| is_within(*of_user + demand.gpus, it));
+        let fits_user = leaf
+            .user_limit
+            .is_none_or(|it| is_within(*of_user + demand.gpus, it, leaf.user_limit_ceiling));
         if !fits_queues || !fits_user {
             continue;
         }
@@ -153,17 +158,33 @@ mod tests {
             queue("shared", None, 4, 16),
         ];
         queues.items[4].user_limit = Some(6);
-        let granted = [demand("running", "shared", "ann", 4)];
+        let granted = [demand("running", "shared", "user-a", 4)];
         let waiting = [
-            demand("larger-than-the-cluster", "default", "ann", 64),
-            demand("over-its-leaf", "a", "ann", 5),
-            demand("within-its-leaf", "org.a", "ann", 4),
-            demand("over-its-parent", "b", "ann", 3),
-            demand("over-its-user", "shared", "ann", 3),
-            demand("of-another-user", "shared", "bob", 3),
-            demand("in-no-queue", "nowhere", "ann", 1),
+            demand("larger-than-the-cluster", "default", "user-a", 64),
+            demand("over-its-leaf", "a", "user-a", 5),
+            demand("within-its-leaf", "org.a", "user-a", 4),
+            demand("over-its-parent", "b", "user-a", 3),
+            demand("over-its-user", "shared", "user-a", 3),
+            demand("of-another-user", "shared", "user-b", 3),
+            demand("in-no-queue", "nowhere", "user-a", 1),
         ];
         let expected = ["larger-than-the-cluster", "within-its-leaf", "of-another-user"];
         assert_eq!(pods_within_quota(&queues, &granted, &waiting), FxHashSet::from_iter(expected));
+    }
+
+    #[test]
+    fn a_cluster_that_is_smaller_than_a_quota_grows_only_to_that_quota() {
+        let mut queues = QueueList::default();
+        queues.gpus = 8;
+        queues.items = vec![queue("capped", None, 8, 8), queue("shared", None, 0, 8)];
+        queues.items[0].maximum_ceiling = Some(16);
+        queues.items[1].user_limit = Some(8);
+        queues.items[1].user_limit_ceiling = Some(8);
+        let waiting = [
+            demand("within", "capped", "user-a", 8),
+            demand("beyond", "capped", "user-a", 1),
+            demand("beyond-its-user", "shared", "user-a", 9),
+        ];
+        assert_eq!(pods_within_quota(&queues, &[], &waiting), FxHashSet::from_iter(["within"]));
     }
 }

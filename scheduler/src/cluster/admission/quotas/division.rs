@@ -13,6 +13,8 @@ use crate::resources::MILLI;
 struct Inherited {
     guaranteed: f64,
     maximum: f64,
+    /// The maximum in a cluster without end, if that is finite.
+    ceiling: Option<f64>,
     user_limit: Option<Amount>,
     limited: QueueIds,
 }
@@ -40,6 +42,7 @@ impl Quotas {
         let cluster = Inherited {
             guaranteed: size.gpus as f64,
             maximum: size.gpus as f64,
+            ceiling: None,
             user_limit: None,
             limited: QueueIds::new(),
         };
@@ -64,6 +67,10 @@ impl Quotas {
                 Some(amount) => amount.of(parent.maximum).min(parent.maximum),
                 None => parent.maximum,
             };
+            let ceiling = match settings.maximum {
+                Some(amount) => ceiling_of(amount, parent.ceiling),
+                None => parent.ceiling,
+            };
             let guaranteed = (asked(settings) * scale).min(maximum);
             let user_limit = settings.user_limit.or(parent.user_limit);
             let id = self.by_name[&settings.name];
@@ -76,8 +83,13 @@ impl Quotas {
             queue.quota.guaranteed = whole_gpus(guaranteed);
             queue.quota.maximum = whole_gpus(maximum);
             queue.quota.user_limit = user_limit.map(|amount| whole_gpus(amount.of(maximum)));
+            let in_gpus = |gpus| whole_gpus(gpus) / MILLI;
+            queue.status.maximum_ceiling = ceiling.map(in_gpus);
+            queue.status.user_limit_ceiling =
+                user_limit.and_then(|amount| ceiling_of(amount, ceiling)).map(in_gpus);
             queue.limited = limited.clone();
-            self.divide(&settings.queues, &Inherited { guaranteed, maximum, user_limit, limited });
+            let inherited = Inherited { guaranteed, maximum, ceiling, user_limit, limited };
+            self.divide(&settings.queues, &inherited);
         }
     }
 }
@@ -117,6 +129,16 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
     }
     let accounts = status.usage_half_life_seconds.map(Accounts::new);
     Queue { status, path, limiting_models, accounts, ..Queue::default() }
+}
+
+/// The most that an amount can become, if it is a part of something that can become `whole`.
+/// `None` stands for no bound.
+fn ceiling_of(amount: Amount, whole: Option<f64>) -> Option<f64> {
+    match (amount, whole) {
+        (_, Some(whole)) => Some(amount.of(whole).min(whole)),
+        (Amount::Gpus(gpus), None) => Some(gpus as f64),
+        (Amount::BasisPoints(_), None) => None,
+    }
 }
 
 /// The charge of some GPUs. They are rounded down, unless they are whole up to the error of

@@ -30,6 +30,10 @@ pub struct QueueStatus {
     pub maximum: usize,
     /// The most that one user may hold in the queue.
     pub user_limit: Option<usize>,
+    /// The most that `maximum` can become as the cluster grows; `None` if it has no bound.
+    pub maximum_ceiling: Option<usize>,
+    /// The same for `user_limit`.
+    pub user_limit_ceiling: Option<usize>,
     /// The queue's own limits on models. Those of the queues around it apply too.
     pub model_limits: Vec<ModelLimit>,
     /// The longest run limit that a request may have, and the one that it gets if it names none.
