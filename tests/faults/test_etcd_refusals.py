@@ -1,4 +1,4 @@
-"""Refusals of newer releases of etcd, from a stand-in in front of a real member."""
+"""etcd's refusals. Those of newer releases come from a stand-in in front of a real member."""
 
 import json
 import threading
@@ -14,9 +14,23 @@ from history import Api, node
 MEMBER = "127.0.0.1:23790"
 STAND_IN = "127.0.0.1:23791"
 SERVICE = "127.0.0.1:23792"
+LEARNER = "127.0.0.1:23793"
+PEER_URLS = {MEMBER: "http://127.0.0.1:23800", LEARNER: "http://127.0.0.1:23803"}
 
 # By how a call's path starts: the HTTP status, gRPC's code and etcd's message.
 Refusals = dict[str, tuple[int, int, str]]
+
+
+def start_etcd(daemon: MakeDaemon, folder: Path, address: str, members: list[str]) -> None:
+    cluster = ",".join(f"{member}={PEER_URLS[member]}" for member in members)
+    state = "new" if members == [address] else "existing"
+    command = f"""etcd --name {address} --data-dir {folder}/{address}
+        --listen-client-urls http://{address} --advertise-client-urls http://{address}
+        --listen-peer-urls {PEER_URLS[address]} --initial-advertise-peer-urls {PEER_URLS[address]}
+        --initial-cluster {cluster} --initial-cluster-state {state}"""
+    daemon(address, *command.split()).start()
+    api = Api([f"http://{address}"])
+    eventually(lambda: api.attempt("POST", "/v3/maintenance/status", {})[0] == 200)
 
 
 @pytest.fixture
@@ -43,10 +57,7 @@ def refusals(daemon: MakeDaemon, tmp_path: Path) -> Iterator[Refusals]:
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    member = f"""etcd --data-dir {tmp_path}/etcd --listen-peer-urls http://127.0.0.1:0
-        --listen-client-urls http://{MEMBER} --advertise-client-urls http://{MEMBER}"""
-    daemon("etcd", *member.split()).start()
-    eventually(lambda: Api([f"http://{MEMBER}"]).attempt("GET", "/health")[0] == 200)
+    start_etcd(daemon, tmp_path, MEMBER, [MEMBER])
     host, port = STAND_IN.split(":")
     with ThreadingHTTPServer((host, int(port)), StandIn) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -59,10 +70,21 @@ def serve(daemon: MakeDaemon, members: str) -> Daemon:
     return daemon("service", BINARY, "serve", *flags.split()).start()
 
 
-def test_a_learner_that_is_first_in_the_list_is_skipped(
-    daemon: MakeDaemon, refusals: Refusals
+def test_a_real_learner_that_is_first_in_the_list_is_skipped(
+    daemon: MakeDaemon, tmp_path: Path
 ) -> None:
-    # As etcd 3.6 answers. Earlier releases have the code for "unavailable".
+    start_etcd(daemon, tmp_path, MEMBER, [MEMBER])
+    learner = {"peerURLs": [PEER_URLS[LEARNER]], "isLearner": True}
+    assert Api([f"http://{MEMBER}"]).call("POST", "/v3/cluster/member/add", learner)[0] == 200
+    start_etcd(daemon, tmp_path, LEARNER, [MEMBER, LEARNER])
+    _, refusal = Api([f"http://{LEARNER}"]).attempt("POST", "/v3/kv/range", {"key": "YQ=="})
+    assert "not supported for learner" in str(refusal)
+    serve(daemon, f"{LEARNER},{MEMBER}")
+    assert Api([f"http://{SERVICE}"]).call("PUT", "/v1/nodes/a", node())[0] == 201
+
+
+def test_a_learner_of_etcd_3_6_is_skipped(daemon: MakeDaemon, refusals: Refusals) -> None:
+    # Earlier releases have the code for "unavailable".
     refusals["/"] = (400, 9, "rpc not supported for learner")
     serve(daemon, f"{STAND_IN},{MEMBER}")
     assert Api([f"http://{SERVICE}"]).call("PUT", "/v1/nodes/a", node())[0] == 201

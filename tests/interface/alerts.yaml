@@ -12,3 +12,14 @@ tests:
     - exp_labels: {job: gpus, severity: critical}
       exp_annotations:
         summary: No replica can grant or release GPUs. Running jobs go on. /readyz has the cause.
+- interval: 1m
+  input_series:
+  - {series: 'tightknit_etcd_compaction_failing{job="gpus", instance="a"}', values: 1x9 0 1x39}
+  alert_rule_test:
+  - {alertname: TightknitCannotCompactEtcd, eval_time: 35m, exp_alerts: []}
+  - alertname: TightknitCannotCompactEtcd
+    eval_time: 45m
+    exp_alerts:
+    - exp_labels: {job: gpus, instance: a, severity: warning}
+      exp_annotations:
+        summary: etcd's history grows until it fills the quota. The log of a has the cause.

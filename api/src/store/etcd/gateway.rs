@@ -264,6 +264,11 @@ mod tests {
                 r#"{"message": "invalid auth token", "code": 16}"#,
                 Failure::StaleToken("invalid auth token".into()),
             ),
+            (
+                false,
+                r#"{"message": "rpc not supported for learner", "code": 9}"#,
+                Failure::NotSent("rpc not supported for learner".into()),
+            ),
             (false, "Not Found", Failure::Refused("Not Found".into())),
             (true, r#"{"succeeded": 1}"#, Failure::Refused(excerpt(r#"{"succeeded": 1}"#))),
         ];
