@@ -10,14 +10,17 @@ metadata:
   annotations: {cert-manager.io/inject-ca-from: {{ printf "%s/%s-tls" .Release.Namespace $name | quote }}}
   {{- end }}
 webhooks:
-  - name: test.tightknit.internal
-    # The scheduler's webhook fails silently. This entry makes `helm test` call it, and fail aloud.
+  # The queue's and the scheduler's webhooks fail silently. These two entries make `helm test` and
+  # `tightknit kube check` call them, and fail aloud.
+  {{- range $entry, $path := dict "test" "/scheduler/default-scheduler" "test-queue" "/queue" }}
+  - name: {{ $entry }}.tightknit.internal
     failurePolicy: Fail
     namespaceSelector:
-      matchLabels: {kubernetes.io/metadata.name: {{ .Release.Namespace | quote }}}
+      matchLabels: {kubernetes.io/metadata.name: {{ $.Release.Namespace | quote }}}
     objectSelector:
-      matchLabels: {{- include "tightknit.selector" (list . "test") | nindent 8 }}
-    {{- include "tightknit.webhook" (list . "/scheduler/default-scheduler") | nindent 4 }}
+      matchLabels: {{- include "tightknit.selector" (list $ "test") | nindent 8 }}
+    {{- include "tightknit.webhook" (list $ $path) | nindent 4 }}
+  {{- end }}
   - name: gang.tightknit.internal
     # Without its gate a gang would start in part. No other pod is sent here, so no other can be held up.
     failurePolicy: Fail
