@@ -59,7 +59,7 @@ enum Command {
     Serve(Box<serve::Args>),
     /// Run a node's agent: it registers the node, and reports its faulty and busy GPUs
     Agent(agent::Args),
-    /// Run a part of the Kubernetes plugin
+    /// Check a Kubernetes cluster, or run a part of the plugin
     #[command(subcommand)]
     Kube(Box<kube::Command>),
     /// Rate the GPU sets that this node's kubelet has handed out, changing nothing

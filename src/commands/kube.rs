@@ -9,6 +9,7 @@ use tightknit_api::TlsConfig;
 use tightknit_kubernetes::{Controller, DevicePlugin, Error, Exposure, Kubelet};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::kube_check;
 use crate::args::{AccessArgs, DomainLabelsArg, GpuArgs, NodeNameArg, WeightsArg, parse_address};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
@@ -21,6 +22,9 @@ const MAX_NAME_PART_BYTES: usize = 253;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Name what will not work on this cluster, before or after an install, and the value that
+    /// mends it
+    Check(kube_check::Args),
     /// Hand this node's GPUs to its kubelet, each pod the cheapest set; with --service, report who
     /// has which
     DevicePlugin(PluginArgs),
@@ -138,6 +142,7 @@ impl From<Error> for Failure {
 
 pub fn run(command: Command) -> Result<(), Failure> {
     match command {
+        Command::Check(args) => kube_check::run(args),
         Command::DevicePlugin(args) => run_device_plugin(args),
         Command::Controller(args) => run_controller(args),
         Command::Ungate => {

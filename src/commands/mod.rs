@@ -14,6 +14,7 @@ pub mod health;
 pub mod history;
 pub mod jobs;
 pub mod kube;
+pub mod kube_check;
 mod local_ranks;
 mod local_service;
 pub mod manual;

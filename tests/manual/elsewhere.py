@@ -15,6 +15,7 @@ ELSEWHERE = [
     ("mvn -f plugins/yarn/pom.xml package", "tests/yarn/run", "-f plugins/yarn/pom.xml"),
     ("tightknit yarn follow", "plugins/yarn/src/test", '"follow",'),
     ("yarn jar", "plugins/yarn/src/test", "examples/yarn/ranks.sh"),
+    ("tightknit kube check", "tests/kubernetes", '"kube", "check"'),
     ("helm install tightknit", "tests/kubernetes", 'helm("install", "mode=audit")'),
     ("helm upgrade --install", "tests/kubernetes", '"upgrade --install"'),
     ("helm test tightknit", "tests/kubernetes", '"helm", "test", "tightknit"'),

@@ -14,6 +14,15 @@ https://{{ include "tightknit.name" . }}.{{ .Release.Namespace }}.svc:7450
 {{ .Values.controller.webhookPort | default (ternary 7452 10250 .Values.hostNetwork) | int }}
 {{- end }}
 
+{{/* `true` if the GPU Operator manages the GPU nodes. */}}
+{{- define "tightknit.hasOperator" -}}
+{{- if eq (toString .Values.node.gpuOperator) "auto" }}
+{{- and (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") (not .Values.simulated.enabled) }}
+{{- else }}
+{{- eq (toString .Values.node.gpuOperator) "true" }}
+{{- end }}
+{{- end }}
+
 {{/* The labels that select a component's pods. Takes (list ROOT COMPONENT). */}}
 {{- define "tightknit.selector" -}}
 app.kubernetes.io/name: tightknit

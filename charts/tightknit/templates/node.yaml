@@ -1,10 +1,7 @@
 {{- $name := include "tightknit.name" . }}
 {{- $values := .Values.node }}
 {{- $isAudit := eq .Values.mode "audit" }}
-{{- $hasOperator := eq (toString $values.gpuOperator) "true" }}
-{{- if eq (toString $values.gpuOperator) "auto" }}
-{{- $hasOperator = and (.Capabilities.APIVersions.Has "nvidia.com/v1/ClusterPolicy") (not .Values.simulated.enabled) }}
-{{- end }}
+{{- $hasOperator := eq (include "tightknit.hasOperator" .) "true" }}
 # This account's token is for the service alone, so the account has no rights in Kubernetes.
 apiVersion: v1
 kind: ServiceAccount

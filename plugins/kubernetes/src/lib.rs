@@ -4,18 +4,21 @@
 //!   from the kubelet.
 //! - `controller` runs once in a cluster. [`Controller`] extends kube-scheduler and starts gangs.
 //! - `token_review` runs inside the service. [`ServiceAccounts`] authenticates the other two.
+//! - `check` runs on an admin's machine. [`Check`] names what will not work on a cluster.
 //!
 //! The crate serves the `tightknit` command, whose flags are its interface. None of its items is
 //! public API.
 #![doc(hidden)]
 
 mod api_server;
+mod check;
 mod controller;
 mod error;
 mod http;
 mod node;
 mod token_review;
 
+pub use check::{Check, CheckReport, Problem, Severity, parse_assignments};
 pub use controller::{Controller, ungate_all};
 pub use error::Error;
 pub use node::{Audit, DevicePlugin, Exposure, Finding, Findings, Kubelet};

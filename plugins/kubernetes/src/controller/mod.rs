@@ -37,6 +37,7 @@ use tightknit_topology::shared::DomainLabels;
 use crate::api_server;
 use crate::error::Error;
 use crate::http::HttpServer;
+pub use cache::tolerates;
 use context::Context;
 use events::EventRecorder;
 pub use ungate::ungate_all;

@@ -104,7 +104,7 @@ fn compare_as_numbers(value: Option<&String>, bound: Option<&String>) -> Option<
     Some(value.cmp(&bound))
 }
 
-fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
+pub fn tolerates(toleration: &Toleration, taint: &Taint) -> bool {
     // An empty effect or key stands for any.
     let effect = toleration.effect.as_deref().unwrap_or_default();
     let key = toleration.key.as_deref().unwrap_or_default();

@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 use tightknit_topology::shared::DomainLabels;
 
-pub use constraints::NodeConstraints;
+pub use constraints::{NodeConstraints, tolerates};
 pub use free::{Headroom, NodeSnapshot};
 pub use kube_node::KubeNode;
 use labels::{LabelDrift, Labels};
