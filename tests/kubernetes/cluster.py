@@ -52,6 +52,23 @@ def create(*objects: object) -> None:
     kubectl("create -f -", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
 
 
+def define_kinds(api_version: str, scope: str, **plural_by_kind: str) -> None:
+    """Adds CRDs that take any fields, in place of those of a program that the lab lacks."""
+    group, version = api_version.split("/")
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    for kind, plural in plural_by_kind.items():
+        spec = {
+            "group": group,
+            "scope": scope,
+            "names": {"kind": kind, "plural": plural},
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+        }
+        header = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+        create(header | {"metadata": {"name": f"{plural}.{group}"}, "spec": spec})
+    last = list(plural_by_kind.values())[-1]
+    until(lambda: last in kubectl(f"get --raw /apis/{api_version}", check=False))
+
+
 def until(condition: Callable[[], object], seconds: int = 120) -> Any:
     """Returns the first true value."""
     deadline = time.monotonic() + seconds

@@ -29,7 +29,14 @@ VALUES = [
     "simulated.enabled=true,hostNetwork=true,networkPolicy.enabled=true",
     "controller.bindSeconds=15,scheduler.image=localhost/kube-scheduler:lab",
 ]
-QUEUES = "grace_seconds: 1\nqueues:\n- {name: default}\n- {name: urgent, guaranteed: 100%}\n- {name: small, maximum: 2}\n"
+QUEUES = """
+grace_seconds: 1
+queues:
+- {name: default}
+- {name: urgent, guaranteed: 100%}
+- {name: small, maximum: 2}
+- {name: roomy, maximum: 16}
+"""
 
 
 def import_image(name, program):
@@ -49,7 +56,7 @@ def import_image(name, program):
     shutil.rmtree(root)
 
 
-def helm(verb, *values, chart=CHART):
+def helm(verb, *values, chart=CHART, wait=True):
     (STATE / "queues.yaml").write_text(QUEUES)
     settings = [f"--set={value}" for value in [*VALUES, *values]]
     settings.append(f"--set-file=service.queues={STATE}/queues.yaml")
@@ -61,10 +68,21 @@ def helm(verb, *values, chart=CHART):
         "-n",
         "gpu",
         "--create-namespace",
-        "--wait",
+        "--wait" if wait else "--wait=hookOnly",
         "--timeout=150s",
         *settings,
     )
+
+
+def helm_test():
+    return run("helm", "test", "tightknit", "-n", "gpu", "--timeout=120s", check=False)
+
+
+def check(*flags, env=None):
+    """The problems that `kube check` finds, by name."""
+    printed = run(BINARY, "kube", "check", "--format=json", *flags, check=False, env=env)
+    report, _ = json.JSONDecoder().raw_decode(printed)
+    return {problem["name"]: problem for problem in report["problems"]}
 
 
 def secret(name, key):
@@ -72,7 +90,8 @@ def secret(name, key):
 
 
 class Service:
-    def __init__(self):
+    def __init__(self, host=HOST):
+        self.host = host
         self.token = secret("token-admin", "token")
         self.tls = ssl.create_default_context(cadata=secret("tls", "ca.crt"))
 
@@ -80,7 +99,7 @@ class Service:
         data = body.encode() if isinstance(body, str) else body and json.dumps(body).encode()
         headers = {"Authorization": f"Bearer {token or self.token}"}
         request = urllib.request.Request(
-            f"https://{HOST}:7450/v1/{path}", data, headers, method=method
+            f"https://{self.host}:7450/v1/{path}", data, headers, method=method
         )
         try:
             reply = urllib.request.urlopen(request, timeout=30, context=self.tls)

@@ -1,4 +1,4 @@
-"""Another device plugin, with no preference. It offers only GPUs 0 and 4, on different sockets."""
+"""Another device plugin, with no preference."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -15,11 +15,12 @@ def field(number, content):
 
 
 @contextmanager
-def rival_plugin():
+def rival_plugin(ids=(b"0", b"4")):
+    """By default it offers only GPUs 0 and 4, on different sockets."""
     stopped = threading.Event()
 
     def list_and_watch(*_):
-        yield b"".join(field(1, field(1, gpu) + field(2, b"Healthy")) for gpu in [b"0", b"4"])
+        yield b"".join(field(1, field(1, gpu) + field(2, b"Healthy")) for gpu in ids)
         stopped.wait(600)
 
     methods = {

@@ -1,5 +1,7 @@
 """What the chart renders for the clusters that the lab cannot be. These tests install nothing."""
 
+import base64
+
 import yaml
 from cluster import CHART, run
 
@@ -76,6 +78,14 @@ def test_without_generated_credentials_each_render_is_the_same():
         assert first == second
         secrets = {name for name in objects(first) if name.startswith("Secret/")}
         assert secrets == {"Secret/extender", "Secret/scheduler"}
+
+
+def test_the_recorded_values_have_no_credentials():
+    found = objects(render())
+    settings = found["ConfigMap/tightknit"]["data"]["values.json"]
+    assert yaml.safe_load(settings)["credentials"]["tokens"] == "generated"
+    token = base64.b64decode(found["Secret/token-admin"]["data"]["token"]).decode()
+    assert token not in settings and found["Secret/tls"]["data"]["tls.key"] not in settings
 
 
 def test_cert_manager_fills_the_secrets_from_two_authorities():

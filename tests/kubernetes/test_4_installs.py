@@ -2,9 +2,8 @@
 
 import json
 
-import gpu_operator
 from cluster import ROOT, STATE, create, get, kubectl, pod, run, until
-from release import Service, allocatable, described, gpus_inside, helm, secret
+from release import Service, allocatable, check, described, gpus_inside, helm, helm_test, secret
 
 
 def plugin_pods():
@@ -47,9 +46,20 @@ def test_only_the_node_pods_need_a_privileged_namespace(installed):
         # The StatefulSet adds this volume to its pods.
         spec["volumes"].append({"name": "data", "emptyDir": {}})
         answers[workload] = try_pod("gpu", spec)
+    assert "hostPath" in check()["pod-security"]["summary"]
     kubectl("label --overwrite namespace gpu pod-security.kubernetes.io/enforce=privileged")
     assert "violates PodSecurity" in answers.pop("daemonset/tightknit-device-plugin")
     assert all("created" in answer for answer in answers.values()), answers
+
+
+def test_the_check_says_what_it_may_not_read(installed):
+    kubectl("create serviceaccount onlooker")
+    settings = json.loads(kubectl("config view --raw -o json"))
+    settings["users"][0]["user"] = {"token": kubectl("create token onlooker").strip()}
+    (STATE / "onlooker.conf").write_text(json.dumps(settings))
+    problems = check(env={"KUBECONFIG": f"{STATE}/onlooker.conf"})
+    assert "forbidden" in problems["not-checked"]["summary"]
+    assert all(problem["severity"] == "warning" for problem in problems.values())
 
 
 def test_an_upgrade_from_the_released_chart_keeps_tokens_ledger_and_pods(installed):
@@ -68,8 +78,11 @@ def test_an_upgrade_from_the_released_chart_keeps_tokens_ledger_and_pods(install
     assert service.call("PUT", "nodes/kept", {"links": [["X"]], "simulated": True})[0] == 201
     before = get("pod steady")["status"]["containerStatuses"]
 
+    assert "unknown-values" in check()
+
     # The old values lack every key that is new.
     helm("upgrade --reuse-values")
+    assert "unknown-values" not in check()
     assert service.call("GET", "nodes/kept")[0] == 200
     until(lambda: service.tenants() == {"default/steady": gpus})
     assert get("pod steady")["status"]["containerStatuses"] == before
@@ -94,47 +107,19 @@ def test_secrets_that_helm_made_go_on_as_existing_ones(installed):
     kubectl("delete pod typo")
 
 
-def helm_test():
-    return run("helm", "test", "tightknit", "-n", "gpu", "--timeout=120s", check=False)
+def test_helm_test_calls_each_webhook_and_fails_if_it_cannot(installed):
+    def calls(webhook):
+        lines = kubectl("get --raw /metrics").splitlines()
+        series = 'apiserver_admission_webhook_request_total{code="200",'
+        series += f'name="{webhook}.tightknit.internal"'
+        return sum(int(line.split()[-1]) for line in lines if line.startswith(series))
 
-
-def test_helm_test_fails_if_the_webhooks_cannot_be_called(installed):
+    before = {webhook: calls(webhook) for webhook in ["test", "test-queue", "gang"]}
     assert helm_test().count("Succeeded") == 2
+    assert all(calls(webhook) > count for webhook, count in before.items())
+    assert not check()
     kubectl("-n gpu scale --replicas=0 deployment/tightknit-controller")
     until(lambda: not get("-n gpu pods -l app.kubernetes.io/component=controller")["items"])
     assert 'failed calling webhook "test.tightknit.internal"' in helm_test()
+    assert "tightknit-controller has 0 of 1 pods ready" in check()["not-ready"]["summary"]
     kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")
-
-
-def test_pods_get_their_gpus_and_channel_under_the_operators_old_and_new_defaults(installed):
-    def start_pod(name):
-        log = "-n gpu logs daemonset/tightknit-device-plugin -c device-plugin"
-        until(lambda: "registered with the kubelet" in kubectl(log, check=False))
-        create(pod(name, 2, nodeName="lab"))
-        gpus = gpus_inside(name)
-        variables = kubectl(f"exec {name} -- env").splitlines()
-        return gpus, dict(line.split("=", 1) for line in variables)
-
-    gpu_operator.install()
-    kubectl("label node lab nvidia.com/gpu.present=true")
-    # The lab has no NVIDIA runtime, so our own pod mounts NVML. The node has no channel 5.
-    helm(
-        "upgrade",
-        "simulated.enabled=false,node.gpuOperator=true,node.imexChannels={0,5}",
-        f"node.toolkitDir={gpu_operator.TOOLKIT},node.driverDir={gpu_operator.DRIVER}",
-    )
-    kubectl("-n gpu rollout status --timeout=120s daemonset/tightknit-device-plugin")
-    _, variables = start_pod("old")
-    assert variables["NVIDIA_VISIBLE_DEVICES"].count("GPU-") == 2
-    assert variables["NVIDIA_IMEX_CHANNELS"] == "0"
-    # Nothing here acts on that variable, so the pod has no GPU, and the test must say so.
-    assert "tightknit-test-gpu failed" in helm_test()
-    assert "cannot see it" in kubectl("-n gpu logs tightknit-test-gpu")
-    kubectl("-n gpu delete pod tightknit-test-gpu")
-
-    gpu_operator.enable_cdi()
-    kubectl("-n gpu delete pods -l app.kubernetes.io/component=device-plugin")
-    gpus, variables = start_pod("new")
-    assert {name for name in variables if "CDI_" in name} == {f"CDI_GPU_{gpu}" for gpu in gpus}
-    assert kubectl(f"exec new -- ls /{gpu_operator.CHANNELS}").split() == ["channel0"]
-    assert helm_test().count("Succeeded") == 2
