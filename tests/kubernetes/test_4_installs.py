@@ -2,7 +2,7 @@
 
 import json
 
-from cluster import ROOT, STATE, create, get, kubectl, pod, run, until
+from cluster import BINARY, ROOT, STATE, create, get, kubectl, pod, run, until
 from release import Service, allocatable, check, described, gpus_inside, helm, helm_test, secret
 
 
@@ -57,7 +57,16 @@ def test_the_check_says_what_it_may_not_read(installed):
     settings = json.loads(kubectl("config view --raw -o json"))
     settings["users"][0]["user"] = {"token": kubectl("create token onlooker").strip()}
     (STATE / "onlooker.conf").write_text(json.dumps(settings))
-    problems = check(env={"KUBECONFIG": f"{STATE}/onlooker.conf"})
+    as_onlooker = {"KUBECONFIG": f"{STATE}/onlooker.conf"}
+    refusal = run(BINARY, "kube", "check", check=False, env=as_onlooker)
+    assert "cannot see whether the release is installed" in refusal
+    kubectl(
+        "-n gpu create rolebinding onlooker --clusterrole=view --serviceaccount=default:onlooker"
+    )
+    until(
+        lambda: "yes" in kubectl("-n gpu auth can-i get configmaps", check=False, env=as_onlooker)
+    )
+    problems = check(env=as_onlooker)
     assert "forbidden" in problems["not-checked"]["summary"]
     assert all(problem["severity"] == "warning" for problem in problems.values())
 

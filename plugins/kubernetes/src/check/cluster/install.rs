@@ -6,6 +6,7 @@ use serde_json::Value;
 
 use super::{Release, text, trial_pod};
 use crate::check::reader::{Kind, Lookup, Reader, one_line};
+use crate::error::Error;
 
 const CONFIG_MAPS: Kind = Kind("v1", "configmaps");
 const PODS: Kind = Kind("v1", "pods");
@@ -44,27 +45,36 @@ pub struct Workload {
 }
 
 impl Install {
-    pub async fn read(reader: &mut Reader, release: &Release) -> Option<Self> {
-        let namespace = Some(release.namespace.as_str());
-        let Lookup::Found(settings) = reader.get(CONFIG_MAPS, namespace, &release.prefix()).await
-        else {
-            return None;
+    /// `None` if the release is not installed.
+    pub async fn read(reader: &mut Reader, release: &Release) -> Result<Option<Self>, Error> {
+        let namespace = &release.namespace;
+        let settings = match reader.get(CONFIG_MAPS, Some(namespace), &release.prefix()).await {
+            Lookup::Found(settings) => settings,
+            Lookup::Missing => return Ok(None),
+            // Without the values, every other finding would be a guess.
+            Lookup::Unknown => {
+                return Err(Error::Failed(format!(
+                    "cannot see whether the release is installed; the check needs to read the \
+                     ConfigMaps of the namespace {namespace}"
+                )));
+            }
         };
         let workloads = read_workloads(reader, release).await;
         let mut webhook_failure = None;
         if workloads.iter().any(|it| it.component == "controller" && it.ready > 0) {
             webhook_failure = call_webhooks(reader, release).await;
         }
-        Some(Self {
+        Ok(Some(Self {
             values: serde_json::from_str(text(&settings.data["data"]["values.json"])).ok(),
             is_by_helm: settings.annotations().contains_key(HELM_RELEASE),
             workloads,
             webhook_failure,
-        })
+        }))
     }
 
-    pub fn runs(&self, component: &str) -> bool {
-        self.workloads.iter().any(|workload| workload.component == component)
+    /// Whether it has the service and hands out GPUs, as every mode does but the audit.
+    pub fn schedules(&self) -> bool {
+        self.workloads.iter().all(|workload| workload.component != "audit")
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the check knows of a cluster. A field that is `None` could not be read.
+//! What the check knows of a cluster. A list or a flag that is `None` could not be read.
 
 mod install;
 mod operator;
@@ -24,6 +24,7 @@ const SERVICES: Kind = Kind("v1", "services");
 const VOLUMES: Kind = Kind("v1", "persistentvolumes");
 const STORAGE_CLASSES: Kind = Kind("storage.k8s.io/v1", "storageclasses");
 const RUNTIME_CLASSES: Kind = Kind("node.k8s.io/v1", "runtimeclasses");
+const CLUSTER_POLICIES: Kind = Kind("nvidia.com/v1", "clusterpolicies");
 const CERTIFICATES: Kind = Kind("cert-manager.io/v1", "certificates");
 const ARGO_APPLICATIONS: Kind = Kind("argoproj.io/v1alpha1", "applications");
 const DEFAULT_CLASS: &str = "storageclass.kubernetes.io/is-default-class";
@@ -50,7 +51,7 @@ pub struct Cluster {
     pub missing_secrets: Vec<String>,
     /// Pod Security's refusal of a pod that mounts a folder of its node.
     pub pod_security_refusal: Option<String>,
-    /// The release, if it is known to be installed.
+    /// The release, if it is installed.
     pub install: Option<Install>,
 }
 
@@ -87,17 +88,20 @@ impl Cluster {
         overrides: &[Value],
     ) -> Result<(Self, Values), Error> {
         let version = reader.version().await?;
-        let install = Install::read(reader, &release).await;
+        let install = Install::read(reader, &release).await?;
         let installed_values = install.as_ref().and_then(|install| install.values.as_ref());
         let values = Values::merged(installed_values.into_iter().chain(overrides))?;
 
         let nodes = reader.list(NODES, None, ListParams::default()).await;
         let runtime_classes = reader.list(RUNTIME_CLASSES, None, ListParams::default()).await;
-        let has_operator_kind = reader.serves(operator::POLICIES).await;
-        let operator = match has_operator_kind {
-            Some(true) => Operator::read(reader).await,
-            _ => None,
-        };
+        let mut has_operator_kind = reader.serves(CLUSTER_POLICIES).await;
+        let mut operator = None;
+        if has_operator_kind == Some(true) {
+            match reader.list(CLUSTER_POLICIES, None, ListParams::default()).await {
+                Some(policies) => operator = Operator::of_cluster(&policies),
+                None => has_operator_kind = None,
+            }
+        }
         let cluster = Self {
             version,
             nodes: nodes.map(|all| all.into_iter().map(|it| Node::new(it, &values)).collect()),

@@ -1,12 +1,9 @@
 //! The settings of NVIDIA's GPU Operator, from its ClusterPolicy.
 
-use kube::api::ListParams;
+use kube::api::DynamicObject;
 use serde_json::Value;
 
 use super::text;
-use crate::check::reader::{Kind, Reader};
-
-pub const POLICIES: Kind = Kind("nvidia.com/v1", "clusterpolicies");
 
 #[derive(Debug)]
 pub struct Operator {
@@ -28,8 +25,7 @@ impl Operator {
     /// The variable of the Operator's toolkit that adds to [`Self::nri_namespaces`].
     pub const NRI_NAMESPACES: &str = "NRI_MANAGEMENT_CDI_DEVICE_NAMESPACES";
 
-    pub async fn read(reader: &mut Reader) -> Option<Self> {
-        let policies = reader.list(POLICIES, None, ListParams::default()).await?;
+    pub fn of_cluster(policies: &[DynamicObject]) -> Option<Self> {
         // The Operator acts on one policy, and marks any other.
         let policy = policies.iter().find(|it| it.data["status"]["state"] != "ignored")?;
         Some(Self::from_policy(&policy.data))

@@ -2,7 +2,7 @@
 
 use super::Rule;
 use crate::check::Problem;
-use crate::check::cluster::Cluster;
+use crate::check::cluster::{Cluster, Install};
 use crate::check::values::{KUBELET_PORT, Values};
 
 const OLDEST_MINOR_VERSION: u32 = 30;
@@ -103,7 +103,7 @@ fn scheduler(cluster: &Cluster, values: &Values) -> Option<Problem> {
 fn storage(cluster: &Cluster, values: &Values) -> Option<Problem> {
     let storage = cluster.storage.as_ref()?;
     let class = &values.service.volume.storage_class;
-    let has_claim = cluster.install.as_ref().is_some_and(|install| install.runs("service"));
+    let has_claim = cluster.install.as_ref().is_some_and(Install::schedules);
     let has_class =
         if class.is_empty() { storage.has_default_class } else { storage.classes.contains(class) };
     let has_volume = has_claim || has_class || storage.classes_of_free_volumes.contains(class);

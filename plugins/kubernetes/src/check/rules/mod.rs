@@ -1,4 +1,4 @@
-//! The rules of the check. Each compares the cluster with the values, and finds at most one problem.
+//! The check's rules. Each compares the cluster with the values, and finds at most one problem.
 
 mod control_plane;
 mod gpu_operator;

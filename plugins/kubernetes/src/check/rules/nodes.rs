@@ -5,7 +5,7 @@ use tightknit_scheduler::shared::listed;
 
 use super::Rule;
 use crate::check::Problem;
-use crate::check::cluster::{Cluster, Node};
+use crate::check::cluster::{Cluster, Install, Node};
 use crate::check::values::Values;
 use crate::controller::tolerates;
 
@@ -103,7 +103,7 @@ fn taints(cluster: &Cluster, values: &Values) -> Option<Problem> {
 }
 
 fn other_device_plugin(cluster: &Cluster, values: &Values) -> Option<Problem> {
-    let is_ours = cluster.install.as_ref().is_some_and(|install| install.runs("device-plugin"));
+    let is_ours = cluster.install.as_ref().is_some_and(Install::schedules);
     // Another rule names the Operator's plugin.
     let is_operators = cluster.operator.as_ref().is_some_and(|it| it.runs_device_plugin);
     if !values.runs_device_plugin() || is_ours || (is_operators && !values.simulated.enabled) {
