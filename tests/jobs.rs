@@ -487,3 +487,16 @@ fn only_a_jobs_user_and_admins_see_its_command_or_type_on_its_terminal() {
     assert_eq!(call(&other, "PUT", &terminal, "{}").status, 403);
     assert_eq!(call(&owner, "PUT", &terminal, "{}").status, 204);
 }
+
+#[test]
+fn an_idle_job_is_listed_by_name_and_then_timed_out_without_a_requeue() {
+    let lab = Lab::with(&["a"]);
+    lab.service.cli("queues load -", "queues: [{name: default, max_idle_seconds: 1}]").succeeded();
+    let id = lab.submit("--gpus 1 --name train", "echo started; exec sleep 600");
+    lab.await_log(&id, "started");
+    assert_has(&lab.cli("list").succeeded(), &[&format!("{id} (train) granted")]);
+
+    fs::write(lab.path("a.yaml"), "utilization: {0: 0}").unwrap();
+    eventually(|| lab.job(&id).state == JobState::Failed);
+    assert_eq!(lab.endings(&id), [AttemptEnd::TimedOut]);
+}

@@ -73,6 +73,28 @@ fn usage_agrees_with_the_history_and_outlasts_a_kill() {
 }
 
 #[test]
+fn a_fraction_counts_as_that_part_of_a_gpu_beside_its_cores_and_memory() {
+    let service = Service::with_node();
+    let size = r#"{"cpus": 16, "host_memory_mib": 65536}"#;
+    assert_eq!(service.call("PATCH", "/v1/nodes/a", size).status, 200);
+    let grant = allocate(&service, "--gpus 1 --gpu-fraction 0.25 --cpus 2 --host-memory-mib 1024");
+    allocate(&service, "--gpus 0 --cpus 1 --user user-b");
+    eventually(|| items(&service, "usage").len() == 2);
+    service.client().release(id_of(&grant)).unwrap();
+
+    let tenure = items(&service, "history --gpu 0").remove(0);
+    assert_eq!(tenure["holdings"][0]["gpu_fraction"], 0.25);
+    let held_ms = tenure["until_ms"].as_f64().unwrap() - tenure["from_ms"].as_f64().unwrap();
+    let [of_fraction, of_cores] = &items(&service, "usage")[..] else { panic!() };
+    let rates = [("gpu_seconds", 0.25), ("cpu_seconds", 2.0), ("host_memory_mib_seconds", 1024.0)];
+    for (field, rate) in rates {
+        assert_eq!(of_fraction[field], f64::round(rate * held_ms) / 1000.0, "{field}");
+    }
+    assert_eq!((&of_cores["name"], &of_cores["gpu_seconds"]), (&json!("user-b"), &json!(0.0)));
+    assert_has(&service.cli("usage", "").succeeded(), &["CPU-HOURS GIB-HOURS"]);
+}
+
+#[test]
 fn an_idle_allocation_is_shown_and_its_queue_gives_it_notice() {
     let mut service = Service::stopped();
     service.start("");

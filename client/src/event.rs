@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::Decimal;
+
 /// One change that the service has stored.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
@@ -76,6 +78,9 @@ pub struct Holding {
     pub node: String,
     /// The GPUs' indices.
     pub gpus: Vec<usize>,
+    /// The part of its one GPU that was held, as a fraction or a MIG instance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Decimal>,
     /// The GPUs' UUIDs in the same order, if all are known.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub uuids: Option<Vec<String>>,

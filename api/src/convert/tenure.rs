@@ -1,6 +1,6 @@
 //! Makes the audit trail's entries: who held which GPUs, and from when until when.
 
-use tightknit_client::{Holding, Tenure};
+use tightknit_client::{Decimal, Holding, Tenure};
 use tightknit_scheduler::cluster::{Allocation, NodeStatus, Tenant};
 
 use super::allocation::cause;
@@ -21,6 +21,8 @@ pub(crate) fn of_allocation(allocation: &Allocation, until_ms: Option<u64>) -> O
         let mut holding = Holding::default();
         holding.node = container.node.to_string();
         holding.gpus = container.gpus.iter().collect();
+        let thousandths = container.slice.as_ref().map(|slice| slice.share.thousandths() as u64);
+        holding.gpu_fraction = thousandths.map(Decimal::from_thousandths);
         holding.uuids = container.uuids.clone();
         tenure.holdings.push(holding);
     }

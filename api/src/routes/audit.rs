@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use tightknit_client::{Audit, AuditQuery, AuditTotals, Holding, Tenure};
+use tightknit_client::{Audit, AuditQuery, AuditTotals, Decimal, Holding, Tenure};
 use tightknit_scheduler::cluster::NodeStatus;
 use tokio::sync::Semaphore;
 
@@ -135,8 +135,8 @@ impl Search {
         let from_ms = tenure.from_ms.max(self.query.since_ms.unwrap_or(0));
         let until_ms = tenure.until_ms.unwrap_or(self.now_ms);
         let until_ms = until_ms.min(self.query.until_ms.unwrap_or(u64::MAX));
-        let gpus: usize = tenure.holdings.iter().map(|holding| holding.gpus.len()).sum();
-        let gpu_ms = gpus as f64 * until_ms.saturating_sub(from_ms) as f64;
+        let gpus: f64 = tenure.holdings.iter().map(gpus_of).sum();
+        let gpu_ms = gpus * until_ms.saturating_sub(from_ms) as f64;
         Size { is_tenant: tenure.queue.is_empty(), gpu_seconds: gpu_ms / 1000.0 }
     }
 
@@ -203,6 +203,10 @@ impl Search {
         audit.items.truncate(limit);
         audit
     }
+}
+
+fn gpus_of(holding: &Holding) -> f64 {
+    holding.gpu_fraction.map_or(holding.gpus.len() as f64, Decimal::get)
 }
 
 /// What one match adds to the totals.

@@ -226,7 +226,8 @@ fn a_grant_writes_no_usage_and_a_release_one_small_record() {
 
 fn charge(user: &str, since_ms: u64) -> Vec<Charge> {
     let key = AccountKey { user: user.into(), ..AccountKey::default() };
-    vec![Charge { key, rate: Amounts { milli_gpus: 1000.0, ..Amounts::default() }, since_ms }]
+    let rate = Amounts { milli_gpus: 1000.0, millicores: 96_000.0, memory_mib: 1_000_000.0 };
+    vec![Charge { key, rate, since_ms }]
 }
 
 #[test]
@@ -252,7 +253,7 @@ fn an_account_stays_small_and_goes_once_it_is_unused() {
     }
     assert_eq!(Vec::from_iter(book.accounts.values().map(|account| &account.key.user)), ["stays"]);
     assert!(stored.len() <= 60, "{} records", stored.len());
-    assert!(stored.values().sum::<usize>() < 80_000, "{stored:?}");
+    assert!(stored.values().sum::<usize>() < 110_000, "{stored:?}");
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::args::{ServiceArgs, format_span, now_ms};
 use crate::failure::Failure;
 use crate::output::{self, Format, json_name, optional_cell};
 
-const HEADINGS: [&str; 11] =
-    ["ID", "STATE", "QUEUE", "USER", "PRIO", "GPUS", "WHERE", "AGE", "LEFT", "USE", "NOTE"];
+const HEADINGS: [&str; 12] =
+    ["ID", "JOB", "STATE", "QUEUE", "USER", "PRIO", "GPUS", "WHERE", "AGE", "LEFT", "USE", "NOTE"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -81,12 +81,13 @@ fn queue_and_descendants(client: &Client, path: &str) -> Result<Vec<String>, Fai
 }
 
 /// A cell that says nothing stays empty, so that the table can leave out its column.
-fn row(allocation: &Allocation, now_ms: u64) -> [String; 11] {
+fn row(allocation: &Allocation, now_ms: u64) -> [String; 12] {
     // A pod's name starts with its namespace, which is the user.
     let user = text::pods(allocation).or(allocation.user.clone());
     let in_state_since_ms = allocation.granted_ms.or(allocation.submitted_ms);
     [
         allocation.short_id.as_ref().unwrap_or(&allocation.id).clone(),
+        optional_cell(text::job(allocation)),
         json_name(allocation.state),
         allocation.queue.clone(),
         optional_cell(user),

@@ -18,6 +18,7 @@ fn fact_table(allocation: &Allocation) -> String {
     let mut facts = Facts::default();
     let id = if allocation.id.is_empty() { "none; this is a dry run" } else { &allocation.id };
     facts.add("Allocation", id);
+    facts.add_if_known("Job", job(allocation));
     facts.add("State", json_name(allocation.state));
     facts.add_if_known("Cause", allocation.cause.as_ref());
     facts.add(
@@ -114,6 +115,15 @@ fn runner_up(runner_up: &RunnerUp) -> String {
     };
     let cost = runner_up.versus_ideal.clone().unwrap_or_else(|| format!("cost {}", runner_up.cost));
     format!("{location} ({cost}); {}", runner_up.lost_because)
+}
+
+/// The id and the name of the job whose attempt the allocation is.
+pub(super) fn job(allocation: &Allocation) -> Option<String> {
+    let id = allocation.job.as_ref()?;
+    Some(match &allocation.job_name {
+        Some(name) => format!("{id} ({name})"),
+        None => id.clone(),
+    })
 }
 
 /// The first pod's name and a count of the others. `None` unless the allocation is a gang of pods.
