@@ -126,20 +126,20 @@ def count_scheduled_pods() -> int:
     return sum(map(int, counts))
 
 
-def sample_until_all_scheduled() -> list[Sample]:
+def sample_until_all_scheduled(pods: int, interval: float) -> list[Sample]:
     samples: list[Sample] = []
     deadline = time.monotonic() + 600
-    while not samples or samples[-1].scheduled_pods < PODS:
+    while not samples or samples[-1].scheduled_pods < pods:
         if time.monotonic() > deadline:
             raise TimeoutError(f"only {samples[-1].scheduled_pods} pods were scheduled")
-        time.sleep(1)
+        time.sleep(interval)
         samples.append(Sample(time.monotonic(), count_scheduled_pods()))
     return samples
 
 
-def steady_rate(samples: list[Sample]) -> float:
+def steady_rate(samples: list[Sample], pods: int) -> float:
     """The pods scheduled in a second, between a tenth and nine tenths of the backlog."""
-    steady = [sample for sample in samples if PODS * 0.1 <= sample.scheduled_pods <= PODS * 0.9]
+    steady = [sample for sample in samples if pods * 0.1 <= sample.scheduled_pods <= pods * 0.9]
     first, *_, last = steady
     return (last.scheduled_pods - first.scheduled_pods) / (last.seconds - first.seconds)
 
@@ -162,10 +162,10 @@ def measure(settings: str, with_extender: bool) -> Result:
             until(lambda: is_listening(EXTENDER_PORT))
         time.sleep(5)
         restart_scheduler(f"{settings}\nprofiles: [{{schedulerName: timed}}]")
-        samples = sample_until_all_scheduled()
+        samples = sample_until_all_scheduled(PODS, interval=1)
     if "ignorable" in (STATE / "log/kube-scheduler.log").read_text():
         raise RuntimeError("kube-scheduler skipped the extender, so this run proves nothing")
-    rate = steady_rate(samples)
+    rate = steady_rate(samples, PODS)
     used_nodes = set(run("kubectl", "get", "pods", "-o", "jsonpath={..nodeName}").split())
 
     at_once = {"gracePeriodSeconds": 0}

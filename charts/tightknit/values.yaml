@@ -1,4 +1,5 @@
 # `schedule` hands out GPUs. `audit` only rates what another device plugin hands out.
+# `dra` chooses the GPUs of ResourceClaims, and leaves the hardware to NVIDIA's DRA driver.
 mode: schedule
 
 image:
@@ -36,6 +37,7 @@ credentials:
 # The pods on GPU nodes.
 node:
   # For a GPU node without the label tightknit/role: `device-plugin`, `agent` or `none`.
+  # With mode=dra, `device-plugin` means that NVIDIA's driver hands out the node's GPUs.
   defaultRole: device-plugin
   # `nvidia` where that is not the default runtime, as under the GPU Operator.
   runtimeClassName: ""
@@ -106,6 +108,8 @@ controller:
   webhookPort: 0
   # Puts every pod with GPUs in the queue that has its namespace's name.
   queueByNamespace: false
+  # With mode=dra: once the controller has been down this long, pods in no gang or queue get first fit.
+  fallbackSeconds: 60
   # Has a disruption budget refuse to evict the one controller. A drain then waits until you delete its pod.
   blockEviction: false
   # The second kube-scheduler shares these three.

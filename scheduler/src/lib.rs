@@ -37,6 +37,6 @@ pub use solver::{
 #[doc(hidden)]
 pub mod shared {
     pub use crate::cluster::{counted, listed};
-    pub use crate::solver::{Forecast, PlaceReport, Solvers, links_inside};
+    pub use crate::solver::{Forecast, Fragmentation, PlaceReport, Solvers, links_inside};
     pub use crate::versus_ideal::VersusIdeal;
 }

@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use tightknit_api::TlsConfig;
-use tightknit_kubernetes::{Controller, DevicePlugin, Error, Exposure, Kubelet};
+use tightknit_kubernetes::{
+    Controller, DevicePlugin, DraFallback, DraNode, Error, Exposure, Kubelet,
+};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::kube_check;
@@ -30,6 +32,10 @@ pub enum Command {
     DevicePlugin(PluginArgs),
     /// Run the scheduler extender, the admission webhooks and the gangs
     Controller(ControllerArgs),
+    /// Report this node's links, faults and tenants, beside NVIDIA's DRA driver
+    DraNode(DraNodeArgs),
+    /// While the controller is down, leave the pods with claims to kube-scheduler's first fit
+    DraFallback(FallbackArgs),
     /// Take our scheduling gate from every pod, as an uninstall must
     Ungate,
 }
@@ -81,6 +87,35 @@ pub struct PluginArgs {
 }
 
 #[derive(clap::Args)]
+pub struct DraNodeArgs {
+    #[command(flatten)]
+    kubelet: KubeletArgs,
+    #[command(flatten)]
+    gpus: GpuArgs,
+    #[command(flatten)]
+    weights: WeightsArg,
+    #[command(flatten)]
+    node: NodeNameArg,
+    #[command(flatten)]
+    access: AccessArgs,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(clap::Args)]
+pub struct FallbackArgs {
+    /// The controller's Deployment, in this pod's namespace
+    #[arg(long, value_name = "NAME", default_value = "tightknit-controller")]
+    deployment: String,
+    /// How long it may have no ready pod
+    #[arg(long, value_name = "SECONDS", default_value_t = 60)]
+    #[arg(value_parser = clap::value_parser!(u32).range(..=86_400))]
+    after_seconds: u32,
+    #[command(flatten)]
+    log: LogArgs,
+}
+
+#[derive(clap::Args)]
 pub struct ControllerArgs {
     /// Where kube-scheduler calls the extender; off loopback it needs --client-ca
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:7451")]
@@ -106,6 +141,9 @@ pub struct ControllerArgs {
     /// Put every pod with GPUs in the queue that has its namespace's name
     #[arg(long)]
     queue_by_namespace: bool,
+    /// Choose the GPUs of ResourceClaims to NVIDIA's DRA driver; needs Kubernetes 1.34
+    #[arg(long)]
+    dra: bool,
     #[command(flatten)]
     labels: DomainLabelsArg,
     #[command(flatten)]
@@ -145,6 +183,8 @@ pub fn run(command: Command) -> Result<(), Failure> {
         Command::Check(args) => kube_check::run(args),
         Command::DevicePlugin(args) => run_device_plugin(args),
         Command::Controller(args) => run_controller(args),
+        Command::DraNode(args) => run_dra_node(args),
+        Command::DraFallback(args) => run_dra_fallback(args),
         Command::Ungate => {
             let count = block_on(tightknit_kubernetes::ungate_all())?;
             output::line(format_args!("ungated {}", output::counted(count, "pod")))
@@ -171,6 +211,24 @@ fn run_device_plugin(args: PluginArgs) -> Result<(), Failure> {
     run_until_signal(plugin.run())
 }
 
+fn run_dra_node(args: DraNodeArgs) -> Result<(), Failure> {
+    args.log.start();
+    let node = DraNode {
+        service: args.access.client()?,
+        kubelet: args.kubelet.kubelet(),
+        gpus: args.gpus.gpus()?,
+        weights: args.weights.load()?,
+        node_name: args.node.name(),
+    };
+    run_until_signal(node.run())
+}
+
+fn run_dra_fallback(args: FallbackArgs) -> Result<(), Failure> {
+    args.log.start();
+    let patience = Duration::from_secs(args.after_seconds.into());
+    run_until_signal(DraFallback { deployment: args.deployment, patience }.run())
+}
+
 fn run_controller(args: ControllerArgs) -> Result<(), Failure> {
     args.log.start();
     let controller = Controller {
@@ -182,6 +240,7 @@ fn run_controller(args: ControllerArgs) -> Result<(), Failure> {
         bind_timeout: Duration::from_secs(args.bind_seconds.into()),
         queue_by_namespace: args.queue_by_namespace,
         domain_labels: args.labels.domain_labels,
+        dra: args.dra,
     };
     run_until_signal(controller.run())
 }

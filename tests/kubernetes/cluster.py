@@ -69,12 +69,12 @@ def define_kinds(api_version: str, scope: str, **plural_by_kind: str) -> None:
     until(lambda: last in kubectl(f"get --raw /apis/{api_version}", check=False))
 
 
-def until(condition: Callable[[], object], seconds: int = 120) -> Any:
+def until(condition: Callable[[], object], seconds: int = 120, pause: float = 0.4) -> Any:
     """Returns the first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still {value!r} after {seconds} s"
-        time.sleep(0.4)
+        time.sleep(pause)
     return value
 
 

@@ -8,7 +8,8 @@ from release import HOST, Service, allocatable, helm, import_image, secret
 
 
 @pytest.fixture(scope="session")
-def installed():
+def node():
+    """The kubelet, with the images and the volume that the chart needs."""
     lab("up-node")
     import_image("tightknit", BINARY)
     import_image("kube-scheduler", shutil.which("kube-scheduler"))
@@ -29,6 +30,10 @@ def installed():
             "spec": volume,
         }
     )
+
+
+@pytest.fixture(scope="session")
+def installed(node):
     try:
         helm("install")
     except AssertionError:

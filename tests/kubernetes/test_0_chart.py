@@ -15,6 +15,15 @@ def test_imex_channels_reach_the_device_plugin_only_when_set():
     assert "minimum" in rendered("--set=node.imexChannels={-1}")
 
 
+def test_dra_replaces_the_device_plugin_and_needs_its_api():
+    with_dra = rendered("--set=mode=dra,scheduler.enabled=true")
+    assert "- dra-node\n" in with_dra
+    assert "- device-plugin\n" not in with_dra
+    assert "scheduler.tightknit.internal" not in with_dra
+    assert "resource.k8s.io" not in rendered()
+    assert "needs Kubernetes 1.34" in rendered("--set=mode=dra", "--kube-version=1.33.0")
+
+
 def test_the_service_and_the_controller_get_the_same_domain_labels():
     for values, flag in [
         ([], "default"),

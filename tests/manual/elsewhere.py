@@ -26,6 +26,7 @@ ELSEWHERE = [
     ("kubectl -n gpu port-forward", "tests/kubernetes", "port-forward service/tightknit 8450:7450"),
     ("curl --cacert ca.crt", "tests/kubernetes", "https://127.0.0.1:8450/v1/nodes"),
     ("kubectl apply -f examples/gang.yaml", "tests/kubernetes", "examples/gang.yaml"),
+    ("kubectl apply -f examples/claim.yaml", "tests/kubernetes", "examples/claim.yaml"),
     ("kubectl describe pods", "tests/kubernetes", "describe pod"),
     ("tightknit selftest", "tests/gpu_libraries.rs", '"selftest"'),
 ]

@@ -1,4 +1,4 @@
-{{- if and (eq .Values.mode "schedule") (eq (include "tightknit.certificateSource" .) "cert-manager") }}
+{{- if and (ne .Values.mode "audit") (eq (include "tightknit.certificateSource" .) "cert-manager") }}
 {{- $name := include "tightknit.name" . }}
 {{- $namespace := quote .Release.Namespace }}
 {{- /* The pods read a certificate only when they start, so it lasts ten years, as a generated one does. */}}

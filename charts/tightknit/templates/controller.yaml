@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- include "tightknit.generate" . }}
 {{- $name := include "tightknit.name" . }}
 {{- $values := .Values.controller }}
@@ -8,6 +8,11 @@
   "{apiGroups: [batch], resources: [jobs], verbs: [get]}"
   "{apiGroups: [''], resources: [nodes], verbs: [list, watch]}"
   "{apiGroups: [''], resources: [pods/binding, events, secrets, services], verbs: [create]}" }}
+{{- if eq .Values.mode "dra" }}
+{{- $rules = concat $rules (list
+  "{apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch, create, delete]}"
+  "{apiGroups: [resource.k8s.io], resources: [resourceslices, deviceclasses], verbs: [list, watch]}") }}
+{{- end }}
 {{- include "tightknit.account" (dict "root" . "component" "controller" "rules" $rules) }}
 ---
 apiVersion: v1
@@ -56,6 +61,9 @@ spec:
             - --resource={{ .Values.resource }}
             - --domain-labels={{ include "tightknit.domainLabels" . }}
             - --bind-seconds={{ int $values.bindSeconds }}
+            {{- if eq .Values.mode "dra" }}
+            - --dra
+            {{- end }}
             {{- if $values.queueByNamespace }}
             - --queue-by-namespace
             {{- end }}

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- $budgets := dict }}
 {{- if gt (int .Values.service.replicas) 1 }}
 {{- $_ := set $budgets "service" 1 }}

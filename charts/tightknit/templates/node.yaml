@@ -1,13 +1,15 @@
 {{- $name := include "tightknit.name" . }}
 {{- $values := .Values.node }}
 {{- $isAudit := eq .Values.mode "audit" }}
+{{- $kubeletRole := ternary "dra" "device-plugin" (eq .Values.mode "dra") }}
 {{- $hasOperator := eq (include "tightknit.hasOperator" .) "true" }}
-# This account's token is for the service alone, so the account has no rights in Kubernetes.
+# This account's token is for the service. It has no rights in Kubernetes, but with mode=dra to read claims.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {name: {{ $name }}-node, namespace: {{ .Release.Namespace | quote }}}
 automountServiceAccountToken: false
-{{- range $role := ternary (list "audit") (list "device-plugin" "agent") $isAudit }}
+{{- range $role := ternary (list "audit") (list $kubeletRole "agent") $isAudit }}
+{{- $label := ternary "device-plugin" $role (eq $role "dra") }}
 {{- $socket := printf "/kubelet/device-plugins/tightknit-%s.sock" (base $.Values.resource | trunc 24) }}
 {{- $followsOperator := and $hasOperator (eq $role "device-plugin") (not $values.cdi) }}
 ---
@@ -37,6 +39,9 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ $name }}-node
+      {{- if eq $role "dra" }}
+      automountServiceAccountToken: true
+      {{- end }}
       {{- include "tightknit.pod" (list $ $values) | nindent 6 }}
       priorityClassName: {{ quote $values.priorityClassName }}
       {{- with $values.runtimeClassName }}
@@ -55,9 +60,9 @@ spec:
           requiredDuringSchedulingIgnoredDuringExecution:
             nodeSelectorTerms:
               - matchExpressions:
-                  - {key: tightknit/role, operator: In, values: [{{ $role }}]}
+                  - {key: tightknit/role, operator: In, values: [{{ $label }}]}
                   {{- include "tightknit.notPaused" $ | nindent 18 }}
-              {{- if or $isAudit (eq $role $values.defaultRole) }}
+              {{- if or $isAudit (eq $label $values.defaultRole) }}
               {{- $gpuLabels := list "nvidia.com/gpu.present" "feature.node.kubernetes.io/pci-10de.present" "feature.node.kubernetes.io/pci-0302_10de.present" }}
               {{- range ternary (list "") $gpuLabels $.Values.simulated.enabled }}
               - matchExpressions:
@@ -110,7 +115,7 @@ spec:
             - --node=$(NODE_NAME)
             {{- else }}
             - kube
-            - device-plugin
+            - {{ ternary "dra-node" "device-plugin" (eq $role "dra") }}
             - --node=$(NODE_NAME)
             - --kubelet-dir=/kubelet
             - --resource={{ $.Values.resource }}
@@ -119,6 +124,8 @@ spec:
             - --topology=/settings/topology.txt
             - --simulated-state=/simulated/state.yaml
             {{- end }}
+            {{- end }}
+            {{- if eq $role "device-plugin" }}
             {{- with $values.cdi }}
             - --cdi={{ . }}
             {{- end }}

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- include "tightknit.generate" . }}
 {{- $name := include "tightknit.name" . }}
 {{- $secrets := dict }}

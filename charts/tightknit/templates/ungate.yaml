@@ -1,8 +1,13 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- $name := printf "%s-ungate" (include "tightknit.name" .) }}
 {{- /* The Job runs once the webhook is gone, so that no pod is gated after it. */}}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{- $rules := list "{apiGroups: [''], resources: [pods], verbs: [list, patch]}" }}
+{{- if eq .Values.mode "dra" }}
+{{- $rules = concat $rules (list
+  "{apiGroups: [''], resources: [pods/status], verbs: [patch]}"
+  "{apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, delete]}") }}
+{{- end }}
 {{- $account := dict "root" . "component" "ungate" "rules" $rules "annotations" $hook }}
 {{- include "tightknit.account" $account }}
 ---

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- include "tightknit.generate" . }}
 {{- $name := include "tightknit.name" . }}
 apiVersion: admissionregistration.k8s.io/v1
@@ -27,6 +27,14 @@ webhooks:
     objectSelector:
       matchExpressions: [{key: tightknit/gang, operator: Exists}]
     {{- include "tightknit.webhook" (list . "/gang") | nindent 4 }}
+  {{- if eq .Values.mode "dra" }}
+  - name: claims.tightknit.internal
+    failurePolicy: Ignore
+    matchConditions:
+      - name: has-claims
+        expression: has(object.spec.resourceClaims)
+    {{- include "tightknit.webhook" (list . "/claims") | nindent 4 }}
+  {{- else }}
   - name: queue.tightknit.internal
     failurePolicy: Ignore
     matchConditions:
@@ -38,7 +46,8 @@ webhooks:
           has(object.metadata.labels) && 'tightknit/queue' in object.metadata.labels
       {{- end }}
     {{- include "tightknit.webhook" (list . "/queue") | nindent 4 }}
-  {{- if and .Values.scheduler.enabled .Values.scheduler.takeGpuPods }}
+  {{- end }}
+  {{- if and (eq .Values.mode "schedule") .Values.scheduler.enabled .Values.scheduler.takeGpuPods }}
   - name: scheduler.tightknit.internal
     failurePolicy: Ignore
     matchConditions:

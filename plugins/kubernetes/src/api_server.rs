@@ -27,6 +27,16 @@ pub enum CallError {
     Other(Box<kube::Error>),
 }
 
+impl CallError {
+    /// The HTTP status of a refusal.
+    pub fn status(&self) -> Option<u16> {
+        match self {
+            Self::Refused(status) => Some(status.code),
+            _ => None,
+        }
+    }
+}
+
 /// Makes one call, with a deadline.
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, CallError> {
     match timeout(CALL_TIMEOUT, request).await {

@@ -1,8 +1,9 @@
 //! Tightknit in Kubernetes. This crate translates, and leaves each choice to `tightknit-scheduler`.
 //!
-//! - `node` runs on each GPU node. [`DevicePlugin`] answers the kubelet, and [`Audit`] only reads
-//!   from the kubelet.
-//! - `controller` runs once in a cluster. [`Controller`] extends kube-scheduler and starts gangs.
+//! - `node` runs on each GPU node. [`DevicePlugin`] answers the kubelet. [`Audit`] and [`DraNode`]
+//!   only read from the kubelet.
+//! - `controller` runs once in a cluster. [`Controller`] extends kube-scheduler, starts gangs, and
+//!   chooses the GPUs of claims.
 //! - `token_review` runs inside the service. [`ServiceAccounts`] authenticates the other two.
 //! - `check` runs on an admin's machine. [`Check`] names what will not work on a cluster.
 //!
@@ -16,12 +17,13 @@ mod controller;
 mod error;
 mod http;
 mod node;
+mod resource_api;
 mod token_review;
 
 pub use check::{Check, CheckReport, Problem, Severity, parse_assignments};
-pub use controller::{Controller, ungate_all};
+pub use controller::{Controller, DraFallback, ungate_all};
 pub use error::Error;
-pub use node::{Audit, DevicePlugin, Exposure, Finding, Findings, Kubelet};
+pub use node::{Audit, DevicePlugin, DraNode, Exposure, Finding, Findings, Kubelet};
 pub use token_review::ServiceAccounts;
 
 /// Has a property test run the same cases each time.

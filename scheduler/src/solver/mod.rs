@@ -57,7 +57,7 @@ use tree::Tree;
 
 pub use explain::{Alternative, Explanation};
 pub use forecast::Forecast;
-pub(crate) use fragmentation::Fragmentation;
+pub use fragmentation::Fragmentation;
 pub(crate) use joint::{JointPlacement, JointRequest};
 pub(crate) use nics::{NicMap, Rail};
 pub use ranking::Criterion;

@@ -1,4 +1,4 @@
-{{- if eq .Values.mode "schedule" }}
+{{- if ne .Values.mode "audit" }}
 {{- $name := include "tightknit.name" . }}
 apiVersion: v1
 kind: Pod

@@ -14,6 +14,8 @@ use super::events::EventRecorder;
 
 /// Pods and nodes.
 const WATCHED_KINDS: u8 = 2;
+/// Claims, slices and classes.
+const WATCHED_DRA_KINDS: u8 = 3;
 
 /// The allocations that have changed at the service, and that the gang loop must read again.
 #[derive(Default)]
@@ -30,13 +32,19 @@ pub struct Context {
     /// The name under which pods ask for GPUs.
     pub resource: String,
     pub queue_by_namespace: bool,
+    /// Whether we choose the GPUs of claims.
+    pub dra: bool,
     /// Is notified after any change, to start the gang loop's next round early.
     pub wake_gang_loop: Notify,
+    /// The same for the loop of pods with claims.
+    pub wake_dra_loop: Notify,
     cache: Mutex<Cache>,
     stale_allocations: Mutex<StaleAllocations>,
     rejected_pods: Mutex<FxHashSet<String>>,
     /// How many of the watched kinds have not been listed once.
     unsynced_kinds: watch::Sender<u8>,
+    /// Whether the service's nodes have been listed once.
+    has_service_nodes: watch::Sender<bool>,
 }
 
 impl Context {
@@ -47,18 +55,23 @@ impl Context {
         resource: String,
         queue_by_namespace: bool,
         domain_labels: DomainLabels,
+        dra: bool,
     ) -> Self {
+        let kinds = if dra { WATCHED_KINDS + WATCHED_DRA_KINDS } else { WATCHED_KINDS };
         Self {
             kube,
             service,
             events,
             resource,
             queue_by_namespace,
+            dra,
             wake_gang_loop: Notify::new(),
+            wake_dra_loop: Notify::new(),
             cache: Mutex::new(Cache::new(domain_labels)),
             stale_allocations: Mutex::default(),
             rejected_pods: Mutex::default(),
-            unsynced_kinds: watch::Sender::new(WATCHED_KINDS),
+            unsynced_kinds: watch::Sender::new(kinds),
+            has_service_nodes: watch::Sender::new(false),
         }
     }
 
@@ -87,6 +100,14 @@ impl Context {
 
     pub async fn wait_until_synced(&self) {
         let _ = self.unsynced_kinds.subscribe().wait_for(|&count| count == 0).await;
+    }
+
+    pub fn mark_service_nodes_listed(&self) {
+        self.has_service_nodes.send_replace(true);
+    }
+
+    pub async fn wait_for_service_nodes(&self) {
+        let _ = self.has_service_nodes.subscribe().wait_for(|&is_listed| is_listed).await;
     }
 
     /// Calls the service on another thread, because its client blocks.

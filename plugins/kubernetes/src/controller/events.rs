@@ -22,6 +22,7 @@ pub enum Reason {
     Waiting,
     Granted,
     Placed,
+    FirstFit,
     RequirementMissed,
     Refused,
     Trouble,
@@ -31,7 +32,7 @@ pub enum Reason {
 impl Reason {
     fn event_type(self) -> &'static str {
         match self {
-            Self::Waiting | Self::Granted | Self::Placed => "Normal",
+            Self::Waiting | Self::Granted | Self::Placed | Self::FirstFit => "Normal",
             Self::RequirementMissed | Self::Refused | Self::Trouble | Self::Stopped => "Warning",
         }
     }

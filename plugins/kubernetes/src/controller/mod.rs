@@ -1,11 +1,12 @@
 //! The controller, which runs once in a cluster.
 //!
-//! `watch` fills one `cache` of pods and nodes, from Kubernetes and from the service. Five parts
+//! `watch` fills one `cache` of pods and nodes, from Kubernetes and from the service. Six parts
 //! read that cache:
 //!
-//! - `webhooks` gate the new pods of a gang or a queue.
+//! - `webhooks` gate the new pods of a gang or a queue, and those with claims.
 //! - `gang` asks the service for an allocation for them, and starts and ends them together.
 //! - `extender` tells kube-scheduler which node a pod should go to.
+//! - `dra` chooses the node and the GPUs of a pod with claims.
 //! - `node_reconcile` acts on nodes that have changed.
 //! - `label_sync` gives the service the labels that name each node's domains.
 //!
@@ -13,6 +14,7 @@
 
 mod cache;
 mod context;
+mod dra;
 mod events;
 mod extender;
 mod gang;
@@ -39,6 +41,7 @@ use crate::error::Error;
 use crate::http::HttpServer;
 pub use cache::tolerates;
 use context::Context;
+pub use dra::DraFallback;
 use events::EventRecorder;
 pub use ungate::ungate_all;
 
@@ -63,6 +66,8 @@ pub struct Controller {
     pub queue_by_namespace: bool,
     /// The labels of nodes that are copied to the service.
     pub domain_labels: DomainLabels,
+    /// Whether to choose the GPUs of claims to NVIDIA's DRA driver.
+    pub dra: bool,
 }
 
 impl Controller {
@@ -81,6 +86,7 @@ impl Controller {
             self.resource.clone(),
             self.queue_by_namespace,
             self.domain_labels.clone(),
+            self.dra,
         ));
         let weak_context = Arc::downgrade(&context);
         std::thread::spawn(move || watch::watch_service(&weak_context));
@@ -124,9 +130,15 @@ impl Controller {
         context.wait_until_synced().await;
         let server = HttpServer::bind(self.extender, self.tls.as_ref()).await?;
         tracing::info!(address = %self.extender, "the extender is listening");
+        // After a restart, the gang loop must not see a pod before its GPUs are counted.
+        let mut judge = dra::Judge::default();
+        if self.dra {
+            judge.judge_new_pods(context).await;
+        }
         tokio::select! {
             never = server.serve(extender::router(Arc::clone(context))) => Ok(never),
             never = gang::run(context, self.bind_timeout) => Ok(never),
+            never = dra::run(context, judge), if self.dra => Ok(never),
             never = node_reconcile::run(context) => Ok(never),
             never = label_sync::run(context) => Ok(never),
         }

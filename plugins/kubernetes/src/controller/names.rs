@@ -26,12 +26,26 @@ pub const COST: &str = "tightknit/cost";
 /// A timestamp, which is changed to make kube-scheduler try the pod again.
 pub const RETRY: &str = "tightknit/retry";
 
+// Annotations of claims.
+/// Kubernetes' own: the entry of a pod's `resourceClaims` that a claim was made for.
+pub const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
+/// The name of the claim that a copy was made from.
+pub const ORIGINAL_CLAIM: &str = "tightknit/original";
+/// The node of a copy's GPUs.
+pub const PINNED_NODE: &str = "tightknit/node";
+/// The UUIDs of a copy's GPUs, comma-separated.
+pub const PINNED_UUIDS: &str = "tightknit/uuids";
+
+/// The name of every copy of a claim starts with this.
+pub const COPY_PREFIX: &str = "tightknit-";
 /// The label by which a gang's headless Service finds the gang's first pod.
 pub const LEADER: &str = "tightknit/leader";
 /// The scheduling gate that holds a gang's pods until the gang is granted.
 pub const GATE: &str = "tightknit/gang";
 /// The scheduling gate that holds a single pod in a queue until the pod is granted.
 pub const QUEUE_GATE: &str = "tightknit/queue";
+/// The scheduling gate that holds a pod with claims until its GPUs are chosen.
+pub const CLAIM_GATE: &str = "tightknit/claims";
 /// The name of every Secret and Service that we create starts with this.
 pub const OBJECT_PREFIX: &str = "tightknit-gang-";
 /// The reason of the condition `DisruptionTarget` on a pod that we delete.

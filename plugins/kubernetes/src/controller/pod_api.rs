@@ -8,7 +8,7 @@ use futures_util::{StreamExt, stream};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::Api;
-use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
+use kube::api::{DeleteParams, ListParams, Patch, PatchParams, Preconditions};
 use serde_json::{Value, json};
 
 use super::cache::Pod;
@@ -16,6 +16,7 @@ use super::names;
 use crate::api_server::{self, CallError};
 
 const MAX_CONCURRENT_CALLS: usize = 16;
+const PODS_PER_PAGE: u32 = 500;
 
 /// One of the conditions in a pod's status.
 pub struct Condition<'a> {
@@ -35,6 +36,31 @@ pub async fn run_all(
         result = result.and(outcome);
     }
     result
+}
+
+/// Lists the cluster's unbound pods, and acts on those that are wanted, even after a failure.
+/// Returns their number, or the first error.
+pub async fn for_each_unbound(
+    kube: &kube::Client,
+    is_wanted: impl Fn(&Pod) -> bool,
+    act: impl AsyncFn(&Pod) -> Result<(), CallError>,
+) -> Result<usize, CallError> {
+    let api = Api::<core::Pod>::all(kube.clone());
+    let mut query = ListParams::default().fields("spec.nodeName=").limit(PODS_PER_PAGE);
+    let mut count = 0;
+    let mut result = Ok(());
+    loop {
+        let page = api_server::call(api.list(&query)).await?;
+        // Only gates and claims matter here, so no resource is counted as GPUs.
+        let pods = page.items.into_iter().map(|pod| Pod::from_api(pod, ""));
+        let wanted: Vec<Pod> = pods.filter(&is_wanted).collect();
+        result = result.and(run_all(wanted.iter().map(|pod| act(pod))).await);
+        count += wanted.len();
+        match page.metadata.continue_ {
+            Some(token) if !token.is_empty() => query = query.continue_token(&token),
+            _ => return result.map(|()| count),
+        }
+    }
 }
 
 /// Applies a strategic merge patch.
@@ -67,7 +93,7 @@ pub async fn annotate(kube: &kube::Client, pod: &Pod, annotations: Value) -> Res
     patch(kube, pod, json!({"metadata": {"annotations": annotations}})).await
 }
 
-/// Removes our scheduling gates, and leaves any others.
+/// Removes the scheduling gates of gangs and queues, and leaves any others.
 pub async fn ungate(kube: &kube::Client, pod: &Pod) -> Result<(), CallError> {
     let gates = [names::GATE, names::QUEUE_GATE].map(|it| json!({"$patch": "delete", "name": it}));
     patch(kube, pod, json!({"spec": {"schedulingGates": gates}})).await

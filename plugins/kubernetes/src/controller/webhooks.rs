@@ -36,6 +36,7 @@ pub fn router(context: Arc<Context>) -> Router {
     Router::new()
         .route("/gang", post(admit_gang_pod))
         .route("/queue", post(admit_queued_pod))
+        .route("/claims", post(admit_pod_with_claims))
         .route("/scheduler/{name}", post(set_scheduler_name))
         .route("/healthz", get(""))
         .route("/readyz", get(readiness))
@@ -57,7 +58,11 @@ async fn admit_gang_pod(
     State(context): State<Arc<Context>>,
     body: Body,
 ) -> Result<Json<Value>, Problem> {
-    let AdmissionRequest { uid, object } = read_review(body).await?;
+    let AdmissionRequest { uid, mut object } = read_review(body).await?;
+    // The webhook for claims may be skipped, and this one may not.
+    if context.dra {
+        add_claim_gate(&mut object);
+    }
     let pod = Pod::from_api(object.clone(), &context.resource);
     if let Err(message) = gang::validate_member(&pod) {
         return Ok(deny(&uid, &message));
@@ -83,6 +88,40 @@ async fn admit_queued_pod(
     let mut gates = object.spec.and_then(|spec| spec.scheduling_gates).unwrap_or_default();
     gates.push(core::PodSchedulingGate { name: names::QUEUE_GATE.into() });
     Ok(allow(&uid, vec![set_field("/spec/schedulingGates", json!(gates))]))
+}
+
+/// Gates a pod with claims. They do not exist yet, so whether they are for GPUs is found out later.
+async fn admit_pod_with_claims(
+    State(context): State<Arc<Context>>,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let AdmissionRequest { uid, mut object } = read_review(body).await?;
+    if context.dra {
+        add_claim_gate(&mut object);
+    }
+    let pod = Pod::from_api(object.clone(), &context.resource);
+    let is_queued = pod.is_queued_alone(context.queue_by_namespace);
+    let has_template = pod.claims.iter().any(|claim| claim.is_from_template);
+    if !pod.has_claim_gate() || !(is_queued || has_template) {
+        return Ok(allow(&uid, Vec::new()));
+    }
+    let mut gates = object.spec.and_then(|spec| spec.scheduling_gates).unwrap_or_default();
+    if is_queued && !pod.has_queue_gate() {
+        gates.push(core::PodSchedulingGate { name: names::QUEUE_GATE.into() });
+    }
+    Ok(allow(&uid, vec![set_field("/spec/schedulingGates", json!(gates))]))
+}
+
+/// Does nothing to a pod that has no claims, or has a node already.
+fn add_claim_gate(pod: &mut core::Pod) {
+    let Some(spec) = &mut pod.spec else { return };
+    let has_claims = spec.resource_claims.as_ref().is_some_and(|claims| !claims.is_empty());
+    let has_node = spec.node_name.as_ref().is_some_and(|node| !node.is_empty());
+    let gate = core::PodSchedulingGate { name: names::CLAIM_GATE.into() };
+    let gates = spec.scheduling_gates.get_or_insert_default();
+    if has_claims && !has_node && !gates.contains(&gate) {
+        gates.push(gate);
+    }
 }
 
 async fn read_review(body: Body) -> Result<AdmissionRequest, Problem> {
@@ -116,7 +155,8 @@ fn gang_patch(pod: core::Pod, is_gated: bool, secret: &str, resource: &str) -> V
     let init_containers = spec.init_containers.unwrap_or_default();
     for (field, list) in [("initContainers", init_containers), ("containers", spec.containers)] {
         for (index, container) in list.iter().enumerate() {
-            if Resources::of_container(container).count(resource) > 0 {
+            let has_claims = container.resources.as_ref().is_some_and(|it| it.claims.is_some());
+            if has_claims || Resources::of_container(container).count(resource) > 0 {
                 let path = format!("/spec/{field}/{index}/envFrom");
                 patch.push(set_field(&path, env_sources(container, secret)));
             }

@@ -12,6 +12,7 @@ use tightknit_topology::{Topology, Weights};
 use tokio::sync::watch;
 
 use crate::error::Error;
+use crate::resource_api::GPU_DRIVER;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -76,6 +77,9 @@ impl Devices {
     /// bare index, and the suffix `::n` of a time slice. GKE's plugin gives the name of the device
     /// node, as in `nvidia3`, and a time slice the suffix `/vgpuN`.
     pub fn index_of(&self, id: &str) -> Option<usize> {
+        if let Some((GPU_DRIVER, name)) = id.split_once('/') {
+            return self.index_of_dra_device(name);
+        }
         let id = id.split_once("::").map_or(id, |(whole_gpu, _)| whole_gpu);
         if let Some(index) = self.topology.gpus().position(|gpu| gpu.uuid.as_deref() == Some(id)) {
             return Some(index);
@@ -87,6 +91,13 @@ impl Devices {
         }
         let index: usize = id.strip_prefix("gpu-").unwrap_or(id).parse().ok()?;
         (index < self.topology.gpu_count()).then_some(index)
+    }
+
+    /// NVIDIA's DRA driver names a GPU by its minor number. A simulated GPU may have only an index.
+    fn index_of_dra_device(&self, name: &str) -> Option<usize> {
+        let number: usize = name.strip_prefix("gpu-")?.parse().ok()?;
+        let mut gpus = self.topology.gpus().enumerate();
+        gpus.position(|(index, gpu)| gpu.minor.map_or(index, |minor| minor as usize) == number)
     }
 
     /// The GPUs with these ids. Unknown ids are left out.

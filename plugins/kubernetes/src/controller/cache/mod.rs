@@ -4,6 +4,7 @@
 //! node until the pod watch shows the binding. The cache does no I/O; `watch` fills it.
 
 mod constraints;
+pub mod dra;
 mod free;
 mod kube_node;
 mod labels;
@@ -23,6 +24,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tightknit_topology::shared::DomainLabels;
 
 pub use constraints::{NodeConstraints, tolerates};
+use dra::{DraCache, Verdict};
 pub use free::{Headroom, NodeSnapshot};
 pub use kube_node::KubeNode;
 use labels::{LabelDrift, Labels};
@@ -47,6 +49,7 @@ pub struct Cache {
     /// Whether [`Cache::granted_nodes`] has been filled once since the controller started.
     pub knows_grants: bool,
     pub label_drift: LabelDrift,
+    pub dra: DraCache,
     changed_nodes: FxHashSet<String>,
     /// By the pod's UID.
     assumed: FxHashMap<String, Assumption>,
@@ -98,6 +101,7 @@ impl Cache {
     pub fn remove_service_node(&mut self, name: &str) {
         self.set_service_node(name, None);
         self.set_service_labels(name, None);
+        self.dra.set_gpu_ids(name, None);
     }
 
     pub fn kube_node(&self, name: &str) -> Option<&KubeNode> {
@@ -114,10 +118,22 @@ impl Cache {
     }
 
     /// Adds a pod, or updates it.
-    pub fn set_pod(&mut self, pod: Pod) {
-        if self.pods.get(&pod.uid).is_some_and(|known| **known == pod) {
+    pub fn set_pod(&mut self, mut pod: Pod) {
+        let known = self.pods.get(&pod.uid);
+        if pod.verdict.is_none()
+            && let Some(verdict) = known.and_then(|known| known.verdict.clone())
+        {
+            pod.set_verdict(verdict);
+        }
+        if known.is_some_and(|known| **known == pod) {
             return;
         }
+        if !pod.claims.is_empty() && pod.verdict.is_none() && !pod.has_ended() {
+            self.dra.unjudged_pods.insert(pod.uid.clone());
+        } else {
+            self.dra.unjudged_pods.remove(&pod.uid);
+        }
+        self.dra.mark_changed(&pod.uid);
         let pod = Arc::new(pod);
         if pod.pending.is_some() {
             self.pending.insert(pod.uid.clone());
@@ -138,7 +154,16 @@ impl Cache {
         self.pods.insert(pod.uid.clone(), pod);
     }
 
+    /// Records what a pod's claims ask for. Later updates of the pod keep it.
+    pub fn set_verdict(&mut self, uid: &str, verdict: Verdict) {
+        let Some(known) = self.pods.get(uid) else { return };
+        let mut pod = Pod::clone(known);
+        pod.set_verdict(Arc::new(verdict));
+        self.set_pod(pod);
+    }
+
     pub fn remove_pod(&mut self, uid: &str) {
+        self.dra.unjudged_pods.remove(uid);
         self.forget_assumed_pod(uid);
         self.pending.remove(uid);
         if let Some(pod) = self.pods.remove(uid)
@@ -196,7 +221,7 @@ impl Cache {
 
     /// Copies the service's nodes, so that what fits on them can be counted without the lock.
     pub fn snapshot(&self) -> NodeSnapshot {
-        let mut snapshot = NodeSnapshot::of(&self.nodes, &self.label_drift);
+        let mut snapshot = NodeSnapshot::of(&self.nodes, &self.label_drift, &self.dra);
         for (uid, node) in &self.granted_nodes {
             if self.pending.contains(uid)
                 && let Some(pod) = self.pods.get(uid)

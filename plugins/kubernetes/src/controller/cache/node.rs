@@ -27,6 +27,12 @@ pub struct ServiceNode {
     pub solver: Arc<Solver>,
 }
 
+impl ServiceNode {
+    pub fn faulty_gpus(&self) -> GpuSet {
+        GpuSet::from_indices(self.view.faults.iter().map(|fault| fault.gpu)).unwrap_or_default()
+    }
+}
+
 impl NodeInfo {
     /// The pod's GPUs, once the device plugin has reported them to the service.
     pub fn tenant(&self, pod: &Pod) -> Option<&wire::Tenant> {

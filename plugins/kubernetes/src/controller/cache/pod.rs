@@ -1,12 +1,15 @@
 //! What the cache keeps of a pod.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
-use tightknit_client::Conditions;
+use tightknit_client::{self as wire, Conditions, Level};
+use tightknit_scheduler::Require;
 
 use super::constraints::NodeConstraints;
+use super::dra::{GpuNeed, PodClaim, Verdict, attempt_of_copy};
 use super::resources::{Resources, is_sidecar};
 use super::workload::Workload;
 use crate::controller::names;
@@ -37,14 +40,19 @@ pub struct Pod {
     pub node: Option<String>,
     pub requests: Resources,
     pub host_ports: Vec<i32>,
-    /// The GPU count of each container that has GPUs.
+    /// The GPU count of each container that has GPUs. Those of claims count as one container's.
     pub gpus_per_container: Vec<usize>,
+    pub claims: Vec<PodClaim>,
+    /// What the claims ask for, once the controller has read them.
+    pub verdict: Option<Arc<Verdict>>,
+    /// Is kept only for a pod with claims, so that other pods' updates seldom change the cache.
+    pub resource_version: String,
     /// Our annotations and our labels. Users mix the two up, so a label does for an annotation.
     annotations: StringMap,
     /// Whether the gang's name is only an annotation. The webhook selects by label, so it has not
     /// seen such a pod.
     pub gang_is_annotation: bool,
-    /// Is set only while the pod waits for a node, and only if the pod has GPUs or our gate.
+    /// Is set only while the pod waits for a node, and only if it has GPUs, claims or our gate.
     pub pending: Option<Box<PendingPod>>,
 }
 
@@ -75,7 +83,9 @@ impl Pod {
         let node = spec.node_name.clone().filter(|name| !name.is_empty());
 
         let has_our_gate = spec.scheduling_gates.iter().flatten().any(|it| is_our_gate(&it.name));
-        let is_ours = has_our_gate || !gpus_per_container.is_empty();
+        let claims = PodClaim::all_of(&spec, &status);
+        let resource_version = metadata.resource_version.filter(|_| spec.resource_claims.is_some());
+        let is_ours = has_our_gate || !gpus_per_container.is_empty() || !claims.is_empty();
         let pending = if is_ours && node.is_none() && phase == Phase::Active {
             let owners = metadata.owner_references.unwrap_or_default();
             let workload = Workload::of(&owners, &labels, &annotations);
@@ -95,6 +105,9 @@ impl Pod {
             requests,
             host_ports: host_ports(&spec),
             gpus_per_container,
+            claims,
+            verdict: None,
+            resource_version: resource_version.unwrap_or_default(),
             gang_is_annotation: annotations.contains_key(names::GANG)
                 && !labels.contains_key(names::GANG),
             annotations: our_annotations(annotations, labels),
@@ -143,6 +156,16 @@ impl Pod {
         })
     }
 
+    /// The links that `tightknit/require` asks of the pod's own GPUs, if it can be parsed.
+    pub fn required_links(&self) -> Option<Require> {
+        let conditions = self.conditions(names::REQUIRE).ok()??;
+        match (conditions.links, conditions.level) {
+            (Some(wire::Require::Nvlink), _) | (_, Some(Level::Nvlink)) => Some(Require::Nvlink),
+            (Some(wire::Require::Socket), _) => Some(Require::Socket),
+            _ => None,
+        }
+    }
+
     /// Is known only while the pod is pending.
     pub fn workload(&self) -> Option<&Workload> {
         self.pending.as_ref().map(|pending| &pending.workload)
@@ -170,8 +193,9 @@ impl Pod {
         self.gates().any(|gate| gate == names::QUEUE_GATE)
     }
 
+    /// Whether the pod waits for a grant, behind either of those gates.
     pub fn has_our_gate(&self) -> bool {
-        self.gates().any(is_our_gate)
+        self.is_gated() || self.has_queue_gate()
     }
 
     /// The first of the pod's scheduling gates that another controller must remove.
@@ -199,7 +223,54 @@ impl Pod {
     /// Whether this is a pod outside any gang that needs an allocation from a queue.
     pub fn is_queued_alone(&self, queue_by_namespace: bool) -> bool {
         let has_queue = queue_by_namespace || self.annotation(names::QUEUE).is_some();
-        self.has_gpus() && !self.is_in_gang() && has_queue
+        (self.has_gpus() || self.has_uncounted_claims()) && !self.is_in_gang() && has_queue
+    }
+}
+
+/// Claims.
+impl Pod {
+    pub(super) fn set_verdict(&mut self, verdict: Arc<Verdict>) {
+        if let Verdict::Gpus(need) = &*verdict {
+            self.gpus_per_container = vec![need.count];
+        }
+        self.verdict = Some(verdict);
+    }
+
+    pub fn gpu_need(&self) -> Option<&GpuNeed> {
+        match self.verdict.as_deref()? {
+            Verdict::Gpus(need) => Some(need),
+            _ => None,
+        }
+    }
+
+    pub fn has_compute_domain(&self) -> bool {
+        self.gpu_need().is_some_and(|need| need.has_compute_domain)
+    }
+
+    /// Whether the pod waits behind the scheduling gate of pods with claims.
+    pub fn has_claim_gate(&self) -> bool {
+        self.gates().any(|gate| gate == names::CLAIM_GATE)
+    }
+
+    /// Whether the pod is gated for claims that we have yet to read.
+    pub fn awaits_verdict(&self) -> bool {
+        self.verdict.is_none() && !self.claims.is_empty() && self.has_claim_gate()
+    }
+
+    /// Whether the pod's claims may take GPUs, in a number that we do not know.
+    pub fn has_uncounted_claims(&self) -> bool {
+        self.awaits_verdict() || matches!(self.verdict.as_deref(), Some(Verdict::Uncountable(_)))
+    }
+
+    /// The name of the copy of ours that the pod's status names, if any.
+    pub fn current_copy(&self) -> Option<&str> {
+        let mut names = self.claims.iter().filter_map(|entry| entry.claim.as_deref());
+        names.find(|name| attempt_of_copy(name, &self.uid).is_some())
+    }
+
+    /// Whether the pod waits for a node, and has not been left to kube-scheduler's first fit.
+    pub fn is_ours_to_pin(&self) -> bool {
+        self.pending.is_some() && (self.has_claim_gate() || self.current_copy().is_some())
     }
 }
 
@@ -223,7 +294,7 @@ impl PendingPod {
 }
 
 fn is_our_gate(name: &str) -> bool {
-    name == names::GATE || name == names::QUEUE_GATE
+    [names::GATE, names::QUEUE_GATE, names::CLAIM_GATE].contains(&name)
 }
 
 fn phase(pod: &core::Pod) -> Phase {

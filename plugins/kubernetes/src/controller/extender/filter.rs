@@ -172,7 +172,7 @@ impl<'a> Rule<'a> {
 
 /// Reads `tightknit/require` of a pod outside gangs and queues. One pod lies on one node, so it
 /// meets every level but NVLink by itself.
-fn required_links(pod: &Pod) -> Result<Option<Require>, String> {
+pub fn required_links(pod: &Pod) -> Result<Option<Require>, String> {
     let mut conditions = pod.conditions(names::REQUIRE)?.unwrap_or_default();
     let links = conditions.links.take();
     let level = conditions.level.take();

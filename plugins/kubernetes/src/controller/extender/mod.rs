@@ -24,7 +24,7 @@ use tightknit_topology::shared::shortened;
 use super::cache::{Cache, Pod};
 use super::context::Context;
 use crate::api_server::{self, CallError, is_object_name};
-pub use filter::Filter;
+pub use filter::{Filter, required_links};
 use messages::BindingArgs;
 
 /// The largest request. Without `nodeCacheCapable`, kube-scheduler sends up to 5,000 Node objects

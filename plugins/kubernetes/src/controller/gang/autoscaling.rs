@@ -15,7 +15,7 @@ use crate::controller::pod_api::{self, Condition};
 
 const DEFAULT_QUEUE: &str = "default";
 
-const NEEDS_NODES: Condition = Condition {
+pub const NEEDS_NODES: Condition = Condition {
     kind: "PodScheduled",
     is_true: false,
     reason: "Unschedulable",

@@ -9,7 +9,8 @@
 //!    the request, and again whenever it changes while the gang is queued.
 //! 3. `table` follows each allocation, and `state` its pods. `next_action` decides from both.
 //! 4. On a grant, `start` pins each pod to its node, gives it its `variables`, and lifts the gates.
-//!    kube-scheduler then binds the pods, and each kubelet chooses their GPUs.
+//!    kube-scheduler then binds the pods, and each kubelet chooses their GPUs. A pod with claims
+//!    has one more gate, which `dra` lifts once it has pinned the booked GPUs.
 //! 5. When the pods have ended or been deleted, the allocation is released.
 //!
 //! While a gang waits for nodes and not for quota, `autoscaling` shows its pods to an autoscaler.
@@ -27,5 +28,8 @@ mod state;
 mod table;
 mod variables;
 
+pub use autoscaling::NEEDS_NODES;
+pub use event_dedup::EventDedup;
+pub use node_capacity::PodNeeds;
 pub use reconcile::run;
 pub use request::validate_member;

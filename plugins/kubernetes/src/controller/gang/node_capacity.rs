@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use tightknit_client::Room;
 
+use crate::controller::cache::dra::GpuNeed;
 use crate::controller::cache::{Headroom, NodeConstraints, NodeSnapshot, Pod, Resources};
 
 /// The most that any one pod of a gang needs of a node.
@@ -19,6 +20,8 @@ pub struct PodNeeds<'a> {
     /// The distinct constraints of the pods. A node must meet all of them.
     constraints: Vec<&'a NodeConstraints>,
     host_ports: Vec<i32>,
+    /// The distinct needs of the pods' claims.
+    claims: Vec<&'a GpuNeed>,
 }
 
 /// Whether GPUs limit a count, like any other resource.
@@ -33,7 +36,13 @@ impl<'a> PodNeeds<'a> {
         let mut requests = Resources::default();
         let mut constraints = Vec::new();
         let mut host_ports = Vec::new();
+        let mut claims = Vec::new();
         for pod in pods {
+            if let Some(need) = pod.gpu_need()
+                && !claims.contains(&need)
+            {
+                claims.push(need);
+            }
             requests.raise_to(&pod.requests);
             host_ports.extend(&pod.host_ports);
             if let Some(pending) = &pod.pending
@@ -44,7 +53,7 @@ impl<'a> PodNeeds<'a> {
         }
         host_ports.sort_unstable();
         host_ports.dedup();
-        Self { pods, gpu_resource, requests, constraints, host_ports }
+        Self { pods, gpu_resource, requests, constraints, host_ports, claims }
     }
 
     /// For each node that the pods may go to: how many of them fit now, and how many would fit once
@@ -60,7 +69,7 @@ impl<'a> PodNeeds<'a> {
     fn capacity_of(&self, mut node: Headroom) -> Room {
         // The service counts GPUs itself. They count here only while Kubernetes has fewer free, so
         // that the capacity seldom changes.
-        let gpu_limit = if node.has_fewer_gpus_than_service(self.gpu_resource) {
+        let gpu_limit = if self.has_fewer_gpus_than_service(&node) {
             GpuLimit::Counted
         } else {
             GpuLimit::Ignored
@@ -72,10 +81,22 @@ impl<'a> PodNeeds<'a> {
 
         // Changes above what the empty node's GPUs allow would be of no use to the service.
         let gpus_per_pod = self.requests.count(self.gpu_resource).max(1);
-        let most = (node.service.view.gpu_count / gpus_per_pod).max(1);
+        let most = (node.gpu_count() / gpus_per_pod).max(1);
         let now = u16::try_from(now.min(most)).unwrap_or(u16::MAX);
         let ever = u16::try_from(ever.min(most)).unwrap_or(u16::MAX);
         Room::new(now, ever)
+    }
+
+    fn has_fewer_gpus_than_service(&self, node: &Headroom) -> bool {
+        match self.claims.iter().map(|need| node.unclaimed_gpus(need)).min() {
+            Some(left) => left < node.free_at_service(),
+            None => node.has_fewer_gpus_than_service(self.gpu_resource),
+        }
+    }
+
+    /// Whether kube-scheduler would let one of the pods onto the node, if its GPUs were free.
+    pub fn has_room_apart_from_gpus(&self, node: &Headroom) -> bool {
+        self.may_go_to(node) && self.pods_that_fit(node, GpuLimit::Ignored) > 0
     }
 
     /// The first node that cannot take its pods now. `granted_nodes` has one entry for each pod.
@@ -105,10 +126,12 @@ impl<'a> PodNeeds<'a> {
     }
 
     fn pods_that_fit(&self, node: &Headroom, gpu_limit: GpuLimit) -> usize {
-        if !node.are_ports_free(&self.host_ports) {
+        let needs_channel = self.claims.iter().any(|need| need.has_compute_domain);
+        if !node.are_ports_free(&self.host_ports) || needs_channel && !node.is_imex_channel_free() {
             return 0;
         }
-        let is_one_per_node = !self.host_ports.is_empty()
+        let is_one_per_node = needs_channel
+            || !self.host_ports.is_empty()
             || self.constraints.iter().any(|constraints| constraints.has_self_anti_affinity);
         let mut count = if is_one_per_node { 1 } else { self.pods.len() };
         for (resource, request) in self.requests.iter() {
@@ -118,6 +141,14 @@ impl<'a> PodNeeds<'a> {
             // A pod's requests have no zero.
             let fitting = node.thousandths(resource) / request;
             count = count.min(usize::try_from(fitting).unwrap_or(usize::MAX));
+        }
+        for need in &self.claims {
+            // The service knows no selectors, so the GPUs that they match always limit the count.
+            let gpus = match gpu_limit {
+                GpuLimit::Counted => node.unclaimed_gpus(need),
+                GpuLimit::Ignored => node.matching_gpus(need),
+            };
+            count = count.min(gpus / need.count);
         }
         count
     }

@@ -134,7 +134,11 @@ impl Reconciler<'_> {
 
     fn publish_grants(&mut self) {
         let granted_nodes = self.gangs.granted_nodes();
-        self.context.cache().set_granted_nodes(granted_nodes);
+        let mut cache = self.context.cache();
+        cache.set_granted_nodes(granted_nodes);
+        if self.context.dra {
+            cache.dra.booked_gpus = self.gangs.booked_gpus();
+        }
         self.snapshot = None;
     }
 
@@ -300,7 +304,7 @@ impl Reconciler<'_> {
     fn pods_without_allocation(&self) -> Vec<Arc<Pod>> {
         let members = self.gangs.member_uids();
         let mut pods = self.pods_needing_allocation();
-        pods.retain(|pod| !members.contains(pod.uid.as_str()));
+        pods.retain(|pod| !members.contains(pod.uid.as_str()) && !pod.awaits_verdict());
         pods
     }
 
@@ -317,7 +321,7 @@ impl Reconciler<'_> {
         }
         // A single pod in a queue has no gate if the webhook was down at its creation. It then
         // counts once kube-scheduler has found it no node.
-        let is_waiting = pod.has_queue_gate() || pod.is_unschedulable();
+        let is_waiting = pod.has_queue_gate() || pod.has_claim_gate() || pod.is_unschedulable();
         is_waiting && pod.is_queued_alone(self.context.queue_by_namespace)
     }
 

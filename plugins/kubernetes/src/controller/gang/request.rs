@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tightknit_client::AllocationRequest;
+use tightknit_client::{AllocationRequest, Level};
 
 use super::jobs::Jobs;
 use super::replica::{self, Replica};
 use crate::controller::cache::Pod;
+use crate::controller::cache::dra::Verdict;
 use crate::controller::events::Reason;
 use crate::controller::names;
 
@@ -60,7 +61,7 @@ pub fn validate_member(pod: &Pod) -> Result<usize, String> {
     if pod.node.is_some() {
         return Err("a gang's pod cannot have a nodeName; use a nodeSelector".into());
     }
-    if !pod.has_gpus() {
+    if !pod.has_gpus() && !pod.has_uncounted_claims() {
         return Err(format!(
             "the pod asks for no GPU; take the label {} from pods such as a launcher",
             names::GANG
@@ -172,9 +173,19 @@ fn common_request(
 
 /// The request for one pod, from its GPUs, priority and annotations.
 fn pod_request(pod: &Pod, queue_by_namespace: bool) -> Result<AllocationRequest, String> {
+    if let Some(Verdict::Uncountable(reason)) = pod.verdict.as_deref() {
+        return Err(format!(
+            "the pod's GPUs cannot be counted for its gang or queue, because {reason}; ask for an \
+             exact count"
+        ));
+    }
     let mut request = AllocationRequest::new(pod.gpu_count());
     request.queue = queue(pod, queue_by_namespace)?;
     request.require = pod.conditions(names::REQUIRE)?;
+    // NVIDIA's driver starts IMEX wherever the pods land, and IMEX joins only one NVLink domain.
+    if pod.has_compute_domain() && pod.is_in_gang() {
+        request.require.get_or_insert_default().level = Some(Level::Nvlink);
+    }
     request.prefer = pod.conditions(names::PREFER)?;
     request.max_run_seconds = pod.parse_annotation(names::MAX_RUN_SECONDS, |text| {
         text.parse().map_err(|_| format!("is {text:?}; give whole seconds"))

@@ -6,9 +6,11 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tightknit_client::shared::all_pages;
 use tightknit_client::{self as wire, Allocation, Client, State};
+use tightknit_scheduler::GpuSet;
 
 use super::autoscaling::Demand;
 use super::state::Gang;
+use crate::controller::cache::gpu_set;
 use crate::controller::context::Context;
 
 /// How often a queued allocation is read again. Its reason for waiting changes without an event.
@@ -110,6 +112,17 @@ impl GangTable {
             }
         }
         nodes
+    }
+
+    /// The GPUs that are booked for each pod with a grant, by the pod's UID.
+    pub fn booked_gpus(&self) -> FxHashMap<String, GpuSet> {
+        let mut gpus = FxHashMap::default();
+        for Gang { allocation, .. } in self.by_id.values() {
+            for (pod, container) in allocation.pods.iter().zip(&allocation.containers) {
+                gpus.insert(pod.uid.clone(), gpu_set(&container.gpus));
+            }
+        }
+        gpus
     }
 
     /// The UIDs of all pods that have an allocation.

@@ -1,4 +1,4 @@
-//! Keeps the cache's pods and nodes as Kubernetes has them.
+//! Keeps the cache's pods, nodes and claims as Kubernetes has them.
 
 use std::fmt::Debug;
 use std::pin::pin;
@@ -13,9 +13,16 @@ use serde::de::DeserializeOwned;
 
 use crate::controller::cache::{Cache, KubeNode, Pod};
 use crate::controller::context::Context;
+use crate::resource_api::{DeviceClass, ResourceClaim, ResourceSlice};
 
 /// A kind of Kubernetes object that the cache holds.
-trait Cached: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static {
+pub(super) trait Cached:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static
+{
+    /// Which objects of the kind are watched, if not all.
+    fn field_selector() -> Option<String> {
+        None
+    }
     /// The object's key in the cache.
     fn key(&self) -> String;
     fn cached_keys(cache: &Cache) -> FxHashSet<String>;
@@ -61,13 +68,23 @@ impl Cached for core::Node {
 }
 
 pub async fn watch_kubernetes(context: &Context) {
-    tokio::join!(watch_kind::<core::Pod>(context), watch_kind::<core::Node>(context));
+    let watch_dra = async {
+        if context.dra {
+            tokio::join!(
+                watch_kind::<ResourceClaim>(context),
+                watch_kind::<ResourceSlice>(context),
+                watch_kind::<DeviceClass>(context),
+            );
+        }
+    };
+    tokio::join!(watch_kind::<core::Pod>(context), watch_kind::<core::Node>(context), watch_dra);
 }
 
 /// Lists all objects of a kind and then watches them. After a gap the watcher lists them again.
 async fn watch_kind<K: Cached>(context: &Context) {
     let api = Api::<K>::all(context.kube.clone());
-    let mut events = pin!(watcher::watcher(api, watcher::Config::default()).default_backoff());
+    let config = watcher::Config { field_selector: K::field_selector(), ..Default::default() };
+    let mut events = pin!(watcher::watcher(api, config).default_backoff());
     // The cached objects that the current list has not shown. Those left at its end are gone.
     let mut unlisted = FxHashSet::default();
     let mut is_synced = false;
@@ -92,5 +109,6 @@ async fn watch_kind<K: Cached>(context: &Context) {
             Err(error) => tracing::warn!("cannot watch {}: {error}; trying again", K::plural(&())),
         }
         context.wake_gang_loop.notify_one();
+        context.wake_dra_loop.notify_one();
     }
 }

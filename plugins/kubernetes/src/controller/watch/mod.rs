@@ -1,5 +1,6 @@
 //! Keeps the cache up to date, from its two sources.
 
+mod dra;
 mod kubernetes;
 mod service;
 

@@ -10,6 +10,7 @@ use tightknit_scheduler::Solver;
 use tightknit_scheduler::shared::Solvers;
 
 use crate::controller::cache::ServiceNode;
+use crate::controller::cache::dra::GpuId;
 use crate::controller::context::Context;
 
 /// How long one call waits for the service's next event.
@@ -23,6 +24,7 @@ pub fn watch_service(context: &Weak<Context>) {
     while let Some(context) = context.upgrade() {
         let outcome = watcher.poll(&context);
         context.wake_gang_loop.notify_one();
+        context.wake_dra_loop.notify_one();
         match outcome {
             Ok(()) => {
                 watcher.last_error = None;
@@ -83,6 +85,7 @@ impl ServiceWatcher {
         for name in unlisted {
             context.cache().remove_service_node(&name);
         }
+        context.mark_service_nodes_listed();
         self.cursor = Some(cursor);
         Ok(())
     }
@@ -141,7 +144,13 @@ impl ServiceWatcher {
         }
         let solver = match known_solver {
             Some(solver) => solver,
-            None => self.solvers.share(&context.service.topology(&view.name)?),
+            None => {
+                let topology = context.service.topology(&view.name)?;
+                if context.dra {
+                    context.cache().dra.set_gpu_ids(&view.name, Some(GpuId::all_of(&topology)));
+                }
+                self.solvers.share(&topology)
+            }
         };
         Ok(Some(ServiceNode { view, solver }))
     }

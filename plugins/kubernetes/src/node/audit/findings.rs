@@ -43,7 +43,7 @@ pub fn rate(devices: &Devices, assignments: Vec<Assignment>) -> Findings {
 
     let mut items = Vec::new();
     let mut warnings = Vec::new();
-    for Assignment { pod, container, ids } in assignments {
+    for Assignment { pod, container, ids, .. } in assignments {
         if let Some(id) = devices.first_unknown(&ids) {
             warnings
                 .push(format!("{pod} is left out: its device {id:?} is no whole GPU of this node"));

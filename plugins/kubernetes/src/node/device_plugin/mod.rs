@@ -4,7 +4,6 @@ mod exposure;
 mod grpc;
 mod handlers;
 mod registration;
-mod tenants;
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -18,6 +17,7 @@ use tokio::sync::Notify;
 use crate::error::Error;
 use crate::node::devices::watch_devices;
 use crate::node::kubelet::Kubelet;
+use crate::node::tenants;
 pub use exposure::Exposure;
 use handlers::PluginState;
 
@@ -62,7 +62,8 @@ impl DevicePlugin {
         let reporter = Reporter::new(service, &self.node_name)?;
         let report = async {
             registered.notified().await;
-            tenants::keep_reporting(&self.kubelet, &state.devices, &state.allocated, reporter).await
+            let PluginState { devices, allocated, .. } = &state;
+            tenants::keep_reporting(&self.kubelet, devices, allocated, None, reporter).await
         };
         tokio::select! {
             end = report => end,

@@ -16,6 +16,7 @@ use tonic::client::Grpc;
 use tonic_prost::ProstCodec;
 
 use crate::error::Error;
+use crate::resource_api::GPU_DRIVER;
 use messages::{ContainerDevices, DevicePluginOptions, List, PodResources, RegisterRequest};
 
 /// The deadline of a call. To register us the kubelet calls us back, and waits 10 s for that.
@@ -40,7 +41,10 @@ pub struct Assignment {
     /// `namespace/pod`.
     pub pod: String,
     pub container: String,
+    /// A device of a claim is `driver/name`.
     pub ids: Vec<String>,
+    /// The names of the claims that any of the devices come from.
+    pub claims: Vec<String>,
 }
 
 impl Kubelet {
@@ -72,17 +76,27 @@ impl Kubelet {
         let mut assignments = Vec::new();
         for pod in pods.items {
             for container in pod.containers {
-                let ids: Vec<String> = container
+                let mut ids: Vec<String> = container
                     .devices
                     .into_iter()
                     .filter(|devices| devices.resource_name == self.resource)
                     .flat_map(|devices| devices.ids)
                     .collect();
+                let mut claims = Vec::new();
+                for claim in container.dynamic_resources {
+                    for device in claim.claim_resources {
+                        if device.driver_name == GPU_DRIVER {
+                            ids.push(format!("{GPU_DRIVER}/{}", device.device_name));
+                            claims.push(claim.claim_name.clone());
+                        }
+                    }
+                }
+                claims.dedup();
                 if ids.is_empty() {
                     continue;
                 }
                 let pod = format!("{}/{}", pod.namespace, pod.name);
-                assignments.push(Assignment { pod, container: container.name, ids });
+                assignments.push(Assignment { pod, container: container.name, ids, claims });
             }
         }
         assignments.sort_by(|a, b| (&a.pod, &a.container).cmp(&(&b.pod, &b.container)));

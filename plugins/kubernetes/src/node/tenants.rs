@@ -13,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
 use crate::error::Error;
+use crate::node::admin_access::AdminAccess;
 use crate::node::devices::{Devices, DevicesWatch};
 use crate::node::kubelet::{Assignment, Kubelet};
 
@@ -31,11 +32,12 @@ pub async fn keep_reporting(
     kubelet: &Kubelet,
     devices: &DevicesWatch,
     allocated: &Notify,
+    admin_access: Option<AdminAccess>,
     mut reporter: Reporter,
 ) -> Result<Infallible, Error> {
     reporter.report.owner = Owner::Kubelet;
     reporter.utilization = devices.borrow().utilization.clone();
-    let mut tracker = TenantTracker::default();
+    let mut tracker = TenantTracker { admin_access, ..TenantTracker::default() };
     loop {
         let devices = Arc::clone(&devices.borrow());
         tracker.poll(kubelet, &devices).await;
@@ -54,6 +56,8 @@ struct TenantTracker {
     /// `None` until the kubelet has answered once.
     tenants: Option<Tenants>,
     last_failure: Option<Instant>,
+    /// Is set on a node whose GPUs go to claims.
+    admin_access: Option<AdminAccess>,
 }
 
 impl TenantTracker {
@@ -62,7 +66,10 @@ impl TenantTracker {
         let has_just_failed =
             self.last_failure.is_some_and(|time| time.elapsed() <= KUBELET_STARTUP_TIME);
         match assignments {
-            Ok(assignments) => {
+            Ok(mut assignments) => {
+                if let Some(admin_access) = &mut self.admin_access {
+                    admin_access.remove_monitors(&mut assignments).await;
+                }
                 let mut listed = group_by_pod(assignments, devices);
                 if has_just_failed && let Some(earlier) = self.tenants.take() {
                     listed = with_unlisted(listed, earlier);
