@@ -178,7 +178,8 @@ def test_a_burst_with_rivals_never_gives_a_gpu_twice(service, driver):
         assert driver.claim_names[f"one-{number}"].startswith("tightknit-")
 
 
-def test_two_gangs_that_cannot_both_fit_run_in_turn_beside_a_monitor(service):
+def test_two_gangs_that_cannot_both_fit_run_in_turn_until_one_is_preempted(service):
+    # A monitor has all GPUs, and must stand in nobody's way.
     kubectl("label namespace default resource.kubernetes.io/admin-access=true")
     create(template("monitor", claim_spec(None, allocationMode="All", adminAccess=True)))
     create(claiming_pod("monitor", "monitor"))
@@ -196,6 +197,10 @@ def test_two_gangs_that_cannot_both_fit_run_in_turn_beside_a_monitor(service):
     assert all("tightknit/gang" in gates(f"second-{rank}") for rank in range(2))
     kubectl("delete pods -l tightknit/gang=first --wait=false")
     assert [link_inside("second-0"), link_inside("second-1")] == ["NV4", "NV4"]
+
+    create(claiming_pod("urgent", "gpus-8", annotations={"tightknit/queue": "urgent"}))
+    running("urgent")
+    until(lambda: sorted(pods()) == ["monitor", "urgent"])
 
 
 def test_a_queue_holds_claims_to_its_maximum(service):
@@ -271,6 +276,9 @@ def test_while_the_controller_is_down_pods_get_first_fit(service):
     assert [link_inside("gated"), link_inside("new")] == ["SYS", "SYS"]
     kubectl("-n gpu scale --replicas=1 deployment/tightknit-controller")
     kubectl("-n gpu rollout status --timeout=120s deployment/tightknit-controller")
+    create(gang("part", 2, "gpus-1")[1])
+    running("part-0")
+    assert has_copy("part-0")
 
 
 def test_an_uninstall_leaves_no_pod_gated_or_pinned(driver):
