@@ -8,7 +8,7 @@ import pytest
 from claims import ATTRIBUTES, LINKS, claim_spec, claiming_pod, rival, template
 from cluster import ROOT, STATE, create, get, kubectl, lab, node_without_kubelet, run, until
 from dra_driver import Driver
-from release import Service, described, helm, node_of, pods, running
+from release import Service, check, described, helm, node_of, pods, running
 
 LINKED = {"tightknit/require": "nvlink"}
 # kube-scheduler refuses a pod with this until one with the label runs. The controller cannot know.
@@ -257,6 +257,7 @@ def test_helm_test_and_the_example_claim_their_gpus(service, driver):
     example = example.replace("busybox", "localhost/busybox:lab\n      imagePullPolicy: Never")
     kubectl("create -f -", stdin=example + "  hostNetwork: true\n")
     assert run("helm", "test", "tightknit", "-n", "gpu").count("Succeeded") == 2
+    assert [it for it in check("-n", "gpu").values() if it["severity"] == "fault"] == []
     until(lambda: get("pod pair")["status"]["phase"] == "Succeeded")
     assert driver.claim_names["pair"].startswith("tightknit-")
 

@@ -140,6 +140,10 @@ impl Values {
         self.mode == "audit"
     }
 
+    pub fn is_dra(&self) -> bool {
+        self.mode == "dra"
+    }
+
     pub fn runs_device_plugin(&self) -> bool {
         self.mode == "schedule"
     }

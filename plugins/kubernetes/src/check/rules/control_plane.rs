@@ -6,6 +6,7 @@ use crate::check::cluster::{Cluster, Install};
 use crate::check::values::{KUBELET_PORT, Values};
 
 const OLDEST_MINOR_VERSION: u32 = 30;
+const OLDEST_MINOR_VERSION_FOR_DRA: u32 = 34;
 /// The ports of nodes and pods that the control plane of a private GKE cluster can reach.
 const OPEN_PORTS: [u16; 2] = [443, KUBELET_PORT];
 
@@ -13,11 +14,12 @@ pub const FOR_EVERY_MODE: &[Rule] = &[version, image, ipv6, pod_security, priori
 pub const FOR_SCHEDULING: &[Rule] =
     &[webhook_port, scheduler, storage, cert_manager, secrets, repeatable_render];
 
-fn version(cluster: &Cluster, _: &Values) -> Option<Problem> {
+fn version(cluster: &Cluster, values: &Values) -> Option<Problem> {
+    let oldest = if values.is_dra() { OLDEST_MINOR_VERSION_FOR_DRA } else { OLDEST_MINOR_VERSION };
     let minor: u32 = cluster.version.strip_prefix("v1.")?.split('.').next()?.parse().ok()?;
     let summary = format!("Kubernetes 1.{minor} is too old for the chart.");
-    let advice = format!("upgrade it to 1.{OLDEST_MINOR_VERSION} or later");
-    (minor < OLDEST_MINOR_VERSION).then(|| Problem::fault("version", summary).advise(advice))
+    let advice = format!("upgrade it to 1.{oldest} or later");
+    (minor < oldest).then(|| Problem::fault("version", summary).advise(advice))
 }
 
 fn image(cluster: &Cluster, values: &Values) -> Option<Problem> {

@@ -6,7 +6,7 @@ use crate::check::cluster::{Cluster, Workload};
 use crate::check::values::{KUBELET_PORT, Values};
 
 /// The components that have a pod on each node of their role, of which there may be none.
-const NODE_COMPONENTS: [&str; 3] = ["device-plugin", "agent", "audit"];
+const NODE_COMPONENTS: [&str; 4] = ["device-plugin", "dra", "agent", "audit"];
 
 pub fn problems(cluster: &Cluster, values: &Values) -> Vec<Problem> {
     let Some(install) = &cluster.install else { return Vec::new() };

@@ -86,6 +86,7 @@ fn the_control_plane_is_judged() {
     check(&[
         (|_| (), "", "", ""),
         (|it| it.version = "v1.29.9+k3s1".into(), "", "version", ""),
+        (|it| it.version = "v1.33.4".into(), "mode=dra", "version", ""),
         (|_| (), "image.repository=tightknit", "image", ""),
         (|it| it.is_ipv6 = true, "", "ipv6", "ipv6=true"),
         (|it| it.pod_security_refusal = Some("no".into()), "", "pod-security", ""),
