@@ -143,6 +143,16 @@ fn place_lights_its_set_in_a_picture() {
 }
 
 #[test]
+fn a_flag_picks_one_host_of_nccls_xml() {
+    let dump = r#"<system>
+        <cpu host_hash="0xa"><pci busid="0:1:0.0" class="0x030200"/></cpu>
+        <cpu host_hash="0xb"><pci busid="0:2:0.0" class="0x030200"/></cpu></system>"#;
+    run(&mut tightknit("topo -"), dump).failed(2, "2 hosts (0xa, 0xb)");
+    let node = run(&mut tightknit("topo - --host 0xb --format json"), dump).json();
+    assert_eq!(node["gpus"][0]["pci_address"], "0000:02:00.0");
+}
+
+#[test]
 fn doctor_fails_only_for_a_fault_and_takes_other_files() {
     let report = run(&mut tightknit("doctor -"), PAIRS).succeeded();
     assert!(report.starts_with("8 GPUs, sound.\nBest set of 2: 0,1 (1 NV4)"));

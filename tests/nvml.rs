@@ -323,6 +323,13 @@ fn nvlinks_that_sleep_still_count() {
 }
 
 #[test]
+fn a_grace_gpus_narrow_pcie_link_is_no_fault() {
+    let fakes = Fakes::build(&[NVML]);
+    assert_eq!(topo(&fakes, "grace")["gpus"][0]["pcie_width"], 1);
+    assert_eq!(findings(&fakes, "grace"), json!([]));
+}
+
+#[test]
 fn a_board_built_with_narrow_slots_and_no_p2p_gets_only_advice() {
     let fakes = Fakes::build(&[NVML]);
     assert_eq!(

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use tightknit_topology::shared::DomainLabels;
+use tightknit_topology::shared::{DomainLabels, parse_host};
 use tightknit_topology::{Domains, Error, Reading, Weights};
 
 use crate::failure::Failure;
@@ -14,6 +14,9 @@ pub struct TopologyArgs {
     /// [default: this machine]
     #[arg(value_name = "FILE")]
     pub file: Option<PathBuf>,
+    /// The `host_hash` of the host to read, where NCCL's XML has several
+    #[arg(long, value_name = "HASH", requires = "file")]
+    host: Option<String>,
     /// Output of `nvidia-smi topo -p2p r` or p2pBandwidthLatencyTest, to apply to the links
     #[arg(long, value_name = "FILE")]
     p2p: Vec<PathBuf>,
@@ -38,7 +41,7 @@ impl TopologyArgs {
 
     pub fn read_node_or_domains(&self) -> Result<TopologyInput, Failure> {
         let found = match &self.file {
-            Some(path) => read_file(path)?,
+            Some(path) => read_file(path, self.host.as_deref())?,
             None => TopologyInput::Node(read_this_machine()?),
         };
         match found {
@@ -61,9 +64,13 @@ impl TopologyArgs {
     }
 }
 
-fn read_file(path: &Path) -> Result<TopologyInput, Failure> {
+fn read_file(path: &Path, host: Option<&str>) -> Result<TopologyInput, Failure> {
     let bytes = input::read(path)?;
-    match tightknit_topology::parse(&bytes) {
+    let parsed = match host {
+        Some(host) => parse_host(&bytes, host),
+        None => tightknit_topology::parse(&bytes),
+    };
+    match parsed {
         Ok(reading) => Ok(TopologyInput::Node(reading)),
         Err(Error::NotANode) => Ok(TopologyInput::Domains(input::parse_domains(path, &bytes)?)),
         Err(error) => Err(input::bad_file(path, error)),

@@ -7,6 +7,7 @@
  *   mig      4 on NVSwitches, one of them in MIG mode
  *   pcie     8 on PCIe, with a narrowed link and a pair without P2P
  *   desktop  2 without P2P, on a board that is built x8/x8
+ *   grace    1 whose PCIe link is x1, beside NVLink-C2C
  *   single, none
  *
  * Files in FAKE_DIR stage the state of GPU N while they exist:
@@ -60,7 +61,7 @@ static int has_switch(void) {
 
 static unsigned gpu_count(void) {
     if (machine_is("none")) return 0;
-    if (machine_is("single")) return 1;
+    if (machine_is("single") || machine_is("grace")) return 1;
     if (machine_is("desktop")) return 2;
     return has_switch() && !machine_is("hgx") ? 4 : 8;
 }
@@ -216,7 +217,7 @@ int nvmlDeviceGetMaxPcieLinkWidth(void *gpu, unsigned *lanes) {
 
 int nvmlDeviceGetCurrPcieLinkWidth(void *gpu, unsigned *lanes) {
     int is_narrow = machine_is("desktop") || (machine_is("pcie") && INDEX(gpu) == 6);
-    *lanes = is_narrow ? 8 : 16;
+    *lanes = machine_is("grace") ? 1 : is_narrow ? 8 : 16;
     return status(gpu);
 }
 
@@ -250,6 +251,7 @@ typedef struct {
 
 int nvmlDeviceGetFieldValues(void *gpu, int count, FieldValue *fields) {
     enum { UNSIGNED_INT = 1, NVLINK_LINK_COUNT = 91, NVLINK_STATE = 165, RECOVERY_ACTION = 230 };
+    enum { C2C_LINK_COUNT = 170 };
     for (FieldValue *field = fields; field < fields + count; field++) {
         field->type = UNSIGNED_INT;
         field->status = SUCCESS;
@@ -257,6 +259,8 @@ int nvmlDeviceGetFieldValues(void *gpu, int count, FieldValue *fields) {
             field->value = link_count();
         } else if (field->id == NVLINK_STATE && field->scope < link_count()) {
             field->value = link_state(gpu, field->scope);
+        } else if (field->id == C2C_LINK_COUNT && machine_is("grace")) {
+            field->value = 10;
         } else if (field->id == RECOVERY_ACTION && !is_staged_as("recovery", gpu, "unknown")) {
             field->value = atoi(staged_word("recovery", gpu));
         } else {

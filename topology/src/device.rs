@@ -37,7 +37,7 @@ pub struct Gpu {
     pub pcie_generation: Option<u32>,
     /// The PCIe lanes in use.
     pub pcie_width: Option<u32>,
-    /// The PCIe lanes that it could use.
+    /// The PCIe lanes that it could use. It is not given where NVLink-C2C joins the GPU to its CPU.
     pub pcie_max_width: Option<u32>,
     /// Its place in a multi-node NVLink fabric.
     pub fabric: Option<Fabric>,

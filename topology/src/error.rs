@@ -62,6 +62,15 @@ pub enum Error {
     /// The driver is there but failed or did not answer.
     #[error("NVML failed: {0}; check that `nvidia-smi` works on this machine")]
     Nvml(String),
+    /// The input is from RCCL, `rocm-smi` or `amd-smi`.
+    #[error(
+        "this describes AMD GPUs, which are not supported; the output of RCCL, rocm-smi and \
+         amd-smi is not read"
+    )]
+    AmdGpus,
+    /// The input is an error of `nvidia-smi`, or the output of a tool that shows no GPU links.
+    #[error("{0}")]
+    OtherOutput(String),
 }
 
 impl Error {

@@ -27,6 +27,7 @@ mod measured;
 mod nccl_xml;
 mod nvml;
 mod observation;
+mod other_output;
 mod pci;
 mod peers;
 mod read;

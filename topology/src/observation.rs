@@ -1,5 +1,5 @@
-//! What only a live machine shows. It changes from moment to moment or concerns the host, so it is
-//! kept out of the topology, which is stored and compared.
+//! What only a live machine or a P2P test shows. It changes from moment to moment, concerns the host
+//! or only explains a link, so it is kept out of the topology, which is stored and compared.
 
 use crate::driver_fault::DriverFault;
 use crate::read::Reading;
@@ -15,6 +15,10 @@ pub(crate) enum Observation {
     SlotWidth { gpu: usize, lanes: u32 },
     /// The GPUs are on an NVLink fabric that spans nodes, and the machine has no IMEX channel.
     NoImexChannel,
+    /// A pair has no P2P because a card does not support it. The lower index comes first.
+    CardLacksP2p { gpus: [usize; 2] },
+    /// A pair measured at under half of its speed without P2P. The speeds are in MB/s.
+    SlowerWithP2p { gpus: [usize; 2], with_p2p: u32, without_p2p: u32 },
 }
 
 impl Observation {
@@ -26,7 +30,10 @@ impl Observation {
                 "the driver does not list the processes of GPU{gpu}, so it counts as idle even if \
                  another program uses it"
             ),
-            Self::SlotWidth { .. } | Self::NoImexChannel => return None,
+            Self::SlotWidth { .. }
+            | Self::NoImexChannel
+            | Self::CardLacksP2p { .. }
+            | Self::SlowerWithP2p { .. } => return None,
         };
         Some(Warning::new(text))
     }

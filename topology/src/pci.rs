@@ -75,6 +75,12 @@ impl NvLinks {
         LinkType::nvlink(direct.saturating_add(switched))
     }
 
+    /// Like [`Self::between`], but by this GPU's own count of its direct NVLinks to the other.
+    pub fn towards(&self, other: &Self, other_address: Option<Address>) -> Option<LinkType> {
+        let switched = self.to_switch.min(other.to_switch);
+        LinkType::nvlink(self.count_to(other_address).saturating_add(switched))
+    }
+
     fn count_to(&self, address: Option<Address>) -> u8 {
         let mut total = 0u8;
         for &(target, count) in &self.direct {

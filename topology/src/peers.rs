@@ -4,19 +4,22 @@ use crate::device::Gpu;
 use crate::error::Error;
 use crate::graph::{LinkTest, Topology};
 use crate::link::LinkType;
+use crate::observation::Observation;
 use crate::warning::Warning;
 
 /// The highest bandwidth that a test or a document may give.
 pub(crate) const MAX_MEGABYTES_PER_SECOND: u32 = 100_000_000;
 
 /// One test's results, with a row and a column for each GPU.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct P2pTest {
     pub gpus: Vec<Gpu>,
     /// Whether a GPU can reach another's memory directly; empty if the test does not say.
     pub access: Vec<Vec<Option<bool>>>,
     /// The measured bandwidths; empty if the test measures none.
     pub megabytes_per_second: Vec<Vec<u32>>,
+    /// What else the test shows, for the doctor.
+    pub observations: Vec<Observation>,
 }
 
 impl P2pTest {

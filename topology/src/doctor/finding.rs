@@ -58,6 +58,8 @@ pub enum Check {
     ProcessesUnlisted,
     /// The source does not say whether there is P2P, and the best sets depend on it.
     P2pUnknown,
+    /// A pair measured at under half of its speed without P2P.
+    P2pSlowerThanOff,
 }
 
 /// One thing that is wrong, or worth knowing.

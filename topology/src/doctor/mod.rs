@@ -38,7 +38,8 @@ fn examine(reading: &Reading) -> Vec<Finding> {
     findings.extend(driver::withheld(node, Withheld::Lost));
     findings.extend(driver::faults(reading));
     findings.extend(links::asymmetric(reading));
-    findings.extend(pcie::p2p_off(node));
+    findings.extend(pcie::p2p_off(reading));
+    findings.extend(pcie::p2p_slower_than_off(reading));
     findings.extend(pcie::p2p_unknown(node));
     findings.extend(links::slow_links(node));
     findings.extend(pcie::narrow_links(reading));

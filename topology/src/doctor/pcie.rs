@@ -1,5 +1,7 @@
 //! The checks of the PCIe side: P2P, narrowed links, and the distance to the NICs.
 
+use std::collections::HashSet;
+
 use super::finding::{Check, Finding, Severity, distinct, listed, named};
 use super::twins::{twins, usable};
 use crate::device::Gpu;
@@ -11,7 +13,8 @@ use crate::read::Reading;
 
 type Pair = (usize, usize, Link);
 
-pub(super) fn p2p_off(node: &Topology) -> Option<Finding> {
+pub(super) fn p2p_off(reading: &Reading) -> Option<Finding> {
+    let node = &reading.topology;
     let is_usable = |index| node.gpu(index).is_some_and(|gpu| gpu.withheld.is_none());
     let pairs: Vec<Pair> = node.links().filter(|&(a, b, _)| is_usable(a) && is_usable(b)).collect();
     let off: Vec<Pair> =
@@ -19,9 +22,12 @@ pub(super) fn p2p_off(node: &Topology) -> Option<Finding> {
     if off.is_empty() {
         return None;
     }
-    let cards_lack_it = cards_lack_p2p(node, &off, pairs.len());
+    let driver_blames_cards = driver_blames_cards(reading, &off);
+    let cards_lack_it = driver_blames_cards || cards_lack_p2p(node, &off, pairs.len());
     let is_as_built = cards_lack_it || board_lacks_p2p_through_cpu(node, &off, pairs.len());
-    let fix = if cards_lack_it {
+    let fix = if driver_blames_cards {
+        "The status GNS means that the card has no P2P, so no setting turns it on."
+    } else if cards_lack_it {
         "Consumer cards and many virtual machines have no P2P. If these should, check the BIOS's \
          ACS and IOMMU settings."
     } else {
@@ -39,6 +45,46 @@ pub(super) fn p2p_off(node: &Topology) -> Option<Finding> {
                refuses to start."
             .into(),
         fix: fix.into(),
+    })
+}
+
+/// Whether every pair without P2P has the status `GNS`. Cards with NVLink do support P2P.
+fn driver_blames_cards(reading: &Reading, off: &[Pair]) -> bool {
+    let mut blamed = HashSet::new();
+    for observation in &reading.observations {
+        if let Observation::CardLacksP2p { gpus } = *observation {
+            blamed.insert(gpus);
+        }
+    }
+    off.iter().all(|&(a, b, link)| link.kind().nvlinks() == 0 && blamed.contains(&[a, b]))
+}
+
+pub(super) fn p2p_slower_than_off(reading: &Reading) -> Option<Finding> {
+    let mut gpus = Vec::new();
+    let mut evidence = Vec::new();
+    for observation in &reading.observations {
+        if let Observation::SlowerWithP2p { gpus: [a, b], with_p2p, without_p2p } = *observation {
+            let factor = f64::from(without_p2p) / f64::from(with_p2p);
+            gpus.extend([a, b]);
+            evidence.push(format!(
+                "GPU{a} and GPU{b} are {factor:.0} times slower with P2P on ({with_p2p} MB/s) than \
+                 off ({without_p2p} MB/s)"
+            ));
+        }
+    }
+    if gpus.is_empty() {
+        return None;
+    }
+    Some(Finding {
+        check: Check::P2pSlowerThanOff,
+        severity: Severity::Fault,
+        gpus: distinct(gpus),
+        summary: "P2P is slower than going through host memory".into(),
+        evidence: listed(evidence, "; ") + ".",
+        cost: "A job that uses P2P on such a pair runs at that pace, and can hang.".into(),
+        fix: "Turn off ACS in the BIOS, and turn off the IOMMU or set `iommu=pt`. Until then, \
+              NCCL_P2P_DISABLE=1 sends a job's data through host memory."
+            .into(),
     })
 }
 

@@ -78,6 +78,9 @@ fn describe(device: &Device, address: Option<Address>) -> Gpu {
     };
     let in_mig_mode =
         device.mig_mode().is_ok_and(|mode| mode.current == sys::NVML_DEVICE_MIG_ENABLE);
+    // NVLink-C2C carries a Grace GPU's traffic to its CPU, so a narrow PCIe link is by design.
+    let c2c_links = raw::field(device, sys::field_id::NVML_FI_DEV_C2C_LINK_COUNT, 0);
+    let has_c2c = c2c_links.is_some_and(|count| count > 0);
     Gpu {
         uuid: device.uuid().ok(),
         model: device.name().ok(),
@@ -88,7 +91,7 @@ fn describe(device: &Device, address: Option<Address>) -> Gpu {
         minor: device.minor_number().ok(),
         pcie_generation: device.max_pcie_link_gen().ok(),
         pcie_width: device.current_pcie_link_width().ok(),
-        pcie_max_width: device.max_pcie_link_width().ok(),
+        pcie_max_width: device.max_pcie_link_width().ok().filter(|_| !has_c2c),
         fabric: multi_node_fabric(device),
         withheld: in_mig_mode.then_some(Withheld::Mig),
         mig_instances: Vec::new(),

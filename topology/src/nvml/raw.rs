@@ -197,6 +197,7 @@ mod tests {
             offset!(nvmlEventData_t, eventData),
             number!(sys::field_id, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
             number!(sys::field_id, NVML_FI_DEV_NVLINK_GET_STATE),
+            number!(sys::field_id, NVML_FI_DEV_C2C_LINK_COUNT),
             number!(sys, NVML_NVLINK_STATE_SLEEP),
             number!(sys, NVML_GPU_FABRIC_STATE_NOT_STARTED),
             number!(sys, NVML_GPU_FABRIC_STATE_IN_PROGRESS),

@@ -4,6 +4,7 @@ use super::line::{self, Commas, Line, Word};
 use crate::device::Gpu;
 use crate::error::{Error, excerpt};
 use crate::graph::MAX_GPUS;
+use crate::observation::Observation;
 use crate::pci::Address;
 use crate::peers::{MAX_MEGABYTES_PER_SECOND, P2pTest};
 
@@ -12,32 +13,60 @@ const ACCESS_TITLE: &str = "p2p connectivity matrix";
 /// The title of the speeds that count. With P2P enabled, pairs that lack it are measured through
 /// host memory, as a job would go.
 const SPEED_TITLE: &str = "unidirectional p2p=enabled bandwidth";
+/// With `--p2p_read`, a second matrix of speeds has this in its title.
+const READS_MARK: &str = "p2p reads";
+const NO_P2P_SPEED_TITLE: &str = "unidirectional p2p=disabled bandwidth";
+const OTHER_GPUS: &str = "this matrix and the speeds cover different GPUs; paste one run unedited";
+const SPEED: &str = "a speed above 0 in GB/s";
 
 /// `None` if the text holds no such test.
 pub(super) fn read(lines: &[Line]) -> Result<Option<P2pTest>, Error> {
     let titles = Titles::find(lines)?;
-    let Some(speed_title) = titles.speeds else {
+    let Some(speed_title) = titles.writes.or(titles.reads) else {
         let Some(start) = titles.banner.or(titles.access) else { return Ok(None) };
         let problem = "this P2P test is cut off before its `Unidirectional P2P=Enabled` matrix; \
                        paste all of it";
         return Err(lines[start].error(1, problem));
     };
-    let speeds = read_matrix(&lines[speed_title..], "a speed above 0 in GB/s", parse_speed)?;
+    let speeds = read_matrix(&lines[speed_title..], SPEED, parse_speed)?;
 
     let mut access = Vec::new();
     if let Some(access_title) = titles.access {
         access = read_matrix(&lines[access_title..], "0 or 1", parse_access)?;
         if access.len() != speeds.len() {
-            let problem = "this matrix and the speeds cover different GPUs; paste one run unedited";
-            return Err(lines[access_title].error(1, problem));
+            return Err(lines[access_title].error(1, OTHER_GPUS));
         }
     }
 
     let devices = devices_by_address(&lines[..speed_title], speeds.len());
     let access = reordered(&access, &devices);
     let megabytes_per_second = reordered(&speeds, &devices);
+    let mut observations = Vec::new();
+    if let Some(title) = titles.without_p2p {
+        let without_p2p = read_matrix(&lines[title..], SPEED, parse_speed)?;
+        if without_p2p.len() != speeds.len() {
+            return Err(lines[title].error(1, OTHER_GPUS));
+        }
+        observations = slower_with_p2p(&megabytes_per_second, &reordered(&without_p2p, &devices));
+    }
     let gpus = devices.into_iter().map(|device| Gpu { model: device.model, ..Gpu::default() });
-    Ok(Some(P2pTest { gpus: gpus.collect(), access, megabytes_per_second }))
+    Ok(Some(P2pTest { gpus: gpus.collect(), access, megabytes_per_second, observations }))
+}
+
+/// The pairs that P2P slows to under half, each by its slower direction. Healthy pairs across
+/// sockets lose up to a fifth.
+fn slower_with_p2p(with: &[Vec<u32>], without: &[Vec<u32>]) -> Vec<Observation> {
+    let mut slower = Vec::new();
+    for a in 0..with.len() {
+        for b in a + 1..with.len() {
+            let with_p2p = with[a][b].min(with[b][a]);
+            let without_p2p = without[a][b].min(without[b][a]);
+            if with_p2p < without_p2p / 2 {
+                slower.push(Observation::SlowerWithP2p { gpus: [a, b], with_p2p, without_p2p });
+            }
+        }
+    }
+    slower
 }
 
 /// The index of the first line with each title.
@@ -45,7 +74,9 @@ pub(super) fn read(lines: &[Line]) -> Result<Option<P2pTest>, Error> {
 struct Titles {
     banner: Option<usize>,
     access: Option<usize>,
-    speeds: Option<usize>,
+    without_p2p: Option<usize>,
+    writes: Option<usize>,
+    reads: Option<usize>,
 }
 
 impl Titles {
@@ -62,12 +93,17 @@ impl Titles {
             if titles.access.is_none() && text.contains(ACCESS_TITLE) {
                 titles.access = Some(index);
             }
+            if titles.without_p2p.is_none() && text.contains(NO_P2P_SPEED_TITLE) {
+                titles.without_p2p = Some(index);
+            }
             if text.contains(SPEED_TITLE) {
-                if titles.speeds.is_some() {
+                let is_reads = text.contains(READS_MARK);
+                let title = if is_reads { &mut titles.reads } else { &mut titles.writes };
+                if title.is_some() {
                     let problem = "this is a second run of the P2P test; pass only one";
                     return Err(line.error(1, problem));
                 }
-                titles.speeds = Some(index);
+                *title = Some(index);
             }
         }
         Ok(titles)

@@ -59,6 +59,12 @@ impl<'a> Section<'a> {
     pub fn first_row(self) -> &'a Line<'a> {
         &self.body[0]
     }
+
+    /// The lines that may have the command which printed the matrix, nearest first.
+    pub fn command_lines(self) -> impl Iterator<Item = &'a Line<'a>> {
+        const MAX_COMMAND_DISTANCE: usize = 3;
+        self.above.iter().rev().take(MAX_COMMAND_DISTANCE)
+    }
 }
 
 #[derive(Debug, Clone, Copy)]

@@ -18,6 +18,7 @@ mod cell;
 mod header;
 mod line;
 mod matrix;
+mod pci_only;
 mod prefix;
 mod row;
 mod status;
@@ -45,14 +46,28 @@ pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Err
     let sections = sections(&lines)?;
 
     let mut matrices = LinkMatrices::default();
+    let mut pci_only_sections = Vec::new();
     let mut p2p_tests = Vec::new();
     for &section in &sections {
         if !status::holds_statuses(section.first_row()) {
-            matrices.read(section, warnings)?;
+            if pci_only::hides_nvlinks(section) {
+                pci_only_sections.push(section);
+            } else {
+                matrices.read(section, warnings)?;
+            }
         } else if let Some(warning) = status::warn_of_other_capability(section) {
             warnings.push(warning);
         } else {
             p2p_tests.push(status::read(section)?);
+        }
+    }
+    // Beside a matrix of `topo -m`, one of `topo -mp` adds nothing.
+    if matrices.topology.is_none() {
+        for section in pci_only_sections {
+            matrices.read(section, warnings)?;
+        }
+        if matrices.topology.as_ref().is_some_and(|node| node.gpu_count() > 1) {
+            warnings.push(pci_only::warning());
         }
     }
     p2p_tests.extend(bandwidth::read(&lines)?);

@@ -5,15 +5,15 @@ use super::line::{self, Commas, Line, Section};
 use super::row::{self, RowOutline};
 use crate::device::Gpu;
 use crate::error::{Error, excerpt};
+use crate::observation::Observation;
 use crate::peers::P2pTest;
 use crate::warning::Warning;
-
-/// How many lines above a matrix's first row its command may stand.
-const MAX_COMMAND_DISTANCE: usize = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Status {
     Works,
+    /// `GNS`: a card does not support P2P, whatever the board and its settings.
+    UnsupportedByGpu,
     Unsupported,
     Unknown,
     Diagonal,
@@ -23,7 +23,8 @@ impl Status {
     fn parse(cell: &str) -> Option<Self> {
         match cell.to_ascii_uppercase().as_str() {
             "OK" => Some(Self::Works),
-            "CNS" | "GNS" | "TNS" | "NS" | "DR" => Some(Self::Unsupported),
+            "GNS" => Some(Self::UnsupportedByGpu),
+            "CNS" | "TNS" | "NS" | "DR" => Some(Self::Unsupported),
             "U" => Some(Self::Unknown),
             "X" => Some(Self::Diagonal),
             _ => None,
@@ -33,7 +34,7 @@ impl Status {
     fn has_access(self) -> Option<bool> {
         match self {
             Self::Works => Some(true),
-            Self::Unsupported => Some(false),
+            Self::UnsupportedByGpu | Self::Unsupported => Some(false),
             Self::Unknown | Self::Diagonal => None,
         }
     }
@@ -48,7 +49,7 @@ pub(super) fn holds_statuses(first_row: &Line) -> bool {
 /// Warns if the matrix is that of NVLink, atomics or PCIe. They all look like the matrix of P2P
 /// reads, and only a pasted command tells them apart.
 pub(super) fn warn_of_other_capability(section: Section) -> Option<Warning> {
-    for line in section.above.iter().rev().take(MAX_COMMAND_DISTANCE) {
+    for line in section.command_lines() {
         let Some((_command, capability)) = line.text.split_once("-p2p ") else { continue };
         let capability = capability.trim();
         if !matches!(capability, "n" | "a" | "p") {
@@ -65,14 +66,21 @@ pub(super) fn warn_of_other_capability(section: Section) -> Option<Warning> {
 pub(super) fn read(section: Section) -> Result<P2pTest, Error> {
     let header = Header::find(section)?;
     let mut access = Vec::new();
+    let mut observations = Vec::new();
     for (gpu, lines) in row::group_lines(&header, section.body)?.iter().enumerate() {
-        access.push(read_row(lines[0], gpu, header.gpu_count)?);
+        let statuses = read_row(lines[0], gpu, header.gpu_count)?;
+        for (peer, &status) in statuses.iter().enumerate().skip(gpu + 1) {
+            if status == Status::UnsupportedByGpu {
+                observations.push(Observation::CardLacksP2p { gpus: [gpu, peer] });
+            }
+        }
+        access.push(statuses.into_iter().map(Status::has_access).collect());
     }
     let gpus = vec![Gpu::default(); header.gpu_count];
-    Ok(P2pTest { gpus, access, megabytes_per_second: Vec::new() })
+    Ok(P2pTest { gpus, access, observations, ..P2pTest::default() })
 }
 
-fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Option<bool>>, Error> {
+fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Status>, Error> {
     let label = format!("GPU{gpu}");
     let words = line::row_words(line, Commas::Separate)?;
     let label_position = words.iter().rposition(|word| word.text.eq_ignore_ascii_case(&label));
@@ -82,7 +90,7 @@ fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Option<bool
         return Err(line.error(line.width(), problem));
     };
 
-    let mut access = Vec::new();
+    let mut statuses = Vec::new();
     for (column, cell) in cells.iter().enumerate() {
         let fits_column = |status: &Status| (*status == Status::Diagonal) == (column == gpu);
         let Some(status) = Status::parse(cell.text).filter(fits_column) else {
@@ -93,7 +101,7 @@ fn read_row(line: &Line, gpu: usize, gpu_count: usize) -> Result<Vec<Option<bool
             );
             return Err(line.error(cell.column, problem));
         };
-        access.push(status.has_access());
+        statuses.push(status);
     }
-    Ok(access)
+    Ok(statuses)
 }
