@@ -21,8 +21,12 @@ pub fn read_node(path: &Path) -> Result<Reading, Failure> {
     Ok(reading)
 }
 
+/// Reads a tree of queues, and prints its notes.
 pub fn read_queues(path: &Path) -> Result<Queues, Failure> {
-    Queues::parse(&read(path)?).map_err(|error| bad_file(path, error))
+    let (queues, notes) =
+        Queues::parse_with_notes(&read(path)?).map_err(|error| bad_file(path, error))?;
+    output::warn_all(&notes);
+    Ok(queues)
 }
 
 pub fn read_domains(path: &Path) -> Result<Domains, Failure> {

@@ -130,3 +130,20 @@ fn recent_usage_outlasts_a_kill() {
     service.cli("queues usage default", "").failed(2, "give it a `usage_half_life_seconds`");
     service.cli("queues usage nowhere", "").failed(2, "no queue has this name");
 }
+
+#[test]
+fn yarns_file_loads_with_a_note_of_what_is_left_out() {
+    let xml = include_str!("../examples/capacity-scheduler.xml");
+    let note = "`acl_submit_applications` of root.research.speech has no counterpart";
+    let checked = run(&mut tightknit("queues check - --format json"), xml);
+    assert!(checked.stderr.contains(note), "{}", checked.stderr);
+    let converted = checked.succeeded();
+
+    let service = Service::with_node();
+    let loaded = service.cli("queues load - --format json", xml).json();
+    assert!(loaded["notes"].to_string().contains(note), "{loaded}");
+    assert_eq!(loaded["items"][1]["name"], "vision");
+    assert_eq!(loaded["items"][1]["guaranteed"], 2);
+    let reloaded = service.cli("queues load - --format json", &converted).json();
+    assert_eq!(reloaded["items"], loaded["items"]);
+}

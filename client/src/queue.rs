@@ -19,6 +19,9 @@ pub struct QueueList {
     pub backfill_seconds: u32,
     /// The queues. A parent comes before its children.
     pub items: Vec<Queue>,
+    /// In the reply to a new file: the settings of YARN's that were not carried over.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub notes: Vec<String>,
 }
 
 /// A queue's limits and use. Amounts are GPUs, and include those of child queues.

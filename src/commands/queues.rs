@@ -27,12 +27,12 @@ enum Action {
     List,
     /// Replace the queues. If the file is refused, the old ones stay
     Load {
-        /// A YAML tree of queues; `-` is standard input
+        /// A YAML tree of queues, or YARN's capacity-scheduler.xml; `-` is standard input
         file: PathBuf,
     },
     /// Check a file, without a service
     Check {
-        /// A YAML tree of queues; `-` is standard input
+        /// A YAML tree of queues, or YARN's capacity-scheduler.xml; `-` is standard input
         file: PathBuf,
     },
     /// Show what each user of a queue has lately used, heaviest first
@@ -58,6 +58,7 @@ fn load(service: &ServiceArgs, file: &Path) -> Result<(), Failure> {
     let client = service.client()?;
     let bytes = input::read(file)?;
     let list = client.set_queues(&bytes).map_err(|error| input::upload_failure(file, error))?;
+    output::warn_all(&list.notes);
     print_queues(&list, service.format)
 }
 

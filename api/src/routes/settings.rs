@@ -72,7 +72,7 @@ pub(super) async fn show_queue_usage(
     request_body(
         content = String,
         content_type = "text/plain",
-        description = "A YAML tree of queues",
+        description = "A YAML tree of queues, or YARN's capacity-scheduler.xml",
     ),
     responses((status = 200, description = "The new queues", body = QueueList)),
 )]
@@ -82,10 +82,12 @@ pub(super) async fn set_queues(
     body: Body,
 ) -> Result<Json<QueueList>, Problem> {
     caller.may_administer()?;
-    let queues = body::file(body, Queues::parse).await?;
+    let (queues, notes) = body::file(body, Queues::parse_with_notes).await?;
     let replace = |ledger: &mut Ledger| {
         ledger.execute(Command::SetQueues(Arc::new(queues)))?;
-        Ok(convert::queue::list(&ledger.cluster, ledger.now))
+        let mut list = convert::queue::list(&ledger.cluster, ledger.now);
+        list.notes = notes;
+        Ok(list)
     };
     app.writer.call(replace).await.map(Json)
 }

@@ -12,6 +12,7 @@
 
 mod allocation;
 mod allocation_table;
+mod capacity_scheduler;
 mod conditions;
 mod external_gang;
 mod health;

@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer};
 use tightknit_topology::Error;
 use tightknit_topology::shared::{self, FieldLimit, Located, SizeLimits, excerpt, invalid};
 
+use super::capacity_scheduler;
 use super::conditions::is_model_name;
 use super::integer::Integer;
 use super::limits::{MAX_QUEUE_DEPTH, MAX_QUEUES};
@@ -63,11 +64,24 @@ struct Entry {
 }
 
 impl Queues {
-    /// Reads YAML or JSON.
+    /// Reads YAML, JSON or YARN's `capacity-scheduler.xml`.
     pub fn parse(input: &[u8]) -> Result<Self, Error> {
-        let document: Option<Document> = shared::document(input, &LIMITS)?;
-        read_document(document.ok_or_else(no_queues)?)
+        Self::parse_with_notes(input).map(|(queues, _notes)| queues)
     }
+
+    /// Like [`Self::parse`], with a note for each setting of YARN's that was not carried over.
+    /// Show them to the user.
+    pub fn parse_with_notes(input: &[u8]) -> Result<(Self, Vec<String>), Error> {
+        match capacity_scheduler::read(input) {
+            Some(translated) => translated,
+            None => Ok((read_own_format(input)?, Vec::new())),
+        }
+    }
+}
+
+pub(super) fn read_own_format(input: &[u8]) -> Result<Queues, Error> {
+    let document: Option<Document> = shared::document(input, &LIMITS)?;
+    read_document(document.ok_or_else(no_queues)?)
 }
 
 impl<'de> Deserialize<'de> for Queues {
@@ -269,8 +283,7 @@ fn read_model_limit(model: &str, gpus: Integer, earlier: usize) -> Result<usize,
     gpus.within(0..=MAX_AMOUNT_GPUS).map_err(|problem| format!("the limit of `{model}` {problem}"))
 }
 
-/// Checks the name of a queue at some depth, and adds it to the `names` in use.
-fn add_name(name: &str, depth: usize, names: &mut HashSet<String>) -> Result<(), String> {
+pub(super) fn check_name(name: &str) -> Result<(), String> {
     let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
     if !is_plain || !(1..=MAX_QUEUE_NAME_BYTES).contains(&name.len()) {
         return Err(format!(
@@ -278,6 +291,12 @@ fn add_name(name: &str, depth: usize, names: &mut HashSet<String>) -> Result<(),
             excerpt(name)
         ));
     }
+    Ok(())
+}
+
+/// Checks the name of a queue at some depth, and adds it to the `names` in use.
+fn add_name(name: &str, depth: usize, names: &mut HashSet<String>) -> Result<(), String> {
+    check_name(name)?;
     if !names.insert(name.into()) {
         return Err(format!("`{name}` is defined twice; give each queue in the tree its own name"));
     }

@@ -1,6 +1,7 @@
 //! The tree of queues, as an operator sets it. `queue_file` reads and checks it.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use crate::resources::Amounts;
@@ -94,15 +95,19 @@ impl Amount {
     }
 }
 
+/// Prints the amount as the file of queues has it.
+impl fmt::Display for Amount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Gpus(gpus) => write!(f, "{gpus}"),
+            Self::BasisPoints(points) => write!(f, "{}%", points as f64 / 100.0),
+        }
+    }
+}
+
 impl Serialize for Amount {
     fn serialize<S: Serializer>(&self, output: S) -> Result<S::Ok, S::Error> {
-        match *self {
-            Self::Gpus(gpus) => output.collect_str(&gpus),
-            Self::BasisPoints(points) => {
-                let percent = points as f64 / 100.0;
-                output.collect_str(&format_args!("{percent}%"))
-            }
-        }
+        output.collect_str(self)
     }
 }
 
