@@ -1,5 +1,7 @@
 //! Checks against public data that is not part of this repository. `tests/public-data/run` runs them.
 
+#[path = "public_data/other_files.rs"]
+mod other_files;
 #[path = "public_data/splits.rs"]
 mod splits;
 mod support;

@@ -32,9 +32,10 @@ enum BuiltIn {
     Pcie,
 }
 
-/// The built-in machine for the models that have some words in their name. The first match counts.
+/// The built-in machine for the models that have some words in their name, in any order. The first
+/// match counts.
 const MACHINES_OF_MODELS: [(BuiltIn, &[&str]); 4] = [
-    (BuiltIn::Pairs, &["A40", "A6000", "NVL", "A100 PCIE", "H100 PCIE"]),
+    (BuiltIn::Pairs, &["A40", "A6000", "NVL", "A100 PCIE", "A800 PCIE", "H100 PCIE", "H800 PCIE"]),
     (BuiltIn::Pcie, &["PCIE"]),
     (
         BuiltIn::Switch,
@@ -114,10 +115,11 @@ impl BuiltIn {
     }
 
     fn most_like(model: &str) -> Self {
-        let has_words = |words: &&str| {
-            let wanted = Conditions { model: Some((*words).into()), ..Conditions::default() };
+        let has_word = |word: &str| {
+            let wanted = Conditions { model: Some(word.into()), ..Conditions::default() };
             wanted.admits_model(Some(model))
         };
+        let has_words = |words: &&str| words.split(' ').all(has_word);
         for (built_in, names) in MACHINES_OF_MODELS {
             if names.iter().any(has_words) {
                 return built_in;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::trace::Job;
+use super::trace::{Job, Latitude};
 use super::{Fleet, Jobs};
 use crate::cluster::AllocationSpec;
 
@@ -80,7 +80,7 @@ impl Synthetic {
             self.seed,
             100.0 * self.load
         );
-        Jobs { jobs, notes: vec![note], garbled_name: None }
+        Jobs { jobs, notes: vec![note], garbled_name: None, latitude: Latitude::default() }
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod agents;
 mod brute_force;
+mod capacity_scheduler;
 mod cluster;
 mod fairness;
 mod forecast;
@@ -10,6 +11,7 @@ mod gangs_brute_force;
 mod histories;
 mod idle;
 mod job_histories;
+mod job_lists;
 mod jobs;
 mod labelled_domains;
 mod large_machines;

@@ -39,7 +39,8 @@ pub struct Args {
     /// The topology of a model: mesh, pairs, switch, pcie, or any file that `topo` reads
     #[arg(long, value_name = "MODEL=SHAPE|FILE", value_parser = parse_model_topology)]
     topology: Vec<ModelTopology>,
-    /// Alibaba's pod list, the output of `sacct`, or a CSV with `submit`, `duration` and `gpus`
+    /// A CSV with `submit`, `duration` and `gpus`, the output of `sacct`, or a trace of Philly,
+    /// Helios, Acme or Alibaba
     #[arg(long, value_name = "FILE", conflicts_with_all = ["synthetic", "seed", "load"])]
     jobs: Option<PathBuf>,
     /// Without --jobs: how many synthetic jobs
@@ -55,7 +56,7 @@ pub struct Args {
     /// Ignore the times: offer each job once, in order, and let none end
     #[arg(long)]
     fill: bool,
-    /// A YAML tree of queues [default: one queue for all jobs]
+    /// A YAML tree of queues, or YARN's capacity-scheduler.xml [default: one queue for all jobs]
     #[arg(long, value_name = "FILE")]
     queues: Option<PathBuf>,
     /// Slurm's topology, the output of ibnetdiscover, or our YAML [default: the nodes' racks]
@@ -149,7 +150,8 @@ fn read_jobs(args: &Args, fleet: &Fleet) -> Result<Jobs, Failure> {
         return Ok(synthetic.jobs(fleet));
     };
     let bytes = input::read_large(path, MAX_TRACE_BYTES, "take a shorter period")?;
-    let jobs = Jobs::parse(&bytes).map_err(|error| input::bad_file(path, error))?;
+    let mut jobs = Jobs::parse(&bytes).map_err(|error| input::bad_file(path, error))?;
+    jobs.fit_to(fleet);
     if args.queues.is_some() {
         jobs.check_names_for_queues().map_err(|error| input::bad_file(path, error))?;
     }

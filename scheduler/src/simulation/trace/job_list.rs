@@ -5,9 +5,12 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use tightknit_topology::MAX_GPUS;
+
+use super::fit::{Latitude, spread};
 use super::table::{Column, Row};
 use super::{Job, Jobs, TraceError};
-use crate::cluster::counted;
+use crate::cluster::{AllocationSpec, counted};
 
 pub(super) const MAX_JOBS: usize = 5_000_000;
 /// The years 2010 to 2060, as a spreadsheet counts days.
@@ -19,7 +22,12 @@ pub(super) enum Remark {
     UnevenGpus,
     OverTimeLimit,
     FractionalGpus,
+    MigInstances,
+    SeveralModels,
+    OpenEnded,
     DidNotRun,
+    MissingTime,
+    SharedGpu,
     NoGpu,
 }
 
@@ -32,6 +40,11 @@ impl Remark {
             }
             Self::OverTimeLimit => format!("cut short at the time limit: {jobs}"),
             Self::FractionalGpus => format!("fractional GPUs are rounded up, for {jobs}"),
+            Self::MigInstances => format!("MIG instances are taken as slices of a GPU, for {jobs}"),
+            Self::SeveralModels => format!("any model will do for {jobs} that had several"),
+            Self::OpenEnded => format!("run to the end of the trace: {jobs} without an end"),
+            Self::MissingTime => format!("left out: {jobs} without a start or an end"),
+            Self::SharedGpu => format!("left out: {jobs} with shards or MPS, of unknown size"),
             Self::DidNotRun => format!("left out: {jobs} that did not run"),
             Self::NoGpu => format!("left out: {jobs} without a GPU"),
         }
@@ -48,7 +61,12 @@ pub(super) struct JobList {
     remarks: BTreeMap<Remark, usize>,
     /// Notes on the trace as a whole.
     pub notes: Vec<String>,
+    pub latitude: Latitude,
+    /// What to check if no job has a GPU.
+    pub advice_if_empty: Option<&'static str>,
     garbled_name: Option<TraceError>,
+    /// The position and the start of each job that runs to the end of the trace.
+    open_ended: Vec<(usize, Duration)>,
 }
 
 impl JobList {
@@ -67,6 +85,30 @@ impl JobList {
             self.garbled_name = row.check_encoding(column).err();
         }
         row.text(column).map(Arc::from)
+    }
+
+    /// Turns a spec whose `gpus` are the job's total into one with a container on each node.
+    pub fn spread_total(&mut self, spec: &mut AllocationSpec, nodes: usize) {
+        let total = spec.gpus;
+        if spread(spec, total, nodes.max(total.div_ceil(MAX_GPUS))) {
+            self.remark(Remark::UnevenGpus);
+        }
+    }
+
+    /// Adds a job that runs from `start` to the end of the trace.
+    pub fn add_open_ended(
+        &mut self,
+        submit: Duration,
+        start: Duration,
+        spec: AllocationSpec,
+    ) -> Result<(), String> {
+        let position = self.jobs.len();
+        self.add(Job { submit, run: Some(Duration::ZERO), spec })?;
+        if self.jobs.len() > position {
+            self.open_ended.push((position, start));
+            self.remark(Remark::OpenEnded);
+        }
+        Ok(())
     }
 
     pub fn add(&mut self, job: Job) -> Result<(), String> {
@@ -96,9 +138,16 @@ impl JobList {
     /// Sorts the jobs by submission, and starts the clock at the first.
     pub fn finish(self) -> Result<Jobs, TraceError> {
         let mut jobs = self.jobs;
+        let ends = jobs.iter().map(|job| job.submit + job.run.unwrap_or_default());
+        let end_of_trace = ends.max().unwrap_or_default();
+        for (position, start) in self.open_ended {
+            jobs[position].run = Some(end_of_trace.saturating_sub(start));
+        }
         jobs.sort_by_key(|job| job.submit);
         let Some(first_submit) = jobs.first().map(|job| job.submit) else {
-            return Err(TraceError::whole("no job that ran has a GPU"));
+            let advice = self.advice_if_empty.map(|advice| format!("; {advice}"));
+            let problem = format!("no job that ran has a GPU{}", advice.unwrap_or_default());
+            return Err(TraceError::whole(problem));
         };
 
         let mut notes: Vec<String> =
@@ -113,7 +162,7 @@ impl JobList {
         for job in &mut jobs {
             job.submit -= first_submit;
         }
-        let jobs = Jobs { jobs, notes, garbled_name: self.garbled_name };
+        let jobs = Jobs { jobs, notes, garbled_name: self.garbled_name, latitude: self.latitude };
         Ok(if jobs.are_timed() { jobs } else { jobs.into_filling() })
     }
 }

@@ -1,11 +1,15 @@
-//! Lists of nodes and of jobs: Alibaba's trace, Slurm's `sacct`, or a plain CSV.
+//! Lists of nodes and of jobs: the public traces, Slurm's `sacct`, or a plain CSV.
 
+mod fit;
+mod gpu_column;
 mod header;
 mod job_list;
+mod job_times;
 mod jobs;
 mod nodes;
 mod sacct;
 mod table;
+mod tres;
 mod values;
 
 use std::collections::HashSet;
@@ -15,6 +19,7 @@ use std::time::Duration;
 use tightknit_topology::{Domains, Topology};
 
 use crate::cluster::{AllocationSpec, NodeName};
+pub(super) use fit::Latitude;
 use job_list::{JobList, MAX_JOBS};
 use table::Table;
 
@@ -81,6 +86,7 @@ pub struct Jobs {
     pub(super) notes: Vec<String>,
     /// The refusal of the first user or queue name that was not UTF-8.
     pub(super) garbled_name: Option<TraceError>,
+    pub(super) latitude: Latitude,
 }
 
 #[derive(Debug, Clone)]
@@ -93,15 +99,10 @@ pub(super) struct Job {
 }
 
 impl Jobs {
-    /// Reads a list of jobs. The format is detected.
+    /// Reads a list of jobs. The format is detected. Call [`Self::fit_to`] next.
     pub fn parse(input: &[u8]) -> Result<Self, TraceError> {
-        let expected = "a list of jobs needs the columns `submit`, `duration` and `gpus`, or is \
-                        the output of \
-                        `sacct -X -P -o JobID,Submit,Elapsed,NNodes,AllocTRES,Timelimit,User,\
-                        Account`";
-        let known_columns = [jobs::GPU_COLUMNS, sacct::TRES_COLUMNS].concat();
-        let table = Table::parse(input, &known_columns, expected)?;
-        let has_gpu_column = table.column(jobs::GPU_COLUMNS).is_some();
+        let table = find_job_table(input)?;
+        let has_gpu_column = table.column(&gpu_column::names()).is_some();
         let read = if has_gpu_column { jobs::read } else { sacct::read };
         // A job takes far more memory than its row. Not every row is a job, so a long table may
         // still be within the limit.
@@ -169,6 +170,39 @@ impl Jobs {
         }
         self
     }
+}
+
+/// Finds a table of jobs by its column of GPUs. If there is only one without, it names the column.
+fn find_job_table(input: &[u8]) -> Result<Table<'_>, TraceError> {
+    let expected = "a list of jobs needs the columns `submit`, `duration` and `gpus`, or is the \
+                    output of `sacct -X -P -o JobID,Submit,Elapsed,NNodes,AllocTRES,Timelimit,\
+                    User,Account`";
+    let gpu_columns = [&gpu_column::names(), sacct::TRES_COLUMNS].concat();
+    let error = match Table::parse(input, &gpu_columns, expected) {
+        Err(error) if error.line.is_none() => error,
+        found_or_damaged => return found_or_damaged,
+    };
+    if input.trim_ascii_start().starts_with(b"[") || input.trim_ascii_start().starts_with(b"{") {
+        return Err(TraceError::whole(format!("JSON is not read; {expected}")));
+    }
+    let other_columns = [
+        &["JobID", "JobIDRaw"],
+        job_times::SUBMIT_NAMES,
+        job_times::DURATION_NAMES,
+        job_times::START_NAMES,
+        job_times::END_NAMES,
+    ];
+    let Ok(table) = Table::parse(input, &other_columns.concat(), expected) else {
+        return Err(error);
+    };
+    let is_sacct = ["JobID", "JobIDRaw", "NNodes", "Elapsed"]
+        .into_iter()
+        .any(|name| table.heading(table.column(&[name])) == name);
+    Err(table.header_error(if is_sacct {
+        "`AllocTRES` is missing, which has each job's GPUs; add it to sacct's --format"
+    } else {
+        "the column of GPUs is missing; name it `gpus` for each container's, or `total_gpus`"
+    }))
 }
 
 #[cfg(test)]

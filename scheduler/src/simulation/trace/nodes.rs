@@ -13,7 +13,8 @@ use crate::cluster::{MAX_MODELS, MAX_NODES, NodeName, counted};
 use crate::simulation::Machines;
 use crate::simulation::peers::MAX_PEER_GPUS;
 
-const GPU_COLUMNS: &[&str] = &["gpus", "gpu", "num_gpu", "num_gpus", "gpu_count"];
+const GPU_COLUMNS: &[&str] =
+    &["gpus", "gpu", "num_gpu", "num_gpus", "gpu_count", "gpu_num", "gpus_per_node", "cap_gpu"];
 
 struct Columns {
     gpus: Column,
@@ -40,14 +41,14 @@ impl Fleet {
         let mut finder = ColumnFinder::new(&table);
         let columns = Columns {
             gpus: finder.find(GPU_COLUMNS),
-            name: finder.find(&["name", "sn", "node", "host", "hostname"]),
+            name: finder.find(&["name", "sn", "node", "host", "hostname", "machine", "node_name"]),
             model: finder.find(&["model", "gpu_model", "gpu_type"]),
             topology: finder.find(&["topology"]),
-            count: finder.find(&["count"]),
+            count: finder.find(&["count", "num_nodes", "node_num"]),
             rack: finder.find(&["rack"]),
         };
         let mut list = NodeList::default();
-        table.read_rows(|row| list.read_row(row, &columns, machines))?;
+        let comments = table.read_rows(|row| list.read_row(row, &columns, machines))?;
         if list.nodes.is_empty() {
             return Err(TraceError::whole("no node has a GPU"));
         }
@@ -58,6 +59,7 @@ impl Fleet {
         if let Some(note) = finder.note_on_unused() {
             notes.push(format!("of the nodes, {note}"));
         }
+        notes.extend(comments.note("nodes"));
         Ok(Self { nodes: list.nodes, domains, notes })
     }
 }

@@ -2,13 +2,16 @@
 
 use std::time::Duration;
 
+use super::fit::{Latitude, requiring_model};
 use super::job_list::{JobList, Remark, max_run_seconds};
 use super::table::{Column, Row, Table};
+use super::tres::{Tres, mig_share, scaled_count};
 use super::{Job, TraceError, values};
 use crate::cluster::AllocationSpec;
+use crate::resources::Slice;
 
 /// The names of the columns by which such output is known.
-pub(super) const TRES_COLUMNS: &[&str] = &["AllocTRES", "ReqTRES"];
+pub(super) const TRES_COLUMNS: &[&str] = &["AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES"];
 
 /// How Slurm's words for a missing value start. In columns it may cut them short with a `+`.
 const NO_VALUE: [&str; 5] = ["unknown", "none", "unlimited", "partition", "invalid"];
@@ -24,6 +27,8 @@ struct Columns {
     nodes: Column,
     allocated_tres: Column,
     requested_tres: Column,
+    allocated_gres: Column,
+    requested_gres: Column,
     user: Column,
     queue: Column,
 }
@@ -40,16 +45,25 @@ pub(super) fn read(table: &Table, list: &mut JobList) -> Result<(), TraceError> 
         nodes: table.column(&["NNodes", "AllocNodes"]),
         allocated_tres: table.column(&["AllocTRES"]),
         requested_tres: table.column(&["ReqTRES"]),
+        allocated_gres: table.column(&["AllocGRES"]),
+        requested_gres: table.column(&["ReqGRES"]),
         user: table.column(&["User"]),
         queue: table.column(&["Account", "Partition"]),
     };
-    let has_run_time =
-        columns.elapsed.is_some() || (columns.start.is_some() && columns.end.is_some());
-    if columns.submit.is_none() || !has_run_time {
-        let problem = "the times are missing; add `Submit,Elapsed` to sacct's --format";
-        return Err(table.header_error(problem));
+    if columns.submit.is_none() {
+        return Err(table.header_error("`Submit` is missing; add it to sacct's --format"));
     }
-    table.read_rows(|row| read_row(row, &columns, list))
+    if columns.elapsed.is_none() && (columns.start.is_none() || columns.end.is_none()) {
+        return Err(table.header_error("`Elapsed` is missing; add it to sacct's --format"));
+    }
+    if columns.submit == columns.start {
+        list.notes.push("there is no column `Submit`, so each job comes when it started".into());
+    }
+    list.latitude = Latitude { may_spread: true, has_recorded_models: true };
+    list.advice_if_empty = Some("Slurm records GPUs only if AccountingStorageTRES has gres/gpu");
+    let comments = table.read_rows(|row| read_row(row, &columns, list))?;
+    list.notes.extend(comments.note("jobs"));
+    Ok(())
 }
 
 fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), String> {
@@ -58,32 +72,73 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
         return Ok(());
     }
     let run = run_time(row, columns)?;
-    let mut tres = read_known(row, columns.allocated_tres, Tres::parse)?;
-    if tres.is_none() {
-        tres = read_known(row, columns.requested_tres, Tres::parse)?;
-    }
-    let Some(tres) = tres.filter(|_| !run.is_zero()) else {
+    let Some(tres) = resources(row, columns)?.filter(|_| !run.is_zero()) else {
         list.remark(Remark::DidNotRun);
         return Ok(());
     };
+    if tres.gpus == 0 && tres.has_shared_gpu {
+        list.remark(Remark::SharedGpu);
+        return Ok(());
+    }
 
     let nodes = match tres.nodes {
         Some(nodes) => nodes,
         None => row.optional(columns.nodes, scaled_count)?.unwrap_or(1),
     };
-    let containers = nodes.clamp(1, tres.gpus.max(1));
-    if !tres.gpus.is_multiple_of(containers) {
-        list.remark(Remark::UnevenGpus);
-    }
-    let spec = AllocationSpec {
-        containers,
+    let total = if tres.is_per_node { tres.gpus.saturating_mul(nodes) } else { tres.gpus };
+    let mut spec = AllocationSpec {
         max_run_seconds: max_run_seconds(time_limit(row, columns)?),
         user: list.read_name(row, columns.user),
         queue: list.read_name(row, columns.queue),
-        ..AllocationSpec::new(tres.gpus.div_ceil(containers))
+        ..AllocationSpec::new(total)
     };
+    let mig_share = match &tres.types[..] {
+        [gpu_type] => mig_share(gpu_type),
+        _ => None,
+    };
+    if let Some(share) = mig_share {
+        // A simulated GPU has no MIG instances, so each becomes a container with a fraction.
+        list.spread_total(&mut spec, total);
+        spec.slice = Slice::of_fraction(share);
+        list.remark(Remark::MigInstances);
+    } else {
+        list.spread_total(&mut spec, nodes);
+        match &tres.types[..] {
+            [] => {}
+            [model] => spec.needs = Some(requiring_model(model)),
+            _ => list.remark(Remark::SeveralModels),
+        }
+    }
     let submit = row.required(columns.submit, values::time)?;
     list.add(Job { submit, run: Some(run), spec })
+}
+
+/// The job's resources; `None` if it has none. A site that does not track GPUs as TRES has them
+/// only as GRES.
+fn resources(row: &Row, columns: &Columns) -> Result<Option<Tres>, String> {
+    let mut tres = read_known(row, columns.allocated_tres, Tres::parse)?;
+    if tres.is_none() {
+        tres = read_known(row, columns.requested_tres, Tres::parse)?;
+    }
+    if tres.as_ref().is_some_and(|tres| tres.gpus > 0) {
+        return Ok(tres);
+    }
+    let mut gres = read_known(row, columns.allocated_gres, Tres::parse_allocated_gres)?;
+    if gres.is_none() {
+        gres = read_known(row, columns.requested_gres, Tres::parse_requested_gres)?;
+    }
+    let has_tres_column = columns.allocated_tres.or(columns.requested_tres).is_some();
+    Ok(match (tres, gres) {
+        (Some(mut tres), Some(gres)) => {
+            tres.gpus = gres.gpus;
+            tres.is_per_node = gres.is_per_node;
+            tres.types = gres.types;
+            Some(tres)
+        }
+        // Where GRES is the only column, an empty cell is a job without a GPU.
+        (None, None) if !has_tres_column => Some(Tres::default()),
+        (tres, gres) => tres.or(gres),
+    })
 }
 
 /// How long the job ran; zero if the row does not say.
@@ -115,42 +170,4 @@ fn read_known<T>(
         return Ok(None);
     }
     row.optional(column, parse)
-}
-
-/// What counts of Slurm's trackable resources.
-struct Tres {
-    /// On all nodes together.
-    gpus: usize,
-    nodes: Option<usize>,
-}
-
-impl Tres {
-    /// Reads a list such as `cpu=8,gres/gpu:a100=2,gres/gpu=2,node=1`.
-    fn parse(list: &str) -> Result<Self, String> {
-        if list.ends_with('+') {
-            return Err("sacct has cut it short, so run it with -P".into());
-        }
-        let mut all_gpus = None;
-        let mut gpus_by_type = 0;
-        let mut nodes = None;
-        for item in list.split(',') {
-            let (name, count) =
-                item.split_once('=').ok_or("give a list such as `gres/gpu=2,node=1`")?;
-            match name {
-                "gres/gpu" => all_gpus = Some(scaled_count(count)?),
-                "node" => nodes = Some(scaled_count(count)?),
-                _ if name.starts_with("gres/gpu:") => gpus_by_type += scaled_count(count)?,
-                _ => {}
-            }
-        }
-        Ok(Self { gpus: all_gpus.unwrap_or(gpus_by_type), nodes })
-    }
-}
-
-/// Reads a count. Slurm writes 2,048 as `2K`.
-fn scaled_count(text: &str) -> Result<usize, String> {
-    match text.strip_suffix('K') {
-        Some(units) => Ok((values::number(units)? * 1024.0) as usize),
-        None => values::count(text),
-    }
 }

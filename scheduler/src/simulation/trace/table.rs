@@ -6,7 +6,7 @@ use tightknit_topology::shared::{NOT_UTF8, REPLACED_BYTE, excerpt, plain_text};
 
 use super::header::{Header, Layout, fixed_width_cells, key};
 use super::{MAX_TRACE_BYTES, TraceError};
-use crate::cluster::listed;
+use crate::cluster::{counted, listed};
 
 /// Bounds the cells of a header or a row, each of which takes many times its bytes.
 const MAX_LINE_BYTES: usize = 1 << 20;
@@ -46,6 +46,11 @@ impl<'a> Table<'a> {
         names.iter().find_map(position)
     }
 
+    /// A column's heading; empty if the table lacks the column.
+    pub fn heading(&self, column: Column) -> &str {
+        column.map_or("", |column| &self.header.headings[column])
+    }
+
     pub fn header_error(&self, problem: impl Into<String>) -> TraceError {
         TraceError::at_line(self.header.line, problem)
     }
@@ -55,15 +60,24 @@ impl<'a> Table<'a> {
     pub fn read_rows(
         &self,
         mut read: impl FnMut(&Row) -> Result<(), String>,
-    ) -> Result<(), TraceError> {
+    ) -> Result<CommentedRows, TraceError> {
+        let mut commented = CommentedRows::default();
         self.split_rows(|row| {
             if row.is_decoration() || row.repeats_header() {
+                return Ok(());
+            }
+            if row.is_comment() {
+                if row.cells.len() > 1 && row.check_shape().is_ok() {
+                    commented.count += 1;
+                    commented.first_line.get_or_insert(row.line);
+                }
                 return Ok(());
             }
             let at_line = |problem| TraceError::at_line(row.line, problem);
             row.check_shape().map_err(at_line)?;
             read(&row).map_err(at_line)
-        })
+        })?;
+        Ok(commented)
     }
 
     fn split_rows(
@@ -101,6 +115,31 @@ impl<'a> Table<'a> {
         }
         Ok(())
     }
+}
+
+/// The comments that have as many cells as a row. One may be a job whose name starts with `#`.
+#[derive(Default)]
+pub(super) struct CommentedRows {
+    count: usize,
+    first_line: Option<usize>,
+}
+
+impl CommentedRows {
+    /// `subject` is what the table lists, such as "jobs".
+    pub fn note(&self, subject: &str) -> Option<String> {
+        let line = self.first_line?;
+        let rows = counted(self.count, "row");
+        Some(format!("left out of the {subject}: {rows} with `#` in front, from line {line} on"))
+    }
+}
+
+/// Whether a cell is like `#N/A` or `#DIV/0!`, in any language.
+fn is_spreadsheet_error(cell: &str) -> bool {
+    const WITHOUT_MARK: [&str; 7] = ["N/A", "NV", "N/D", "N/B", "Н/Д", "NA", "SAKNAS"];
+    let Some(name) = cell.strip_prefix('#') else { return false };
+    let is_marked = name.ends_with(['!', '?'])
+        && !name.contains(|c: char| c.is_lowercase() || c.is_whitespace());
+    is_marked || WITHOUT_MARK.contains(&name)
 }
 
 /// Counts the lines, and refuses one that is too long.
@@ -141,6 +180,10 @@ impl<'a> ColumnFinder<'a> {
         Self { table, found: Vec::new() }
     }
 
+    pub fn table(&self) -> &'a Table<'a> {
+        self.table
+    }
+
     /// Like [`Table::column`].
     pub fn find(&mut self, names: &[&str]) -> Column {
         let column = self.table.column(names);
@@ -172,10 +215,18 @@ impl Row<'_> {
         self.cells.get(column?).copied().filter(|cell| !cell.is_empty())
     }
 
-    /// Like [`Self::text`], for a cell that must pass [`Self::check_encoding`].
+    /// Like [`Self::text`], for a cell that must pass [`Self::check_encoding`] and be no error.
     pub fn checked_text(&self, column: Column) -> Result<Option<&str>, String> {
         self.check_encoding(column).map_err(|error| error.problem)?;
-        Ok(self.text(column))
+        let text = self.text(column);
+        if let Some(error) = text.filter(|text| is_spreadsheet_error(text)) {
+            return Err(format!(
+                "`{}` is `{}`, a spreadsheet's error; fill it in or drop the row",
+                self.heading(column),
+                excerpt(error)
+            ));
+        }
+        Ok(text)
     }
 
     /// Refuses a cell in which decoding replaced a byte, since two names could then look alike.
@@ -215,10 +266,19 @@ impl Row<'_> {
         column.map_or("", |column| &self.header.headings[column])
     }
 
-    /// Whether the row is empty, a rule, a code fence or a comment.
+    /// Whether the row is empty, a rule or a code fence.
     fn is_decoration(&self) -> bool {
         let is_rule = |cell: &&str| cell.chars().all(|c| "-:`".contains(c));
-        self.cells.iter().all(is_rule) || self.cells[0].starts_with('#')
+        self.cells.iter().all(is_rule)
+    }
+
+    fn is_comment(&self) -> bool {
+        let first = self.cells[0];
+        // A spreadsheet shows `####` for a value that is too wide for its column.
+        let is_overflow = first.bytes().all(|byte| byte == b'#')
+            && self.cells[1..].iter().any(|cell| !cell.is_empty())
+            && first.len() > 1;
+        first.starts_with('#') && !is_spreadsheet_error(first) && !is_overflow
     }
 
     fn repeats_header(&self) -> bool {
