@@ -50,5 +50,6 @@ fn every_job_of_phillys_trace_fits_nodes_of_eight() {
     jobs.fit_to(&Fleet::uniform("mesh", 32, &Machines::default()).unwrap());
     assert_eq!(jobs.count(), 30_940 - 205);
     assert!(jobs.specs_mut().all(|spec| spec.gpus <= 8));
-    assert_eq!(total(&mut jobs), total_as_read);
+    // The one job of 20 GPUs becomes three containers of 7.
+    assert_eq!(total(&mut jobs), total_as_read + 1);
 }
