@@ -116,6 +116,15 @@ def service(text: str) -> list[Panel]:
     ]
 
 
+def jobs(text: str) -> list[Panel]:
+    (table,) = tables(text, "Beside Slurm")
+    loads = list(dict.fromkeys(row["Load"] for row in table))
+    series: dict[str, list[float]] = {}
+    for row in table:
+        series.setdefault(row["Scheduler"], []).append(number(row["Seconds"]))
+    return [Panel("1,000 jobs on 8 GPUs", "seconds, less is better", loads, series, is_log=True)]
+
+
 def collectives(text: str) -> list[Panel]:
     panels = []
     for table in tables(text, "2 ranks") + tables(text, "8 ranks on"):
@@ -146,7 +155,7 @@ def yarn(text: str) -> list[Panel]:
 
 PLOTS: dict[str, Callable[[str], list[Panel]]] = {
     plot.__name__: plot
-    for plot in (solver, scheduler, quality, service, collectives, kubernetes, yarn)
+    for plot in (solver, scheduler, quality, service, jobs, collectives, kubernetes, yarn)
 }
 
 
