@@ -18,7 +18,7 @@ mod settings;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args as _, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use commands::allocations::{allocate, explain, list, release};
 use commands::jobs::{self, cancel, logs, shell, submit, wait};
@@ -138,12 +138,27 @@ fn definition() -> clap::Command {
     settings::make_configurable(Cli::command())
 }
 
+/// The arguments of a valid `submit`. Scripts call that once for each job, so only its own flags
+/// are built. Help and bad usage are left to the whole definition.
+fn parse_submit_alone() -> Option<submit::Args> {
+    let mut words = std::env::args_os().skip(1).peekable();
+    if words.peek()? != "submit" {
+        return None;
+    }
+    let command = submit::Args::augment_args(clap::Command::new("submit"));
+    let matches = command.try_get_matches_from(words).ok()?;
+    submit::Args::from_arg_matches(&matches).ok()
+}
+
 fn run() -> Result<(), Failure> {
     // A supervisor starts with every task, so it is spared building the whole command line.
     if std::env::args_os().skip(1).eq([agent::SUPERVISOR_COMMAND]) {
         return agent::supervise();
     }
-    let matches = settings::parse_command_line(definition())?;
+    if let Some(args) = parse_submit_alone() {
+        return submit::run(args);
+    }
+    let matches = settings::parse_command_line(definition)?;
     let cli = Cli::from_arg_matches(&matches).map_err(Failure::bad_input)?;
     match cli.command {
         Command::Demo(args) => demo::run(args),

@@ -53,13 +53,14 @@ fn add_variable(arg: Arg) -> Arg {
 
 /// Parses the command line: once to find `--config`, and again with the file's values as defaults.
 /// On `--help` or bad usage it exits, as clap does.
-pub fn parse_command_line(command: Command) -> Result<ArgMatches, Failure> {
-    let matches = command.clone().get_matches();
+pub fn parse_command_line(definition: fn() -> Command) -> Result<ArgMatches, Failure> {
+    let matches = definition().get_matches();
     let Some((name, subcommand_matches)) = matches.subcommand() else { return Ok(matches) };
     if !CONFIGURABLE_SUBCOMMANDS.contains(&name) {
         return Ok(matches);
     }
     let Some(path) = subcommand_matches.get_one::<PathBuf>(CONFIG_FLAG) else { return Ok(matches) };
+    let command = definition();
     let Some(subcommand) = command.find_subcommand(name) else { return Ok(matches) };
     let configured = apply_file(subcommand.clone(), path)?;
     Ok(command.mut_subcommand(name, |_| configured).get_matches())
