@@ -151,6 +151,34 @@ fn a_wrong_command_folder_or_file_fails_that_job_with_its_cause() {
 }
 
 #[test]
+fn commands_with_huge_names_do_not_keep_their_node_from_reporting() {
+    let lab = Lab::with(&["a"]);
+    let job = json!({"request": {"gpus": 1}, "command": ["\"".repeat(400_000)], "array": "0-7"});
+    let agent = &lab.agents[0];
+    // All eight tasks then start together, and their exits share a report.
+    agent.signal(Signal::SIGSTOP);
+    assert_eq!(lab.service.call("POST", "/v1/jobs", &job.to_string()).status, 201);
+    agent.signal(Signal::SIGCONT);
+    lab.wait("1").failed(2, "File name too long");
+    assert_eq!(lab.endings("1_7"), [AttemptEnd::Exited]);
+}
+
+#[test]
+fn a_log_comes_whole_though_its_agent_restarts_after_taking_the_order() {
+    let mut lab = Lab::with(&["a"]);
+    let id = lab.submit("", "echo whole");
+    lab.wait(&id).succeeded();
+    lab.await_all_free();
+    std::thread::sleep(Duration::from_secs(1));
+    lab.agents[0].signal(Signal::SIGSTOP);
+    let reader = Process::start(&mut lab.service.caller(&format!("logs {id}")), "");
+    std::thread::sleep(Duration::from_secs(1));
+    lab.agents.clear();
+    lab.start_agent("a", "");
+    assert_eq!(reader.finish().succeeded(), "whole\n");
+}
+
+#[test]
 fn the_same_key_gives_the_same_job_through_a_restart() {
     let mut lab = Lab::with(&["a"]);
     let first = lab.submit("--key k", "true");

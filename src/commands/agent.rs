@@ -58,7 +58,8 @@ struct LaunchArgs {
     #[arg(long, value_name = "MIB", default_value_t = 256)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     max_log_mib: u32,
-    /// The size of all logs of ended jobs, past which the oldest are removed
+    /// The size of all logs of ended jobs, past which the oldest are removed; at most half of
+    /// their disk is used
     #[arg(long, value_name = "MIB", default_value_t = 10_240)]
     kept_logs_mib: u32,
 }

@@ -17,6 +17,9 @@ use crate::launch::{KILL_SIGNAL, kill_marked, signal_exit_code};
 /// A supervisor that has been told to kill its ranks, and is still there after this long, is killed
 /// itself. It gives up on a process that does not die a little sooner.
 const SUPERVISOR_KILL_TIMEOUT: Duration = Duration::from_secs(130);
+/// How much of each end of a long problem is kept. A problem may quote a user's command, and must
+/// fit in a report and in the first block of a state file.
+const PROBLEM_END_BYTES: usize = 240;
 
 /// Where a task's exit appears. Other threads hold it too.
 pub(super) type ExitSlot = Arc<OnceLock<TaskExit>>;
@@ -27,8 +30,10 @@ pub(super) struct TrackedTask {
     /// `None` if the task was never started here.
     pub files: Option<TaskFiles>,
     phase: Phase,
-    /// Whether SIGTERM has been sent for the service's present order.
+    /// Whether the service's present order is to stop.
     is_stopping: bool,
+    /// Whether SIGTERM must still be sent for that order.
+    owes_sigterm: bool,
     kill_at: Option<Instant>,
     has_sent_kill: bool,
     pub exit: ExitSlot,
@@ -93,6 +98,7 @@ impl TrackedTask {
             files,
             phase,
             is_stopping: false,
+            owes_sigterm: false,
             kill_at: None,
             has_sent_kill: false,
             exit: ExitSlot::default(),
@@ -112,13 +118,18 @@ impl TrackedTask {
         self.kill_at = self.kill_at.into_iter().chain(deadline).min();
         if !self.is_stopping {
             self.note_stopping(true);
-            self.signal(Signal::SIGTERM);
+            self.owes_sigterm = !self.signal(Signal::SIGTERM);
         }
     }
 
     /// Follows a notice that has been withdrawn.
     pub fn run_on(&mut self) {
         if self.is_stopping {
+            // A task that obeyed the notice while no agent ran has not finished its work.
+            self.reap();
+            self.owes_sigterm = false;
+        }
+        if self.is_stopping && self.is_running() {
             self.note_stopping(false);
         }
     }
@@ -132,7 +143,8 @@ impl TrackedTask {
         }
     }
 
-    fn signal(&self, signal: Signal) {
+    /// Returns whether the signal was sent. An adopted supervisor may not have written its id yet.
+    fn signal(&self, signal: Signal) -> bool {
         let pid = match (&self.phase, &self.files) {
             (Phase::Supervised(Some(child)), _) => Some(child.id() as i32),
             // The lock shows that the id is still the supervisor's.
@@ -141,8 +153,7 @@ impl TrackedTask {
             }
             _ => None,
         };
-        let Some(pid) = pid.filter(|&pid| pid > 1).map(Pid::from_raw) else { return };
-        let _ = kill(pid, signal);
+        pid.filter(|&pid| pid > 1).is_some_and(|pid| kill(Pid::from_raw(pid), signal).is_ok())
     }
 
     /// Kills the ranks if their grace is over, and notes the exit if the supervisor has ended.
@@ -155,7 +166,7 @@ impl TrackedTask {
             Phase::Ended => return,
         };
         if !has_ended {
-            return self.kill_if_due();
+            return self.signal_if_due();
         }
         let state = TaskState::read(&files.state);
         if state.ended.is_none() && state.pid.is_some() && kill_marked(&self.assignment.run_id) {
@@ -167,7 +178,11 @@ impl TrackedTask {
         self.end(exit);
     }
 
-    fn kill_if_due(&mut self) {
+    fn signal_if_due(&mut self) {
+        if self.owes_sigterm {
+            self.owes_sigterm = !self.signal(Signal::SIGTERM);
+            return;
+        }
         let Some(overdue) = self.kill_at.and_then(|at| Instant::now().checked_duration_since(at))
         else {
             return;
@@ -175,8 +190,7 @@ impl TrackedTask {
         if overdue > SUPERVISOR_KILL_TIMEOUT {
             self.signal(Signal::SIGKILL);
         } else if !self.has_sent_kill {
-            self.has_sent_kill = true;
-            self.signal(KILL_SIGNAL);
+            self.has_sent_kill = self.signal(KILL_SIGNAL);
             // A suspended supervisor must run in order to see the signal.
             self.signal(Signal::SIGCONT);
         }
@@ -219,8 +233,18 @@ fn exit_of(state: TaskState, is_stopping: bool, files: &TaskFiles) -> TaskExit {
 pub(super) fn failed_exit(problem: String) -> TaskExit {
     let mut exit = TaskExit::default();
     exit.code = 1;
-    exit.problem = Some(problem);
+    exit.problem = Some(shortened(problem));
     exit
+}
+
+/// Cuts out the middle of a long problem, whose start says what failed and whose end says why.
+fn shortened(problem: String) -> String {
+    if problem.len() <= 2 * PROBLEM_END_BYTES {
+        return problem;
+    }
+    let start = &problem[..problem.floor_char_boundary(PROBLEM_END_BYTES)];
+    let end = &problem[problem.ceil_char_boundary(problem.len() - PROBLEM_END_BYTES)..];
+    format!("{start}…{end}")
 }
 
 /// The exit of a task of which nobody knows how it ended.
@@ -236,4 +260,50 @@ pub(super) fn stopped_exit() -> TaskExit {
     exit.code = signal_exit_code(Signal::SIGTERM as i32);
     exit.stopped = true;
     exit
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    use super::*;
+
+    /// The files of a task that an earlier agent has left, and the lock of its supervisor.
+    fn left_behind(folder: &tempfile::TempDir) -> (TaskFiles, File) {
+        let path = |name| folder.path().join(name);
+        let files = TaskFiles { state: path("state"), input: path("input"), log: path("log") };
+        let state = state_file::create(&files.state, &Assignment::default()).unwrap();
+        (files, state)
+    }
+
+    #[test]
+    fn a_supervisor_that_is_adopted_while_it_starts_still_gets_its_sigterm() {
+        let folder = tempfile::tempdir().unwrap();
+        let (files, state) = left_behind(&folder);
+        let mut task = TrackedTask::adopted("1", files).unwrap();
+        task.stop(None);
+
+        let mut supervisor = Command::new("sleep").arg("30").spawn().unwrap();
+        state_file::append(&state, &Line::Started { pid: supervisor.id() as i32 }).unwrap();
+        task.reap();
+        assert_eq!(supervisor.wait().unwrap().signal(), Some(Signal::SIGTERM as i32));
+    }
+
+    #[test]
+    fn a_task_that_obeyed_a_notice_before_its_withdrawal_was_heard_has_not_succeeded() {
+        let folder = tempfile::tempdir().unwrap();
+        let (files, state) = left_behind(&folder);
+        let mut ended = Ended::default();
+        ended.exit.stopped = true;
+        for line in [Line::Started { pid: 0 }, Line::Stopping(true), Line::Ended(ended)] {
+            state_file::append(&state, &line).unwrap();
+        }
+        state.unlock().unwrap();
+
+        let mut task = TrackedTask::adopted("1", files).unwrap();
+        task.run_on();
+        task.reap();
+        assert!(task.exit.get().unwrap().stopped);
+    }
 }

@@ -84,7 +84,12 @@ impl NodeReader {
         let Some(stream) = &mut self.stream else {
             return Some(self.stand_in("its agent is silent"));
         };
-        match stream.next().await {
+        let mut batch = stream.next().await;
+        // An agent that has restarted knows nothing of the orders that the one before it took.
+        if batch.is_none() && !self.follow {
+            batch = stream.ask_again(self.offset).await;
+        }
+        match batch {
             Some(mut batch) if !batch.missing => {
                 // An agent sends a batch again if the reply to it was lost.
                 if batch.next_offset <= self.offset {

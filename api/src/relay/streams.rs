@@ -50,11 +50,12 @@ impl LogStreams {
         let key = (node.clone(), order.stream.clone());
         let (sender, batches) = mpsc::channel(1);
         state.senders.insert(key.clone(), sender);
-        state.orders.entry(node.clone()).or_default().insert(order.stream.clone(), order);
+        let orders = state.orders.entry(node.clone()).or_default();
+        orders.insert(order.stream.clone(), order.clone());
         if let Some(agent) = state.waiting.get(node) {
             agent.notify_one();
         }
-        Ok(LogStream { streams: self.clone(), key, batches })
+        Ok(LogStream { streams: self.clone(), key, order, batches })
     }
 
     /// Waits until there are orders for a node, and takes them.
@@ -108,6 +109,7 @@ impl Drop for Waiter<'_> {
 pub(super) struct LogStream {
     streams: LogStreams,
     key: (NodeName, String),
+    order: LogOrder,
     batches: mpsc::Receiver<LogBatch>,
 }
 
@@ -115,6 +117,14 @@ impl LogStream {
     /// The next batch; `None` if the agent does not answer.
     pub async fn next(&mut self) -> Option<LogBatch> {
         timeout(ANSWER_TIME, self.batches.recv()).await.ok()?
+    }
+
+    /// Replaces the stream with one from `offset` on, and gives that one's first batch.
+    pub async fn ask_again(&mut self, offset: u64) -> Option<LogBatch> {
+        let mut order = self.order.clone();
+        order.offset = offset;
+        *self = self.streams.open(&self.key.0, order).ok()?;
+        self.next().await
     }
 }
 

@@ -7,6 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use nix::sys::statvfs::statvfs;
+
 /// As long as the service keeps a job.
 const KEPT_FOR: Duration = Duration::from_secs(30 * 24 * 3600);
 const MAX_LOGS: usize = 100_000;
@@ -36,7 +38,8 @@ impl KeptLog {
 }
 
 impl KeptLogs {
-    /// Finds the logs in a folder, but for those whose name `is_in_use`.
+    /// Finds the logs in a folder, but for those whose name `is_in_use`. They may take
+    /// `max_bytes`, but never more than half of their disk, which running tasks need too.
     pub fn find(
         folder: &Path,
         max_bytes: u64,
@@ -52,6 +55,7 @@ impl KeptLogs {
         }
         logs.sort_by_key(|log| log.kept_since);
         let bytes = logs.iter().map(|log| log.bytes).sum();
+        let max_bytes = size_of_disk(folder).map_or(max_bytes, |size| max_bytes.min(size / 2));
         Ok(Self { logs: logs.into(), bytes, max_bytes })
     }
 
@@ -73,4 +77,10 @@ impl KeptLogs {
             let _ = fs::remove_file(oldest.path);
         }
     }
+}
+
+/// `None` if the file system states no size.
+fn size_of_disk(path: &Path) -> Option<u64> {
+    let disk = statvfs(path).ok()?;
+    Some(disk.blocks().saturating_mul(disk.fragment_size())).filter(|&size| size > 0)
 }

@@ -90,8 +90,8 @@ fn split_record(bytes: &[u8]) -> Option<(Record, &[u8])> {
 
 fn dropped_note(bytes: u64) -> Record {
     let note = format!(
-        "tightknit: {} KiB of output were dropped here, since the log passed its limit; submit \
-         with --output to keep all\n",
+        "tightknit: {} KiB of output were dropped here, since the log passed its limit or filled \
+         its disk; submit with --output to keep all\n",
         bytes.div_ceil(1024)
     );
     Record { stream: Stream::Stderr, bytes: note.into_bytes() }

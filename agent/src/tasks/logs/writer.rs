@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -49,16 +49,34 @@ impl LogWriter {
         }
     }
 
-    pub fn append(&mut self, stream: Stream, mut output: &[u8]) -> io::Result<()> {
+    /// After a failure the log takes no more output, so it never has a gap.
+    pub fn append(&mut self, stream: Stream, output: &[u8]) -> io::Result<()> {
+        self.append_records(stream, output).inspect_err(|error| self.cut_off_after(error))
+    }
+
+    fn append_records(&mut self, stream: Stream, mut output: &[u8]) -> io::Result<()> {
         while !output.is_empty() && !self.is_cut_off {
             let (record, rest) = output.split_at(record_length(output));
             self.write_record(stream, record)?;
             if self.end - self.first > self.max_bytes {
-                self.drop_oldest()?;
+                self.drop_oldest(self.max_bytes - self.max_bytes / 8)?;
             }
             output = rest;
         }
         Ok(())
+    }
+
+    /// Ends the log with the cause. A log that meets a full disk gives back most of its room, or
+    /// else every later job on the node would fail too. Each step may fail, and none is needed.
+    fn cut_off_after(&mut self, error: &io::Error) {
+        // Part of a record may have been written.
+        let _ = self.file.set_len(self.end);
+        if matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) {
+            let _ = self.drop_oldest((self.end - self.first) / 4);
+        }
+        let note = format!("\ntightknit: cannot write the job's log: {error}\n");
+        let _ = self.write_record(Stream::Stderr, note.as_bytes());
+        self.is_cut_off = true;
     }
 
     /// The offset of a record from which on the log has its tail.
@@ -85,14 +103,17 @@ impl LogWriter {
         Ok(())
     }
 
-    /// Cuts the log down to seven eighths of its limit.
-    fn drop_oldest(&mut self) -> io::Result<()> {
-        let wanted = self.end - (self.max_bytes - self.max_bytes / 8);
+    /// Cuts the log down to about `kept_bytes`.
+    fn drop_oldest(&mut self, kept_bytes: u64) -> io::Result<()> {
+        let wanted = self.end - kept_bytes;
         let mut first = self.first;
         while first < wanted
             && let Some(cut) = self.cuts.pop_front()
         {
             first = cut;
+        }
+        if first == self.first {
+            return Ok(());
         }
         // The header comes first, so that a reader can tell that what it has read was being dropped.
         self.file.write_all_at(&first.to_le_bytes(), 0)?;
