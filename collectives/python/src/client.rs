@@ -1,10 +1,14 @@
-//! The calls about allocations, queues and usage, with JSON on Python's side.
+//! The calls about jobs, allocations, queues and usage, with JSON on Python's side.
+
+use std::time::Duration;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tightknit_client::{AllocationRequest, Error, UsageQuery};
+use tightknit_client::{
+    AllocationRequest, Error, JobChange, JobQuery, JobRequest, JobState, UsageQuery,
+};
 
 use crate::arguments::parse_timeout;
 use crate::errors::service_exception;
@@ -74,5 +78,48 @@ impl Client {
 
     fn release(&self, py: Python<'_>, id: &str) -> PyResult<()> {
         py.detach(|| self.0.release(id)).map_err(service_exception)
+    }
+
+    fn submit(
+        &self,
+        py: Python<'_>,
+        request: &str,
+        idempotency_key: Option<&str>,
+    ) -> PyResult<String> {
+        let request: JobRequest = parse_request(request)?;
+        call_for_json(py, || self.0.submit(&request, idempotency_key))
+    }
+
+    fn job(&self, py: Python<'_>, id: &str) -> PyResult<String> {
+        call_for_json(py, || self.0.job(id))
+    }
+
+    fn jobs(&self, py: Python<'_>, query: &str) -> PyResult<String> {
+        let query: JobQuery = parse_request(query)?;
+        if query.state == Some(JobState::Unknown) {
+            let problem = "`state` must be queued, running, succeeded, failed or cancelled";
+            return Err(PyValueError::new_err(problem));
+        }
+        call_for_json(py, || self.0.jobs(&query))
+    }
+
+    fn await_job_end(&self, py: Python<'_>, id: &str, seconds: u64) -> PyResult<String> {
+        // The caller repeats the call itself, and handles signals in between.
+        let client = self.0.clone().with_retry_time(Duration::ZERO);
+        call_for_json(py, || client.await_job_end(id, Duration::from_secs(seconds)))
+    }
+
+    fn logs(&self, py: Python<'_>, id: &str, attempt: Option<usize>) -> PyResult<Vec<u8>> {
+        py.detach(|| self.0.logs(id, attempt)).map_err(service_exception)
+    }
+
+    fn cancel(&self, py: Python<'_>, id: &str) -> PyResult<()> {
+        py.detach(|| self.0.cancel(id)).map_err(service_exception)
+    }
+
+    fn set_priority(&self, py: Python<'_>, id: &str, priority: i32) -> PyResult<String> {
+        let mut change = JobChange::default();
+        change.priority = Some(priority);
+        call_for_json(py, || self.0.change_job(id, &change))
     }
 }

@@ -1,4 +1,4 @@
-"""Cliques and collectives on NumPy arrays and torch tensors, and Tightknit's allocation calls.
+"""Cliques and collectives on NumPy arrays and torch tensors, and the calls of Tightknit's service.
 
 Start a script with `tightknit run --gpus K -- python train.py`:
 
@@ -10,12 +10,15 @@ from ._arrays import Array, Op
 from .client import Allocation, Bottleneck, Client, Container, ModelLimit, Preemption, Queue, Victim
 from .clique import Clique, join
 from .errors import CliqueError, ServiceError
+from .jobs import ArrayStatus, Attempt, Job
 from .keyed import Batch, Commands, Context, Source
 from .usage import Usage, UsagePoint
 
 __all__ = [
     "Allocation",
     "Array",
+    "ArrayStatus",
+    "Attempt",
     "Batch",
     "Bottleneck",
     "Client",
@@ -24,6 +27,7 @@ __all__ = [
     "Commands",
     "Container",
     "Context",
+    "Job",
     "ModelLimit",
     "Op",
     "Preemption",

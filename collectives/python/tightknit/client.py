@@ -1,15 +1,28 @@
-"""The service's calls about allocations, queues and usage."""
+"""The service's calls about jobs, allocations, queues and usage."""
 
 import json
 import operator
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import datetime
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from . import _native
+from .errors import ServiceError
+from .jobs import AllocationOptions, ArrayStatus, Attempt, Job, JobState
 from .usage import Usage, UsagePoint
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# `wait` holds each call open for this long, which is also how soon it notices Ctrl-C.
+_POLL_SECONDS = 2
+# `wait` gives up when the service has not answered for this long.
+_MAX_OUTAGE_SECONDS = 3600
+# The statuses of a service that may answer a moment later. None stands for no answer.
+_TRANSIENT_STATUSES = (None, 429, 500, 502, 503, 504)
 
 # One word, or several conditions, as in {"model": "H100", "level": "rack"}.
 Conditions = Literal["nvlink", "socket", "node", "rack", "spine"] | dict[str, Any]
@@ -160,8 +173,26 @@ def _usage(reply: Any) -> Usage:
     return Usage(**values)
 
 
-def _milliseconds(time: datetime | None) -> int | None:
-    return None if time is None else max(0, round(time.timestamp() * 1000))
+def _job(reply: Any) -> Job:
+    values = _known_fields(Job, {"command": [], "after": [], **reply})
+    values["attempts"] = [Attempt(**_known_fields(Attempt, item)) for item in reply["attempts"]]
+    if "array" in reply:
+        values["array"] = ArrayStatus(**_known_fields(ArrayStatus, reply["array"]))
+    if "allocation" in reply:
+        values["allocation"] = _allocation(reply["allocation"])
+    return Job(**values)
+
+
+def _job_ids(ids: str | Sequence[str]) -> list[str]:
+    return [ids] if isinstance(ids, str) else list(ids)
+
+
+def _path(path: str | os.PathLike[str] | None) -> str | None:
+    return None if path is None else os.fspath(path)
+
+
+def _milliseconds(moment: datetime | None) -> int | None:
+    return None if moment is None else max(0, round(moment.timestamp() * 1000))
 
 
 class Client:
@@ -242,6 +273,118 @@ class Client:
     def release(self, allocation_id: str) -> None:
         """Ends an allocation. Repeating it is safe."""
         self._native.release(allocation_id)
+
+    def submit(
+        self,
+        command: Sequence[str | os.PathLike[str]],
+        gpus: int = 1,
+        *,
+        name: str | None = None,
+        per: Literal["gpu", "container"] = "gpu",
+        env: Mapping[str, str] | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        array: str | None = None,
+        after: str | Sequence[str] = (),
+        after_any: str | Sequence[str] = (),
+        retries: int = 0,
+        requeue: bool = True,
+        output: str | os.PathLike[str] | None = None,
+        grace_seconds: int | None = None,
+        idempotency_key: str | None = None,
+        **options: "Unpack[AllocationOptions]",
+    ) -> Job:
+        """Queues a job, or with `array` one for each index. No shell reads `command`.
+
+        The job gets only the variables in `env`, and runs in `directory` or else in its account's
+        home. It starts once the jobs in `after` have succeeded and those in `after_any` have ended.
+        """
+        if isinstance(command, str):
+            raise TypeError('give the command as a list, such as ["python", "train.py"]')
+        job = {
+            "request": {"gpus": gpus, **options},
+            "command": [os.fspath(word) for word in command],
+            "name": name,
+            "per": per,
+            "env": dict(env or {}),
+            "directory": _path(directory),
+            "array": array,
+            "after": _job_ids(after),
+            "after_any": _job_ids(after_any),
+            "retries": retries,
+            "requeue": requeue,
+            "output": _path(output),
+            "grace_seconds": grace_seconds,
+        }
+        body = json.dumps(job, default=operator.index)
+        return _job(json.loads(self._native.submit(body, idempotency_key)))
+
+    def job(self, job_id: str) -> Job:
+        """A job with its attempts, or a whole array."""
+        return _job(json.loads(self._native.job(job_id)))
+
+    def jobs(
+        self,
+        *,
+        array: str | None = None,
+        user: str | None = None,
+        queue: str | None = None,
+        name: str | None = None,
+        state: JobState | None = None,
+        ended: bool | None = None,
+    ) -> Iterator[Job]:
+        """The jobs and arrays, newest first, or the jobs of one `array` by index.
+
+        `name` matches any part of a job's name.
+        """
+        query = {
+            "array": array,
+            "user": user,
+            "queue": queue,
+            "name": name,
+            "state": state,
+            "ended": ended,
+        }
+        while True:
+            page = json.loads(self._native.jobs(json.dumps(query)))
+            yield from map(_job, page["items"])
+            if page["next"] is None:
+                return
+            query["cursor"] = page["next"]
+
+    def wait(self, job_id: str, timeout: float | None = None) -> Job:
+        """Returns a job or a whole array once it has ended, in any way.
+
+        It outlasts restarts of the service. After about `timeout` seconds it raises TimeoutError,
+        and the job goes on.
+        """
+        started_at = time.monotonic()
+        job = self.job(job_id)
+        answered_at = time.monotonic()
+        while job.ended_ms is None:
+            if timeout is not None and time.monotonic() - started_at >= timeout:
+                raise TimeoutError(f"job {job.id} is still {job.state}")
+            try:
+                job = _job(json.loads(self._native.await_job_end(job_id, _POLL_SECONDS)))
+                answered_at = time.monotonic()
+            except ServiceError as error:
+                is_brief = time.monotonic() - answered_at < _MAX_OUTAGE_SECONDS
+                if error.status not in _TRANSIENT_STATUSES or not is_brief:
+                    raise
+                time.sleep(_POLL_SECONDS / 4)
+        return job
+
+    def logs(self, job_id: str, attempt: int | None = None) -> str:
+        """The output so far of one attempt, by default the last. Bytes that are not UTF-8 are
+        replaced."""
+        return self._native.logs(job_id, attempt).decode(errors="replace")
+
+    def cancel(self, job_id: str) -> None:
+        """Cancels a job or a whole array. Repeating it is safe."""
+        self._native.cancel(job_id)
+
+    def set_priority(self, job_id: str, priority: int) -> Job:
+        """Changes the priority of a job or a whole array."""
+        return _job(json.loads(self._native.set_priority(job_id, priority)))
 
     def queues(self) -> list[Queue]:
         """The queues, each before its children."""
