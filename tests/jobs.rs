@@ -407,6 +407,21 @@ fn the_rank_that_its_clique_lost_is_blamed_though_others_exit_first() {
 }
 
 #[test]
+fn a_rank_that_stalls_is_blamed_though_only_the_others_exit() {
+    let lab = Lab::with(&["a"]);
+    let script = format!(
+        "RUST_LOG=info {} bench allreduce --join --bytes 1024 --warm-up 100000000 2>>log & \
+         if [ $RANK = 1 ]; then until [ $(grep -c joined log) = 3 ]; do sleep 0.05; done; \
+         kill -STOP $!; fi; wait $!",
+        env!("CARGO_BIN_EXE_tightknit")
+    );
+    lab.touch("log");
+    let id = lab.submit("--gpus 3 --env TIGHTKNIT_TIMEOUT_SECONDS=5", &script);
+    lab.wait(&id).failed(143, "did not answer the others");
+    assert_eq!(lab.job(&id).attempts[0].rank, Some(1));
+}
+
+#[test]
 fn one_process_for_each_container_gets_what_torchrun_reads() {
     let lab = Lab::with(&["a", "b"]);
     let script =

@@ -180,7 +180,7 @@ impl ControlPlane {
     /// Tells `tightknit run` which rank was lost.
     fn tell_launcher(&self, failure: &Failure) {
         if let Some(socket_name) = &self.launcher_socket
-            && let Failure::Gone(rank) | Failure::Failed(rank) = failure
+            && let Failure::Gone(rank) | Failure::Failed(rank) | Failure::Stalled(rank) = failure
         {
             // A launcher that is not told blames the first rank to exit.
             let _ = send_datagram(socket_name, rank.to_string().as_bytes());
