@@ -1,4 +1,4 @@
-"""A service of either version on one data folder, with the released agents and command."""
+"""A service of either version on one data folder, with agents and commands of either."""
 
 import json
 import os
@@ -91,11 +91,13 @@ class Deployment:
         assert service.child.poll() is None, service.output()
         return service
 
-    def start_old_agent(self, name: str) -> Path:
+    def start_agent(self, binary: str, name: str) -> Path:
         """Returns the file that makes the node's simulated GPUs faulty or busy."""
         state = self.folder / f"{name}.yaml"
         options = f"--topology {TOPOLOGY} --simulated-state {state} --launch-as root --allow-root"
-        self.start(OLD, f"agent --node {name} {options}")
+        if binary == NEW:
+            options += f" --state-dir {self.folder / name}"
+        self.start(binary, f"agent --node {name} {options}")
         eventually(lambda: node(name).get("agent") == "reporting")
         return state
 

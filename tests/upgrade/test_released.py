@@ -10,7 +10,12 @@ from deployment import NEW, OLD, TOPOLOGY, Deployment, eventually, node, old_cli
 # Two containers of five GPUs need two nodes.
 TWO_NODES = "--gpus 5 --containers 2"
 RANK_COUNT = 10
-EITHER_COMMAND = pytest.mark.parametrize("command", [OLD, NEW], ids=["old command", "new command"])
+# The new `run --remote` submits a job, which only a new agent can run.
+EITHER_VERSION = pytest.mark.parametrize(
+    ("command", "agent"),
+    [(OLD, OLD), (OLD, NEW), (NEW, NEW)],
+    ids=["old command and agents", "old command, new agents", "new command and agents"],
+)
 
 
 @pytest.fixture
@@ -20,10 +25,10 @@ def deployment(tmp_path: Path) -> Iterator[Deployment]:
     deployment.close()
 
 
-def start_with_two_old_agents(deployment: Deployment) -> None:
+def start_with_two_agents(deployment: Deployment, binary: str) -> None:
     deployment.serve(NEW)
-    deployment.start_old_agent("a")
-    deployment.start_old_agent("b")
+    deployment.start_agent(binary, "a")
+    deployment.start_agent(binary, "b")
 
 
 def are_all_gpus_free() -> bool:
@@ -69,7 +74,7 @@ def test_the_old_command_allocates_lists_explains_and_releases(deployment: Deplo
 
 def test_the_old_agent_registers_and_reports(deployment: Deployment) -> None:
     deployment.serve(NEW)
-    state = deployment.start_old_agent("a")
+    state = deployment.start_agent(OLD, "a")
     assert node("a")["gpu_count"] == 8
 
     state.write_text("{faulty: [1], busy: [2]}")
@@ -83,9 +88,11 @@ def test_the_old_agent_registers_and_reports(deployment: Deployment) -> None:
     eventually(are_all_gpus_free)
 
 
-@EITHER_COMMAND
-def test_old_agents_start_ranks_that_form_a_clique(deployment: Deployment, command: str) -> None:
-    start_with_two_old_agents(deployment)
+@EITHER_VERSION
+def test_agents_start_ranks_that_form_a_clique(
+    deployment: Deployment, command: str, agent: str
+) -> None:
+    start_with_two_agents(deployment, agent)
     script = f'{OLD} rank && echo "$WORD from $RANK."'
     job = deployment.run_remote(command, f"{TWO_NODES} --env WORD=hello", script)
     assert job.exit_code() == 0
@@ -96,9 +103,9 @@ def test_old_agents_start_ranks_that_form_a_clique(deployment: Deployment, comma
     assert deployment.run_remote(command, "--gpus 1", "exit 7").exit_code() == 7
 
 
-@EITHER_COMMAND
-def test_old_agents_stop_ranks(deployment: Deployment, command: str) -> None:
-    start_with_two_old_agents(deployment)
+@EITHER_VERSION
+def test_agents_stop_ranks(deployment: Deployment, command: str, agent: str) -> None:
+    start_with_two_agents(deployment, agent)
     script = "trap 'echo rank-stopped; exit' TERM; echo rank-started; while :; do sleep 0.1; done"
     job = deployment.run_remote(command, TWO_NODES, script)
     eventually(lambda: job.output().count("rank-started") == RANK_COUNT)
@@ -109,9 +116,20 @@ def test_old_agents_stop_ranks(deployment: Deployment, command: str) -> None:
     eventually(are_all_gpus_free)
 
 
+def test_a_job_goes_only_to_a_new_agent(deployment: Deployment) -> None:
+    deployment.serve(NEW)
+    deployment.start_agent(OLD, "a")
+    assert deployment.run_remote(NEW, "--gpus 1", "true").exit_code() == 1
+
+    deployment.start_agent(NEW, "b")
+    job = deployment.run_remote(NEW, "--gpus 1", "true")
+    assert job.exit_code() == 0
+    assert "GPU b:" in job.output()
+
+
 def test_a_job_outlasts_the_upgrade_of_its_service(deployment: Deployment) -> None:
     old_service = deployment.serve(OLD)
-    deployment.start_old_agent("a")
+    deployment.start_agent(OLD, "a")
     go_on = deployment.folder / "go-on"
     script = f"echo rank-started; until [ -e {go_on} ]; do sleep 0.1; done; {OLD} rank"
     job = deployment.run_remote(OLD, "--gpus 2", script)
