@@ -66,10 +66,10 @@ def shell(script: str, cwd: Path | None = None) -> str:
     return done.stdout
 
 
-def eventually(condition: Callable[[], T | None], seconds: float = 60) -> T:
+def eventually(condition: Callable[[], T | None], seconds: float = 60, pause: float = 0.02) -> T:
     """Waits for a true answer, and returns it."""
     deadline = time.monotonic() + seconds
     while not (answer := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(pause)
     return answer

@@ -5,6 +5,7 @@ partition cuts. Both etcd and the replicas use TLS and credentials.
 """
 
 import base64
+import functools
 import ssl
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def encoded(text: str) -> str:
     return base64.b64encode(text.encode()).decode()
 
 
+@functools.cache
 def lay_out_network() -> None:
+    """Makes the hosts, once for all tests."""
     for network, prefix in NETWORKS.items():
         shell(f"""
             ip link add {network} type bridge

@@ -18,13 +18,9 @@ MAX_FAILOVER_SECONDS = 10
 Heal = Callable[[], object]
 
 
-@pytest.fixture(scope="module")
-def network() -> None:
-    lay_out_network()
-
-
 @pytest.fixture
-def cluster(network: None, daemon: MakeDaemon, tmp_path: Path) -> Cluster:
+def cluster(daemon: MakeDaemon, tmp_path: Path) -> Cluster:
+    lay_out_network()
     return Cluster(daemon, tmp_path)
 
 

@@ -137,7 +137,7 @@ def test_a_block_runs(name, machine, tmp_path):
     outcome = subprocess.run(
         ["timeout", "--signal=KILL", str(DEADLINE), *own, *shell],
         cwd=tmp_path,
-        env=machine | {"HOME": str(tmp_path)},
+        env=machine | {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path / "state")},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
