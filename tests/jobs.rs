@@ -164,15 +164,16 @@ fn commands_with_huge_names_do_not_keep_their_node_from_reporting() {
 }
 
 #[test]
-fn a_log_comes_whole_though_its_agent_restarts_after_taking_the_order() {
+fn a_log_comes_whole_though_its_agent_hangs_and_is_replaced() {
     let mut lab = Lab::with(&["a"]);
     let id = lab.submit("", "echo whole");
     lab.wait(&id).succeeded();
     lab.await_all_free();
     std::thread::sleep(Duration::from_secs(1));
     lab.agents[0].signal(Signal::SIGSTOP);
-    let reader = Process::start(&mut lab.service.caller(&format!("logs {id}")), "");
-    std::thread::sleep(Duration::from_secs(1));
+    let reader = Process::start(&mut lab.service.caller(&format!("logs --follow {id}")), "");
+    // The service gives the order, and gives it again after 10 s.
+    std::thread::sleep(Duration::from_secs(12));
     lab.agents.clear();
     lab.start_agent("a", "");
     assert_eq!(reader.finish().succeeded(), "whole\n");

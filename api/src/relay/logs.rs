@@ -14,6 +14,12 @@ use tightknit_scheduler::cluster::NodeName;
 use super::streams::{LogStream, LogStreams};
 use crate::problem::Problem;
 
+/// How often an agent that does not answer is asked again, before a note stands in for its log.
+const RETRIES: u32 = 1;
+/// The same for a reader that follows a job which has ended meanwhile. It outwaits the time after
+/// which an agent counts as silent.
+const RETRIES_FOR_FOLLOWER: u32 = 3;
+
 /// Where the log of one attempt is.
 #[derive(Default)]
 pub(crate) struct AttemptLog {
@@ -39,6 +45,13 @@ impl LogStreams {
         request: &LogRequest,
     ) -> Result<impl Stream<Item = LogEvent> + use<>, Problem> {
         let follow = request.follow && log.is_running;
+        let is_running = log.is_running;
+        let retries = match (request.follow, is_running) {
+            // The reader itself asks again.
+            (true, true) => 0,
+            (true, false) => RETRIES_FOR_FOLLOWER,
+            (false, _) => RETRIES,
+        };
         let mut readers = Vec::new();
         for source in log.nodes {
             let name = source.node.to_string();
@@ -51,7 +64,7 @@ impl LogStreams {
             order.offset = offset;
             order.follow = follow;
             let stream = source.is_reachable.then(|| self.open(&source.node, order)).transpose()?;
-            let reader = NodeReader { source, stream, offset, follow, is_running: log.is_running };
+            let reader = NodeReader { source, stream, offset, follow, is_running, retries };
             readers.push(Box::pin(stream::unfold(Some(reader), next_event)));
         }
         Ok(stream::select_all(readers).take_while(|event| ready(event.is_some())).filter_map(ready))
@@ -76,6 +89,7 @@ struct NodeReader {
     offset: u64,
     follow: bool,
     is_running: bool,
+    retries: u32,
 }
 
 impl NodeReader {
@@ -86,7 +100,10 @@ impl NodeReader {
         };
         let mut batch = stream.next().await;
         // An agent that has restarted knows nothing of the orders that the one before it took.
-        if batch.is_none() && !self.follow {
+        for _ in 0..self.retries {
+            if batch.is_some() {
+                break;
+            }
             batch = stream.ask_again(self.offset).await;
         }
         match batch {

@@ -10,9 +10,14 @@ JobState = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
 
 class AllocationOptions(TypedDict, total=False):
-    """The options of `Client.allocate` that `Client.submit` takes too."""
+    """What each attempt asks for: the fields of a request for an allocation."""
 
     containers: int
+    cpus: float
+    host_memory_mib: int
+    gpu_fraction: float
+    gpu_memory_mib: int
+    mig: str
     node: str
     queue: str
     user: str
