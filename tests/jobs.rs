@@ -411,7 +411,7 @@ fn the_rank_that_its_clique_lost_is_blamed_though_others_exit_first() {
 fn a_rank_that_stalls_is_blamed_though_only_the_others_exit() {
     let lab = Lab::with(&["a"]);
     let script = format!(
-        "RUST_LOG=info {} bench allreduce --join --bytes 1024 --warm-up 100000000 2>>log & \
+        "RUST_LOG=info {} bench allreduce --join --bytes 1024 --warm-up 10000000 2>>log & \
          if [ $RANK = 1 ]; then until [ $(grep -c joined log) = 3 ]; do sleep 0.05; done; \
          kill -STOP $!; fi; wait $!",
         env!("CARGO_BIN_EXE_tightknit")
