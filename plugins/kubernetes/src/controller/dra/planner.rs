@@ -104,7 +104,7 @@ impl Planner {
     }
 
     /// The booked set if it can be had. The service knows no selectors, and hears of a rival's GPUs
-    /// only once they are prepared. If we take another set, the booking follows when the pod starts.
+    /// only once they are prepared. If we take another set, the booking follows it later.
     fn choose_on_granted_node(
         &self,
         state: &PodClaims,

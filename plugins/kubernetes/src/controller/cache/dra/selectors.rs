@@ -107,7 +107,7 @@ impl DeviceFacts {
     }
 }
 
-/// Turns `{"domain/name": …}` into `{"domain": {"name": …}}`. A bare name has the driver's domain.
+/// Turns `{"domain/name": …}` into `{"domain": {"name": …}}`. A bare name is the driver's.
 fn by_domain(entries: &Json, convert: impl Fn(&Json) -> Option<Value>) -> Value {
     let mut domains: HashMap<&str, HashMap<&str, Value>> = HashMap::new();
     for (qualified, entry) in entries.as_object().into_iter().flatten() {

@@ -34,7 +34,11 @@ pub fn slice(node: &str, generation: u32, slice_count: u32, devices: Vec<Value>)
 }
 
 pub fn allocated_claim(node: &str, devices: &[&str], admin_access: bool) -> Option<Claim> {
-    let result = |device| json!({"driver": GPU_DRIVER, "pool": node, "device": device, "adminAccess": admin_access});
+    let result = |device| {
+        json!({
+            "driver": GPU_DRIVER, "pool": node, "device": device, "adminAccess": admin_access,
+        })
+    };
     let results: Vec<Value> = devices.iter().map(result).collect();
     let status = json!({"allocation": {"devices": {"results": results}}});
     Some(Claim::from_api(from_value(json!({"status": status})).unwrap()))
