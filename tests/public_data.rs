@@ -343,16 +343,20 @@ fn the_demo_runs_on_posted_machines() {
 #[test]
 #[ignore = "needs the public data"]
 fn alibabas_trace_is_read_whole_and_fills_the_cluster() {
-    let simulate = |pods: &str| {
-        let mut command = support::tightknit("simulate --topology G2=mesh --format json --nodes");
-        command.arg(data("traces/openb_node_list_all_node.csv")).arg("--jobs").arg(data(pods));
+    let simulate = |arguments: &str| {
+        let mut command = support::tightknit(&format!(
+            "simulate --topology G2=mesh {arguments} --format json --nodes"
+        ));
+        command.arg(data("traces/openb_node_list_all_node.csv"));
+        command.arg("--jobs").arg(data("traces/openb_pod_list_default.csv"));
         support::run(&mut command, "").json()
     };
-    let timed = simulate("traces/openb_pod_list_default.csv");
-    assert_eq!([&timed["nodes"], &timed["gpus"], &timed["jobs"]], [1523 - 310, 6212, 8152 - 1088]);
-    assert!(timed["notes"].to_string().contains("fractional GPUs are rounded up, for 3078 jobs"));
-    let filled = simulate("traces/openb_pod_list_multigpu50.csv");
+    let timed = simulate("--policies tightknit");
+    assert_eq!([&timed["nodes"], &timed["gpus"], &timed["jobs"]], [1523 - 310, 6212, 8152]);
+    let filled = simulate("--policies tightknit,best-fit --fill --demand 1.3 --seed 1");
     let share = |policy: usize, field: &str| filled["results"][policy][field].as_f64().unwrap();
-    assert_eq!(share(0, "utilisation"), 1.0);
-    assert!((1..5).all(|policy| share(0, "worse_than_ideal") <= share(policy, "worse_than_ideal")));
+    // FGD's published mean is 95.39 %, with a deviation of 0.08 between seeds.
+    assert!(share(0, "utilisation") > 0.9519, "{filled}");
+    assert!(share(0, "utilisation") > share(1, "utilisation"));
+    assert!(share(0, "worse_than_ideal") <= share(1, "worse_than_ideal"));
 }

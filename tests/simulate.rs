@@ -74,7 +74,7 @@ fn every_format_of_one_trace_gives_one_result() {
          Submit;Duration;GPUs;Containers\r\n\
          2026-01-31 09:01:00;1-01:00:00;8;2\r\n\
          ;;;\r\n\
-         2026-01-31T09:00:00;01:00:00;0,5;\r\n",
+         2026-01-31T09:00:00;01:00:00;1,0;\r\n",
         "JobID|Submit|Elapsed|NNodes|AllocTRES\n\
          1|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu:a100=1,gres/gpu=1,node=1\n\
          1.batch|2026-01-31T09:00:00|01:00:00|1|cpu=4,gres/gpu=1,node=1\n\
@@ -99,12 +99,7 @@ fn alibabas_columns_are_read_and_what_was_assumed_is_said() {
                 b,0,0,0,9,0\n\
                 c,2,1000,5,50,\n";
     let table = simulate(nodes, pods, "--topology g2=mesh").succeeded();
-    for part in [
-        "2 jobs on 1 node with 8 simulated GPUs",
-        "fractional GPUs are rounded up, for 1 job",
-        "1 job without a GPU",
-        "1 G2 as mesh",
-    ] {
+    for part in ["2 jobs on 1 node with 8 simulated GPUs", "1 job without a GPU", "1 G2 as mesh"] {
         assert!(table.contains(part), "{table}");
     }
     let filled =
@@ -112,6 +107,23 @@ fn alibabas_columns_are_read_and_what_was_assumed_is_said() {
             .json();
     assert_eq!(filled["results"][0]["utilisation"], json!(0.75));
     assert_eq!(filled["results"][0]["not_placed"], json!(1));
+}
+
+#[test]
+fn fractions_share_a_gpu_and_cores_run_out() {
+    let nodes = "gpus,cpus\n2,8\n";
+    // The third job finds a GPU, but no cores.
+    let jobs = "gpus,cpus,host_memory_mib\n0.5,2,9\n0,5,9\n1,2,9\n0.25,1,9\n";
+    let report = simulate(nodes, jobs, "--format json").json();
+    assert_eq!(column(&report, "utilisation"), json!(vec![0.375; 8]));
+    assert_eq!(column(&report, "not_placed"), json!(vec![1; 8]));
+    assert!(report["notes"].to_string().contains("`host_memory_mib` is ignored"));
+
+    let report = simulate("gpus\n8\n", "gpus\n0.5\n", "--fill --demand 1.5 --seed 3 --format json");
+    let report = report.json();
+    assert_eq!(report["jobs"], 24);
+    assert_eq!(column(&report, "utilisation"), json!(vec![1.0; 8]));
+    simulate(nodes, jobs, "--seed 3").failed(2, "drop --seed");
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Times the scheduler's core on a mixed cluster under a mixed load, on one thread, with no store
 //! or network. `docs/benchmarks.md` has the method.
+//!
+//! Pass `whole` for requests of whole GPUs only, without cores or memory.
 
 #[path = "../tests/suite/support/mixed.rs"]
 mod mixed;
@@ -10,15 +12,17 @@ use std::time::Duration;
 
 use mixed::{MixedSite, Operation, Size};
 
-const SMALL: Size = Size { nodes: 1250, kinds: 1000, users: 1000, pending: 10_000 };
+const SMALL: Size =
+    Size { nodes: 1250, kinds: 1000, users: 1000, pending: 10_000, has_parts: true };
 const LARGE: Size = Size { nodes: 12_500, ..SMALL };
 const TURNS: usize = 10;
 const ROUNDS_PER_TURN: usize = 2000;
 
 fn main() {
-    let mut large = MixedSite::new(LARGE);
+    let has_parts = !std::env::args().any(|argument| argument == "whole");
+    let mut large = MixedSite::new(Size { has_parts, ..LARGE });
     let megabytes = resident_megabytes();
-    let mut small = MixedSite::new(SMALL);
+    let mut small = MixedSite::new(Size { has_parts, ..SMALL });
 
     // The two sites take turns, so that a change in the machine's load strikes both.
     for _ in 0..TURNS {

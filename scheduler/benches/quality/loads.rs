@@ -1,11 +1,11 @@
 //! The jobs that the sites run: a synthetic load, and Microsoft's Philly trace.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tightknit_scheduler::cluster::Conditions;
 use tightknit_scheduler::simulation::{JobSize, Jobs, Synthetic};
 
+use crate::public_data;
 use crate::sites::Site;
 
 const JOBS: usize = 20_000;
@@ -34,17 +34,7 @@ pub fn synthetic(site: &Site, load: f64, seed: u64) -> Jobs {
 
 /// The trace, if the public data is at hand.
 pub fn read_philly() -> Option<Jobs> {
-    let beside_repository = || Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared");
-    let root = std::env::var_os("TIGHTKNIT_PUBLIC_DATA");
-    let path = root.map_or_else(beside_repository, PathBuf::from).join("traces/philly-chronus.csv");
-    match std::fs::read(&path) {
-        Ok(bytes) => Some(Jobs::parse(&bytes).unwrap()),
-        Err(error) => {
-            let path = path.display();
-            eprintln!("Philly is left out: {path}: {error}; set TIGHTKNIT_PUBLIC_DATA");
-            None
-        }
-    }
+    public_data::read("traces/philly-chronus.csv").map(|bytes| Jobs::parse(&bytes).unwrap())
 }
 
 /// The trace gives only a job's total of GPUs, so every job is a gang of one-GPU containers.

@@ -5,6 +5,7 @@
 
 mod between_nodes;
 mod loads;
+mod public_data;
 mod row;
 mod sites;
 mod within_nodes;

@@ -24,7 +24,7 @@ pub struct Outcome {
     /// How often a job was preempted, and started over.
     pub preemptions: usize,
     /// The share of GPU time in use, from the first submission to the last end. Where jobs never
-    /// end, the share of GPUs in use at the last.
+    /// end, the share of GPUs in use at the last, or at the demand that was set.
     pub utilisation: f64,
     /// The utilisation up to the last submission, without the time in which the cluster drains.
     pub utilisation_under_load: f64,
@@ -98,6 +98,20 @@ pub struct Sample {
     pub stranded_gpus: f64,
     /// Jobs in the pending queue.
     pub waiting_jobs: f64,
+}
+
+impl Sample {
+    pub(super) fn mean_of(samples: &[Self]) -> Self {
+        let mean = |figure: fn(&Self) -> f64| {
+            ratio(samples.iter().map(figure).sum(), samples.len() as f64)
+        };
+        Self {
+            seconds: mean(|sample| sample.seconds),
+            busy_gpus: mean(|sample| sample.busy_gpus),
+            stranded_gpus: mean(|sample| sample.stranded_gpus),
+            waiting_jobs: mean(|sample| sample.waiting_jobs),
+        }
+    }
 }
 
 /// The cluster's states in order of time. Each sample holds until the next.

@@ -12,8 +12,10 @@ use tightknit_topology::{Domains, Weights};
 
 use super::baselines::Rule;
 use super::outcome::Outcome;
-use super::trace::{Fleet, Jobs};
-use crate::cluster::{AllocationId, Cluster, Command, Event, Queues, State, gpus_by_node};
+use super::trace::{Fleet, FleetNode, Jobs};
+use crate::cluster::{
+    AllocationId, Cluster, Command, Event, NodeSettings, Queues, State, gpus_by_node,
+};
 use tally::Tally;
 
 /// A cluster and its jobs.
@@ -98,8 +100,12 @@ impl<'a> Replay<'a> {
         let mut cluster = Cluster::new(simulation.weights.clone());
         rule.install(&mut cluster);
         // Nodes of one model share a topology, UUIDs and all, which a command would refuse.
-        for (name, topology) in &simulation.fleet.nodes {
+        for FleetNode { name, topology, amounts } in &simulation.fleet.nodes {
             cluster.apply(Event::Node(name.clone(), Arc::clone(topology)));
+            if !amounts.is_none() {
+                let settings = NodeSettings { amounts: *amounts, ..NodeSettings::default() };
+                cluster.apply(Event::NodeSettings(name.clone(), settings));
+            }
         }
         let mut replay = Self {
             simulation,

@@ -80,13 +80,19 @@ impl Synthetic {
             self.seed,
             100.0 * self.load
         );
-        Jobs { jobs, notes: vec![note], garbled_name: None, latitude: Latitude::default() }
+        Jobs {
+            jobs,
+            notes: vec![note],
+            garbled_name: None,
+            latitude: Latitude::default(),
+            measured: 0..0,
+        }
     }
 }
 
 /// The sizes that suit the fleet, each repeated once for each per cent of jobs that have it.
 fn weighted_sizes(all_sizes: &[JobSize], fleet: &Fleet) -> Vec<JobSize> {
-    let gpu_counts = fleet.nodes.iter().map(|(_, topology)| topology.gpu_count());
+    let gpu_counts = fleet.nodes.iter().map(|node| node.topology.gpu_count());
     let most_gpus = gpu_counts.max().unwrap_or(1);
     let most_nodes = fleet.nodes.len().div_ceil(2);
     let mut sizes = Vec::new();

@@ -142,8 +142,18 @@ fn positions_hold_in_a_long_line() {
 
 #[test]
 fn under_a_mixed_load_no_command_grows_with_the_cluster_and_the_indexes_stay_right() {
+    check_mixed_load(false);
+}
+
+#[test]
+fn nor_does_one_where_every_request_has_amounts_of_its_own_and_a_third_are_slices() {
+    check_mixed_load(true);
+}
+
+fn check_mixed_load(has_parts: bool) {
     let [small, large] = [100, 1000].map(|nodes| {
-        let mut site = MixedSite::new(Size { nodes, kinds: 200, users: 100, pending: 500 });
+        let mut site =
+            MixedSite::new(Size { nodes, kinds: 200, users: 100, pending: 500, has_parts });
         for _ in 0..1500 {
             site.run_round();
         }

@@ -5,12 +5,14 @@ use proptest::prelude::*;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_scheduler::simulation::{Fleet, Jobs, Machines, Rule, Simulation};
 
-const NODES: &str = "name,gpus,model,count,rack\na,8,V100,2,r0\nb,4,T4,1,r1\n";
-const JOBS: [&str; 2] = [
+const NODES: &str = "name,gpus,model,count,rack,cpus\na,8,V100,2,r0,16\nb,4,T4,1,r1,\n";
+const JOBS: [&str; 3] = [
+    "submit,duration,gpus,containers,cpus,gpu_memory_mib,mig\n\
+     0,60,0.3,4,2,,\n1,9,0,2,7.5,,\n2,9,1,1,,900,\n3,9,1,1,,,1g.5gb\n4,9,8,2,9,,\n",
     "submit,duration,gpus,containers,priority,max_run_seconds,model\n\
      0,60,2,1,0,50,\n5,1:00:00,4,3,-1,,V100\n9,7,8,1,2,10,\n",
     "JobID|Submit|Elapsed|NNodes|AllocTRES|Timelimit\n\
-     1|2026-01-31T09:00:00|1-01:00:00|2|gres/gpu=6,node=2|UNLIMITED\n",
+     1|2026-01-31T09:00:00|1-01:00:00|2|cpu=4,mem=1.5G,gres/gpu=6,node=2|UNLIMITED\n",
 ];
 const QUEUES: &str = "queues:\n\
     - {name: a, guaranteed: 40%, maximum: 12, queues: [{name: default, user_limit: 50%}]}\n\
@@ -34,7 +36,7 @@ proptest! {
     fn what_is_read_can_be_simulated(seed: u64) {
         let rng = &mut fastrand::Rng::with_seed(seed);
         let fleet = Fleet::parse(&damaged(NODES, rng), &Machines::default());
-        let jobs = Jobs::parse(&damaged(JOBS[rng.usize(..2)], rng));
+        let jobs = Jobs::parse(&damaged(JOBS[rng.usize(..JOBS.len())], rng));
         if let (Ok(fleet), Ok(jobs)) = (fleet, jobs) {
             let mut simulation = Simulation::new(&fleet, &jobs);
             simulation.queues = Queues::parse(&damaged(QUEUES, rng)).ok().map(Into::into);

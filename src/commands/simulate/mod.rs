@@ -23,11 +23,13 @@ use report::Report;
 
 /// The progress bar appears after this long, so that a short run shows none.
 const PROGRESS_DELAY: Duration = Duration::from_millis(500);
+const DEFAULT_SEED: u64 = 1;
 
 #[derive(clap::Args)]
 #[command(after_help = "With no files it runs a synthetic load on 32 simulated cube meshes.")]
 pub struct Args {
-    /// Alibaba's node list, or a CSV with `gpus` and any of name, model, topology, count and rack
+    /// Alibaba's node list, or a CSV with `gpus` and any of name, model, topology, count, rack,
+    /// cpus and host_memory_mib
     #[arg(long, value_name = "FILE", conflicts_with_all = ["shape", "count"])]
     nodes: Option<PathBuf>,
     /// Without --nodes: the topology of each node's 8 GPUs
@@ -41,21 +43,24 @@ pub struct Args {
     topology: Vec<ModelTopology>,
     /// A CSV with `submit`, `duration` and `gpus`, the output of `sacct`, or a trace of Philly,
     /// Helios, Acme or Alibaba
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["synthetic", "seed", "load"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["synthetic", "load"])]
     jobs: Option<PathBuf>,
     /// Without --jobs: how many synthetic jobs
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=5_000_000))]
     synthetic: u32,
-    /// The same seed gives the same synthetic jobs
-    #[arg(long, value_name = "N", default_value_t = 1)]
-    seed: u64,
+    /// The same seed gives the same synthetic jobs, and the same draws for --demand [default: 1]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// The GPU time that the synthetic jobs ask for, as a share of the cluster's
     #[arg(long, value_name = "SHARE", default_value_t = 0.8, value_parser = parse_load)]
     load: f64,
     /// Ignore the times: offer each job once, in order, and let none end
     #[arg(long)]
     fill: bool,
+    /// With --fill: shuffle, and repeat or drop jobs until they ask for this share of the GPUs
+    #[arg(long, value_name = "SHARE", requires = "fill", value_parser = parse_load)]
+    demand: Option<f64>,
     /// A YAML tree of queues, or YARN's capacity-scheduler.xml [default: one queue for all jobs]
     #[arg(long, value_name = "FILE")]
     queues: Option<PathBuf>,
@@ -98,7 +103,10 @@ struct ModelTopology {
 pub fn run(args: Args) -> Result<(), Failure> {
     let fleet = read_fleet(&args)?;
     let mut jobs = read_jobs(&args, &fleet)?;
-    if args.fill {
+    if let Some(demand) = args.demand {
+        let seed = args.seed.unwrap_or(DEFAULT_SEED);
+        jobs = jobs.into_filling_to(&fleet, demand, seed).map_err(Failure::bad_input)?;
+    } else if args.fill {
         jobs = jobs.into_filling();
     }
     let mut simulation = Simulation::new(&fleet, &jobs);
@@ -145,10 +153,14 @@ fn read_fleet(args: &Args) -> Result<Fleet, Failure> {
 /// The jobs of `--jobs`, or else synthetic ones.
 fn read_jobs(args: &Args, fleet: &Fleet) -> Result<Jobs, Failure> {
     let Some(path) = &args.jobs else {
-        let mut synthetic = Synthetic::new(args.synthetic as usize, args.seed);
+        let mut synthetic =
+            Synthetic::new(args.synthetic as usize, args.seed.unwrap_or(DEFAULT_SEED));
         synthetic.load = args.load;
         return Ok(synthetic.jobs(fleet));
     };
+    if args.seed.is_some() && args.demand.is_none() {
+        return Err(Failure::bad_input("with --jobs, only --demand draws at random; drop --seed"));
+    }
     let bytes = input::read_large(path, MAX_TRACE_BYTES, "take a shorter period")?;
     let mut jobs = Jobs::parse(&bytes).map_err(|error| input::bad_file(path, error))?;
     jobs.fit_to(fleet);

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use crate::Request;
-use crate::cluster::{Allocation, Cluster, NodeName, PlacementInfo, Refusal, gpus_by_node};
+use crate::cluster::{Allocation, Cluster, Node, NodeName, PlacementInfo, Refusal, gpus_by_node};
+use crate::resources::MILLI;
 use crate::simulation::baselines::Rule;
 use crate::simulation::outcome::{History, Outcome, Sample, Waits, ratio};
 use crate::simulation::trace::Jobs;
@@ -14,10 +15,10 @@ use crate::simulation::trace::Jobs;
 #[derive(Default)]
 pub(super) struct Tally {
     history: History,
-    /// The number of allocated GPUs on each node, as last counted.
+    /// What is allocated on each node, as last counted. These three are in thousandths of a GPU.
     allocated_by_node: FxHashMap<NodeName, usize>,
-    busy_gpus: usize,
-    stranded_gpus: usize,
+    busy: usize,
+    stranded: usize,
     /// For each job that has been granted, by position: the seconds until its first grant.
     waits: Vec<Option<f64>>,
     first_refusal: Option<String>,
@@ -51,12 +52,12 @@ impl Tally {
     /// Follows a change to the allocations on a node.
     pub fn recount_node(&mut self, cluster: &Cluster, name: NodeName) {
         let Some(node) = cluster.inventory.get(&name) else { return };
-        let usable = node.gpus.usable.len();
+        let usable = node.quota_gpus() * MILLI;
         let stranded = |allocated: usize| if allocated == 0 { 0 } else { usable - allocated };
-        let after = node.gpus.allocated.len();
+        let after = allocated_milligpus(node);
         let before = self.allocated_by_node.insert(name, after).unwrap_or(0);
-        self.busy_gpus = self.busy_gpus - before + after;
-        self.stranded_gpus = self.stranded_gpus - stranded(before) + stranded(after);
+        self.busy = self.busy - before + after;
+        self.stranded = self.stranded - stranded(before) + stranded(after);
     }
 
     pub fn take_sample(&mut self, cluster: &Cluster, now: Duration) {
@@ -64,8 +65,8 @@ impl Tally {
         let waiting_jobs: usize = leaves.map(|queue| queue.waiting).sum();
         self.history.0.push(Sample {
             seconds: now.as_secs_f64(),
-            busy_gpus: self.busy_gpus as f64,
-            stranded_gpus: self.stranded_gpus as f64,
+            busy_gpus: self.busy as f64 / MILLI as f64,
+            stranded_gpus: self.stranded as f64 / MILLI as f64,
             waiting_jobs: waiting_jobs as f64,
         });
     }
@@ -75,10 +76,10 @@ impl Tally {
         self.waits[position].get_or_insert(waited.as_secs_f64());
     }
 
-    /// Counts how good a grant is. That of a single GPU does not count.
+    /// Counts how good a grant is. That of a single GPU or of slices does not count.
     pub fn count_placement(&mut self, cluster: &Cluster, allocation: &Allocation) {
         let Some(placement) = &allocation.placement else { return };
-        if allocation.spec.total_gpus() <= 1 {
+        if !allocation.spec.takes_whole_gpus() || allocation.spec.total_gpus() <= 1 {
             return;
         }
         self.multi_gpu_jobs += 1;
@@ -100,7 +101,13 @@ impl Tally {
     pub fn into_outcome(self, rule: Rule, jobs: &Jobs, gpus: usize) -> Outcome {
         let gpus = gpus as f64;
         let makespan_seconds = if jobs.are_timed() { self.history.end() } else { 0.0 };
-        let overall = self.history.mean(0.0, makespan_seconds);
+        let overall = if jobs.measured.is_empty() {
+            self.history.mean(0.0, makespan_seconds)
+        } else {
+            // The last samples are those after each job.
+            let after_each_job = &self.history.0[self.history.0.len() - jobs.count()..];
+            Sample::mean_of(&after_each_job[jobs.measured.clone()])
+        };
         let last_submission = jobs.jobs.last().map_or(0.0, |job| job.submit.as_secs_f64());
         let under_load = if jobs.are_timed() && last_submission > 0.0 {
             self.history.mean(0.0, last_submission)
@@ -143,6 +150,15 @@ impl Tally {
             timeline: self.history.timeline(),
         }
     }
+}
+
+fn allocated_milligpus(node: &Node) -> usize {
+    let parts = &node.parts;
+    let whole =
+        node.gpus.allocated - parts.booked.sliced_gpus() - parts.gpus_of(parts.instances.all);
+    let fractions = parts.booked.fractions.iter().map(|&(_, share)| share);
+    let instances = parts.booked.instances.iter().map(|position| parts.mig[position].share);
+    whole.len() * MILLI + fractions.chain(instances).map(|share| share.thousandths()).sum::<usize>()
 }
 
 /// Whether a grant's worst node reaches fewer NICs than it would in an empty cluster. A grant that

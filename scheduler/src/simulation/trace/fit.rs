@@ -6,8 +6,9 @@ use std::sync::Arc;
 
 use tightknit_topology::shared::excerpt;
 
-use super::{Fleet, Jobs};
+use super::{Fleet, FleetNode, Jobs};
 use crate::cluster::{AllocationSpec, Conditions, counted, listed};
+use crate::resources::Amounts;
 
 /// What a list of jobs leaves open until its cluster is known.
 #[derive(Debug, Clone, Copy, Default)]
@@ -24,7 +25,7 @@ struct NodeSizes<'a>(BTreeMap<Option<&'a str>, usize>);
 impl<'a> NodeSizes<'a> {
     fn of(fleet: &'a Fleet) -> Self {
         let mut sizes = BTreeMap::new();
-        for (_, topology) in &fleet.nodes {
+        for FleetNode { topology, .. } in &fleet.nodes {
             let model = topology.gpu(0).and_then(|gpu| gpu.model.as_deref());
             let size = sizes.entry(model).or_insert(0);
             *size = topology.gpu_count().max(*size);
@@ -52,9 +53,12 @@ pub(super) fn requiring_model(model: &str) -> Arc<Conditions> {
     Arc::new(Conditions { model: Some(model.into()), ..Conditions::default() })
 }
 
-/// Spreads `total` GPUs evenly over up to so many containers. Returns whether that rounded up.
+/// Spreads `total` GPUs and the spec's amounts evenly over up to so many containers. Returns
+/// whether that rounded the GPUs up.
 pub(super) fn spread(spec: &mut AllocationSpec, total: usize, containers: usize) -> bool {
+    let amounts = spec.total_amounts();
     spec.containers = containers.clamp(1, total.max(1));
+    spec.amounts = amounts.zip(amounts, |all, _| all / spec.containers as u64);
     spec.gpus = total.div_ceil(spec.containers);
     !total.is_multiple_of(spec.containers)
 }
@@ -62,7 +66,7 @@ pub(super) fn spread(spec: &mut AllocationSpec, total: usize, containers: usize)
 impl Jobs {
     /// Fits the jobs of a trace to a cluster, with a note of each change. A job whose total of GPUs
     /// no node holds is spread over the fewest nodes, and one that ran on a model which no node has
-    /// may take any.
+    /// may take any. Cores and memory are dropped if no node says how much it has.
     pub fn fit_to(&mut self, fleet: &Fleet) {
         let sizes = NodeSizes::of(fleet);
         if self.latitude.has_recorded_models {
@@ -70,6 +74,30 @@ impl Jobs {
         }
         if self.latitude.may_spread {
             self.spread_large_jobs(&sizes);
+        }
+        self.keep_known_amounts(fleet);
+    }
+
+    fn keep_known_amounts(&mut self, fleet: &Fleet) {
+        let known = fleet.nodes.iter().fold(Amounts::NONE, |sum, node| sum + node.amounts);
+        let asked = self.jobs.iter().fold(Amounts::NONE, |sum, job| sum + job.spec.amounts);
+        for (name, known, asked) in [
+            ("cpus", known.millicpus, asked.millicpus),
+            ("host_memory_mib", known.host_memory_mib, asked.host_memory_mib),
+        ] {
+            if known == 0 && asked > 0 {
+                self.notes.push(format!("the jobs' `{name}` is ignored, as the nodes give none"));
+            }
+        }
+
+        for spec in self.specs_mut() {
+            spec.amounts = spec.amounts.zip(known, |own, known| if known == 0 { 0 } else { own });
+        }
+        let count = self.count();
+        self.jobs.retain(|job| job.spec.gpus > 0 || !job.spec.amounts.is_none());
+        if self.count() < count {
+            let jobs = counted(count - self.count(), "job");
+            self.notes.push(format!("left out: {jobs} without a GPU"));
         }
     }
 

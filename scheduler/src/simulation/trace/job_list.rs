@@ -39,7 +39,7 @@ impl Remark {
                 format!("GPUs that are uneven over the nodes are rounded up on each, for {jobs}")
             }
             Self::OverTimeLimit => format!("cut short at the time limit: {jobs}"),
-            Self::FractionalGpus => format!("fractional GPUs are rounded up, for {jobs}"),
+            Self::FractionalGpus => format!("fractions over one GPU are rounded up, for {jobs}"),
             Self::MigInstances => format!("MIG instances are taken as slices of a GPU, for {jobs}"),
             Self::SeveralModels => format!("any model will do for {jobs} that had several"),
             Self::OpenEnded => format!("run to the end of the trace: {jobs} without an end"),
@@ -87,9 +87,10 @@ impl JobList {
         row.text(column).map(Arc::from)
     }
 
-    /// Turns a spec whose `gpus` are the job's total into one with a container on each node.
+    /// Turns a spec whose `gpus` and amounts are totals into one with a container on each node.
     pub fn spread_total(&mut self, spec: &mut AllocationSpec, nodes: usize) {
         let total = spec.gpus;
+        spec.containers = 1;
         if spread(spec, total, nodes.max(total.div_ceil(MAX_GPUS))) {
             self.remark(Remark::UnevenGpus);
         }
@@ -112,7 +113,7 @@ impl JobList {
     }
 
     pub fn add(&mut self, job: Job) -> Result<(), String> {
-        if job.spec.gpus == 0 {
+        if job.spec.gpus == 0 && job.spec.amounts.is_none() {
             self.remark(Remark::NoGpu);
             return Ok(());
         }
@@ -162,7 +163,13 @@ impl JobList {
         for job in &mut jobs {
             job.submit -= first_submit;
         }
-        let jobs = Jobs { jobs, notes, garbled_name: self.garbled_name, latitude: self.latitude };
+        let jobs = Jobs {
+            jobs,
+            notes,
+            garbled_name: self.garbled_name,
+            latitude: self.latitude,
+            measured: 0..0,
+        };
         Ok(if jobs.are_timed() { jobs } else { jobs.into_filling() })
     }
 }

@@ -1,5 +1,6 @@
 //! A list of jobs with a column of GPUs: a plain CSV, or a trace of Philly, Helios, Acme or Alibaba.
 
+use super::amounts::AmountColumns;
 use super::fit::{Latitude, requiring_model};
 use super::gpu_column::GpuColumn;
 use super::job_list::{JobList, Remark, max_run_seconds};
@@ -7,11 +8,16 @@ use super::job_times::{Run, TimeColumns};
 use super::table::{Column, ColumnFinder, Row, Table};
 use super::{Job, TraceError, values};
 use crate::cluster::AllocationSpec;
+use crate::resources::Slice;
 
 struct Columns {
     gpus: GpuColumn,
     /// Alibaba's thousandths of a single GPU.
     gpu_milli: Column,
+    gpu_fraction: Column,
+    gpu_memory_mib: Column,
+    mig: Column,
+    amounts: AmountColumns,
     times: TimeColumns,
     time_limit: Column,
     priority: Column,
@@ -30,10 +36,14 @@ impl Columns {
         let has_column = |name| finder.table().column(&[name]).is_some();
         let is_queue_a_wait = has_column("gpu_num") && has_column("state");
         let queue_names = ["queue", "vc", "account", "partition"];
-        let model = finder.find(&["model"]);
+        let model = finder.find(&["model", "gpu_spec"]);
         Self {
             gpus: GpuColumn::find(finder),
             gpu_milli: finder.find(&["gpu_milli"]),
+            gpu_fraction: finder.find(&["gpu_fraction"]),
+            gpu_memory_mib: finder.find(&["gpu_memory_mib"]),
+            mig: finder.find(&["mig"]),
+            amounts: AmountColumns::find(finder),
             times: TimeColumns::find(finder),
             time_limit: finder.find(&["max_run_seconds", "time_limit"]),
             priority: finder.find(&["priority"]),
@@ -73,7 +83,7 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
         list.remark(Remark::MissingTime);
         return Ok(());
     };
-    if is_fractional(gpus, row, columns)? {
+    if gpus > 1.0 && gpus.fract() > 0.0 {
         list.remark(Remark::FractionalGpus);
     }
     let containers = columns.gpus.containers(row)?;
@@ -84,6 +94,8 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
         queue: list.read_name(row, columns.queue),
         user: list.read_name(row, columns.user),
         needs: row.checked_text(columns.model.or(columns.recorded_model))?.map(requiring_model),
+        slice: slice(gpus, row, columns)?,
+        amounts: columns.amounts.read(row)?,
         ..AllocationSpec::new(gpus.ceil() as usize)
     };
     if columns.gpus.is_total {
@@ -96,10 +108,26 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
     }
 }
 
-fn is_fractional(gpus: f64, row: &Row, columns: &Columns) -> Result<bool, String> {
-    if gpus != 1.0 {
-        return Ok(gpus.fract() > 0.0);
+/// The part of one GPU that the job asks for, if it does.
+fn slice(gpus: f64, row: &Row, columns: &Columns) -> Result<Option<Slice>, String> {
+    let memory = |text: &str| {
+        u32::try_from(values::count(text)?).map_err(|_| "give a whole number of 32 bits".to_owned())
+    };
+    let fraction = |text: &str| {
+        let fix = || "give a number over 0 and under 1".to_owned();
+        Slice::of_fraction(values::number(text)?).ok_or_else(fix)
+    };
+    let gpu_milli = row.optional(columns.gpu_milli, values::number)?.filter(|_| gpus == 1.0);
+    let slices = [
+        Slice::of_fraction(gpus),
+        gpu_milli.and_then(|milli| Slice::of_fraction(milli / 1000.0)),
+        row.optional(columns.gpu_fraction, fraction)?,
+        row.optional(columns.gpu_memory_mib, memory)?.map(Slice::MemoryMib),
+        row.checked_text(columns.mig)?.map(|profile| Slice::Mig(profile.into())),
+    ];
+    let mut given = slices.into_iter().flatten();
+    match (given.next(), given.next()) {
+        (slice, None) => Ok(slice),
+        _ => Err("give only one of a fraction, `gpu_memory_mib` and `mig`".into()),
     }
-    let milli = row.optional(columns.gpu_milli, values::number)?;
-    Ok(milli.is_some_and(|milli| milli < 1000.0))
 }

@@ -1,5 +1,7 @@
 //! Lists of nodes and of jobs: the public traces, Slurm's `sacct`, or a plain CSV.
 
+mod amounts;
+mod filling;
 mod fit;
 mod gpu_column;
 mod header;
@@ -13,12 +15,14 @@ mod tres;
 mod values;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use tightknit_topology::{Domains, Topology};
 
 use crate::cluster::{AllocationSpec, NodeName};
+use crate::resources::{Amounts, MILLI, Slice};
 pub(super) use fit::Latitude;
 use job_list::{JobList, MAX_JOBS};
 use table::Table;
@@ -51,9 +55,16 @@ impl TraceError {
 /// The nodes of a simulated cluster.
 #[derive(Debug, Clone)]
 pub struct Fleet {
-    pub(super) nodes: Vec<(NodeName, Arc<Topology>)>,
+    pub(super) nodes: Vec<FleetNode>,
     pub(super) domains: Option<Arc<Domains>>,
     notes: Vec<String>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct FleetNode {
+    pub name: NodeName,
+    pub topology: Arc<Topology>,
+    pub amounts: Amounts,
 }
 
 impl Fleet {
@@ -64,13 +75,13 @@ impl Fleet {
 
     /// How many GPUs.
     pub fn gpus(&self) -> usize {
-        self.nodes.iter().map(|(_, topology)| topology.gpu_count()).sum()
+        self.nodes.iter().map(|node| node.topology.gpu_count()).sum()
     }
 
     /// How many nodes none of these domains lists.
     pub fn nodes_outside(&self, domains: &Domains) -> usize {
         let listed: HashSet<&String> = domains.iter().flat_map(|domain| &domain.nodes).collect();
-        self.nodes.iter().filter(|(name, _)| !listed.contains(&name.to_string())).count()
+        self.nodes.iter().filter(|node| !listed.contains(&node.name.to_string())).count()
     }
 
     /// What was assumed or left out. Show it to the user.
@@ -87,6 +98,9 @@ pub struct Jobs {
     /// The refusal of the first user or queue name that was not UTF-8.
     pub(super) garbled_name: Option<TraceError>,
     pub(super) latitude: Latitude,
+    /// Of jobs that fill the cluster: those after which the utilisation is measured. If there are
+    /// none, it is measured after the last.
+    pub(super) measured: Range<usize>,
 }
 
 #[derive(Debug, Clone)]
@@ -96,6 +110,20 @@ pub(super) struct Job {
     /// How long the job runs. With `None` it never ends, and does not wait for GPUs either.
     pub run: Option<Duration>,
     pub spec: AllocationSpec,
+}
+
+impl Job {
+    /// The GPUs asked for, in thousandths. A slice whose size depends on its GPU counts as whole.
+    fn milligpus(&self) -> usize {
+        self.milligpus_of_each_gpu().saturating_mul(self.spec.total_gpus())
+    }
+
+    fn milligpus_of_each_gpu(&self) -> usize {
+        match self.spec.slice {
+            Some(Slice::Thousandths(thousandths)) => thousandths.into(),
+            _ => self.spec.gpus.min(1) * MILLI,
+        }
+    }
 }
 
 impl Jobs {
@@ -146,7 +174,8 @@ impl Jobs {
     /// Stretches the time between submissions, so that the jobs ask for a share `load` of the
     /// fleet's GPU time up to the last one. Jobs that never end, or all come at once, are left alone.
     pub fn stretch_to_load(&mut self, fleet: &Fleet, load: f64) {
-        let gpu_seconds = |job: &Job| Some(job.run?.as_secs_f64() * job.spec.total_gpus() as f64);
+        let gpus = |job: &Job| job.milligpus() as f64 / MILLI as f64;
+        let gpu_seconds = |job: &Job| Some(job.run?.as_secs_f64() * gpus(job));
         let Some(asked) = self.jobs.iter().map(gpu_seconds).sum::<Option<f64>>() else { return };
         let span_seconds = self.jobs.last().map_or(0.0, |job| job.submit.as_secs_f64());
         let factor = asked / (load * fleet.gpus() as f64 * span_seconds);
@@ -154,21 +183,6 @@ impl Jobs {
             let stretched = Duration::try_from_secs_f64(factor * job.submit.as_secs_f64());
             job.submit = stretched.unwrap_or(job.submit);
         }
-    }
-
-    /// The same jobs without their times: each is offered once, in order, and none ends.
-    #[must_use]
-    pub fn into_filling(mut self) -> Self {
-        let note = "no job ends or waits: each is offered once, in order, to fill the cluster";
-        if !self.notes.iter().any(|known| known == note) {
-            self.notes.push(note.into());
-        }
-        for (position, job) in self.jobs.iter_mut().enumerate() {
-            job.submit = Duration::from_secs(position as u64);
-            job.run = None;
-            job.spec.max_run_seconds = None;
-        }
-        self
     }
 }
 

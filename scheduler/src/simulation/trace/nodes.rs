@@ -7,8 +7,9 @@ use std::sync::Arc;
 use tightknit_topology::shared::excerpt;
 use tightknit_topology::{Domains, MAX_GPUS, Topology};
 
+use super::amounts::AmountColumns;
 use super::table::{Column, ColumnFinder, Row, Table};
-use super::{Fleet, TraceError, values};
+use super::{Fleet, FleetNode, TraceError, values};
 use crate::cluster::{MAX_MODELS, MAX_NODES, NodeName, counted};
 use crate::simulation::Machines;
 use crate::simulation::peers::MAX_PEER_GPUS;
@@ -23,6 +24,7 @@ struct Columns {
     topology: Column,
     count: Column,
     rack: Column,
+    amounts: AmountColumns,
 }
 
 impl Fleet {
@@ -46,6 +48,7 @@ impl Fleet {
             topology: finder.find(&["topology"]),
             count: finder.find(&["count", "num_nodes", "node_num"]),
             rack: finder.find(&["rack"]),
+            amounts: AmountColumns::find(&mut finder),
         };
         let mut list = NodeList::default();
         let comments = table.read_rows(|row| list.read_row(row, &columns, machines))?;
@@ -102,7 +105,7 @@ struct AssumedTopology {
 /// The nodes read so far.
 #[derive(Default)]
 struct NodeList {
-    nodes: Vec<(NodeName, Arc<Topology>)>,
+    nodes: Vec<FleetNode>,
     names: HashSet<NodeName>,
     topologies: BTreeMap<NodeKind, AssumedTopology>,
     counts_by_description: BTreeMap<String, usize>,
@@ -150,6 +153,7 @@ impl NodeList {
 
         let given_name = row.optional(columns.name, parse_name)?;
         let rack = row.optional(columns.rack, parse_name)?;
+        let amounts = columns.amounts.read(row)?;
         for copy in 0..count {
             let name = match &given_name {
                 Some(name) if count == 1 => name.clone(),
@@ -162,7 +166,7 @@ impl NodeList {
             if let Some(rack) = &rack {
                 self.names_by_rack.entry(rack.clone()).or_default().push(name.to_string());
             }
-            self.nodes.push((name, Arc::clone(&topology)));
+            self.nodes.push(FleetNode { name, topology: Arc::clone(&topology), amounts });
         }
         Ok(())
     }

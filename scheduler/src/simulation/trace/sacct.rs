@@ -8,7 +8,7 @@ use super::table::{Column, Row, Table};
 use super::tres::{Tres, mig_share, scaled_count};
 use super::{Job, TraceError, values};
 use crate::cluster::AllocationSpec;
-use crate::resources::Slice;
+use crate::resources::{Amounts, Slice};
 
 /// The names of the columns by which such output is known.
 pub(super) const TRES_COLUMNS: &[&str] = &["AllocTRES", "ReqTRES", "AllocGRES", "ReqGRES"];
@@ -87,6 +87,8 @@ fn read_row(row: &Row, columns: &Columns, list: &mut JobList) -> Result<(), Stri
     };
     let total = if tres.is_per_node { tres.gpus.saturating_mul(nodes) } else { tres.gpus };
     let mut spec = AllocationSpec {
+        // Slurm's jobs without a GPU mostly run on nodes without one, which a fleet leaves out.
+        amounts: if total == 0 { Amounts::NONE } else { tres.amounts },
         max_run_seconds: max_run_seconds(time_limit(row, columns)?),
         user: list.read_name(row, columns.user),
         queue: list.read_name(row, columns.queue),

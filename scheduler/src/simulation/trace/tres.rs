@@ -1,6 +1,7 @@
-//! The GPUs in Slurm's lists of resources: TRES, and the GRES of releases before 20.11.
+//! Slurm's lists of resources: TRES, and the GRES of releases before 20.11.
 
 use super::values;
+use crate::resources::Amounts;
 
 /// Old releases print the id of the GPU plugin in place of its name.
 const GPU_NAMES: [&str; 2] = ["gpu", "7696487"];
@@ -13,6 +14,8 @@ pub(super) struct Tres {
     pub is_per_node: bool,
     /// The types that the GPUs have, such as `a100` or `1g.10gb`.
     pub types: Vec<String>,
+    /// On all nodes together.
+    pub amounts: Amounts,
     pub nodes: Option<usize>,
     /// Whether the job has shards or MPS, whose size only the node's gres.conf gives.
     pub has_shared_gpu: bool,
@@ -30,6 +33,8 @@ impl Tres {
             match name {
                 "gres/gpu" => all_gpus = Some(scaled_count(count)?),
                 "node" => tres.nodes = Some(scaled_count(count)?),
+                "cpu" => tres.amounts.millicpus = 1000 * scaled_count(count)? as u64,
+                "mem" => tres.amounts.host_memory_mib = mebibytes(count)?,
                 "gres/shard" | "gres/mps" => tres.has_shared_gpu = true,
                 _ => {
                     if let Some(gpu_type) = name.strip_prefix("gres/gpu:") {
@@ -91,6 +96,16 @@ pub(super) fn scaled_count(text: &str) -> Result<usize, String> {
         Some(units) => Ok((values::number(units)? * 1024.0) as usize),
         None => values::count(text),
     }
+}
+
+/// Reads an amount of memory such as `62.50G`. One without a unit is in MiB.
+fn mebibytes(text: &str) -> Result<u64, String> {
+    for (unit, power) in [('K', -1), ('M', 0), ('G', 1), ('T', 2), ('P', 3)] {
+        if let Some(units) = text.strip_suffix(unit) {
+            return Ok((values::number(units)? * 1024_f64.powi(power)) as u64);
+        }
+    }
+    Ok(values::number(text)? as u64)
 }
 
 /// The share of a GPU that a type names, if it is a MIG profile such as `3g.40gb` or

@@ -15,6 +15,7 @@ use tightknit_scheduler::cluster::{
     AllocationId, AllocationSpec, Cluster, Command, Conditions, Event, Level, NodeAdmission,
     NodeName, NodeSettings, Queues, Report, State,
 };
+use tightknit_scheduler::resources::{Amounts, Slice};
 use tightknit_topology::{LinkType, Topology};
 
 use super::racks::{NODES_PER_RACK, domains, node_name};
@@ -23,6 +24,7 @@ const MODELS: [(&str, u32); 4] =
     [("H100", 81_559), ("A100", 40_960), ("H200", 143_771), ("L40S", 46_068)];
 const TEAMS: usize = 8;
 const STORAGE_TIERS: usize = 3;
+const NODE_AMOUNTS: Amounts = Amounts { millicpus: 128_000, host_memory_mib: 1 << 20 };
 /// The containers and their GPUs, once for each 5 % of the kinds.
 #[rustfmt::skip]
 const SHAPES: [(usize, usize); 20] = [
@@ -37,6 +39,8 @@ pub struct Size {
     pub kinds: usize,
     pub users: usize,
     pub pending: usize,
+    /// Whether each request has amounts of its own, and a third of them ask for a slice.
+    pub has_parts: bool,
 }
 
 /// The commands whose costs are told apart.
@@ -169,8 +173,8 @@ impl MixedSite {
 
     /// The share of the GPUs that allocations hold.
     pub fn utilisation(&self) -> f64 {
-        let held: usize = self.cluster.queues().map(|queue| queue.held).sum();
-        held as f64 / self.cluster.usable_gpus() as f64
+        let held: usize = self.cluster.queues().map(|queue| queue.held_milligpus).sum();
+        held as f64 / 1000.0 / self.cluster.usable_gpus() as f64
     }
 
     fn fill_pending_queue(&mut self) {
@@ -183,6 +187,9 @@ impl MixedSite {
                 }
                 _ => self.kinds[self.rng.usize(..self.kinds.len())].clone(),
             };
+            if self.size.has_parts {
+                add_parts(&mut spec, &mut self.rng);
+            }
             spec.wait = true;
             spec.user = Some(format!("user{user}").into());
             spec.queue = Some(format!("team{}", user % TEAMS).into());
@@ -233,7 +240,8 @@ impl MixedSite {
     fn report(&mut self, operation: Operation, node: NodeName, faulty_gpu: Option<usize>) {
         let release_epoch = self.cluster.node(&node).unwrap().health.release_epoch;
         let faults = faulty_gpu.map(|gpu| (gpu, "Xid 79".into())).into_iter().collect();
-        let report = Report { release_epoch, faults, ..Report::default() };
+        let amounts = if self.size.has_parts { NODE_AMOUNTS } else { Amounts::NONE };
+        let report = Report { release_epoch, faults, amounts, ..Report::default() };
         self.send(operation, Command::Report(node, report));
     }
 
@@ -281,6 +289,27 @@ fn kinds(count: usize, rng: &mut Rng) -> Vec<AllocationSpec> {
         }
     }
     kinds
+}
+
+/// Makes a third of the requests one slice, and gives each up to its GPUs' part of a node's cores
+/// and memory. A slice may get more than its part.
+fn add_parts(spec: &mut AllocationSpec, rng: &mut Rng) {
+    let mut most_milligpus = 1000 * spec.gpus as u64;
+    if rng.usize(..3) == 0 {
+        let slice = match rng.bool() {
+            true => Slice::Thousandths(rng.u16(50..=750)),
+            false => Slice::MemoryMib(rng.u32(2000..=30_000)),
+        };
+        *spec = AllocationSpec {
+            slice: Some(slice),
+            needs: spec.needs.take(),
+            ..AllocationSpec::new(1)
+        };
+        most_milligpus = 600;
+    }
+    let mut draw = |of_node: u64| of_node * rng.u64(most_milligpus / 8..=most_milligpus) / 8000;
+    spec.amounts.millicpus = draw(NODE_AMOUNTS.millicpus);
+    spec.amounts.host_memory_mib = draw(NODE_AMOUNTS.host_memory_mib);
 }
 
 /// A user may hold about one and a half times an equal part, and always the largest request.
