@@ -16,6 +16,17 @@ export function stateBadge({ state, notice_seconds, faults }) {
 /** Of a job or a tenant. A grant that was stored without its ideal has only the bare cost. */
 export const cost = ({ cost, versus_ideal }) => versus_ideal ?? number(cost);
 
+/** Whole GPUs, or the part of one that each container asks for. */
+export function gpuCount({ total_gpus, gpu_fraction, gpu_memory_mib, mig }) {
+  const slice = gpu_fraction ?? mig ?? (gpu_memory_mib && `${number(gpu_memory_mib)} MiB`);
+  if (!slice) return number(total_gpus);
+  return total_gpus === 1 ? `${slice}` : `${number(total_gpus)} × ${slice}`;
+}
+
+/** Such as "4 cores, 8,192 MiB". Either may be undefined. */
+export const amounts = (cpus, mib) =>
+  [cpus && counted(cpus, "core"), mib && `${number(mib)} MiB`].filter(Boolean).join(", ");
+
 export function jobTable(jobs) {
   const row = (job) => [
     job.id,
@@ -23,7 +34,7 @@ export function jobTable(jobs) {
     stateBadge(job),
     job.user,
     job.queue,
-    number(job.total_gpus),
+    gpuCount(job),
     [job.containers.length > 0 && el("div", whereabouts(job)), job.reason && el("div", why(job))],
     releaseButton(job),
   ];
@@ -34,7 +45,7 @@ const why = ({ position, reason }) => [position && el("b", `No. ${number(positio
 
 function whereabouts({ containers, place }) {
   const [{ node, gpus }] = containers;
-  if (containers.length === 1) return [link("node", node), ` GPU ${gpuList(gpus)}`];
+  if (containers.length === 1) return [link("node", node), gpus.length > 0 && ` GPU ${gpuList(gpus)}`];
   return [counted(containers.length, "container"), place && ` in ${place}`];
 }
 
@@ -49,10 +60,10 @@ export function account(job) {
   const rivalGpus = rival?.gpus ? ` GPU ${gpuList(rival.gpus)}` : "";
   const rows = containers
     .slice(0, MAX_CONTAINERS)
-    .map(({ node, gpus, nics = [], simulated }, index) => [
+    .map(({ node, gpus, nics = [], simulated, mig_uuid }, index) => [
       index,
       [link("node", node), " ", simulated && badge("simulated")],
-      gpuList(gpus),
+      [gpuList(gpus), mig_uuid && el("div.quiet", mig_uuid)],
       ...(hasNics ? [nics.join(", ")] : []),
       ...(job.pods ? [job.pods[index]?.name] : []),
     ]);
@@ -60,7 +71,8 @@ export function account(job) {
     [job.state === "queued" ? "Why it waits" : "Note"]: job.reason && why(job),
     "Would preempt": job.would_preempt?.victims.map(victim),
     Faults: job.faults?.map((fault) => el("div", fault)),
-    GPUs: number(job.total_gpus),
+    GPUs: gpuCount(job),
+    "Each container": amounts(job.cpus, job.host_memory_mib),
     User: job.user,
     Queue: `${job.queue}, priority ${job.priority}`,
     Cost: job.cost !== null && `${cost(job)}, ${proof}`,

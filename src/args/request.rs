@@ -24,7 +24,7 @@ pub struct RequestArgs {
     #[arg(aliases = ["nproc-per-node", "nproc_per_node"])]
     gpus: usize,
     #[command(flatten)]
-    resources: ResourceArgs,
+    pub resources: ResourceArgs,
     /// How many containers, all or nothing; each sees only its own GPUs
     #[arg(long, value_name = "N", default_value_t = 1, allow_negative_numbers = true)]
     containers: usize,

@@ -23,6 +23,12 @@ pub struct ResourceArgs {
 }
 
 impl ResourceArgs {
+    pub fn are_given(&self) -> bool {
+        let has_slice =
+            self.gpu_fraction.is_some() || self.gpu_memory_mib.is_some() || self.mig.is_some();
+        has_slice || self.cpus.is_some() || self.host_memory_mib.is_some()
+    }
+
     pub fn add_to(&self, request: &mut AllocationRequest) {
         request.cpus = self.cpus;
         request.host_memory_mib = self.host_memory_mib;

@@ -3,15 +3,25 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use tightknit_client::{Queue, QueueList, QueueUsage};
+use tightknit_client::{Decimal, Queue, QueueList, QueueUsage};
 
 use crate::args::ServiceArgs;
 use crate::failure::Failure;
 use crate::input;
 use crate::output::{self, Format, counted, optional_cell};
 
-const HEADINGS: [&str; 8] =
-    ["QUEUE", "GUARANTEED", "MAXIMUM", "PER USER", "HELD", "BORROWED", "WAITING", "NOTE"];
+const HEADINGS: [&str; 10] = [
+    "QUEUE",
+    "GUARANTEED",
+    "MAXIMUM",
+    "PER USER",
+    "HELD",
+    "BORROWED",
+    "CORES",
+    "MIB",
+    "WAITING",
+    "NOTE",
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -127,8 +137,9 @@ fn table(list: &QueueList) -> String {
     text
 }
 
-fn row(queue: &Queue, depth: usize) -> [String; 8] {
-    let borrowed = queue.held.saturating_sub(queue.guaranteed);
+fn row(queue: &Queue, depth: usize) -> [String; 10] {
+    let held = queue.held_gpus.map_or(queue.held as f64, Decimal::get);
+    let borrowed = (1000.0 * (held - queue.guaranteed as f64)).max(0.0).round() / 1000.0;
     let waiting = match queue.waiting {
         0 => "-".into(),
         jobs => format!("{}, {}", counted(jobs, "job"), counted(queue.waiting_gpus, "GPU")),
@@ -138,8 +149,10 @@ fn row(queue: &Queue, depth: usize) -> [String; 8] {
         queue.guaranteed.to_string(),
         queue.maximum.to_string(),
         optional_cell(queue.user_limit),
-        queue.held.to_string(),
+        held.to_string(),
         borrowed.to_string(),
+        optional_cell(queue.held_cpus),
+        optional_cell(queue.held_host_memory_mib),
         waiting,
         notes(queue).join("; "),
     ]
@@ -156,6 +169,12 @@ fn notes(queue: &Queue) -> Vec<String> {
     }
     for limit in &queue.model_limits {
         notes.push(format!("{} of {} {}", limit.held, limit.maximum, limit.model));
+    }
+    if let Some(cpus) = queue.cpus_per_gpu {
+        notes.push(format!("cores for each GPU: {cpus}"));
+    }
+    if let Some(mib) = queue.host_memory_mib_per_gpu {
+        notes.push(format!("{mib} MiB for each GPU"));
     }
     if let Some(seconds) = queue.max_run_seconds {
         notes.push(format!("runs up to {seconds} s"));

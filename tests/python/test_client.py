@@ -46,6 +46,17 @@ def test_an_allocation_from_its_grant_to_its_release(url):
     assert client.allocation(waiting[0]).state == "granted"
 
 
+def test_fractions_share_a_gpu_and_a_bad_one_is_refused(url):
+    client = tightknit.Client(url)
+    [first], [second] = (client.allocate(1, gpu_fraction=0.25).containers for _ in range(2))
+    assert (first.gpus, first.gpu_fraction, first.cpus) == (second.gpus, 0.25, None)
+    assert [(queue.held, queue.held_gpus) for queue in client.queues()] == [(1, 0.5)]
+    with pytest.raises(tightknit.ServiceError, match="over 0 and under 1"):
+        client.allocate(1, gpu_fraction=1.5)
+    with pytest.raises(ValueError):
+        client.allocate(1, gpu_fraction=float("nan"))
+
+
 def test_the_queues_and_a_dry_run_that_would_preempt(url):
     put(f"{url}/v1/queues", b"queues: [{name: a, max_run_seconds: 600, model_limits: {H100: 2}}]")
     client = tightknit.Client(url)

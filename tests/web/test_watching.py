@@ -233,3 +233,18 @@ def test_states_differ_without_colour_in_light_and_dark(page, service):
         # Free is hollow and busy is solid; the other three have a pattern each.
         assert shapes[0] == shapes[2] == "none" and len(set(shapes)) == 4
     assert brightness["light"] == ["bright", "dim"] and brightness["dark"] == ["dim", "bright"]
+
+
+def test_a_node_shows_its_slices_and_cores(page, service):
+    instances = [{"profile": "1g.10gb", "uuid": "MIG-1", "memory_mib": 10240}]
+    gpus = [{"index": 0}, {"index": 1, "mig_instances": instances}]
+    service.add("a", topology=json.dumps({"gpus": gpus, "links": [["X", "SYS"], ["SYS", "X"]]}))
+    service.call("PATCH", "nodes/a", {"cpus": 16})
+    service.allocate(1, gpu_fraction=0.25)
+    service.allocate(0, cpus=1.5)
+    page.goto(f"{service.url}/#/node/a")
+    expect_marks(page, {0: "25% booked", 1: "MIG"})
+    expect(row(region(page, "MIG instances"), "1g.10gb")).to_contain_text("free")
+    expect(region(page, "Details")).to_contain_text("14.5 of 16 free")
+    page.get_by_role("link", name="Queues").click()
+    expect(row(page, "default")).to_contain_text("holds 1.5 cores")

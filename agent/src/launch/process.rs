@@ -22,12 +22,16 @@ use tightknit_client::env;
 use crate::error::AgentError;
 
 /// Variables that an outer grant or torchrun may have left, and that would mislead the ranks.
-const STALE_VARIABLES: [&str; 6] = [
+const STALE_VARIABLES: [&str; 10] = [
     env::ROOT,
     env::LINK_WEIGHTS,
     env::CLIQUE,
     env::SIMULATED,
     env::CUDA_DEVICE,
+    env::CPUS,
+    env::HOST_MEMORY_MIB,
+    env::GPU_FRACTION,
+    env::GPU_MEMORY_MIB,
     "TORCHELASTIC_USE_AGENT_STORE",
 ];
 /// How long a killed process is waited for. One that is stuck in the driver may never die.

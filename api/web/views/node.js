@@ -1,10 +1,10 @@
 // One node: its links with who holds each GPU, and what is wrong with it.
 
 import { admissionButton, releaseButton } from "../actions.js";
-import { cost, stateBadge } from "../allocation.js";
+import { cost, gpuCount, stateBadge } from "../allocation.js";
 import { el } from "../dom.js";
 import { findings, picture } from "../inspection.js";
-import { badge, empty, facts, gpuList, heading, link, section, table, trail } from "../parts.js";
+import { badge, empty, facts, gpuList, heading, link, number, section, table, trail } from "../parts.js";
 import { get, path } from "../service.js";
 
 const TONES = 8;
@@ -12,7 +12,7 @@ const OWNERS = { kubelet: "its kubelet", node_manager: "its NodeManager" };
 
 /** By its first GPU, so that a holder keeps its colour while others come and go. Each further eight shift by one. */
 const tone = ({ gpus }) => `holder-${(gpus[0] + Math.floor(gpus[0] / TONES)) % TONES}`;
-const chip = (holder) => el("i.swatch", { "data-tone": tone(holder) });
+const chip = (holder) => holder.gpus.length > 0 && el("i.swatch", { "data-tone": tone(holder) });
 
 export async function node({ name }) {
   const node = await get(path`nodes/${name}`);
@@ -45,6 +45,7 @@ export async function node({ name }) {
       ),
     owner && section("Tenants", tenantTable(node.tenants), el("span.quiet", `${owner} hands out this node's GPUs`)),
     (!owner || jobs.length > 0) && section("Jobs", jobTable(jobs)),
+    node.mig_instances && section("MIG instances", migTable(node.mig_instances)),
     findings(inspection.findings),
     section("Details", el("div.card", details(node))),
   ];
@@ -52,6 +53,7 @@ export async function node({ name }) {
 
 function marks(node, jobs) {
   const holder = (label) => (own) => ({ gpus: own.gpus, label: label(own), tone: tone(own), isSet: true });
+  const shared = (gpu, label) => ({ gpus: [gpu], label, tone: tone({ gpus: [gpu] }) });
   const isOpen = node.state === "open" && node.agent !== "silent" && !node.unconfirmed;
   return [
     { gpus: [...Array(node.gpu_count).keys()], label: "withheld", tone: "closed" },
@@ -60,20 +62,24 @@ function marks(node, jobs) {
     { gpus: node.busy, label: "in use", tone: "closed" },
     { gpus: node.held_back, label: "held back", tone: "closed" },
     // Ids start with the time, so it is their ends that differ.
-    ...jobs.map(holder((job) => `…${job.id.slice(-6)}`)),
+    ...jobs.filter((job) => job.gpus.length > 0).map(holder((job) => `…${job.id.slice(-6)}`)),
+    ...(node.sliced ?? []).map(({ gpu, booked }) => shared(gpu, `${Math.round(100 * booked)}% booked`)),
+    ...(node.mig_instances ?? []).map(({ gpu }) => shared(gpu, "MIG")),
     ...node.tenants.map(holder((tenant) => tenant.name)),
     { gpus: node.faults.map((fault) => fault.gpu), label: "✕ faulty", tone: "faulty" },
   ];
 }
 
-const inOrder = (holders) => holders.toSorted((a, b) => a.gpus[0] - b.gpus[0]);
+const inOrder = (holders) => holders.toSorted((a, b) => (a.gpus[0] ?? -1) - (b.gpus[0] ?? -1));
+
+const isSliced = (job) => Boolean(job.gpu_fraction ?? job.gpu_memory_mib ?? job.mig);
 
 function jobTable(jobs) {
   if (jobs.length === 0) return empty("No job is on this node.");
   const row = (job) => [
     job.id,
     [chip(job), link("job", job.id)],
-    gpuList(job.gpus),
+    [gpuList(job.gpus), isSliced(job) && el("div.quiet", gpuCount(job))],
     stateBadge(job),
     job.user,
     job.queue,
@@ -81,6 +87,16 @@ function jobTable(jobs) {
     releaseButton(job),
   ];
   return table(["Job", "GPUs", "State", "User", "Queue", "Cost of the whole job", ""], inOrder(jobs).map(row));
+}
+
+function migTable(instances) {
+  const use = ({ allocation, fault, busy, held_back }) => {
+    if (allocation) return link("job", allocation);
+    if (fault) return badge(`faulty: ${fault}`, "bad");
+    return busy || held_back ? badge(busy ? "in use" : "held back", "warn") : badge("free", "good");
+  };
+  const row = (instance) => [instance.uuid, `GPU${instance.gpu}`, instance.profile, instance.uuid, use(instance)];
+  return table(["GPU", "Profile", "UUID", "Use"], instances.map(row));
 }
 
 function tenantTable(tenants) {
@@ -92,6 +108,9 @@ function tenantTable(tenants) {
 const details = (node) =>
   facts({
     Models: node.models.join(", "),
+    Cores: node.cpus && `${number(node.free_cpus)} of ${number(node.cpus)} free`,
+    "Host memory":
+      node.host_memory_mib && `${number(node.free_host_memory_mib)} of ${number(node.host_memory_mib)} MiB free`,
     Agent: [node.agent ?? "none", node.launcher && ", starts ranks"],
     Labels: Object.entries(node.labels).map(([name, value]) => el("div", `${name}=${value}`)),
     Reserved: node.reserved.length && `GPU ${gpuList(node.reserved)}, for the first job in line`,

@@ -1,7 +1,7 @@
 // The queues against their shares, and why each job waits.
 
 import { to } from "../address.js";
-import { jobTable } from "../allocation.js";
+import { amounts, jobTable } from "../allocation.js";
 import { el } from "../dom.js";
 import { badge, counted, empty, extent, heading, number, pager, section, simulatedBadge, table } from "../parts.js";
 import { get } from "../service.js";
@@ -61,7 +61,7 @@ function queueTable(list) {
   };
   return table(
     ["Queue", "Share of the cluster", "#Held", "#Guaranteed", "#Maximum", "Waiting", "Standing"],
-    list.items.map(row),
+    list.items.map((queue) => row({ ...queue, held: queue.held_gpus ?? queue.held })),
   );
 }
 
@@ -72,7 +72,13 @@ const standing = ({ held, guaranteed, claimable, maximum, user_limit, preemptibl
   !preemptible && badge("never preempted"),
   claimable > guaranteed && badge(`can claim up to ${number(claimable)}`),
   ...optionalLimits(optional),
+  ...amountBadges(optional),
 ];
+
+function amountBadges({ held_cpus, held_host_memory_mib, cpus_per_gpu, host_memory_mib_per_gpu }) {
+  const [held, perGpu] = [amounts(held_cpus, held_host_memory_mib), amounts(cpus_per_gpu, host_memory_mib_per_gpu)];
+  return [held !== "" && badge(`holds ${held}`), perGpu !== "" && badge(`${perGpu} for each GPU`)];
+}
 
 /** Badges for the fields that a queue has only where they are set. */
 const optionalLimits = ({ model_limits = [], max_run_seconds, max_priority, recent_gpu_seconds }) => [

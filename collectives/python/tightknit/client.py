@@ -32,7 +32,8 @@ Conditions = Literal["nvlink", "socket", "node", "rack", "spine"] | dict[str, An
 class Container:
     """One container's share of a grant. Start each rank with `env`, plus LOCAL_RANK.
 
-    `nics` names the NICs of the GPUs, if the grant spans nodes and they are known.
+    `nics` names the NICs of the GPUs, if the grant spans nodes and they are known. The fields after
+    it say what else the container has booked, and are None where it has not.
     """
 
     node: str
@@ -40,6 +41,11 @@ class Container:
     simulated: bool
     env: dict[str, str] = field(repr=False)
     nics: list[str] = field(default_factory=list)
+    cpus: float | None = None
+    host_memory_mib: int | None = None
+    gpu_fraction: float | None = None
+    gpu_memory_mib: int | None = None
+    mig_uuid: str | None = None
 
 
 @dataclass(frozen=True)
@@ -115,7 +121,10 @@ class ModelLimit:
 
 @dataclass(frozen=True)
 class Queue:
-    """A queue's limits and use. Amounts are GPUs, and include those of child queues."""
+    """A queue's limits and use. Amounts are GPUs, and include those of child queues.
+
+    `held` is rounded up. Where it is no whole number, `held_gpus` has it to thousandths.
+    """
 
     name: str
     parent: str | None
@@ -133,6 +142,11 @@ class Queue:
     waiting: int
     waiting_gpus: int
     max_idle_seconds: int | None = None
+    cpus_per_gpu: float | None = None
+    host_memory_mib_per_gpu: int | None = None
+    held_gpus: float | None = None
+    held_cpus: float | None = None
+    held_host_memory_mib: int | None = None
 
 
 def _known_fields(kind: type[Any], reply: Any) -> dict[str, Any]:
@@ -207,6 +221,11 @@ class Client:
         gpus: int,
         *,
         containers: int | None = None,
+        cpus: float | None = None,
+        host_memory_mib: int | None = None,
+        gpu_fraction: float | None = None,
+        gpu_memory_mib: int | None = None,
+        mig: str | None = None,
         node: str | None = None,
         queue: str | None = None,
         user: str | None = None,
@@ -224,6 +243,9 @@ class Client:
         dry_run: bool = False,
     ) -> Allocation:
         """Asks for GPUs. With `wait`, one that does not fit now is queued, and not refused.
+
+        `cpus` and `host_memory_mib` are for each container. With one GPU, `gpu_fraction`,
+        `gpu_memory_mib` or a `mig` profile asks for a part of it.
 
         With `dry_run` nothing is allocated, and a request that would wait has `would_preempt` if it
         would have victims.
@@ -244,9 +266,16 @@ class Client:
             "wait": wait,
             "hold_out_seconds": hold_out_seconds,
         }
-        # An older service refuses the field, even as null.
-        if span_zones:
-            request["span_zones"] = True
+        # An older service refuses these fields, even as null.
+        newer = {
+            "span_zones": span_zones or None,
+            "cpus": cpus,
+            "host_memory_mib": host_memory_mib,
+            "gpu_fraction": gpu_fraction,
+            "gpu_memory_mib": gpu_memory_mib,
+            "mig": mig,
+        }
+        request.update({name: value for name, value in newer.items() if value is not None})
         # `operator.index` lets NumPy's integers pass as numbers.
         body = json.dumps(request, default=operator.index)
         if dry_run:

@@ -1,6 +1,6 @@
 //! Describes an allocation in words.
 
-use tightknit_client::{Allocation, Container, RunnerUp, Victim};
+use tightknit_client::{Allocation, Container, Decimal, RunnerUp, Victim};
 
 use crate::args::{format_span, format_time, now_ms};
 use crate::facts::Facts;
@@ -32,6 +32,7 @@ fn fact_table(allocation: &Allocation) -> String {
         allocation.max_run_seconds.map(|seconds| format!("{seconds} s")),
     );
     facts.add("GPUs", gpu_count(allocation));
+    facts.add_if_known("Each container", amounts(allocation));
     facts.add_if_known("Utilization", utilization(allocation));
     facts.add_if_known("Level", allocation.level.as_ref());
     facts.add_if_known("Cost", cost_and_proof(allocation));
@@ -96,11 +97,30 @@ fn cost_and_proof(allocation: &Allocation) -> Option<String> {
 }
 
 pub(crate) fn container(container: &Container) -> String {
-    let gpus = node_and_gpus(&container.node, &container.gpus);
+    let gpus = place(container);
     if container.nics.is_empty() {
         return gpus;
     }
     format!("{gpus} via {}", container.nics.join(","))
+}
+
+/// A container's node with its GPUs, or its part of one.
+pub(crate) fn place(container: &Container) -> String {
+    let gpus = node_and_gpus(&container.node, &container.gpus);
+    match (&container.mig_uuid, container.gpu_fraction) {
+        (Some(uuid), _) => format!("{gpus} ({uuid})"),
+        (None, Some(fraction)) => format!("{gpus} ({fraction})"),
+        (None, None) if container.gpus.is_empty() => container.node.clone(),
+        (None, None) => gpus,
+    }
+}
+
+/// The cores and host memory of each container, if it books any.
+fn amounts(allocation: &Allocation) -> Option<String> {
+    let noun = |cpus: Decimal| if cpus.get() == 1.0 { "core" } else { "cores" };
+    let cores = allocation.cpus.map(|cpus| format!("{cpus} {}", noun(cpus)));
+    let memory = allocation.host_memory_mib.map(|mib| format!("{mib} MiB of host memory"));
+    cores.into_iter().chain(memory).reduce(|cores, memory| format!("{cores}, {memory}"))
 }
 
 fn victim(victim: &Victim) -> String {
@@ -138,7 +158,13 @@ pub(super) fn pods(allocation: &Allocation) -> Option<String> {
 pub(super) fn gpu_count(allocation: &Allocation) -> String {
     let is_simulated = allocation.containers.iter().any(|container| container.simulated);
     let suffix = if is_simulated { " simulated" } else { "" };
-    format!("{}{suffix}", allocation.total_gpus)
+    let fraction = allocation.gpu_fraction.map(|fraction| fraction.to_string());
+    let memory = allocation.gpu_memory_mib.map(|mib| format!("{mib} MiB"));
+    match (fraction.or(memory).or(allocation.mig.clone()), allocation.total_gpus) {
+        (None, count) => format!("{count}{suffix}"),
+        (Some(slice), 1) => format!("{slice}{suffix}"),
+        (Some(slice), count) => format!("{count} × {slice}{suffix}"),
+    }
 }
 
 /// Where the allocation is, in a few words: its position in the queue, or its nodes.
@@ -147,7 +173,7 @@ pub(crate) fn location(allocation: &Allocation) -> String {
         return format!("number {position} in line");
     }
     if let [only] = allocation.containers.as_slice() {
-        return node_and_gpus(&only.node, &only.gpus);
+        return place(only);
     }
     let containers = counted(allocation.containers.len(), "container");
     let domain = allocation.place.as_deref().unwrap_or("the cluster");

@@ -17,8 +17,9 @@ use tightknit_client::{AttemptEnd, Client, Job, JobRequest, State};
 
 use super::ending::{self, STOPPED_CODE};
 use super::output::{Piece, SharedStream, read_attempt};
+use crate::commands::allocations::text;
 use crate::failure::Failure;
-use crate::output::{self, counted, gpu_noun, node_and_gpus};
+use crate::output::{self, counted, gpu_noun};
 use crate::service::through_outage;
 
 /// If this process is killed, the job is stopped this long after.
@@ -197,7 +198,7 @@ fn announce(job: &Job) {
     let mut message =
         format!("starting job {} on {}", job.id, counted(allocation.total_gpus, noun));
     for container in &allocation.containers {
-        message += &format!(" {}", node_and_gpus(&container.node, &container.gpus));
+        message += &format!(" {}", text::place(container));
     }
     for remark in allocation.versus_ideal.iter().chain(&allocation.limited_by) {
         message += &format!("; {remark}");

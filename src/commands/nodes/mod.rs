@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use tightknit_client::shared::all_pages;
-use tightknit_client::{Client, Node, NodeChange, NodeState};
+use tightknit_client::{Client, Decimal, Node, NodeChange, NodeState};
 use tightknit_topology::Topology;
 use tightknit_topology::shared::host_names;
 
@@ -50,6 +50,17 @@ enum Action {
         /// NAME=VALUE sets one, and NAME- removes it
         #[arg(value_name = "LABEL", required = true, value_parser = parse_label_change)]
         labels: Vec<LabelChange>,
+    },
+    /// Set the cores and host memory that jobs may book, in place of what an agent reports
+    #[command(group = clap::ArgGroup::new("amounts").required(true).multiple(true))]
+    Set {
+        names: String,
+        /// The cores; 0 goes back to the agent's report
+        #[arg(long, value_name = "N", group = "amounts", allow_negative_numbers = true)]
+        cpus: Option<Decimal>,
+        /// The host memory; 0 goes back to the agent's report
+        #[arg(long, value_name = "MIB", group = "amounts", allow_negative_numbers = true)]
+        host_memory_mib: Option<u64>,
     },
     /// Stop placing jobs on nodes
     Cordon {
@@ -114,6 +125,11 @@ pub fn run(args: Args) -> Result<(), Failure> {
             for label in labels {
                 change.labels.insert(label.name, label.value);
             }
+            nodes.change(&names, &change)
+        }
+        Action::Set { names, cpus, host_memory_mib } => {
+            change.cpus = cpus;
+            change.host_memory_mib = host_memory_mib;
             nodes.change(&names, &change)
         }
         Action::Cordon { names, note } => {

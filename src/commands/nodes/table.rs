@@ -1,5 +1,8 @@
 //! Prints nodes, their tenants and their findings, as tables or as JSON.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
 use serde_json::json;
 use tightknit_client::{Node, NodeFinding, NodeState, Owner};
 use tightknit_scheduler::Policy;
@@ -8,9 +11,21 @@ use tightknit_scheduler::shared::VersusIdeal;
 use crate::failure::Failure;
 use crate::output::{self, Format, gpu_list, json_name};
 
-const NODE_HEADINGS: [&str; 12] = [
-    "NODE", "STATE", "GPUS", "FREE", "RESERVED", "JOBS", "OWNER", "MODEL", "DOMAINS", "LABELS",
-    "AGENT", "NOTE",
+const NODE_HEADINGS: [&str; 14] = [
+    "NODE",
+    "STATE",
+    "GPUS",
+    "FREE",
+    "RESERVED",
+    "FREE CORES",
+    "FREE MIB",
+    "JOBS",
+    "OWNER",
+    "MODEL",
+    "DOMAINS",
+    "LABELS",
+    "AGENT",
+    "NOTE",
 ];
 const FINDING_HEADINGS: [&str; 3] = ["NODE", "SEVERITY", "FINDING"];
 const TENANT_HEADINGS: [&str; 4] = ["NODE", "TENANT", "GPUS", "COST"];
@@ -25,7 +40,7 @@ pub(super) fn print_nodes(nodes: &[Node], format: Format) -> Result<(), Failure>
     }
 }
 
-fn node_row(node: &Node) -> [String; 12] {
+fn node_row(node: &Node) -> [String; 14] {
     let simulated = if node.simulated { " simulated" } else { "" };
     let reserved = if node.reserved.is_empty() { String::new() } else { gpu_list(&node.reserved) };
     let is_owned_by_service = node.owner == Owner::Service;
@@ -44,6 +59,8 @@ fn node_row(node: &Node) -> [String; 12] {
         format!("{}{simulated}", node.gpu_count),
         gpu_list(&node.free),
         reserved,
+        free_of(node.free_cpus, node.cpus),
+        free_of(node.free_host_memory_mib, node.host_memory_mib),
         jobs.to_string(),
         owner,
         node.models.join(", "),
@@ -52,6 +69,11 @@ fn node_row(node: &Node) -> [String; 12] {
         agent,
         notes(node).join("; "),
     ]
+}
+
+/// Such as `12/64`, or nothing if the node's amount is unknown.
+fn free_of<T: Display>(free: Option<T>, total: Option<T>) -> String {
+    free.zip(total).map(|(free, total)| format!("{free}/{total}")).unwrap_or_default()
 }
 
 /// A node whose agent is silent takes no jobs, so it is not shown as open.
@@ -83,6 +105,29 @@ fn notes(node: &Node) -> Vec<String> {
     }
     if !node.idle.is_empty() {
         notes.push(format!("held but doing no work: {}", gpu_list(&node.idle)));
+    }
+    for sliced in &node.sliced {
+        notes.push(format!("{} of GPU {} is booked", sliced.booked, sliced.gpu));
+    }
+    notes.extend(mig_notes(node));
+    notes
+}
+
+/// The faulty MIG instances, and how many of each profile are free.
+fn mig_notes(node: &Node) -> Vec<String> {
+    let mut notes = Vec::new();
+    let mut free_and_all = BTreeMap::<&str, (usize, usize)>::new();
+    for instance in &node.mig_instances {
+        if let Some(fault) = &instance.fault {
+            notes.push(format!("{} is faulty: {fault}", instance.uuid));
+        }
+        let is_in_use = instance.allocation.is_some() || instance.busy || instance.held_back;
+        let (free, all) = free_and_all.entry(&instance.profile).or_default();
+        *free += usize::from(!is_in_use && instance.fault.is_none());
+        *all += 1;
+    }
+    for (profile, (free, all)) in free_and_all {
+        notes.push(format!("{free} of {all} MIG {profile} free"));
     }
     notes
 }

@@ -123,7 +123,9 @@ fn ending_to_result(ending: Ending) -> Result<(), Failure> {
 /// Refuses the flags that are only for a run with a service, or only for one without.
 fn check_flags(args: &Args) -> Result<(), Failure> {
     let has_service = args.service_url().is_some();
-    let problem = if has_service && args.allow_busy {
+    let problem = if args.request.resources.are_given() {
+        "only an agent runs a job with cores, memory or a part of a GPU; add --remote"
+    } else if has_service && args.allow_busy {
         "a service never grants a busy GPU; leave --allow-busy out, or run without the service"
     } else if !has_service && args.request.node.is_some() {
         "--node is this machine's name at a service; add --service"
