@@ -7,15 +7,16 @@ use std::sync::mpsc::{self, SendError, Sender};
 use std::thread;
 use std::time::Duration;
 
+use nix::sys::sysinfo::sysinfo;
 use signal_hook::consts::SIGCHLD;
 use signal_hook::iterator::Signals;
-use tightknit_client::{Client, Error as CallError, LogOrder, Work};
+use tightknit_client::{Client, Decimal, Error as CallError, LogOrder, Work};
 
 use crate::backoff::LoggingBackoff;
 use crate::error::AgentError;
 use crate::gpu_monitor::{GpuMonitor, Gpus};
 use crate::reporter::Reporter;
-use crate::tasks::{TaskConfig, TaskManager};
+use crate::tasks::{TaskConfig, TaskManager, allowed_cores};
 
 /// How often the main loop polls the GPUs while no new work comes.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -25,6 +26,8 @@ const WORK_LONG_POLL: Duration = Duration::from_secs(50);
 const UNCHANGED_WORK_PAUSE: Duration = Duration::from_millis(100);
 /// The pause before asking again for the work of a node that the service does not know yet.
 const UNREGISTERED_PAUSE: Duration = Duration::from_millis(500);
+/// The rest of the machine's memory is left to the system.
+const BOOKABLE_MEMORY_PERCENT: u64 = 95;
 
 /// A node's agent.
 pub struct Agent {
@@ -69,6 +72,9 @@ impl Agent {
         if let Some(instance) = tasks.instance() {
             reporter.report.instance = instance.into();
         }
+        reporter.report.no_limits = tasks.no_limits().map(String::from);
+        reporter.report.cpus = Some(Decimal::from_thousandths(1000 * allowed_cores().len() as u64));
+        reporter.report.host_memory_mib = bookable_memory_mib();
         let (sender, wakeups) = mpsc::channel();
         start_watching_children(sender.clone())?;
         start_polling_for_work(client, self.node, sender)?;
@@ -99,6 +105,10 @@ impl Agent {
         tracing::info!(running_tasks = tasks.running_count(), "stopping; the tasks run on");
         Ok(())
     }
+}
+
+fn bookable_memory_mib() -> Option<u64> {
+    Some((sysinfo().ok()?.ram_total() >> 20) * BOOKABLE_MEMORY_PERCENT / 100)
 }
 
 /// What the other threads bring the main loop.

@@ -38,6 +38,9 @@ pub struct Report {
     /// The tasks that have ended. Each is repeated for as long as the node's work lists it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub exits: Vec<TaskExit>,
+    /// Why an agent that starts ranks cannot hold them to their cores, memory and GPUs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_limits: Option<String>,
     /// The cores that jobs may book.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus: Option<Decimal>,

@@ -69,6 +69,9 @@ pub struct Node {
     /// Whether the node's agent starts ranks.
     #[serde(default)]
     pub launcher: bool,
+    /// Why that agent cannot hold jobs to their cores, memory and GPUs, if it cannot.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_limits: Option<String>,
     /// Whether the node was restored from a backup. Such a node takes no job until its agent or an
     /// operator confirms it.
     #[serde(default)]

@@ -62,6 +62,9 @@ struct LaunchArgs {
     /// their disk is used
     #[arg(long, value_name = "MIB", default_value_t = 10_240)]
     kept_logs_mib: u32,
+    /// Make no cgroups, so that nothing holds a job to its cores, memory and GPUs
+    #[arg(long)]
+    no_cgroups: bool,
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
@@ -95,6 +98,7 @@ impl LaunchArgs {
         config.state_folder = self.state_dir;
         config.max_log_bytes = u64::from(self.max_log_mib) << 20;
         config.kept_log_bytes = u64::from(self.kept_logs_mib) << 20;
+        config.uses_cgroups = !self.no_cgroups;
         Ok(Some(config))
     }
 

@@ -118,10 +118,10 @@ impl Service {
         agent
     }
 
-    /// As [`Self::agent`], for an agent that runs jobs under our own account.
+    /// As [`Self::agent`], for an agent that runs jobs under our own account, without cgroups.
     pub fn launching_agent(&self, node: &str, arguments: &str) -> Process {
         let account = User::from_uid(Uid::effective()).unwrap().unwrap().name;
-        self.agent(node, &format!("--launch-as {account} --allow-root {arguments}"))
+        self.agent(node, &format!("--launch-as {account} --allow-root --no-cgroups {arguments}"))
     }
 
     pub fn client(&self) -> Client {

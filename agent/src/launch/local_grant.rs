@@ -96,12 +96,16 @@ fn choose(
     }
 }
 
-/// Locks the real GPUs that a service granted, to keep off them the runs that ask no service.
+/// Locks the whole, real GPUs that a service granted, to keep off them the runs that ask no service.
 pub(crate) fn lock_granted(
     topology: &Topology,
     containers: &[Container],
 ) -> Result<Vec<Lock>, AgentError> {
-    let real_containers = containers.iter().filter(|container| !container.simulated);
+    // A lock is for one holder, and the GPU of a slice has several.
+    let is_whole =
+        |container: &&Container| container.gpu_fraction.is_none() && container.mig_uuid.is_none();
+    let real_containers =
+        containers.iter().filter(is_whole).filter(|container| !container.simulated);
     let gpus: Vec<usize> = real_containers.flat_map(|container| container.gpus.clone()).collect();
     if topology.is_simulated() || gpus.is_empty() {
         return Ok(Vec::new());

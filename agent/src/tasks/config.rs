@@ -28,6 +28,8 @@ pub struct TaskConfig {
     pub max_log_bytes: u64,
     /// The size of all logs of ended tasks, past which the oldest are removed.
     pub kept_log_bytes: u64,
+    /// Whether to hold each task to its limits with a cgroup, where the agent may.
+    pub uses_cgroups: bool,
     /// Makes the command that starts a supervisor.
     pub(super) supervisor_command: fn() -> Command,
 }
@@ -44,6 +46,7 @@ impl TaskConfig {
             state_folder: None,
             max_log_bytes: DEFAULT_MAX_LOG_BYTES,
             kept_log_bytes: DEFAULT_KEPT_LOG_BYTES,
+            uses_cgroups: true,
             supervisor_command,
         }
     }

@@ -10,11 +10,13 @@
 //! | `supervisor` | Runs the ranks under their account, and writes their log and exit | Its own process |
 //! | `state_folder`, `state_file` | The files that the two share | Both |
 //! | `logs` | The bounded log, and sending it to readers | Both |
+//! | `limits` | Holds a task to its cores, memory and GPUs | Both |
 //! | `keys` | Brings a user's keys to a task's terminal | The agent |
 
 mod account;
 mod config;
 mod keys;
+mod limits;
 mod logs;
 mod spawn;
 mod state_file;
@@ -34,6 +36,8 @@ use tightknit_topology::Topology;
 use crate::error::AgentError;
 pub use account::Account;
 pub use config::TaskConfig;
+pub(crate) use limits::allowed_cores;
+use limits::{Limits, TaskCgroup};
 use logs::{KeptLogs, LogSenders};
 use spawn::Spawner;
 use state_file::Assignment;
@@ -70,6 +74,8 @@ struct Launching {
     config: TaskConfig,
     folder: StateFolder,
     kept_logs: KeptLogs,
+    /// Why tasks get no cgroup, if they do not.
+    no_limits: Option<String>,
 }
 
 impl TaskManager {
@@ -103,13 +109,26 @@ impl TaskManager {
         let is_in_use = |allocation: &str| manager.tasks.contains_key(allocation);
         let kept_logs = KeptLogs::find(&folder.logs(), config.kept_log_bytes, is_in_use)
             .map_err(&cannot_read)?;
-        manager.launching = Some(Launching { config, folder, kept_logs });
+        let no_limits = if config.uses_cgroups {
+            limits::why_unavailable()
+        } else {
+            Some("--no-cgroups is set".into())
+        };
+        if let Some(reason) = &no_limits {
+            tracing::warn!("jobs are not held to their cores, memory and GPUs: {reason}");
+        }
+        manager.launching = Some(Launching { config, folder, kept_logs, no_limits });
         Ok(manager)
     }
 
     /// The instance that outlasts this process. `None` if the agent starts no ranks.
     pub fn instance(&self) -> Option<&str> {
         Some(&self.launching.as_ref()?.folder.instance)
+    }
+
+    /// Why this agent cannot hold its tasks to their limits, if so.
+    pub fn no_limits(&self) -> Option<&str> {
+        self.launching.as_ref()?.no_limits.as_deref()
     }
 
     /// Where other nodes reach this node's ranks. `None` if the agent starts no ranks.
@@ -157,6 +176,7 @@ impl TaskManager {
         }
         let is_done = |_: &String, task: &mut TrackedTask| !task.is_listed && !task.is_running();
         for (_, task) in self.tasks.extract_if(.., is_done) {
+            task.assignment.remove_cgroup();
             if let (Some(files), Some(launching)) = (task.files, &mut self.launching) {
                 remove_state(&files);
                 launching.kept_logs.add(files.log);
@@ -217,6 +237,8 @@ impl TaskManager {
                 .containers
                 .iter()
                 .any(|each| each.gpus.is_empty() || each.gpu_fraction.is_some()),
+            cores: None,
+            cgroup: None,
             run_id: String::new(),
             grace_seconds: task.launch.grace_seconds,
             wants_exit: task.wants_exit,
@@ -226,6 +248,25 @@ impl TaskManager {
             tracing::warn!(allocation = task.allocation, "not started: {problem}");
             TrackedTask::not_started(&task.allocation, assignment, *exit)
         })
+    }
+
+    /// Chooses a task's cores, and makes its cgroup if it needs one and the agent can.
+    fn set_limits(
+        &self,
+        task: &Task,
+        assignment: &mut Assignment,
+        topology: &Topology,
+    ) -> Result<(), String> {
+        let running = self.tasks.values().filter(|other| other.is_running());
+        let limits =
+            Limits::of(task, topology, running.filter_map(|other| other.assignment.cores.as_ref()));
+        if !limits.is_empty() && self.no_limits().is_none() {
+            // Agents on one machine can have tasks of the same allocation.
+            let name = format!("{}-{:.8}", task.allocation, assignment.run_id);
+            assignment.cgroup = Some(TaskCgroup::create(&name, &limits)?);
+        }
+        assignment.cores = limits.cores;
+        Ok(())
     }
 
     /// Starts a task's supervisor, or else gives the exit that says why not.
@@ -252,6 +293,7 @@ impl TaskManager {
         }
 
         assignment.run_id = random_token().map_err(|error| failed_exit(error.to_string()))?;
+        self.set_limits(task, assignment, topology).map_err(failed_exit)?;
         let service_url = &self.service.client.url();
         let spawner = Spawner { config, topology, node: &self.service.node, service_url };
         match spawner.spawn(task, assignment, &files) {
@@ -261,6 +303,7 @@ impl TaskManager {
             Err(problem) => {
                 let _ = std::fs::remove_file(&files.log);
                 remove_state(&files);
+                assignment.remove_cgroup();
                 Err(failed_exit(problem).into())
             }
         }

@@ -47,6 +47,8 @@ impl Spawner<'_> {
             node: self.node.into(),
             account: Identity::of(&user),
             run_id: assignment.run_id.clone(),
+            cores: assignment.cores.clone(),
+            cgroup: assignment.cgroup.clone(),
             max_log_bytes: self.config.max_log_bytes,
             input: has_terminal.then(|| files.input.clone()),
         };

@@ -14,6 +14,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use tightknit_client::TaskExit;
 
+use super::limits::{CoreShare, TaskCgroup};
+
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Line {
@@ -37,10 +39,21 @@ pub(super) struct Assignment {
     pub mig_uuids: Vec<String>,
     /// Whether the task has fractions or no GPU, so that no device tells when it has stopped.
     pub has_no_own_device: bool,
+    /// The cores that the task has booked.
+    pub cores: Option<CoreShare>,
+    pub cgroup: Option<TaskCgroup>,
     /// Marks every process of the task.
     pub run_id: String,
     pub grace_seconds: Option<u32>,
     pub wants_exit: bool,
+}
+
+impl Assignment {
+    pub fn remove_cgroup(&self) {
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.remove();
+        }
+    }
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tightknit_client::TaskExit;
 
+use super::limits::TaskCgroup;
 use super::logs::read_tail;
 use super::state_file::{self, Assignment, Ended, Line, TaskState};
 use super::state_folder::TaskFiles;
@@ -76,6 +77,7 @@ impl TrackedTask {
         let is_supervised = state_file::is_supervised(&files.state);
         let state = TaskState::read(&files.state);
         if !is_supervised && state.pid.is_none() {
+            state.assignment.remove_cgroup();
             let _ = fs::remove_file(&files.log);
             remove_state(&files);
             return None;
@@ -165,15 +167,30 @@ impl TrackedTask {
             Phase::Orphaned => true,
             Phase::Ended => return,
         };
+        let cgroup = self.assignment.cgroup.as_ref();
+        let is_out_of_memory = cgroup.is_some_and(TaskCgroup::has_run_out_of_memory);
+        if is_out_of_memory && !self.has_sent_kill {
+            // The kernel kills one process, and the others might wait for that one for ever.
+            self.kill_at = Some(Instant::now());
+        }
         if !has_ended {
             return self.signal_if_due();
         }
         let state = TaskState::read(&files.state);
-        if state.ended.is_none() && state.pid.is_some() && kill_marked(&self.assignment.run_id) {
+        let was_cut_off = state.ended.is_none() && state.pid.is_some();
+        let has_leftovers = match cgroup {
+            Some(cgroup) => cgroup.kill_all(),
+            None => was_cut_off && kill_marked(&self.assignment.run_id),
+        };
+        // A supervisor that has recorded an exit has waited for the leftovers for long enough.
+        if was_cut_off && has_leftovers {
             self.phase = Phase::Orphaned;
             return;
         }
-        let exit = exit_of(state, self.is_stopping, &files);
+        let mut exit = exit_of(state, self.is_stopping, &files);
+        if is_out_of_memory {
+            exit = out_of_memory_exit(exit.tail);
+        }
         tracing::info!(allocation = self.allocation, code = exit.code, "ended");
         self.end(exit);
     }
@@ -245,6 +262,14 @@ fn shortened(problem: String) -> String {
     let start = &problem[..problem.floor_char_boundary(PROBLEM_END_BYTES)];
     let end = &problem[problem.ceil_char_boundary(problem.len() - PROBLEM_END_BYTES)..];
     format!("{start}…{end}")
+}
+
+fn out_of_memory_exit(tail: String) -> TaskExit {
+    let mut exit = TaskExit::default();
+    exit.code = signal_exit_code(Signal::SIGKILL as i32);
+    exit.out_of_memory = true;
+    exit.tail = tail;
+    exit
 }
 
 /// The exit of a task of which nobody knows how it ended.

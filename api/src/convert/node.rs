@@ -33,6 +33,7 @@ pub(crate) fn to_wire(node: &NodeStatus) -> wire::Node {
         let agent_state = if health.silent { "silent" } else { "reporting" };
         view.agent = Some(agent_state.into());
         view.launcher = agent.launch_address.is_some();
+        view.no_limits = agent.no_limits.clone();
     }
     view.owner = owner(health.owner);
     for (name, held) in &health.tenants {

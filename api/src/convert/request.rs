@@ -136,6 +136,7 @@ pub(crate) fn report(given: wire::Report, capabilities: Capabilities) -> Result<
         instance: given.instance,
         launch_address: given.launch_address,
         capabilities: super::capabilities::to_core(capabilities),
+        no_limits: given.no_limits,
     };
     Ok(Report {
         agent,

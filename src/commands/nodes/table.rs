@@ -94,6 +94,9 @@ fn notes(node: &Node) -> Vec<String> {
     if node.unconfirmed {
         notes.push("unconfirmed since a restore".into());
     }
+    if let Some(reason) = &node.no_limits {
+        notes.push(format!("limits are not enforced: {reason}"));
+    }
     for fault in &node.faults {
         notes.push(format!("GPU {} is faulty: {}", fault.gpu, fault.reason));
     }

@@ -24,6 +24,7 @@ use tightknit_client::{Task, TaskExit};
 use tightknit_topology::Topology;
 
 use super::account::{self, Identity};
+use super::limits::{CoreShare, TaskCgroup};
 use super::logs::LogWriter;
 use super::state_file::{self, Ended, Line};
 use super::tracked::{failed_exit, stopped_exit};
@@ -44,6 +45,8 @@ pub(super) struct TaskSpec {
     pub account: Identity,
     /// Marks every process of the task.
     pub run_id: String,
+    pub cores: Option<CoreShare>,
+    pub cgroup: Option<TaskCgroup>,
     pub max_log_bytes: u64,
     /// The named pipe that brings keys, if the task has a terminal.
     pub input: Option<PathBuf>,
@@ -96,6 +99,13 @@ fn run_task(
     let task = &spec.task;
     let keys = spec.input.as_deref().map(terminal::open_keys).transpose();
     let keys = keys.map_err(AgentError::host("open the terminal's input"))?;
+    if let Some(cgroup) = &spec.cgroup {
+        cgroup.join().map_err(AgentError::host("join the task's cgroup"))?;
+    }
+    if let Some(cores) = &spec.cores {
+        // Without a cgroup this is all that keeps the task to its cores, and it may fail.
+        let _ = cores.pin();
+    }
     account::switch_to(&spec.account).map_err(AgentError::host("change to the job's account"))?;
     // What the ranks leave behind then becomes ours, wherever it has gone to hide.
     set_child_subreaper(true).map_err(AgentError::host("become a subreaper"))?;

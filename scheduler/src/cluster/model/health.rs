@@ -80,13 +80,16 @@ pub struct Health {
 /// One process of a node's agent.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Agent {
-    /// Differs each time that the agent starts.
+    /// Changes when the agent can no longer know what it has started.
     pub instance: String,
     /// If the agent starts ranks: the address at which other nodes reach them.
     pub launch_address: Option<String>,
     /// What the agent says it can do. Agents of release 0.1.0 say nothing, which is `None`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capabilities: Option<BTreeSet<String>>,
+    /// Why the agent cannot hold jobs to what they have booked, if it cannot.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub no_limits: Option<String>,
 }
 
 impl Health {
@@ -199,8 +202,8 @@ impl Report {
             return Err(Refusal::Invalid(problem.into()));
         }
 
-        let Agent { instance, launch_address, .. } = &self.agent;
-        for text in self.faults.values().chain([instance]).chain(launch_address) {
+        let Agent { instance, launch_address, no_limits, .. } = &self.agent;
+        for text in self.faults.values().chain([instance]).chain(launch_address).chain(no_limits) {
             check_text("each text of a report", text)?;
         }
 

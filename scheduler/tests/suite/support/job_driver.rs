@@ -106,6 +106,7 @@ impl JobDriver {
             instance: instance.into(),
             launch_address: Some(name.into()),
             capabilities: Some(["jobs".into()].into()),
+            no_limits: None,
         };
         self.reports.insert(node(name), Report { agent, ..Report::default() });
         self.report(name, Vec::new());
