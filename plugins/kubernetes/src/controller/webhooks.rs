@@ -64,6 +64,10 @@ async fn admit_gang_pod(
         add_claim_gate(&mut object);
     }
     let pod = Pod::from_api(object.clone(), &context.resource);
+    if context.dra && pod.claims.is_empty() {
+        let message = "under mode=dra a gang's pod asks for its GPUs by a ResourceClaimTemplate";
+        return Ok(deny(&uid, message));
+    }
     if let Err(message) = gang::validate_member(&pod) {
         return Ok(deny(&uid, &message));
     }

@@ -174,13 +174,18 @@ impl<'a> Pass<'a> {
             };
             count = count.saturating_add(gpus);
         }
+        if gpu_requests.windows(2).any(|pair| !pair[0].selects_as(&pair[1])) {
+            return Ok(Verdict::Uncountable("its requests ask for different kinds of GPU".into()));
+        }
         let selectors = match &gpu_requests[..] {
             [] => return Ok(Verdict::NoGpus),
             _ if !case.pod.is_ours_to_pin() => Err("the pod was not gated".into()),
-            [only] => self.selectors_of(only),
+            [first, ..] => self.selectors_of(first),
+        };
+        let target = match &gpu_requests[..] {
+            [only] => selectors.clone().and_then(|_| only.pin_target()),
             _ => Err("the pod has several requests for GPUs".into()),
         };
-        let target = selectors.clone().and_then(|_| gpu_requests[0].pin_target());
         let selectors = selectors.unwrap_or_default();
         Ok(Verdict::Gpus(GpuNeed { count, selectors, target, has_compute_domain }))
     }
@@ -197,8 +202,9 @@ impl<'a> Pass<'a> {
         if let Some(&known) = self.gpu_classes.get(class) {
             return Ok(known);
         }
-        // NVIDIA's own class counts even while the cluster has no GPU node.
-        let is_gpu_class = class == GPU_DRIVER || self.matches_any_gpu(sources);
+        // NVIDIA's own class, and a site's narrowing of it, count even while no node has such a GPU.
+        let is_gpu_class =
+            class == GPU_DRIVER || names_whole_gpus(sources) || self.matches_any_gpu(sources);
         self.gpu_classes.insert(class, is_gpu_class);
         Ok(is_gpu_class)
     }
@@ -244,6 +250,12 @@ impl<'a> Pass<'a> {
     }
 }
 
+/// Whether a class's selectors name NVIDIA's driver, and its type for whole GPUs.
+fn names_whole_gpus(sources: &[String]) -> bool {
+    let text = sources.concat().replace('"', "'").replace(char::is_whitespace, "");
+    text.contains(GPU_DRIVER) && text.contains("=='gpu'")
+}
+
 fn exact_count(request: &Value) -> Option<usize> {
     if request.get("allocationMode").is_some_and(|mode| mode != "ExactCount") {
         return None;
@@ -253,6 +265,12 @@ fn exact_count(request: &Value) -> Option<usize> {
 }
 
 impl GpuRequest<'_> {
+    fn selects_as(&self, other: &Self) -> bool {
+        ["deviceClassName", "selectors"]
+            .iter()
+            .all(|field| self.exactly[field] == other.exactly[field])
+    }
+
     fn pin_target(&self) -> Result<PinTarget, String> {
         if !self.reference.is_from_template {
             return Err("the claim is not from a template, so other pods may share it".into());

@@ -93,6 +93,9 @@ enum Outcome {
 
 impl Reconciler<'_> {
     async fn reconcile(&mut self) -> Result<(), wire::Error> {
+        // This needs no service, so it comes before any call that can fail.
+        self.ungate_pods_without_queue().await;
+
         // 1. Read the allocations that have changed, and tell the extender the granted nodes.
         self.gangs.refresh(self.context).await?;
         self.publish_grants();
@@ -102,7 +105,6 @@ impl Reconciler<'_> {
         self.publish_grants();
 
         // 3. Find the pending pods that need an allocation and have none.
-        self.ungate_pods_without_queue().await;
         let (orphans, new_pods): (Vec<_>, Vec<_>) =
             self.pods_without_allocation().into_iter().partition(|pod| pod.is_pinned());
 
@@ -318,6 +320,10 @@ impl Reconciler<'_> {
     fn needs_allocation(&self, pod: &Pod) -> bool {
         if pod.is_gated() || pod.is_pinned() {
             return true;
+        }
+        // Under DRA no node offers the extended resource, so no grant could ever come.
+        if self.context.dra && pod.claims.is_empty() {
+            return false;
         }
         // A single pod in a queue has no gate if the webhook was down at its creation. It then
         // counts once kube-scheduler has found it no node.
