@@ -105,6 +105,6 @@ fn jobs_with_a_fraction_or_no_gpu_run_and_free_what_they_booked() {
     }
     eventually(|| {
         let node = service.client().node("a").unwrap();
-        node.free.len() == 4 && node.free_cpus == node.cpus
+        node.free.len() == node.gpu_count && node.free_cpus == node.cpus
     });
 }

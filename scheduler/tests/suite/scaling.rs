@@ -161,7 +161,8 @@ fn check_mixed_load(has_parts: bool) {
             let samples = site.samples.iter().filter(|sample| sample.operation == operation);
             samples.clone().map(|sample| sample.steps).sum::<u64>() / samples.count() as u64
         });
-        assert!(site.utilisation() > 0.85);
+        // With slices, reservations keep a tenth of the small cluster's GPUs free.
+        assert!(site.utilisation() > if has_parts && nodes == 100 { 0.75 } else { 0.85 });
         site.silence_and_return();
         site.cluster.check().unwrap();
         site.cluster.check_indexes(site.now).unwrap();
