@@ -7,6 +7,7 @@ mod args;
 mod commands;
 mod facts;
 mod failure;
+mod help;
 mod input;
 mod logging;
 mod output;
@@ -32,11 +33,12 @@ use failure::Failure;
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-/// A topology-aware GPU scheduler: the cheapest set of GPUs for each job, and a clique on it.
+/// A GPU scheduler that gives each job the best-connected GPUs.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit codes: 0 done, 1 no fit or a failed check, 2 bad input or usage."
+    after_help = "`tightknit COMMAND --help` describes a command.\n\
+                  Exit codes: 0 success, 1 nothing fits or a check failed, 2 bad input or usage."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -45,7 +47,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Follow one request from a topology to a verified allreduce
+    /// Show a placement and an allreduce on it, step by step
     Demo(demo::Args),
     /// Print or draw a machine's GPUs, links and weights
     Topo(topo::Args),
@@ -53,18 +55,18 @@ enum Command {
     Place(place::Args),
     /// Say what is wrong with a machine, and how to fix it
     Doctor(doctor::Args),
-    /// Watch this machine's GPUs, and print a line of JSON for each change of health
+    /// Watch this machine's GPUs, and print each change of health
     Health(health::Args),
-    /// Run the service
+    /// Run the scheduler as a service, with its REST API and web page
     Serve(Box<serve::Args>),
-    /// Run a node's agent: it registers the node, and reports its faulty and busy GPUs
+    /// Run a node's agent, which reports its GPUs and starts its jobs
     Agent(agent::Args),
     /// Check a Kubernetes cluster, or run a part of the plugin
     #[command(subcommand)]
     Kube(Box<kube::Command>),
-    /// Rate the GPU sets that this node's kubelet has handed out, changing nothing
+    /// Rate the GPU sets that this node's kubelet gave to its pods
     Audit(audit::Args),
-    /// Make a token for the service
+    /// Create an access token for a user, a node or an admin
     Token(token::Args),
     /// List, add, label, cordon, drain or remove the service's nodes
     Nodes(nodes::Args),
@@ -82,35 +84,35 @@ enum Command {
     Cancel(cancel::Args),
     /// Open a terminal on allocated GPUs
     Shell(Box<shell::Args>),
-    /// Ask the service for GPUs
+    /// Book GPUs, without running anything on them
     Allocate(allocate::Args),
-    /// End allocations
+    /// Give an allocation's GPUs back, or take it out of the queue
     Release(release::Args),
     /// List the allocations that hold GPUs or wait for them
     List(list::Args),
-    /// Say why an allocation waits, or why it is where it is
+    /// Say why an allocation waits, or why it got the GPUs that it has
     Explain(explain::Args),
-    /// Print what has happened at the service
+    /// Print the service's log of events
     Events(events::Args),
-    /// Say who held which GPU when
+    /// Show who held which GPU, and when
     History(history::Args),
     /// Add up GPU-hours by user, queue or model
     Usage(usage::Args),
     /// Save the state of a running service
     Backup(backup::Args),
-    /// Put a backup into the store of a stopped service
+    /// Restore a backup into the store of a stopped service
     Restore(restore::Args),
-    /// Replay jobs on a simulated cluster, under our placement rule and four others
+    /// Compare placement rules by replaying jobs on a simulated cluster
     Simulate(simulate::Args),
-    /// Allocate GPUs, and run a command once for each
+    /// Run a command in the foreground, with a process for each GPU
     Run(Box<run::Args>),
     /// Time a collective operation, and verify its result
     Bench(bench::Args),
-    /// Join the clique that the environment names, and verify an allreduce
+    /// Test a job's collectives from inside it, as one of its ranks
     Rank(rank::Args),
     /// Check NVML and NCCL on this machine's real GPUs
     Selftest,
-    /// Work beside a YARN NodeManager
+    /// Run the helpers of the plugin for YARN's NodeManager
     #[command(subcommand)]
     Yarn(yarn::Action),
     /// Print a shell's completions for this command
@@ -135,7 +137,7 @@ fn main() -> ExitCode {
 
 /// The definition of the whole command line.
 fn definition() -> clap::Command {
-    settings::make_configurable(Cli::command())
+    help::group_commands(settings::make_configurable(Cli::command()))
 }
 
 /// The arguments of a valid `submit`. Scripts call that once for each job, so only its own flags

@@ -4,7 +4,7 @@ use tightknit_scheduler::{Policy, Require};
 
 #[derive(clap::Args)]
 pub struct PlacementArgs {
-    /// Whether to take the cheapest set or the costliest
+    /// Take the best-connected GPUs, or the worst-connected
     #[arg(long, value_enum, ignore_case = true, default_value_t = PolicyArg::Pack)]
     policy: PolicyArg,
     /// Refuse any set that does not meet this condition
@@ -30,9 +30,9 @@ impl PlacementArgs {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum PolicyArg {
-    /// The cheapest set
+    /// The set with the lowest link cost
     Pack,
-    /// The costliest set
+    /// The set with the highest link cost
     Spread,
 }
 

@@ -9,10 +9,11 @@ use crate::service;
 
 pub const CONDITION_HELP: &str = "\
 A CONDITION is one of these. Repeat the flag, or give a comma-separated list.
-  nvlink, socket      each container's GPUs are connected over NVLink, or share a socket
-                      (--require only)
-  node, rack, spine   all GPUs lie within this level, or a tighter one; also level=nvlink
-  model=H100          the model's name has these words; model='A100|H100' takes either
+  nvlink              NVLink connects each container's GPUs (--require only)
+  socket              each container's GPUs share a CPU socket (--require only)
+  node, rack, spine   all GPUs are within one of these, or something smaller
+  level=nvlink        all GPUs are within one NVLink domain
+  model=H100          the model's name has these words; 'A100|H100' takes either
   memory-mib=80000    each GPU has at least this much memory
   near-nic            each GPU reaches a NIC through PCIe switches alone
   label:NAME=VALUE    the nodes have this label";
@@ -31,7 +32,7 @@ pub struct RequestArgs {
     /// The queue [default: default]
     #[arg(long, value_name = "NAME")]
     queue: Option<String>,
-    /// Whose it is [default: the token's name, or else $USER]
+    /// The owner [default: the token's name, or else $USER]
     #[arg(long, value_name = "NAME")]
     user: Option<String>,
     /// Within a queue, a higher priority is served first [default: 0]
@@ -52,10 +53,10 @@ pub struct RequestArgs {
     /// Use only this node
     #[arg(long, value_name = "NAME")]
     pub node: Option<String>,
-    /// Whether to take the cheapest set or the costliest within each node
+    /// Take the best-connected GPUs of each node (pack), or the worst (spread)
     #[arg(long, ignore_case = true, value_parser = ["pack", "spread"], default_value = "pack")]
     policy: String,
-    /// Wait in the queue this long for an ideal set, and then take the best there is
+    /// Wait this long for the best GPU set that a node can have; then take the best free one
     #[arg(long, value_name = "SECONDS")]
     hold_out_seconds: Option<u32>,
     /// The time limit, such as 30m or 2h; only such a job can backfill [default: the queue's limit]
@@ -64,7 +65,7 @@ pub struct RequestArgs {
     /// The time limit, in seconds
     #[arg(long, value_name = "SECONDS", conflicts_with = "time")]
     max_run_seconds: Option<u32>,
-    /// Expire unless renewed this often
+    /// Release the GPUs unless the lease is renewed within this time
     #[arg(long, value_name = "SECONDS")]
     ttl_seconds: Option<u32>,
 }

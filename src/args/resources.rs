@@ -5,7 +5,7 @@ use tightknit_client::{AllocationRequest, Decimal};
 /// What each container books beside whole GPUs, or in their place.
 #[derive(clap::Args)]
 pub struct ResourceArgs {
-    /// Cores for each container, to thousandths [default: the queue's for each GPU, or none]
+    /// CPU cores for each container, such as 8 or 0.5 [default: the queue's for each GPU, or none]
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     cpus: Option<Decimal>,
     /// Host memory for each container [default: the queue's for each GPU, or none]

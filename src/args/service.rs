@@ -32,13 +32,13 @@ pub struct AccessArgs {
     /// The service, or a comma-separated list of its replicas
     #[arg(long, value_name = "URL", env = env::URL)]
     pub service: Option<String>,
-    /// A file with our token [default: the token in $TIGHTKNIT_TOKEN]
+    /// A file with the token [default: the token in $TIGHTKNIT_TOKEN]
     #[arg(long, value_name = "FILE", env = env::TOKEN_FILE)]
     token_file: Option<PathBuf>,
     /// The certificate authority (CA) of the service's certificate
     #[arg(long, value_name = "FILE", env = env::CA_FILE)]
     ca_file: Option<PathBuf>,
-    /// Our client certificate, if the service requires one
+    /// The client certificate, if the service requires one
     #[arg(long, value_name = "FILE", env = env::CERT_FILE)]
     cert_file: Option<PathBuf>,
     /// The client certificate's key

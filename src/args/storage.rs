@@ -21,7 +21,7 @@ pub struct StorageArgs {
     /// The certificate authority (CA) of etcd's certificate
     #[arg(long, value_name = "FILE")]
     etcd_ca: Option<PathBuf>,
-    /// Our client certificate for etcd
+    /// The client certificate for etcd
     #[arg(long, value_name = "FILE")]
     etcd_cert: Option<PathBuf>,
     /// The client certificate's key

@@ -47,7 +47,7 @@ struct LaunchArgs {
     /// Where other nodes reach this node's ranks [default: our address on the route to the service]
     #[arg(long, value_name = "ADDRESS")]
     address: Option<String>,
-    /// The longest time between SIGTERM and SIGKILL that a job may ask for; a notice may be longer
+    /// The longest time between SIGTERM and SIGKILL that a job may ask for; a preemption's notice may be longer
     #[arg(long, value_name = "SECONDS", default_value_t = 120)]
     max_grace_seconds: u32,
     /// The folder for the jobs' logs, and for what the next agent must know of them
@@ -62,7 +62,7 @@ struct LaunchArgs {
     /// their disk is used
     #[arg(long, value_name = "MIB", default_value_t = 10_240)]
     kept_logs_mib: u32,
-    /// Make no cgroups, so that nothing holds a job to its cores, memory and GPUs
+    /// Do not create cgroups; a job's cores, memory and GPUs are then not enforced
     #[arg(long)]
     no_cgroups: bool,
 }

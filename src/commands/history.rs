@@ -32,7 +32,7 @@ pub struct Args {
     /// The most rows to print [default: 1000]
     #[arg(long, value_name = "ROWS", value_parser = clap::value_parser!(u16).range(1..=1000))]
     limit: Option<u16>,
-    /// Go on where an earlier answer ended
+    /// Continue from the cursor that an earlier answer printed
     #[arg(long, value_name = "CURSOR")]
     cursor: Option<String>,
     #[command(flatten)]

@@ -27,7 +27,7 @@ pub enum Command {
     /// Name what will not work on this cluster, before or after an install, and the value that
     /// mends it
     Check(kube_check::Args),
-    /// Hand this node's GPUs to its kubelet, each pod the cheapest set; with --service, report who
+    /// Offer this node's GPUs to its kubelet, and give each pod the best-connected set; with --service, report who
     /// has which
     DevicePlugin(PluginArgs),
     /// Run the scheduler extender, the admission webhooks and the gangs
@@ -36,7 +36,7 @@ pub enum Command {
     DraNode(DraNodeArgs),
     /// While the controller is down, leave the pods with claims to kube-scheduler's first fit
     DraFallback(FallbackArgs),
-    /// Take our scheduling gate from every pod, as an uninstall must
+    /// Remove our scheduling gate from every pod, before an uninstall
     Ungate,
 }
 

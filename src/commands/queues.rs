@@ -45,7 +45,7 @@ enum Action {
         /// A YAML tree of queues, or YARN's capacity-scheduler.xml; `-` is standard input
         file: PathBuf,
     },
-    /// Show what each user of a queue has lately used, heaviest first
+    /// Show the recent usage of each user of a queue, highest first
     Usage {
         /// A queue that has a `usage_half_life_seconds`
         queue: String,

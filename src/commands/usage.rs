@@ -20,7 +20,7 @@ const CSV_AMOUNTS: [&str; 5] =
 #[derive(clap::Args)]
 #[command(after_help = TIME_HELP)]
 pub struct Args {
-    /// What to add up by
+    /// The column to group by
     #[arg(long, value_enum, ignore_case = true, default_value_t = Grouping::User)]
     by: Grouping,
     /// The start of the period [default: 30 days before its end]

@@ -8,7 +8,8 @@ Help = Callable[[list[str]], str]
 
 # An entry of the help goes on until the next line that is indented by at most six spaces.
 ENTRY = re.compile(r"^ {2,6}(\S.*(?:\n {7,}.*)*)", re.MULTILINE)
-COMMANDS = re.compile(r"^Commands:\n((?: .*\n)+)", re.MULTILINE)
+# A list of commands has any heading, and its first entry is a word, not a flag or an argument.
+COMMANDS = re.compile(r"^\S.*:\n(  [a-z].*\n(?: .*\n)*)", re.MULTILINE)
 FLAG = re.compile(r"(?:(?P<short>-\w), )?(?P<long>--[\w-]+)(?P<value> <| ?\[=?<)?")
 USAGE = re.compile(r"^Usage: (.*)", re.MULTILINE)
 
@@ -33,7 +34,8 @@ def command_facts(help_of: Help, words: list[str]) -> Iterator[str]:
                 yield f"{subject}: may be repeated"
         else:
             continue
-        yield from bracketed_facts(subject, entry)
+        # The help wraps its lines, even within brackets.
+        yield from bracketed_facts(subject, " ".join(entry.split()))
 
     for section in COMMANDS.findall(text):
         for entry in ENTRY.findall(section):

@@ -25,7 +25,7 @@ pub struct Args {
     /// Wait in the queue and return when granted; after this long, or on Ctrl-C, leave it and fail
     #[arg(long, value_name = "SECONDS", conflicts_with = "dry_run")]
     until_granted: Option<u32>,
-    /// Repeating the command with the same key gives the same allocation
+    /// An idempotency key: repeating the command with it gives the same allocation
     #[arg(long, value_name = "TEXT", conflicts_with = "dry_run")]
     key: Option<String>,
     /// Say what would happen, and allocate nothing; with --wait, also whom it would preempt

@@ -44,7 +44,7 @@ pub struct Args {
     /// The root, for an operation that has one
     #[arg(long, value_name = "RANK", default_value_t = 0)]
     root: usize,
-    /// Work on one array, not from an input to an output
+    /// Use one array as both input and output
     #[arg(long)]
     in_place: bool,
     /// Timed calls, or each source's messages in a batch [default: fewer for more bytes]

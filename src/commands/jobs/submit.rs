@@ -22,16 +22,16 @@ pub struct Args {
     /// Submit a job for each index, as in 0-19 or 1,3,5; add %4 to run at most 4 at once
     #[arg(long, value_name = "INDICES")]
     array: Option<String>,
-    /// Start only when this job or array has succeeded, and be cancelled if it does not
+    /// Start after this job or array has succeeded; if it fails, the new job is cancelled
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after: Vec<String>,
     /// Start only when this job or array has ended, in any way
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after_any: Vec<String>,
-    /// How often to run again after a failure of its own
+    /// How many times to retry if the command itself fails
     #[arg(long, value_name = "N", default_value_t = 0)]
     retries: u32,
-    /// Fail after a preemption, a GPU fault or a lost node, in place of running again
+    /// Do not requeue the job after a preemption, a GPU fault or a lost node
     #[arg(long)]
     no_requeue: bool,
     /// Also append the output to this file on the nodes; %j is the id, %a the index, %N the node
@@ -43,7 +43,7 @@ pub struct Args {
     grace_seconds: Option<u32>,
     #[command(flatten)]
     on_node: CommandArgs,
-    /// Repeating the command with the same key gives the same job
+    /// An idempotency key: repeating the command with it gives the same job
     #[arg(long, value_name = "TEXT", conflicts_with = "dry_run")]
     key: Option<String>,
     /// Say where the job would run or why it would wait, and submit nothing

@@ -69,7 +69,7 @@ pub struct Args {
     domains: Option<PathBuf>,
     #[command(flatten)]
     weights: WeightsArg,
-    /// Under our rule, every job waits this long for an ideal set
+    /// With the `tightknit` rule, each job waits this long for an ideal set
     #[arg(long, value_name = "SECONDS")]
     hold_out_seconds: Option<u32>,
     /// The rules to run [default: all]
