@@ -1,5 +1,6 @@
 """Drives the service with the client that openapi-python-client has generated from its document."""
 
+import contextlib
 import importlib
 import io
 import json
@@ -65,11 +66,21 @@ def check_calls(client):
     assert [item.name for item in usage.items] == ["default"]
 
 
+def check_the_manuals_job():
+    script = (ROOT / "docs/service.md").read_text().split("```python\n")[1].split("```")[0]
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(script, {})  # noqa: S102
+    outcome, *log = printed.getvalue().strip().splitlines()
+    assert outcome == "succeeded 0"
+    assert sorted(log) == ["[0] rank 0", "[1] rank 1"]
+
+
 def main():
     client = AuthenticatedClient(sys.argv[1], token=os.environ["TIGHTKNIT_TOKEN"])
     check_names(client)
     check_codes()
     check_calls(client)
+    check_the_manuals_job()
 
 
 if __name__ == "__main__":

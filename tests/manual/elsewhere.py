@@ -28,5 +28,6 @@ ELSEWHERE = [
     ("kubectl apply -f examples/gang.yaml", "tests/kubernetes", "examples/gang.yaml"),
     ("kubectl apply -f examples/claim.yaml", "tests/kubernetes", "examples/claim.yaml"),
     ("kubectl describe pods", "tests/kubernetes", "describe pod"),
+    ("openapi-python-client generate", "tests/interface/run", "openapi-python-client generate"),
     ("tightknit selftest", "tests/gpu_libraries.rs", '"selftest"'),
 ]
