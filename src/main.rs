@@ -24,8 +24,8 @@ use clap::{Args as _, CommandFactory, FromArgMatches, Parser, Subcommand};
 use commands::allocations::{allocate, explain, list, release};
 use commands::jobs::{self, cancel, logs, shell, submit, wait};
 use commands::{
-    agent, audit, backup, bench, demo, doctor, events, health, history, kube, manual, nodes, place,
-    queues, rank, restore, run, selftest, serve, simulate, token, topo, usage, yarn,
+    agent, audit, backup, bench, demo, doctor, events, health, history, kube, manual, measure,
+    nodes, place, queues, rank, restore, run, selftest, serve, simulate, token, topo, usage, yarn,
 };
 use failure::Failure;
 
@@ -53,8 +53,10 @@ enum Command {
     Topo(topo::Args),
     /// Choose the best GPUs for a job, and say why
     Place(place::Args),
-    /// Say what is wrong with a machine, and how to fix it
+    /// Say what is wrong with a machine or all nodes, and how to fix it
     Doctor(doctor::Args),
+    /// Time this machine's GPU links, or find a service's slow nodes
+    Measure(measure::Args),
     /// Watch this machine's GPUs, and print each change of health
     Health(health::Args),
     /// Run the scheduler as a service, with its REST API and web page
@@ -120,6 +122,9 @@ enum Command {
     /// Write the man pages, for the packages
     #[command(hide = true)]
     Man(manual::ManArgs),
+    /// Be one rank of a measurement
+    #[command(hide = true, subcommand)]
+    MeasureRank(measure::rank::Action),
     /// Clean up the job of a `run` that was killed
     #[command(hide = true)]
     Guard,
@@ -167,6 +172,8 @@ fn run() -> Result<(), Failure> {
         Command::Topo(args) => topo::run(args),
         Command::Place(args) => place::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Measure(args) => measure::run(args),
+        Command::MeasureRank(action) => measure::rank::run(action),
         Command::Health(args) => health::run(args),
         Command::Serve(args) => serve::run(*args),
         Command::Agent(args) => agent::run(args),

@@ -11,6 +11,7 @@
 //! | `gpu_monitor` | Finds the GPUs that are faulty or busy | `gpu_locks` |
 //! | `gpu_locks` | Keeps two runs on one machine off each other's GPUs | |
 //! | `bench` | Times a clique's operations | `verify` |
+//! | `measure` | Times links for a measurement, and checks a job's nodes | |
 //! | `verify` | Checks a clique's operations on known values | |
 //!
 //! A *run* is one `tightknit run`: a command that is started once for each GPU, as a *rank*. Its
@@ -28,6 +29,7 @@ mod error;
 mod gpu_locks;
 mod gpu_monitor;
 mod launch;
+pub mod measure;
 mod reporter;
 mod tasks;
 mod verify;

@@ -44,6 +44,19 @@ pub struct Config {
     pub max_connections: usize,
     /// How many bytes of events are kept, for the event stream and the audit trail.
     pub journal_bytes: usize,
+    /// The queue of the jobs that measure nodes; `None` is `default`.
+    pub measure_queue: Option<String>,
+    /// Set if the service measures nodes by itself.
+    pub automatic_measuring: Option<AutomaticMeasuring>,
+}
+
+/// When the service measures nodes by itself.
+#[derive(Debug, Clone, Copy)]
+pub struct AutomaticMeasuring {
+    /// A node is due once its last test is this old.
+    pub every: Duration,
+    /// The share of all GPU time that the tests may take, between 0 and 1.
+    pub share: f64,
 }
 
 /// Where the state is kept.
@@ -116,6 +129,8 @@ impl Config {
             allow_unauthenticated: false,
             max_connections: 50_000,
             journal_bytes: 32 << 20,
+            measure_queue: None,
+            automatic_measuring: None,
         }
     }
 }

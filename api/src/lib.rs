@@ -23,6 +23,7 @@ mod demo;
 mod error;
 mod http;
 mod ledger;
+mod measure;
 mod metrics;
 mod problem;
 mod relay;
@@ -36,7 +37,7 @@ mod web;
 mod writer;
 
 pub use auth::{Role, issue_token};
-pub use config::{Config, EtcdConfig, Storage, TlsConfig};
+pub use config::{AutomaticMeasuring, Config, EtcdConfig, Storage, TlsConfig};
 pub use error::Error;
 pub use restore::restore;
 pub use server::{Reloader, Server};

@@ -156,6 +156,7 @@ pub(crate) struct ClusterCounts {
     recent_gpu_times: Vec<(Arc<str>, Duration)>,
     nodes_by_state: BTreeMap<&'static str, usize>,
     gpus: GpuCounts,
+    findings: FindingCounts,
     /// The GPUs that allocations and tenants hold, and that do no work.
     idle_gpus: usize,
     /// Those of them that allocations hold, for each leaf queue.
@@ -181,6 +182,7 @@ impl ClusterCounts {
             recent_gpu_times,
             nodes_by_state,
             gpus: GpuCounts::default(),
+            findings: FindingCounts::default(),
             idle_gpus: 0,
             idle_gpus_by_queue,
             jobs_by_state: Vec::new(),
@@ -195,6 +197,7 @@ impl ClusterCounts {
     pub fn add_node(&mut self, node: &NodeStatus) {
         *self.nodes_by_state.entry(node_state(node)).or_default() += 1;
         self.gpus.add(node);
+        self.findings.add(node);
         for idle in &node.idle {
             self.idle_gpus += idle.gpus.len();
             if let Some(count) = idle.queue.and_then(|name| self.idle_gpus_by_queue.get_mut(name)) {
@@ -209,6 +212,7 @@ impl ClusterCounts {
         registry.register("gpus", "GPUs", gauges("state", self.gpus.by_state()));
         register_idle_gauges(&mut registry, self.idle_gpus, &self.idle_gpus_by_queue);
         registry.register("jobs", "Jobs that have not ended", gauges("state", self.jobs_by_state));
+        self.findings.register(&mut registry);
         register_queue_gauges(&mut registry, &self.queues);
         register_model_gauges(&mut registry, &self.queues);
         register_usage_gauges(&mut registry, &self.recent_gpu_times);
@@ -267,6 +271,50 @@ impl GpuCounts {
             ("closed", self.closed),
             ("free", self.free),
         ]
+    }
+}
+
+/// How many nodes measuring and `doctor` have found something on.
+#[derive(Default)]
+struct FindingCounts {
+    slow_gpus: usize,
+    slow_network: usize,
+    slow_uplink: usize,
+    measured: usize,
+    failed_tests: usize,
+    with_doctor_faults: usize,
+}
+
+impl FindingCounts {
+    fn add(&mut self, node: &NodeStatus) {
+        self.with_doctor_faults += usize::from(node.doctor_faults() > 0);
+        let Some(measurement) = node.measurement() else { return };
+        let slow = measurement.slow_links();
+        self.slow_gpus += usize::from(slow.gpus);
+        self.slow_network += usize::from(slow.network);
+        self.slow_uplink += usize::from(slow.uplink);
+        self.measured += usize::from(measurement.tested_ms.is_some());
+        self.failed_tests += usize::from(measurement.problem.is_some());
+    }
+
+    fn register(&self, registry: &mut Registry) {
+        let slow = [
+            ("gpus", self.slow_gpus),
+            ("network", self.slow_network),
+            ("uplink", self.slow_uplink),
+        ];
+        registry.register("slow_nodes", "Nodes with a link measured slow", gauges("link", slow));
+        for (name, help, nodes) in [
+            ("measured_nodes", "Nodes that have been tested", self.measured),
+            ("failed_test_nodes", "Nodes whose last test failed or hung", self.failed_tests),
+            (
+                "doctor_fault_nodes",
+                "Nodes in whose topology doctor finds a fault",
+                self.with_doctor_faults,
+            ),
+        ] {
+            register(registry, name, help, Gauge::<i64>::default()).set(nodes as i64);
+        }
     }
 }
 

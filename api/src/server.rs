@@ -16,6 +16,7 @@ use crate::config::Config;
 use crate::error::Error;
 use crate::http::{self, HttpState, Security};
 use crate::ledger::{ClusterSettings, Ledger};
+use crate::measure::{Measurer, measure_by_itself};
 use crate::metrics::Metrics;
 use crate::relay::Relay;
 use crate::routes::{self, App};
@@ -67,7 +68,9 @@ impl Server {
             metrics: Arc::clone(&metrics),
             shutdown: shutdown.clone(),
         });
+        let measurer = Measurer::new(writer.clone(), config.measure_queue.as_deref());
         let app = Arc::new(App {
+            measurer,
             writer,
             url: url.into(),
             lead,
@@ -104,6 +107,9 @@ impl Server {
         let needs_tokens = config.tokens_file.is_some();
         tracing::info!(max_connections, needs_tokens, "listening on {}", own_url(address, &config));
 
+        let measuring = config.automatic_measuring.map(|policy| {
+            tokio::spawn(measure_by_itself(app.measurer.clone(), policy, app.lead.clone()))
+        });
         let router = routes::router(app, Arc::clone(&http));
         let serving = tokio::spawn(http::serve(listener, router, http, max_connections));
         let outcome = tokio::select! {
@@ -115,6 +121,9 @@ impl Server {
         };
 
         shutdown.fire();
+        if let Some(measuring) = measuring {
+            measuring.abort();
+        }
         if tokio::time::timeout(DRAIN_TIME, serving).await.is_err() {
             tracing::warn!("stopping with requests still open");
         }

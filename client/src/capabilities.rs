@@ -20,11 +20,13 @@ const LAUNCH_ENV: &str = "launch.env";
 const LAUNCH_GRACE_SECONDS: &str = "launch.grace_seconds";
 /// The agent runs the tasks of jobs, reports their exits, and sends their logs.
 const JOBS: &str = "jobs";
+/// The agent runs the tests of measurements, and checks a job's nodes.
+const MEASURE: &str = "measure";
 
 /// The capabilities of release 0.1.0, whose agents state none. This list never changes.
 const BASELINE: &[&str] = &[LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
 /// The capabilities of this version's agents.
-const CURRENT: &[&str] = &[JOBS, LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
+const CURRENT: &[&str] = &[JOBS, MEASURE, LAUNCH_DIRECTORY, LAUNCH_ENV, LAUNCH_GRACE_SECONDS];
 
 /// The longest list that an agent may state. The service stores the list for each node.
 const MAX_LIST_BYTES: usize = 4096;
@@ -72,6 +74,11 @@ impl Capabilities {
     /// Whether the agent can run the tasks of jobs.
     pub fn runs_jobs(&self) -> bool {
         self.0.contains(JOBS)
+    }
+
+    /// Whether the agent can run the tests of measurements.
+    pub fn measures(&self) -> bool {
+        self.0.contains(MEASURE)
     }
 
     /// The capabilities that a launch needs and that are not among these.

@@ -3,7 +3,7 @@
 use crate::{Conditions, Level, Require};
 
 const UNKNOWN_WORD: &str = "give nvlink, socket, node, rack, spine, level=nvlink, model=NAME, \
-                            memory-mib=N, near-nic or label:NAME=VALUE";
+                            memory-mib=N, near-nic, not-slow or label:NAME=VALUE";
 const GIVEN_TWICE: &str = "a condition of this kind is given already; keep one";
 
 /// Reads words such as `nvlink` and `model=H100`. The error names the word and the fix.
@@ -27,6 +27,11 @@ fn add_bare(conditions: &mut Conditions, name: &str) -> Result<(), &'static str>
         "near-nic" if conditions.near_nic => Err(GIVEN_TWICE),
         "near-nic" => {
             conditions.near_nic = true;
+            Ok(())
+        }
+        "not-slow" if conditions.not_slow => Err(GIVEN_TWICE),
+        "not-slow" => {
+            conditions.not_slow = true;
             Ok(())
         }
         other => set_once(&mut conditions.level, parse_level(other)?),

@@ -61,6 +61,9 @@ pub struct Conditions {
     /// The nodes have an agent that starts ranks.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub launcher: bool,
+    /// No node is one that was measured slow.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub not_slow: bool,
     /// The nodes have all of these labels.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,

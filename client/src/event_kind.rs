@@ -40,6 +40,10 @@ pub enum EventKind {
     GpuFaulty,
     /// A GPU is no longer faulty.
     GpuHealthy,
+    /// A link of a node was measured slow.
+    LinkSlow,
+    /// A slow link of a node measured well again.
+    LinkCleared,
     /// A node's agent stopped reporting.
     AgentSilent,
     /// A node's agent began to report.
@@ -92,6 +96,8 @@ impl EventKind {
             Self::NodeRemoved => "node_removed",
             Self::GpuFaulty => "gpu_faulty",
             Self::GpuHealthy => "gpu_healthy",
+            Self::LinkSlow => "link_slow",
+            Self::LinkCleared => "link_cleared",
             Self::AgentSilent => "agent_silent",
             Self::AgentReporting => "agent_reporting",
             Self::TenantCame => "tenant_came",

@@ -62,6 +62,9 @@ pub struct JobRequest {
     /// Whether the job's one process gets a terminal, as for `tightknit shell`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub terminal: bool,
+    /// Whether to check the job's nodes before it starts, and place it again if one is slow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub check_nodes: bool,
 }
 
 impl JobRequest {
@@ -87,6 +90,7 @@ impl JobRequest {
             grace_seconds: None,
             immediate: false,
             terminal: false,
+            check_nodes: false,
         }
     }
 }
@@ -261,6 +265,8 @@ pub enum AttemptEnd {
     TimedOut,
     /// It used more memory than it had asked for.
     OutOfMemory,
+    /// The check that its job asked for found one of its nodes slow.
+    SlowNode,
     /// Its job was cancelled, or its allocation released.
     Cancelled,
     /// A cause that a newer service has and this client does not.

@@ -32,6 +32,7 @@ mod finding;
 mod job;
 mod job_calls;
 mod launch;
+mod measure;
 mod node;
 mod owner;
 mod problem;
@@ -63,6 +64,12 @@ pub use job::{
 };
 #[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};
+pub use measure::{
+    Figure, MeasureRequest, MeasuredNode, MeasuredRack, MeasuredTest, Measurement, NodeSpeeds,
+    Speed, Verdict,
+};
+#[doc(hidden)]
+pub use measure::{TestReport, TestResult};
 pub use node::{
     LoadedDomains, MigInstance, Node, NodeChange, NodePage, NodeState, RegisteredNode, SlicedGpu,
 };

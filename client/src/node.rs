@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Decimal, Fault, Owner, Tenant};
+use crate::{Decimal, Fault, NodeSpeeds, Owner, Tenant};
 
 /// The reply to `PUT /v1/nodes/{name}`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +88,15 @@ pub struct Node {
     /// GPUs that are held, and have done no work for ten seconds.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub idle: Vec<usize>,
+    /// Whether the node was measured slow, between its GPUs or to other nodes.
+    #[serde(default)]
+    pub slow: bool,
+    /// What measuring has found of the node.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub measured: Option<NodeSpeeds>,
+    /// How many faults `doctor` finds in the node's topology.
+    #[serde(default)]
+    pub doctor_faults: usize,
     /// The GPUs that a job could have.
     pub free: Vec<usize>,
     /// The free GPUs that are reserved for a waiting allocation.

@@ -71,6 +71,13 @@ pub struct TaskOptions {
     pub label: bool,
     /// Whether the process gets a terminal.
     pub terminal: bool,
+    /// Whether the job is a test of a measurement. Its command is then only arguments, for the
+    /// agent's own program.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_test: bool,
+    /// Whether the agent's own program first checks the job's nodes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub check_nodes: bool,
 }
 
 /// How a task ended.

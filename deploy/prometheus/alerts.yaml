@@ -42,6 +42,24 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: "Faulty GPUs: {{ $value }}. `tightknit nodes` names them."
+  - alert: TightknitNodesAreSlow
+    expr: max by (job, link) (tightknit_slow_nodes) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "Nodes with a slow {{ $labels.link }} link: {{ $value }}. `tightknit nodes` names them."
+  - alert: TightknitNodesFailTheirTests
+    expr: max by (job) (tightknit_failed_test_nodes) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "Nodes whose last measurement failed or hung: {{ $value }}. `tightknit nodes` names them."
+  - alert: TightknitNodesHaveFindings
+    expr: max by (job) (tightknit_doctor_fault_nodes) > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "Nodes with a fault in their links: {{ $value }}. `tightknit nodes doctor` lists them."
   - alert: TightknitGpusAreHeldBack
     expr: min_over_time(max by (job) (tightknit_gpus{state="held_back"})[30m:1m]) > 0
     for: 30m

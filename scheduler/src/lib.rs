@@ -13,11 +13,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 
-// These four serve the service and the command, whose routes and flags are their interface.
+// These five serve the service and the command, whose routes and flags are their interface.
 #[doc(hidden)]
 pub mod cluster;
 #[doc(hidden)]
 pub mod jobs;
+#[doc(hidden)]
+pub mod measure;
 #[doc(hidden)]
 pub mod resources;
 #[doc(hidden)]

@@ -16,6 +16,7 @@ A CONDITION is one of these. Repeat the flag, or give a comma-separated list.
   model=H100          the model's name has these words; 'A100|H100' takes either
   memory-mib=80000    each GPU has at least this much memory
   near-nic            each GPU reaches a NIC through PCIe switches alone
+  not-slow            no node is one that `measure` found slow
   label:NAME=VALUE    the nodes have this label";
 
 #[derive(clap::Args)]

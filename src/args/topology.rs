@@ -17,7 +17,7 @@ pub struct TopologyArgs {
     /// The `host_hash` of the host to read, where NCCL's XML has several
     #[arg(long, value_name = "HASH", requires = "file")]
     host: Option<String>,
-    /// Output of `nvidia-smi topo -p2p r` or p2pBandwidthLatencyTest, to apply to the links
+    /// Output of `nvidia-smi topo -p2p r`, p2pBandwidthLatencyTest or nvbandwidth, for the links
     #[arg(long, value_name = "FILE")]
     p2p: Vec<PathBuf>,
     #[command(flatten)]

@@ -18,6 +18,7 @@ pub mod kube_check;
 mod local_ranks;
 mod local_service;
 pub mod manual;
+pub mod measure;
 pub mod nodes;
 pub mod place;
 pub mod queues;

@@ -3,14 +3,15 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tightknit_api::{Config, Reloader, Role, Server, Storage, TlsConfig};
+use tightknit_api::{AutomaticMeasuring, Config, Reloader, Role, Server, Storage, TlsConfig};
 use tightknit_kubernetes::ServiceAccounts;
 use tightknit_scheduler::cluster::Queues;
 use tightknit_topology::Domains;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::args::{DomainLabelsArg, StorageArgs, WeightsArg, parse_address};
+use crate::args::{DomainLabelsArg, StorageArgs, WeightsArg, parse_address, parse_seconds};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
 use crate::{input, process, runtime};
@@ -46,6 +47,8 @@ pub struct Args {
     #[command(flatten)]
     log: LogArgs,
     #[command(flatten)]
+    measuring: MeasuringArgs,
+    #[command(flatten)]
     security: SecurityArgs,
     #[command(flatten)]
     storage: StorageArgs,
@@ -60,6 +63,27 @@ struct ClusterFileArgs {
     /// loaded]
     #[arg(long, value_name = "FILE")]
     domains: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Measuring")]
+struct MeasuringArgs {
+    /// Measure idle nodes that are new, repaired, blamed by a failed job, or not measured for this
+    /// long, as in 7d [default: only when asked]
+    #[arg(long, value_name = "TIME", value_parser = parse_seconds)]
+    measure_every: Option<u32>,
+    /// The most of all GPU time that this may take
+    #[arg(long, value_name = "PERCENT", default_value_t = 1.0, value_parser = parse_percent)]
+    measure_share: f64,
+    /// The queue of the jobs that measure [default: default]
+    #[arg(long, value_name = "NAME")]
+    measure_queue: Option<String>,
+}
+
+fn parse_percent(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().trim_end_matches('%').parse().ok();
+    let is_share = |percent: &f64| *percent > 0.0 && *percent <= 100.0;
+    percent.filter(is_share).ok_or("give a percentage above 0 and up to 100")
 }
 
 #[derive(clap::Args)]
@@ -107,6 +131,12 @@ pub fn run(args: Args) -> Result<(), Failure> {
     config.peer_url = args.peer_url;
     config.max_connections = args.max_connections as usize;
     config.journal_bytes = usize::from(args.journal_mib) << 20;
+    let MeasuringArgs { measure_every, measure_share, measure_queue } = args.measuring;
+    config.measure_queue = measure_queue;
+    config.automatic_measuring = measure_every.map(|seconds| AutomaticMeasuring {
+        every: Duration::from_secs(seconds.into()),
+        share: measure_share / 100.0,
+    });
 
     let runtime = runtime::for_service()?;
     runtime.block_on(serve(config, args.security, args.cluster_files))

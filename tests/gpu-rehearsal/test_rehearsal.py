@@ -13,7 +13,7 @@ BUNDLE = Path(os.environ["GPU_BUNDLE"])
 STAND_INS = Path(__file__).parent / "stand_ins"
 PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
 NAMES = ["machine", "topo", "agent", "demo", "selftest", "ddp"]
-NAMES += ["tensors", "streams", "graph", "killed-rank"]
+NAMES += ["tensors", "streams", "graph", "killed-rank", "measure"]
 
 
 @pytest.fixture

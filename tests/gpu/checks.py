@@ -136,6 +136,25 @@ def killed_rank(runner: Runner) -> str:
     return "the survivor got an error that names it, and its GPU still works"
 
 
+def measure(runner: Runner) -> str:
+    table = runner.folder / "measured.txt"
+    table.write_text(runner.run(runner.tightknit("measure")))
+    runner.run(runner.tightknit("place", table, "--gpus", 1))
+    summary = table.read_text().splitlines()[-1]
+    if "no link to measure" not in summary:
+        require("over NCCL" in summary, "it did not measure over NCCL")
+        return summary
+
+    # NCCL lets two ranks share the one GPU if it takes them to be on different hosts.
+    shared = {"TIGHTKNIT_CUDA_DEVICE": "0", "TIGHTKNIT_TRANSPORT": "nccl", "TIGHTKNIT_GPUS": "0,1"}
+    program = ["sh", "-c", 'NCCL_HOSTID=host$RANK exec env "$@"', "sh"]
+    program += [f"{name}={value}" for name, value in shared.items()]
+    program += runner.tightknit("measure-rank", "test", "--pairs", "--print")
+    first, _ = [runner.wait(rank) for rank in start_pair(runner, program)]
+    require('"pairs":[[0,1,' in first.stdout, "rank 0 gave no result")
+    return "two ranks that share the one GPU timed an allreduce and their pair"
+
+
 class Check(NamedTuple):
     name: str
     seconds: int
@@ -143,14 +162,15 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("machine", 40, describe_machine),
+    Check("machine", 30, describe_machine),
     Check("topo", 15, topo_agrees_with_nvidia_smi),
     Check("agent", 30, agent_sees_a_process),
     Check("demo", 35, demo),
-    Check("selftest", 140, selftest),
+    Check("selftest", 125, selftest),
     Check("ddp", 40, pytorch_ddp),
     Check("tensors", 40, python_clique("tensors")),
     Check("streams", 40, python_clique("streams")),
     Check("graph", 40, python_clique("graph")),
     Check("killed-rank", 30, killed_rank),
+    Check("measure", 30, measure),
 ]

@@ -23,3 +23,15 @@ tests:
     - exp_labels: {job: gpus, instance: a, severity: warning}
       exp_annotations:
         summary: etcd's history grows until it fills the quota. The log of a has the cause.
+- interval: 1m
+  input_series:
+  - {series: 'tightknit_slow_nodes{job="gpus", link="network"}', values: 0x4 2x9}
+  - {series: 'tightknit_slow_nodes{job="gpus", link="uplink"}', values: 0x14}
+  alert_rule_test:
+  - {alertname: TightknitNodesAreSlow, eval_time: 6m, exp_alerts: []}
+  - alertname: TightknitNodesAreSlow
+    eval_time: 12m
+    exp_alerts:
+    - exp_labels: {job: gpus, link: network, severity: warning}
+      exp_annotations:
+        summary: "Nodes with a slow network link: 2. `tightknit nodes` names them."

@@ -37,7 +37,8 @@ STREAM_OF_EVENTS = (
     "while sleep 0.2; do tightknit nodes cordon n3; tightknit nodes uncordon n3; done &"
 )
 NEEDS_CLUSTER = re.compile(
-    r"--remote|/v1/jobs|tightknit (submit|shell|events|history|backup|queues load)"
+    r"--remote|/v1/jobs|measure --nodes"
+    r"|tightknit (submit|shell|events|history|backup|queues load)"
 )
 NEEDS_SERVICE = re.compile(r"7450|tightknit (agent|nodes|allocate|list|explain)")
 

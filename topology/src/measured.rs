@@ -8,12 +8,28 @@
 
 use std::collections::BTreeMap;
 
-use crate::graph::{Link, Topology};
+use crate::graph::{Link, LinkTest, Topology};
+use crate::peers::MAX_MEGABYTES_PER_SECOND;
 use crate::weights::{MAX_WEIGHT, Weights};
 
 /// An NVLink pair must be this much faster than a PCIe path, or its NVLinks are not carrying the
 /// data. The slowest NVLinks, one link of a P100, are half as fast again as their PCIe.
 const NVLINK_LEAD_PERCENT: u64 = 15;
+
+impl Topology {
+    /// The node with measured bandwidths: two GPUs, the lower first, and their MB/s. Pairs that the
+    /// node does not have are ignored.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_speeds(mut self, pairs: &[(usize, usize, u32)]) -> Self {
+        let speeds = BTreeMap::from_iter(pairs.iter().map(|&(a, b, speed)| ((a, b), speed)));
+        self.apply_link_tests(|a, b| {
+            let speed = speeds.get(&(a, b)).map(|&speed| speed.clamp(1, MAX_MEGABYTES_PER_SECOND));
+            LinkTest { p2p: None, megabytes_per_second: speed }
+        });
+        self
+    }
+}
 
 /// The highest measured speed of each class on one node.
 pub(crate) struct Benchmarks<'a> {

@@ -9,6 +9,8 @@ use crate::warning::Warning;
 
 /// The highest bandwidth that a test or a document may give.
 pub(crate) const MAX_MEGABYTES_PER_SECOND: u32 = 100_000_000;
+/// Stands for a direction that a test has left out.
+pub(crate) const NOT_MEASURED: u32 = 0;
 
 /// One test's results, with a row and a column for each GPU.
 #[derive(Debug, Default)]
@@ -53,7 +55,7 @@ impl P2pTest {
         if speeds.is_empty() {
             return None;
         }
-        Some(speeds[a][b].min(speeds[b][a]))
+        [speeds[a][b], speeds[b][a]].into_iter().filter(|&speed| speed != NOT_MEASURED).min()
     }
 }
 

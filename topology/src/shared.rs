@@ -12,6 +12,7 @@ pub use crate::error::{excerpt, shortened};
 pub use crate::id_list::ids;
 pub use crate::read::{parse_host, parse_tolerant};
 pub use crate::size_limits::{FieldLimit, SizeLimits};
+pub use crate::smi::MEASURED_TITLE;
 pub use crate::syntax::Located;
 pub use crate::text::{NOT_UTF8, REPLACED_BYTE, plain_text};
 

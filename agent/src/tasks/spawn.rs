@@ -19,6 +19,8 @@ use super::state_folder::TaskFiles;
 use super::supervisor::TaskSpec;
 
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Where ranks run as their owner, the tests of measurements run as this account.
+const OWNER_OF_TESTS: &str = "nobody";
 /// The only variables of the agent that a supervisor gets. The agent's token is not among them.
 const INHERITED_VARIABLES: [&str; 3] = ["PATH", "LANG", "LD_LIBRARY_PATH"];
 
@@ -39,7 +41,9 @@ impl Spawner<'_> {
         assignment: &Assignment,
         files: &TaskFiles,
     ) -> Result<Child, String> {
-        let user = self.config.account.user(task.owner.as_deref())?;
+        let is_test = task.job.as_ref().is_some_and(|job| job.options.is_test);
+        let owner = if is_test { Some(OWNER_OF_TESTS) } else { task.owner.as_deref() };
+        let user = self.config.account.user(owner)?;
         let has_terminal = task.job.as_ref().is_some_and(|job| job.options.terminal);
         let spec = TaskSpec {
             task: self.with_addresses(task),

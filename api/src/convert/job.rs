@@ -109,6 +109,7 @@ fn ended_attempt(attempt: &Attempt) -> wire::Attempt {
 fn attempt_end(cause: &EndCause) -> AttemptEnd {
     match cause {
         EndCause::Exited => AttemptEnd::Exited,
+        EndCause::SlowNode(_) => AttemptEnd::SlowNode,
         EndCause::OutOfMemory => AttemptEnd::OutOfMemory,
         EndCause::Cancelled | EndCause::Released => AttemptEnd::Cancelled,
         EndCause::Preempted(_) | EndCause::Drained(_) => AttemptEnd::Preempted,

@@ -67,6 +67,10 @@ fn job_spec(given: &JobRequest) -> Result<JobSpec, Problem> {
     spec.retries = given.retries.unwrap_or(0);
     spec.requeue = given.requeue.unwrap_or(true);
     spec.grace_seconds = given.grace_seconds;
+    spec.check_nodes = given.check_nodes;
+    if spec.check_nodes && (spec.allocation.gpus == 0 || spec.allocation.slice.is_some()) {
+        return Err(Problem::invalid("`check_nodes` tests with whole GPUs; ask for some"));
+    }
     Ok(spec)
 }
 

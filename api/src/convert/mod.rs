@@ -7,6 +7,7 @@ pub(crate) mod allocation;
 pub(crate) mod capabilities;
 pub(crate) mod job;
 pub(crate) mod job_request;
+pub(crate) mod measure;
 pub(crate) mod node;
 pub(crate) mod queue;
 pub(crate) mod request;

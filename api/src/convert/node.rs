@@ -42,6 +42,9 @@ pub(crate) fn to_wire(node: &NodeStatus) -> wire::Node {
     for (&gpu, reason) in &health.faults {
         view.faults.push(wire::Fault::new(gpu, reason));
     }
+    view.slow = node.measurement().is_some_and(|measurement| measurement.is_slow());
+    view.measured = node.measurement().map(|measurement| super::measure::node_speeds(measurement));
+    view.doctor_faults = node.doctor_faults();
     view.unconfirmed = health.unconfirmed;
     view.busy = health.busy.iter().collect();
     view.held_back = health.held_back.keys().copied().collect();

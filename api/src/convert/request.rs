@@ -8,7 +8,7 @@ use tightknit_client as wire;
 use tightknit_client::shared::Capabilities;
 use tightknit_scheduler::cluster::{
     Agent, AllocationSpec, Conditions, ExternalGang, GpuUtilization, Level, Member, MigReport,
-    NodeAdmission, NodeCapacity, NodeFilter, NodeName, NodeSettings, Owner, Report,
+    NodeAdmission, NodeCapacity, NodeFilter, NodeName, NodeSettings, Owner, Report, SlowLinks,
 };
 use tightknit_scheduler::{GpuSet, Policy, Require};
 
@@ -111,6 +111,7 @@ fn conditions(given: wire::Conditions) -> Result<Option<Arc<Conditions>>, Proble
         memory_mib: given.memory_mib,
         near_nic: given.near_nic,
         launcher: given.launcher,
+        not_slow: if given.not_slow { SlowLinks::OF_NODE } else { SlowLinks::default() },
         labels: given.labels,
         ..Conditions::default()
     };

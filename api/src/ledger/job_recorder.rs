@@ -109,6 +109,7 @@ impl Recorder<'_> {
     fn record_end_of_attempt(&mut self, job: &Job) {
         let Some(attempt) = job.attempts.last() else { return };
         self.tails.settle(attempt, self.outbox);
+        self.note_blame(job.id, attempt);
         let (kind, detail) = match outcome_name(job) {
             Some(outcome) => (EventKind::JobEnded, format!("{outcome}: {attempt}")),
             None => (EventKind::JobRequeued, attempt.to_string()),

@@ -13,6 +13,7 @@ mod jobs;
 mod journal;
 mod keys;
 mod launches;
+mod measuring;
 mod outbox;
 mod output;
 mod recorder;
@@ -115,6 +116,9 @@ impl Ledger {
         }
         for (name, health) in stored.node_health {
             cluster.apply(Event::Health(name, health));
+        }
+        for (name, measurement) in stored.node_measurements {
+            cluster.apply(Event::Measurement(name, Arc::new(measurement)));
         }
         let mut keys = KeyIndex::default();
         for AllocationRecord { allocation, secret, idempotency_key } in stored.allocations {

@@ -8,6 +8,7 @@ use tightknit_client::shared::EventKind;
 use tightknit_scheduler::cluster::{AllocationId, NodeName};
 
 use super::journal::Journal;
+use super::measuring::Measuring;
 use super::watchers::{Topic, Watchers};
 use crate::context::RequestContext;
 use crate::store::Change;
@@ -24,11 +25,17 @@ pub(super) struct Outbox {
     pub changes: Vec<Change>,
     pub journal: Journal,
     pub watchers: Watchers,
+    pub measuring: Measuring,
 }
 
 impl Outbox {
     pub fn new(journal: Journal) -> Self {
-        Self { changes: Vec::new(), journal, watchers: Watchers::default() }
+        Self {
+            changes: Vec::new(),
+            journal,
+            watchers: Watchers::default(),
+            measuring: Measuring::default(),
+        }
     }
 
     pub fn store(&mut self, change: Change) {

@@ -42,11 +42,13 @@ impl Recorder<'_> {
     // The match names every event, so that a new event that is not stored fails to compile.
     #[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
     pub fn record(&mut self, cluster: &Cluster, event: &Event) {
+        self.note_repair(cluster, event);
         self.usage.follow(cluster, event, self.stamp.now);
         match event {
             Event::Node(name, topology) => self.record_topology(name, topology),
             Event::NodeSettings(name, settings) => self.record_node_settings(name, settings),
             Event::Health(name, health) => self.record_health(cluster, name, health),
+            Event::Measurement(name, after) => self.record_measurement(cluster, name, after),
             Event::NodeRemoved(name) => self.record_node_removal(cluster, name),
             Event::Domains(domains) => {
                 self.outbox.event(EventKind::DomainsReplaced, self.stamp);
@@ -141,6 +143,7 @@ impl Recorder<'_> {
         self.outbox.store(Change::node(name, None));
         self.outbox.store(Change::node_settings(name, None));
         self.outbox.store(Change::node_health(name, None));
+        self.outbox.store(Change::node_measurement(name, None));
     }
 
     fn record_health(&mut self, cluster: &Cluster, name: &NodeName, health: &Health) {

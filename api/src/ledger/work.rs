@@ -116,6 +116,7 @@ impl Ledger {
             }
         }
         of_job.options = command.options.clone();
+        of_job.options.check_nodes = job.checks_nodes(&submission.spec);
 
         task.job = Some(of_job);
         task.launch = command.launch.clone();

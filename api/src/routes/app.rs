@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
+use crate::measure::Measurer;
 use crate::metrics::Metrics;
 use crate::relay::Relay;
 use crate::shutdown::Shutdown;
@@ -18,4 +19,5 @@ pub(crate) struct App {
     pub metrics: Arc<Metrics>,
     pub shutdown: Shutdown,
     pub relay: Relay,
+    pub measurer: Measurer,
 }

@@ -21,6 +21,7 @@ mod jobs;
 mod launches;
 mod logs;
 mod long_poll;
+mod measurements;
 mod nodes;
 mod openapi;
 mod openapi_names;
@@ -80,6 +81,9 @@ pub(crate) fn router(app: Arc<App>, http_state: Arc<HttpState>) -> Router {
         .routes(routes!(gangs::set_rooms))
         .routes(routes!(launches::start, launches::stop))
         .routes(routes!(launches::read_output))
+        .routes(routes!(measurements::start))
+        .routes(routes!(measurements::show, measurements::cancel))
+        .routes(routes!(measurements::report))
         .routes(routes!(cliques::join))
         .routes(routes!(events::list))
         .routes(routes!(audit::list))

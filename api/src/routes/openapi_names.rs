@@ -12,6 +12,7 @@ const EXCEPTIONS: &[(&str, &str, &str)] = &[
     ("get", "/readyz", "get_readiness"),
     ("get", "/metrics", "get_metrics"),
     ("get", "/openapi.json", "get_openapi_document"),
+    ("delete", "/v1/measurements/{id}", "cancel_measurement"),
     ("post", "/v1/playground", "try_placement"),
     ("put", "/v1/nodes/{name}", "register_node"),
     ("put", "/v1/nodes/{name}/report", "report_node"),

@@ -81,6 +81,10 @@ struct DomainUse {
     level: Option<String>,
     nodes: usize,
     simulated_nodes: usize,
+    /// How many of the nodes were measured slow, or lie behind a slow uplink.
+    slow_nodes: usize,
+    /// In how many of the nodes' topologies `doctor` finds a fault.
+    doctor_fault_nodes: usize,
     /// How many GPUs are `free`, `stranded`, `busy`, `faulty` and `closed`.
     #[schema(value_type = BTreeMap<String, usize>)]
     gpus: BTreeMap<GpuState, usize>,
@@ -93,6 +97,10 @@ struct NodeUse {
     domain: Option<String>,
     state: NodeState,
     simulated: bool,
+    /// Whether the node was measured slow, or lies behind a slow uplink.
+    slow: bool,
+    /// How many faults `doctor` finds in its topology.
+    doctor_faults: usize,
     /// The state of each GPU, by index.
     gpus: Vec<GpuState>,
 }
@@ -194,6 +202,8 @@ impl OverviewBuilder {
             domain: node.domains.first().map(ToString::to_string),
             state: convert::node::state(node),
             simulated: node.topology.is_simulated(),
+            slow: has_slow_link(node),
+            doctor_faults: node.doctor_faults(),
             gpus: node.solver.gpus().iter().filter_map(|gpu| gpus.state_of(gpu)).collect(),
         });
     }
@@ -230,6 +240,8 @@ struct Counts {
     level: Option<Level>,
     nodes: usize,
     simulated_nodes: usize,
+    slow_nodes: usize,
+    doctor_fault_nodes: usize,
     /// Indexed by [`GpuState`].
     gpus: [usize; GPU_STATES.len()],
 }
@@ -240,6 +252,8 @@ impl Counts {
         if node.topology.is_simulated() {
             self.simulated_nodes += 1;
         }
+        self.slow_nodes += usize::from(has_slow_link(node));
+        self.doctor_fault_nodes += usize::from(node.doctor_faults() > 0);
         for state in GPU_STATES {
             self.gpus[state as usize] += gpus.get(state).len();
         }
@@ -260,6 +274,8 @@ impl Counts {
             level,
             nodes: self.nodes,
             simulated_nodes: self.simulated_nodes,
+            slow_nodes: self.slow_nodes,
+            doctor_fault_nodes: self.doctor_fault_nodes,
             gpus: GPU_STATES.into_iter().map(|state| (state, self.gpus_in(state))).collect(),
         }
     }
@@ -304,6 +320,10 @@ impl GpusByState {
     fn state_of(&self, gpu: usize) -> Option<GpuState> {
         GPU_STATES.into_iter().find(|&state| self.get(state).contains(gpu))
     }
+}
+
+fn has_slow_link(node: &NodeStatus) -> bool {
+    node.measurement().is_some_and(|measurement| !measurement.slow_links().is_empty())
 }
 
 fn is_lost(node: &NodeStatus, gpu: usize) -> bool {

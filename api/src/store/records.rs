@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tightknit_client::{Event, Launch, TaskOptions};
 use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
-    Allocation, AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
+    Allocation, AllocationId, Health, Measurement, NodeName, NodeSettings, Queues, RecentUsage,
 };
 use tightknit_scheduler::jobs::{Job, JobId, Submission};
 use tightknit_topology::shared::tolerant;
@@ -33,6 +33,7 @@ pub(super) const CLOCK_KEY: &str = "clock";
 pub(super) const NODE: &str = "node";
 pub(super) const NODE_SETTINGS: &str = "node-settings";
 pub(super) const NODE_HEALTH: &str = "node-health";
+pub(super) const NODE_MEASUREMENT: &str = "node-measurement";
 pub(super) const QUEUE_USAGE: &str = "queue-usage";
 pub(super) const USAGE_ACCOUNT: &str = "usage-account";
 pub(super) const USAGE_WEEK: &str = "usage-week";
@@ -158,6 +159,10 @@ impl Change {
 
     pub fn node_health(name: &NodeName, health: Option<&Health>) -> Self {
         Self::put_or_remove(format!("{NODE_HEALTH}/{name}"), health)
+    }
+
+    pub fn node_measurement(name: &NodeName, measurement: Option<&Measurement>) -> Self {
+        Self::put_or_remove(format!("{NODE_MEASUREMENT}/{name}"), measurement)
     }
 
     pub fn node_settings(name: &NodeName, settings: Option<&NodeSettings>) -> Self {

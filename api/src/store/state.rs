@@ -2,7 +2,7 @@
 
 use tightknit_collectives::Generation;
 use tightknit_scheduler::cluster::{
-    AllocationId, Health, NodeName, NodeSettings, Queues, RecentUsage,
+    AllocationId, Health, Measurement, NodeName, NodeSettings, Queues, RecentUsage,
 };
 use tightknit_scheduler::jobs::{Job, Submission};
 use tightknit_topology::{Domains, Topology};
@@ -21,6 +21,7 @@ pub(crate) struct StoredState {
     pub nodes: Vec<(NodeName, Topology)>,
     pub node_settings: Vec<(NodeName, NodeSettings)>,
     pub node_health: Vec<(NodeName, Health)>,
+    pub node_measurements: Vec<(NodeName, Measurement)>,
     pub launches: Vec<(AllocationId, LaunchRecord)>,
     pub submissions: Vec<Submission>,
     /// By the number of their submission.
@@ -69,6 +70,9 @@ impl StoredState {
             records::NODE => self.nodes.push((node_name()?, decode(key, json)?)),
             records::NODE_SETTINGS => self.node_settings.push((node_name()?, decode(key, json)?)),
             records::NODE_HEALTH => self.node_health.push((node_name()?, decode(key, json)?)),
+            records::NODE_MEASUREMENT => {
+                self.node_measurements.push((node_name()?, decode(key, json)?))
+            }
             records::QUEUE_USAGE => self.queue_usage.push((name.into(), decode(key, json)?)),
             records::USAGE_ACCOUNT => {
                 let number = name.parse().map_err(|_| unknown_key(key))?;
@@ -142,6 +146,9 @@ mod tests {
         }
         for (name, health) in &state.node_health {
             changes.push(Change::node_health(name, Some(health)));
+        }
+        for (name, measurement) in &state.node_measurements {
+            changes.push(Change::node_measurement(name, Some(measurement)));
         }
         for (name, settings) in &state.node_settings {
             changes.push(Change::node_settings(name, Some(settings)));

@@ -42,6 +42,8 @@ export async function cluster({ query: { domain, state, name, cursor } }) {
       total.level && badge(total.level),
       el("span.quiet", `${counted(total.nodes, "node")}, ${counted(sum(total.gpus), "GPU")}`),
       simulatedBadge(total),
+      total.slow_nodes > 0 && badge(counted(total.slow_nodes, "slow node"), "bad"),
+      total.doctor_fault_nodes > 0 && badge(`${counted(total.doctor_fault_nodes, "node")} with findings`, "warn"),
     ),
     el(
       "nav.tiles",
@@ -79,12 +81,12 @@ function domainTable(domains) {
     gpus[state] > 0 && el("i", { "data-state": state, style: `flex-grow: ${gpus[state]}` });
   const count = (gpus) => (state) =>
     el("span", { class: gpus[state] ? `some-${state}` : "quiet" }, number(gpus[state]));
-  const row = ({ name, level, nodes, gpus }) =>
+  const row = ({ name, level, nodes, slow_nodes, gpus }) =>
     [
       name,
       el("a.name", { href: varied({ domain: name }) }, name),
       level,
-      number(nodes),
+      slow_nodes > 0 ? el("span", badge(`${number(slow_nodes)} slow`, "bad"), " ", number(nodes)) : number(nodes),
       el("div.bar", NAMES.map(part(gpus))),
       NAMES.map(count(gpus)),
     ].flat();
@@ -111,12 +113,13 @@ function nodeSection({ nodes, matching_nodes, next }, state, name) {
   );
 }
 
-function nodeCard({ name, domain, state, gpus }) {
+function nodeCard({ name, domain, state, slow, doctor_faults, gpus }) {
+  const warning = state !== "open" ? state : slow ? "slow" : doctor_faults > 0 && "findings";
   const counts = Object.entries(Object.groupBy(gpus, (own) => own)).map(([own, all]) => `${all.length} ${own}`);
   return el(
     "a.card.node",
     { href: to("node", name), title: name, "data-key": name },
-    el("span", el("b", name), state === "open" ? el("small", domain) : badge(state, "warn")),
+    el("span", el("b", name), warning ? badge(warning, "warn") : el("small", domain)),
     el(
       "span.gpus",
       { role: "img", "aria-label": counts.join(", ") },

@@ -29,6 +29,8 @@ export async function node({ name }) {
       badge(node.state, node.state === "open" ? "good" : "warn"),
       node.agent === "silent" && badge("agent silent", "bad"),
       node.unconfirmed && badge("unconfirmed", "warn"),
+      node.slow && badge("slow", "bad"),
+      node.measured?.uplink?.slow && badge("slow uplink", "warn"),
       node.simulated && badge("simulated", "warn"),
       owner && badge(`owned by ${owner}`),
       node.note && el("span.quiet", node.note),
@@ -46,6 +48,7 @@ export async function node({ name }) {
     owner && section("Tenants", tenantTable(node.tenants), el("span.quiet", `${owner} hands out this node's GPUs`)),
     (!owner || jobs.length > 0) && section("Jobs", jobTable(jobs)),
     node.mig_instances && section("MIG instances", migTable(node.mig_instances)),
+    node.measured && section("Measured", speedTable(node.measured), el("span.quiet", node.measured.problem)),
     findings(inspection.findings),
     section("Details", el("div.card", details(node))),
   ];
@@ -103,6 +106,20 @@ function tenantTable(tenants) {
   if (tenants.length === 0) return empty("No tenant is on this node.");
   const row = (tenant) => [tenant.name, [chip(tenant), tenant.name], gpuList(tenant.gpus), cost(tenant)];
   return table(["Tenant", "GPUs", "Cost"], inOrder(tenants).map(row));
+}
+
+const LINKS = { gpus: "Between its GPUs", network: "To another node", uplink: "From its rack to another" };
+
+function speedTable(measured) {
+  const gigabytes = (kilobytes) => kilobytes && (kilobytes / 1e6).toLocaleString("en", { maximumSignificantDigits: 3 });
+  const row = (name) => {
+    const { kilobytes_per_second, median, slow, measured_ms } = measured[name];
+    const when = new Date(measured_ms).toLocaleString();
+    return [name, [LINKS[name], " ", slow && badge("slow", "bad")], gigabytes(kilobytes_per_second), gigabytes(median), when];
+  };
+  const names = Object.keys(LINKS).filter((name) => measured[name]);
+  if (names.length === 0) return empty("No test has given a result.");
+  return table(["Allreduce", "#GB/s", "#Median of its kind", "When"], names.map(row));
 }
 
 const details = (node) =>

@@ -22,6 +22,7 @@ impl Cluster {
             }
             Event::NodeSettings(name, settings) => self.set_node_settings(&name, settings),
             Event::Health(name, health) => self.set_health(&name, health),
+            Event::Measurement(name, measurement) => self.set_measurement(name, measurement),
             Event::NodeRemoved(name) => {
                 self.timers.set_agent_deadline(&name, None);
                 self.utilization.remove(&name);

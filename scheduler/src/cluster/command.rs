@@ -6,7 +6,7 @@ use std::time::Duration;
 use tightknit_topology::{Domains, Topology};
 
 use super::model::{
-    AllocationId, AllocationSpec, NodeFilter, NodeName, NodeSettings, Queues, Report,
+    AllocationId, AllocationSpec, Measurement, NodeFilter, NodeName, NodeSettings, Queues, Report,
 };
 
 /// Something asked of the cluster.
@@ -18,6 +18,8 @@ pub enum Command {
     RegisterByAgent(NodeName, Arc<Topology>),
     /// Replaces a node's labels, and whether it takes jobs.
     Configure(NodeName, NodeSettings),
+    /// Replaces what measuring has found of a node.
+    SetMeasurement(NodeName, Arc<Measurement>),
     /// Removes a node, none of whose GPUs may be allocated.
     Remove(NodeName),
     /// Takes an agent's report on its node.

@@ -7,8 +7,8 @@ use tightknit_topology::{Domains, Topology};
 
 use super::admission::{PlanChange, Step, UsageRecord};
 use super::model::{
-    AGENT_TIMEOUT, Allocation, AllocationId, Health, NodeName, NodeSettings, NodeUtilization,
-    Queues, RecentUsage,
+    AGENT_TIMEOUT, Allocation, AllocationId, Health, Measurement, NodeName, NodeSettings,
+    NodeUtilization, Queues, RecentUsage,
 };
 
 /// A change of state. Each event replaces what it names as a whole, so the last one is all that
@@ -25,6 +25,8 @@ pub enum Event {
     NodeSettings(NodeName, NodeSettings),
     /// A node has this health.
     Health(NodeName, Health),
+    /// Measuring has found this of a node.
+    Measurement(NodeName, Arc<Measurement>),
     /// A node is gone, with its settings and health.
     NodeRemoved(NodeName),
     /// These are the domains.

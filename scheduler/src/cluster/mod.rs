@@ -49,6 +49,7 @@ mod event;
 mod explain;
 mod handle;
 mod idle;
+mod measured;
 mod model;
 mod multiset;
 mod placement;
@@ -72,6 +73,7 @@ pub use model::{
 pub use model::{AllocationUtilization, GpuUtilization, IdleGpus, Interruption, NodeUtilization};
 #[doc(hidden)]
 pub use model::{MAX_CONTAINERS, MAX_LABELS};
+pub use model::{Measurement, PairSpeed, SlowLinks, SlowNode, SlowNodes, Speed};
 pub use state::Cluster;
 pub use words::{counted, listed};
 

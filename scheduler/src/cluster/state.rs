@@ -83,7 +83,7 @@ impl Cluster {
     }
 
     /// The sequence number that the next allocation gets.
-    pub(crate) fn next_sequence(&self) -> u64 {
+    pub fn next_sequence(&self) -> u64 {
         self.allocations.last_sequence() + 1
     }
 
@@ -144,10 +144,10 @@ impl Cluster {
         Some(&self.inventory.get(name)?.solver)
     }
 
-    /// A node's topology under the weights that count in this cluster.
+    /// A node's topology with its measured pairs, under the weights that count in this cluster.
     pub fn weighted_topology(&self, name: &NodeName) -> Option<Topology> {
         let node = self.inventory.get(name)?;
-        Some(self.inventory.weighted(&node.topology).into_owned())
+        Some(self.inventory.weighted(&node.measured.laid_over(&node.topology)).into_owned())
     }
 
     /// The domains, if any are set.

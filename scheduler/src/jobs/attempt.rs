@@ -52,6 +52,8 @@ pub enum EndCause {
     Exited,
     /// A task used more memory than it had booked.
     OutOfMemory,
+    /// The check before its start found this node slow.
+    SlowNode(NodeName),
     /// Its job was cancelled.
     Cancelled,
     /// Somebody released its allocation.
@@ -93,7 +95,9 @@ impl EndCause {
     /// The node whose hardware or agent is at fault.
     pub fn node_at_fault(&self) -> Option<&NodeName> {
         match self {
-            Self::GpuFault { node, .. } | Self::NodeLost { node, .. } => Some(node),
+            Self::GpuFault { node, .. } | Self::NodeLost { node, .. } | Self::SlowNode(node) => {
+                Some(node)
+            }
             _ => None,
         }
     }

@@ -112,6 +112,7 @@ impl Display for EndCause {
         match self {
             Self::Exited => f.write_str("one of its processes has failed"),
             Self::OutOfMemory => f.write_str("it used more memory than it had asked for"),
+            Self::SlowNode(node) => write!(f, "the check before its start found node {node} slow"),
             Self::Cancelled => f.write_str("it was cancelled"),
             Self::Released => f.write_str("its allocation has been released"),
             Self::Preempted(Cause::Drain) => f.write_str("its node was drained"),

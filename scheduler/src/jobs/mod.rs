@@ -31,6 +31,7 @@ mod admit;
 mod array;
 mod attempt;
 mod blame;
+mod check;
 mod command;
 mod entry;
 mod explain;
@@ -46,6 +47,7 @@ mod stop;
 
 pub use array::Array;
 pub use attempt::{Attempt, Blame, EndCause, Loss, Run, Stop, StopOrder, TaskExit};
+pub use check::SLOW_NODE_EXIT_CODE;
 pub use command::{Host, JobCommand, JobEvent, JobRefusal};
 pub use entry::JobCounts;
 pub use id::JobId;

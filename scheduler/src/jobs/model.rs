@@ -28,6 +28,9 @@ pub struct JobSpec {
     /// The time between SIGTERM and SIGKILL, unless a notice sets that time.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub grace_seconds: Option<u32>,
+    /// Whether each attempt first checks that none of its nodes is slow.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub check_nodes: bool,
 }
 
 impl JobSpec {
@@ -41,6 +44,7 @@ impl JobSpec {
             retries: 0,
             requeue: true,
             grace_seconds: None,
+            check_nodes: false,
         }
     }
 

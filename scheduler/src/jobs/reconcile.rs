@@ -142,6 +142,8 @@ fn end_attempt(job: &Job, situation: &Situation, stop: Option<Stop>) -> Step {
         Some((code, blame)) => (Some(code), Some(blame)),
         None => (has_every_exit.then_some(0), None),
     };
+    let slow_node = job.slow_node(spec, exit_code, blame.as_ref());
+    let cause = slow_node.filter(|_| cause == EndCause::Exited).unwrap_or(cause);
     let mut job = job.clone();
     job.attempts.push(Attempt {
         allocation: run.allocation.clone(),
@@ -185,6 +187,7 @@ fn outcome_after(attempts: &[Attempt], spec: &JobSpec) -> Option<Outcome> {
     let may_run_again = match last.cause {
         EndCause::Exited if last.exit_code == Some(0) => return Some(Outcome::Succeeded),
         EndCause::Cancelled | EndCause::Released => return Some(Outcome::Cancelled),
+        EndCause::SlowNode(_) => true,
         EndCause::Exited | EndCause::OutOfMemory => {
             let failures = attempts.iter().filter(|attempt| attempt.is_own_failure()).count();
             failures <= spec.retries as usize

@@ -2,6 +2,7 @@
 
 mod agents;
 mod brute_force;
+mod campaigns;
 mod capacity_scheduler;
 mod cluster;
 mod fairness;
@@ -27,5 +28,6 @@ mod resources;
 mod ring;
 mod rules;
 mod scaling;
+mod slow_nodes;
 mod support;
 mod traces;

@@ -34,6 +34,9 @@ pub struct Args {
     /// Do not requeue the job after a preemption, a GPU fault or a lost node
     #[arg(long)]
     no_requeue: bool,
+    /// Check the job's nodes before it starts, and place it again if one is slow
+    #[arg(long)]
+    check_nodes: bool,
     /// Also append the output to this file on the nodes; %j is the id, %a the index, %N the node
     #[arg(long, value_name = "FILE")]
     output: Option<String>,
@@ -83,6 +86,7 @@ fn job_request(args: &Args) -> Result<JobRequest, Failure> {
     job.after_any = args.after_any.clone();
     job.retries = Some(args.retries);
     job.requeue = Some(!args.no_requeue);
+    job.check_nodes = args.check_nodes;
     job.output = args.output.clone();
     job.grace_seconds = args.grace_seconds;
     Ok(job)

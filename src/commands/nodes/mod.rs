@@ -2,6 +2,8 @@
 
 mod table;
 
+pub use table::slow_notes;
+
 use std::path::{Path, PathBuf};
 
 use serde_json::json;

@@ -8,6 +8,7 @@ use tightknit_client::{Node, NodeFinding, NodeState, Owner};
 use tightknit_scheduler::Policy;
 use tightknit_scheduler::shared::VersusIdeal;
 
+use crate::args::{format_span, now_ms};
 use crate::failure::Failure;
 use crate::output::{self, Format, gpu_list, json_name};
 
@@ -100,6 +101,10 @@ fn notes(node: &Node) -> Vec<String> {
     for fault in &node.faults {
         notes.push(format!("GPU {} is faulty: {}", fault.gpu, fault.reason));
     }
+    notes.extend(slow_notes(node));
+    if node.doctor_faults > 0 {
+        notes.push(format!("`doctor` finds {}", output::counted(node.doctor_faults, "fault")));
+    }
     if !node.busy.is_empty() {
         notes.push(format!("busy outside any allocation: {}", gpu_list(&node.busy)));
     }
@@ -132,6 +137,25 @@ fn mig_notes(node: &Node) -> Vec<String> {
     for (profile, (free, all)) in free_and_all {
         notes.push(format!("{free} of {all} MIG {profile} free"));
     }
+    notes
+}
+
+/// The links that were measured slow, with their figures' age, and a test that failed.
+pub fn slow_notes(node: &Node) -> Vec<String> {
+    let Some(measured) = &node.measured else { return Vec::new() };
+    let mut notes = Vec::new();
+    for (lead, speed) in [
+        ("slow between its GPUs", &measured.gpus),
+        ("slow to other nodes", &measured.network),
+        ("slow rack uplink", &measured.uplink),
+    ] {
+        let Some(speed) = speed.as_ref().filter(|speed| speed.slow) else { continue };
+        let median = u64::from(speed.median.unwrap_or(0).max(1));
+        let percent = 100 * u64::from(speed.kilobytes_per_second) / median;
+        let age = format_span(now_ms().saturating_sub(speed.measured_ms));
+        notes.push(format!("{lead} ({percent} % of the median, {age} ago)"));
+    }
+    notes.extend(measured.problem.iter().map(|problem| format!("not measured: {problem}")));
     notes
 }
 

@@ -10,7 +10,7 @@
 //!    apart by their spelling (`cell`).
 //! 5. What is left of a row is its affinities (`affinity`).
 //!
-//! `matrix` puts steps 3 to 5 together. `status` and `bandwidth` read the two kinds of P2P test.
+//! `matrix` puts steps 3 to 5 together. `status`, `bandwidth` and `nvbandwidth` read P2P tests.
 
 mod affinity;
 mod bandwidth;
@@ -18,6 +18,7 @@ mod cell;
 mod header;
 mod line;
 mod matrix;
+mod nvbandwidth;
 mod pci_only;
 mod prefix;
 mod row;
@@ -29,6 +30,7 @@ use crate::graph::Topology;
 use crate::peers::P2pTest;
 use crate::warning::Warning;
 use line::{Line, Section};
+pub use nvbandwidth::MEASURED_TITLE;
 
 /// Launchers print one copy a rank. Past this many, the input is a log and not a paste.
 const MAX_MATRICES: usize = 1024;
@@ -41,6 +43,9 @@ pub(crate) struct Paste {
 }
 
 pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Error> {
+    if let Some(test) = nvbandwidth::read_json(text)? {
+        return Ok(Paste { topology: None, p2p_tests: vec![test] });
+    }
     let mut lines = line::split(text)?;
     prefix::blank(&mut lines);
     let sections = sections(&lines)?;
@@ -71,6 +76,7 @@ pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Err
         }
     }
     p2p_tests.extend(bandwidth::read(&lines)?);
+    p2p_tests.extend(nvbandwidth::read(&lines)?);
     if sections.is_empty() {
         refuse_header_without_rows(&lines)?;
     }

@@ -1,6 +1,7 @@
 //! The processes of one task: starting them, and making sure that none is left.
 
 use std::fs::File;
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -86,7 +87,7 @@ impl<'a> Ranks<'a> {
         let Some((program, arguments)) = task.launch.command.split_first() else {
             return Err(AgentError::BadRequest("the task has no command".into()));
         };
-        let mut command = Command::new(program);
+        let mut command = self.program(program);
         command.args(arguments).envs(&task.launch.env);
         set_grant_env(&mut command, &rank.env);
         command.env(env::RUN_ID, &self.spec.run_id);
@@ -99,6 +100,26 @@ impl<'a> Ranks<'a> {
             }
         }
         Ok(command)
+    }
+
+    /// The command that runs a task's `program`. For a test that is a subcommand of our own, and a
+    /// check of the nodes is ours that becomes the program afterwards.
+    fn program(&self, program: &str) -> Command {
+        let options = self.spec.task.job.as_ref().map(|job| &job.options);
+        let Some(options) = options.filter(|options| options.is_test || options.check_nodes) else {
+            return Command::new(program);
+        };
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("tightknit");
+        if options.check_nodes {
+            command.args(["measure-rank", "check", &format!("--own-node={}", self.spec.node)]);
+            if options.per == Per::Container {
+                command.arg("--container");
+            }
+            command.arg("--");
+        }
+        command.arg(program);
+        command
     }
 
     fn start_with_pipes(

@@ -22,6 +22,15 @@ impl AdmissionView<'_> {
         self.grant_in_turn(newcomer, &entry)
     }
 
+    /// Whether a queued allocation is within its limits, and would fit a container on a node once
+    /// that is idle.
+    pub fn could_use(&self, queued: &Allocation, node: &Node) -> bool {
+        let query = self.query_of(queued);
+        query.node.as_ref().is_none_or(|wanted| *wanted == node.name)
+            && query.least_on_one_node().could_use(node)
+            && Limits::new(self).check(&self.entry_of(queued)).is_ok()
+    }
+
     /// Grants a queued allocation free GPUs, and those reserved ones that its `entry` may use.
     pub(super) fn grant_in_turn(
         &self,
@@ -39,9 +48,15 @@ impl AdmissionView<'_> {
         // 1. Find the best placement, with as many of the preferences as fit.
         let mut query = self.query_of(queued);
         let unmet = inventory.add_preferences(&mut query, prefers, access);
-        let placement = match self.chooser {
-            Some(chooser) => inventory.find_with_chooser(chooser, &query, access)?,
-            None => self.find_avoiding(&queued.spec.avoid, &query, access)?,
+        let named_nodes = &queued.spec.one_on_each;
+        let (placement, slow_nodes) = match self.chooser {
+            Some(chooser) => (inventory.find_with_chooser(chooser, &query, access)?, None),
+            None if !named_nodes.is_empty() => {
+                (inventory.find_on_each(named_nodes, &query, access)?, None)
+            }
+            None => inventory.find_taking_slow_nodes_last(&query, |query| {
+                self.find_avoiding(&queued.spec.avoid, query, access)
+            })?,
         };
 
         // 2. Find what an empty cluster would offer, to compare it with.
@@ -66,6 +81,7 @@ impl AdmissionView<'_> {
             runner_up: placement.runner_up,
             chosen_from: only_part.map(|part| part.request.each.free),
             unmet: unmet.into_iter().map(String::from).collect(),
+            slow_nodes,
         };
         Some(queued.granted(containers, info, self.now))
     }

@@ -82,7 +82,7 @@ impl Cluster {
     }
 
     /// Checks a spec's priority against the limit of its queue.
-    pub(crate) fn check_priority(&self, spec: &AllocationSpec) -> Result<(), Refusal> {
+    pub fn check_priority(&self, spec: &AllocationSpec) -> Result<(), Refusal> {
         self.quotas.check_priority(self.quotas.named_queue(spec)?, spec.priority)
     }
 

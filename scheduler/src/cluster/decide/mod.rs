@@ -23,6 +23,9 @@ impl Cluster {
             Command::Register(name, topology) => self.register(name, topology),
             Command::RegisterByAgent(name, topology) => self.register_by_agent(name, topology),
             Command::Configure(name, settings) => self.configure(name, settings, now),
+            Command::SetMeasurement(name, measurement) => {
+                self.record_measurement(name, measurement)
+            }
             Command::Remove(name) => self.remove_node(name),
             Command::Report(name, report) => self.take_report(name, report, now),
             Command::Confirm(name) => self.confirm(&name, now),

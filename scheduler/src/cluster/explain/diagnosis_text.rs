@@ -129,6 +129,7 @@ impl Diagnosis {
             UnfitReason::Closed(Closure::Unconfirmed) => Is("unconfirmed since a restore"),
             UnfitReason::NoLauncher => Has("no agent that starts ranks".into()),
             UnfitReason::AgentTooOld => Has("an agent that is too old to run jobs".into()),
+            UnfitReason::MeasuredSlow => Is("measured slow"),
             UnfitReason::MissingLabel => {
                 let labels = conditions.flat_map(|each| &each.labels);
                 let labels: Vec<_> =

@@ -107,6 +107,7 @@ fn summary(placement: &PlacementInfo, policy: Policy) -> String {
     let mut clauses =
         vec![describe_place(placement), describe_cost(placement.versus_ideal(policy))];
     clauses.extend(placement.limited_by());
+    clauses.extend(placement.slow_nodes.as_ref().map(ToString::to_string));
     if !placement.cost.optimal {
         clauses.push(describe_missing_proof(placement.cost));
     }

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::measurement::SlowLinks;
 use super::names::NodeName;
 use super::refusal::Refusal;
 use super::text::{check_labels, check_text};
@@ -35,6 +36,9 @@ pub struct Conditions {
     /// None of these nodes is used.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub not_nodes: BTreeSet<NodeName>,
+    /// No node has one of these links measured slow.
+    #[serde(skip_serializing_if = "SlowLinks::is_empty")]
+    pub not_slow: SlowLinks,
     /// The nodes have all of these labels.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub labels: BTreeMap<String, String>,
@@ -60,8 +64,17 @@ impl Conditions {
     /// Each condition that is set, by itself and with the name of its field. Preferences are
     /// granted in this order.
     pub(in crate::cluster) fn one_by_one(self) -> impl Iterator<Item = (&'static str, Self)> {
-        let Self { level, model, memory_mib, near_nic, launcher, runs_jobs, not_nodes, labels } =
-            self;
+        let Self {
+            level,
+            model,
+            memory_mib,
+            near_nic,
+            launcher,
+            runs_jobs,
+            not_nodes,
+            not_slow,
+            labels,
+        } = self;
         let singles = [
             (Self::LEVEL_FIELD, Self { level, ..Self::default() }),
             ("model", Self { model, ..Self::default() }),
@@ -70,6 +83,7 @@ impl Conditions {
             ("launcher", Self { launcher, ..Self::default() }),
             ("runs_jobs", Self { runs_jobs, ..Self::default() }),
             ("not_nodes", Self { not_nodes, ..Self::default() }),
+            ("not_slow", Self { not_slow, ..Self::default() }),
             ("labels", Self { labels, ..Self::default() }),
         ];
         singles.into_iter().filter(|(_, single)| *single != Self::default())

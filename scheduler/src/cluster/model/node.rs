@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use tightknit_topology::{Fabric, LinkType, Topology};
 
 use super::health::{Health, Launcher};
+use super::measurement::Measured;
 use super::names::{AllocationId, NodeName};
 use super::node_settings::{NodeAdmission, NodeSettings};
 use super::owner::Owner;
@@ -38,6 +39,7 @@ pub(crate) struct Node {
     pub topology: Arc<Topology>,
     pub solver: Arc<Solver>,
     pub settings: NodeSettings,
+    pub measured: Measured,
     /// The GPUs of each model.
     pub models: SmallVec<[(Model, GpuSet); 1]>,
     /// The GPUs that reach a NIC through PCIe switches alone.
@@ -95,6 +97,7 @@ impl Node {
         Self {
             name,
             settings: NodeSettings::default(),
+            measured: Measured::default(),
             models: gpus_by_model(&topology),
             near_nic: solver.gpus().filter(is_near_nic),
             simulated: topology.is_simulated(),
@@ -113,9 +116,10 @@ impl Node {
         }
     }
 
-    /// Takes over all that outlasts a new topology: the settings, the holders and the health.
+    /// Takes over all that outlasts a new topology: settings, measurement, holders and health.
     pub fn inherit(&mut self, old: Self) {
         self.settings = old.settings;
+        self.measured = Measured::new(old.measured.record, &self.topology);
         for holder in old.holders {
             self.add_holder(holder);
         }

@@ -6,6 +6,7 @@ use tightknit_topology::Topology;
 
 use super::conditions::Level;
 use super::health::Health;
+use super::measurement::Measurement;
 use super::names::{AllocationId, NodeName};
 use super::node::Node;
 use super::node_settings::NodeSettings;
@@ -62,6 +63,16 @@ pub struct NodeStatus<'a> {
 }
 
 impl NodeStatus<'_> {
+    /// What measuring has found of the node.
+    pub fn measurement(&self) -> Option<&Arc<Measurement>> {
+        self.node.measured.record.as_ref()
+    }
+
+    /// How many faults `doctor` finds in the node's topology, with its measured pairs.
+    pub fn doctor_faults(&self) -> usize {
+        self.node.measured.doctor_faults(self.topology)
+    }
+
     /// What each GPU is doing.
     pub fn usage(&self) -> GpuUsage {
         GpuUsage::of(&self.node.gpus, self.node.closure().is_none())

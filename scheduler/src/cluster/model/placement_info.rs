@@ -5,6 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::conditions::Level;
+use super::measurement::SlowNodes;
 use super::names::NodeName;
 use crate::GpuSet;
 use crate::resources::GpuShare;
@@ -105,6 +106,9 @@ pub struct PlacementInfo {
     pub chosen_from: Option<GpuSet>,
     /// The fields of the spec's `prefers` that could not be had.
     pub unmet: Vec<String>,
+    /// Set if the best placement would have used a link that was measured slow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub slow_nodes: Option<SlowNodes>,
 }
 
 /// The node of a grant that reaches the fewest NICs, and so sets the pace of its collectives.

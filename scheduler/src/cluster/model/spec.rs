@@ -55,6 +55,9 @@ pub struct AllocationSpec {
     /// The one node that will do; `None` is any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node: Option<NodeName>,
+    /// For the test of a measurement, which never waits: the node of each container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub one_on_each: Vec<NodeName>,
     /// The queue's name or path; `None` is `default`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub queue: Option<Arc<str>>,
@@ -113,6 +116,7 @@ impl AllocationSpec {
             mix_models: false,
             span_zones: false,
             node: None,
+            one_on_each: Vec::new(),
             queue: None,
             user: None,
             priority: 0,

@@ -229,7 +229,10 @@ impl Inventory {
 
     /// Adds a node, or replaces its topology.
     pub fn register(&mut self, name: NodeName, topology: Arc<Topology>) {
-        let solver = self.solvers.share(&self.weighted(&topology));
+        let old = self.get(&name);
+        let measured =
+            old.map_or(Cow::Borrowed(&*topology), |old| old.measured.laid_over(&topology));
+        let solver = self.solvers.share(&self.weighted(&measured));
         let mut node = Node::new(name.clone(), topology, solver);
         if let Some(old) = self.remove(&name) {
             node.inherit(old);

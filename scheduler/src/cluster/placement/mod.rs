@@ -18,7 +18,7 @@
 //! the answer of one node. `packing` picks among the nodes by the `demand` that it has learnt.
 //! Slices and containers without a GPU have no links to weigh, and `unlinked` places them.
 //!
-//! `soonest` finds the nodes for a reservation.
+//! `soonest` finds the nodes for a reservation, and `slow` keeps a grant off slow links.
 
 mod access;
 mod asking;
@@ -46,6 +46,7 @@ mod rails;
 mod rooms;
 mod search;
 mod sizes;
+mod slow;
 mod snapshot;
 mod soonest;
 mod survey;

@@ -154,6 +154,7 @@ pub(crate) enum UnfitReason {
     NoLauncher,
     /// The node's agent starts ranks, but runs no jobs.
     AgentTooOld,
+    MeasuredSlow,
     MissingLabel,
     WrongModel,
     TooLittleMemory,
@@ -381,6 +382,9 @@ impl NodeQuery {
         }
         if conditions.runs_jobs && node.launcher != Launcher::RunsJobs {
             return Err(UnfitReason::AgentTooOld);
+        }
+        if conditions.not_slow.intersects(node.measured.slow_links) {
+            return Err(UnfitReason::MeasuredSlow);
         }
         let of_model = node.gpus_of_models(|model| conditions.admits_model(model.as_deref()));
         gpus = self.narrow(gpus, of_model, UnfitReason::WrongModel)?;

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::layer::Horizon;
 use crate::GpuSet;
-use crate::cluster::model::{Closure, Launcher, Model, Node, NodeCapacity, Owner};
+use crate::cluster::model::{Closure, Launcher, Model, Node, NodeCapacity, Owner, SlowLinks};
 use crate::resources::{Availability, Headroom, NodeGpus};
 
 /// What the nodes of one group have in common. Keys sort by their fields, in order.
@@ -77,6 +77,7 @@ pub(in crate::cluster::placement) struct Shape {
     size: [u16; 2],
     launcher: Launcher,
     closure: Option<Closure>,
+    slow_links: SlowLinks,
 }
 
 impl GroupKey {
@@ -92,6 +93,7 @@ impl GroupKey {
             size: [node.parts.total.millicpus, node.parts.total.host_memory_mib].map(step_of),
             launcher: node.launcher,
             closure: node.closure(),
+            slow_links: node.measured.slow_links,
         };
         let (gpus, widest) = match horizon {
             Horizon::Now => (node.gpus.simplified(), Availability::IncludingReserved),

@@ -1,5 +1,7 @@
 //! `tightknit doctor`: prints what is wrong with a machine, and fails if that is a fault.
 
+mod fleet;
+
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -9,9 +11,9 @@ use tightknit_topology::{Finding, Reading, Severity};
 
 use crate::args::TopologyArgs;
 use crate::failure::Failure;
-use crate::input;
 use crate::output::{self, Format, counted, gpu_noun};
 use crate::set_text::link_summary;
+use crate::{input, service};
 
 /// The sizes for which the best set is shown.
 const SET_SIZES: [usize; 3] = [2, 4, 8];
@@ -23,6 +25,9 @@ pub struct Args {
     /// A known-good node to compare with, in any format that `topo` reads
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
+    /// Examine all nodes of this service instead, each beside the majority of its kind
+    #[arg(long, value_name = "URL", conflicts_with_all = ["file", "p2p", "weights", "against"])]
+    service: Option<String>,
     /// How to print the findings
     #[arg(long, value_enum, ignore_case = true, default_value_t = Format::Table)]
     format: Format,
@@ -36,6 +41,9 @@ struct Report<'a> {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    if let Some(url) = &args.service {
+        return fleet::examine(&service::client(Some(url))?, args.format);
+    }
     let reading = args.topology.read_node()?;
     let reference = args.against.as_deref().map(input::read_node).transpose()?;
     let findings = reading.diagnose(reference.as_ref());
