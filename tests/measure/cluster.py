@@ -11,8 +11,8 @@ from pathlib import Path
 TIGHTKNIT = Path(os.environ["TIGHTKNIT_BUILD"]) / "tightknit"
 DEADLINE = 300
 # Low enough that the links set the pace, and not the CPUs.
-FULL_MBIT = 100
-SLOW_MBIT = 25
+FULL_MBIT = 32
+SLOW_MBIT = 8
 ONE_GPU = "\tGPU0\nGPU0\t X \n"
 TWO_GPUS = "\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n"
 
