@@ -17,7 +17,10 @@ const GROUPS: [(&str, &[&str]); 6] = [
             "restore",
         ],
     ),
-    ("Check hardware", &["topo", "place", "doctor", "measure", "health", "bench", "rank", "selftest"]),
+    (
+        "Check hardware",
+        &["topo", "place", "doctor", "measure", "health", "bench", "rank", "selftest"],
+    ),
     ("Work with Kubernetes and YARN", &["kube", "audit", "yarn"]),
     ("Try it without GPUs, and more", &["demo", "simulate", "completions"]),
 ];
