@@ -133,8 +133,7 @@ fn a_test_gets_exactly_the_nodes_that_it_names() {
 #[test]
 fn storing_a_result_costs_the_same_in_a_cluster_of_any_size() {
     let steps = |nodes: usize| {
-        let mut driver = Driver::default();
-        driver.is_unchecked = true;
+        let mut driver = Driver { is_unchecked: true, ..Driver::default() };
         for node in 0..nodes {
             driver.register(&format!("n{node}"), board()).unwrap();
         }
