@@ -25,6 +25,7 @@ def test_each_link_leads_somewhere(page):
         assert not anchor or anchor in anchors(path), path
 
 
-def test_the_readme_leads_to_every_page():
-    readme = ROOT / "README.md"
-    assert set(PAGES) - {path for path, _ in links(readme)} <= {readme}
+@pytest.mark.parametrize("name", ["README.md", "docs/README.md"])
+def test_each_table_of_contents_leads_to_every_page(name):
+    contents = ROOT / name
+    assert set(PAGES) - {path for path, _ in links(contents)} <= {contents, ROOT / "README.md"}
