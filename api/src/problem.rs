@@ -27,6 +27,7 @@ pub(crate) const CODES: &[&str] = &[
     "never_fits",
     "no_fit",
     "no_launcher",
+    "node_changed",
     "not_found",
     "not_granted",
     "other_owner",

@@ -333,6 +333,12 @@ pub struct Preemption {
 pub struct Victim {
     /// The allocation's id.
     pub id: String,
+    /// The id of the job whose attempt this is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<String>,
+    /// That job's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job_name: Option<String>,
     /// The allocation's queue.
     pub queue: String,
     /// The user that the allocation counts against.
@@ -407,6 +413,9 @@ impl fmt::Debug for Container {
 pub struct AllocationPage {
     /// Live allocations, oldest first, without their secrets.
     pub items: Vec<Allocation>,
+    /// How many items all pages have together, if the query has `count`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total: Option<usize>,
     /// The cursor of the next page, if there is one.
     pub next: Option<String>,
 }

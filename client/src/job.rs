@@ -299,10 +299,14 @@ pub struct JobQuery {
     pub queue: Option<String>,
     /// Only jobs whose name contains this text.
     pub name: Option<String>,
+    /// Only jobs whose id is this text, or whose name or user contains it in upper or lower case.
+    pub search: Option<String>,
     /// Only jobs in this state.
     pub state: Option<JobState>,
     /// `true` lists only jobs that have ended, and `false` only those that have not.
     pub ended: Option<bool>,
+    /// `true` adds the `total` to the page. Counting reads all the jobs.
+    pub count: Option<bool>,
     /// The `next` of the previous page.
     pub cursor: Option<String>,
     /// The most items in the page; 100 if left out.
@@ -317,6 +321,9 @@ pub struct JobQuery {
 pub struct JobPage {
     /// Jobs and whole arrays, newest first.
     pub items: Vec<Job>,
+    /// How many items all pages have together, if the query has `count`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub total: Option<usize>,
     /// The cursor of the next page, if there is one.
     pub next: Option<String>,
 }

@@ -49,15 +49,18 @@ impl Client {
 
     /// A page of jobs.
     pub fn jobs(&self, query: &JobQuery) -> Result<JobPage, Error> {
-        let JobQuery { array, user, queue, name, state, ended, cursor, limit } = query;
+        let JobQuery { array, user, queue, name, search, state, ended, count, cursor, limit } =
+            query;
         let state = state.map(|state| serde_json::json!(state));
         let call = Call::new(Method::GET, "jobs")
             .query("array", array.as_ref())
             .query("user", user.as_ref())
             .query("queue", queue.as_ref())
             .query("name", name.as_ref())
+            .query("search", search.as_ref())
             .query("state", state.as_ref().and_then(|state| state.as_str()))
             .query("ended", *ended)
+            .query("count", *count)
             .query("cursor", cursor.as_ref())
             .query("limit", *limit);
         self.fetch(call)

@@ -203,6 +203,12 @@ pub struct NodeChange {
     /// Does what `confirm` does, and also treats the node as one that never had an agent.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub forget_agent: bool,
+    /// Refuses the change, with `node_changed`, unless the node is in this state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub if_state: Option<NodeState>,
+    /// Refuses the change likewise unless the node has this note. An empty text stands for none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub if_note: Option<String>,
 }
 
 /// The reply to `PUT /v1/domains`.

@@ -71,6 +71,14 @@ impl Caller {
         if self.role() == Role::User { self.name() } else { None }
     }
 
+    /// The queues that a user's token lists. Other roles have no such list.
+    pub fn user_queues(&self) -> &[String] {
+        match self {
+            Self::Known(identity) if identity.role == Role::User => &identity.queues,
+            _ => &[],
+        }
+    }
+
     pub fn may_read(&self) -> Result<(), Problem> {
         self.check("read the cluster", |identity| identity.role != Role::Node)
     }

@@ -12,7 +12,8 @@ use tightknit_scheduler::cluster::{self, Allocation, AllocationId};
 
 use super::app::App;
 use super::extract::QueryParams;
-use super::page::{PageBounds, list_query};
+use super::page::{PageBounds, contains_ignoring_case, list_query};
+use super::queue_order;
 use crate::auth::Caller;
 use crate::convert;
 use crate::convert::allocation::CliqueEndpoint;
@@ -21,21 +22,49 @@ use crate::problem::Problem;
 use crate::writer::{Progress, Slice};
 
 /// A page ends early once it has this many containers, so that large gangs do not make it huge.
-const MAX_PAGE_CONTAINERS: usize = 16_384;
+pub(super) const MAX_PAGE_CONTAINERS: usize = 16_384;
 
 list_query!(ListQuery {
     /// `true` lists only waiting allocations, and `false` only those that hold GPUs.
     waiting: Option<bool>,
     /// Lists only the allocations of this queue, without those of its child queues.
     queue: Option<String>,
+    /// Lists only the allocations of this user.
+    user: Option<String>,
+    /// Lists only the allocations whose id, user or job's name contains this text, in upper or
+    /// lower case.
+    search: Option<String>,
+    /// Adds the `total` to the page. Counting reads all live allocations.
+    #[serde(default)]
+    count: bool,
+    /// Lists the waiting allocations by their `position`. It goes with no filter, and no `count`.
+    #[serde(default)]
+    by_position: bool,
 });
 
 impl ListQuery {
-    fn matches(&self, allocation: &Allocation) -> bool {
+    fn matches(&self, ledger: &Ledger, allocation: &Allocation) -> bool {
         let is_waiting = allocation.state == cluster::State::Queued;
         self.waiting.is_none_or(|waiting| waiting == is_waiting)
             && self.queue.as_ref().is_none_or(|queue| queue == allocation.spec.queue_name())
+            && self.user.as_deref().is_none_or(|user| allocation.spec.user.as_deref() == Some(user))
+            && self.search.as_ref().is_none_or(|text| is_found_by(text, ledger, allocation))
     }
+
+    fn has_filter(&self) -> bool {
+        self.waiting.is_some()
+            || self.queue.is_some()
+            || self.user.is_some()
+            || self.search.is_some()
+    }
+}
+
+fn is_found_by(text: &str, ledger: &Ledger, allocation: &Allocation) -> bool {
+    let job = ledger.jobs.job_on(&allocation.id);
+    let submission = job.and_then(|job| ledger.jobs.submission(job.id.number));
+    contains_ignoring_case(&allocation.id.to_string(), text)
+        || allocation.spec.user.as_ref().is_some_and(|user| contains_ignoring_case(user, text))
+        || submission.is_some_and(|submission| contains_ignoring_case(&submission.spec.name, text))
 }
 
 /// The live allocations, oldest first, without secrets
@@ -52,11 +81,44 @@ pub(super) async fn list(
 ) -> Result<Json<AllocationPage>, Problem> {
     caller.may_read()?;
     let Query(query) = query?;
+    if query.by_position {
+        if query.has_filter() || query.count {
+            return Err(Problem::invalid("`by_position` goes only with `cursor` and `limit`"));
+        }
+        return queue_order::page(&app, query.cursor.as_deref(), query.limit).await.map(Json);
+    }
     // A cursor is the sequence number of the page's first allocation.
     let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
     let builder = PageBuilder::new(query, &bounds, Arc::clone(&app.url));
-    let builder = app.writer.scan(builder, PageBuilder::read_slice).await?;
-    Ok(Json(builder.page))
+    let PageBuilder { query, mut page, .. } =
+        app.writer.scan(builder, PageBuilder::read_slice).await?;
+    if query.count {
+        let counter = Counter { query, next_sequence: 0, total: 0 };
+        page.total = Some(app.writer.scan(counter, Counter::read_slice).await?.total);
+    }
+    Ok(Json(page))
+}
+
+/// Counts the allocations of all pages.
+struct Counter {
+    query: ListQuery,
+    next_sequence: u64,
+    total: usize,
+}
+
+impl Counter {
+    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+        for allocation in ledger.cluster.live_from(self.next_sequence) {
+            if slice.is_over() {
+                self.next_sequence = allocation.sequence;
+                return Progress::Unfinished;
+            }
+            if self.query.matches(ledger, allocation) {
+                self.total += 1;
+            }
+        }
+        Progress::Finished
+    }
 }
 
 /// A page while it is being read.
@@ -115,7 +177,7 @@ impl PageBuilder {
                 self.next_sequence = allocation.sequence;
                 return Progress::Unfinished;
             }
-            if !self.query.matches(allocation) {
+            if !self.query.matches(ledger, allocation) {
                 continue;
             }
             if self.page.items.len() == self.limit || self.containers >= MAX_PAGE_CONTAINERS {
@@ -140,7 +202,7 @@ impl PageBuilder {
             let is_live = allocation.state != cluster::State::Released;
             if source.is_current(allocation) {
                 updated.push(item);
-            } else if is_live && self.query.matches(allocation) {
+            } else if is_live && self.query.matches(ledger, allocation) {
                 updated.push(self.view(ledger, allocation));
             }
         }
@@ -182,7 +244,7 @@ mod tests {
             ledger.allocate(spec, keys).unwrap()
         });
 
-        let query = ListQuery { waiting: None, queue: None, cursor: None, limit: None };
+        let query = serde_json::from_str("{}").unwrap();
         let mut builder = PageBuilder::new(query, &PageBounds { first: None, limit: 3 }, "".into());
         let mut read_one =
             |ledger: &Ledger| builder.read_slice(ledger, &mut Slice::lasting(Duration::ZERO));

@@ -234,7 +234,14 @@ fn dry_run(
     let Some(Event::Allocation(allocation)) = events.first() else {
         return Err(Problem::unavailable("the request led to no allocation"));
     };
-    Ok(convert::allocation::dry_run(&ledger.cluster, allocation, ledger.now))
+    let mut view = convert::allocation::dry_run(&ledger.cluster, allocation, ledger.now);
+    for victim in view.would_preempt.iter_mut().flat_map(|preemption| &mut preemption.victims) {
+        if let Some(job) = ledger.jobs.job_on(&AllocationId::from(victim.id.clone())) {
+            victim.job = Some(job.id.to_string());
+            victim.job_name = ledger.jobs.submission(job.id.number).map(|of| of.spec.name.clone());
+        }
+    }
+    Ok(view)
 }
 
 pub(super) fn new_secret() -> Result<String, Problem> {

@@ -9,7 +9,7 @@ use tightknit_scheduler::jobs::{JobId, JobStatus, Jobs};
 
 use super::app::App;
 use super::extract::QueryParams;
-use super::page::PageBounds;
+use super::page::{PageBounds, contains_ignoring_case};
 use crate::auth::Caller;
 use crate::convert;
 use crate::ledger::Ledger;
@@ -40,8 +40,12 @@ pub(super) async fn list(
         Some(array) => start_in_array(&app, array, bounds.first).await?,
         None => JobId::whole(bounds.first.map_or(u64::MAX, |first: JobId| first.number)),
     };
-    let builder =
-        PageBuilder { query, limit: bounds.limit, start, page: JobPage::default(), nodes: 0 };
+    let mut page = JobPage::default();
+    if query.count == Some(true) {
+        let counter = Counter { query: query.clone(), start: start_of_list(start), total: 0 };
+        page.total = Some(app.writer.scan(counter, Counter::read_slice).await?.total);
+    }
+    let builder = PageBuilder { query, limit: bounds.limit, start, page, nodes: 0 };
     let builder = app.writer.scan(builder, PageBuilder::read_slice).await?;
     Ok(Json(builder.page))
 }
@@ -54,6 +58,37 @@ async fn start_in_array(app: &App, array: &str, cursor: Option<JobId>) -> Result
     }
     let index = cursor.and_then(|cursor| cursor.index).unwrap_or(0);
     Ok(JobId { number: id.number, index: Some(index) })
+}
+
+/// Where the first page starts, given where any page does.
+fn start_of_list(start_of_page: JobId) -> JobId {
+    match start_of_page.index {
+        Some(_) => JobId { index: Some(0), ..start_of_page },
+        None => JobId::whole(u64::MAX),
+    }
+}
+
+/// Counts the jobs of all pages.
+struct Counter {
+    query: JobQuery,
+    /// Where the next slice starts.
+    start: JobId,
+    total: usize,
+}
+
+impl Counter {
+    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+        for id in ids_from(self.start, &ledger.jobs) {
+            if slice.is_over() {
+                self.start = id;
+                return Progress::Unfinished;
+            }
+            if ledger.jobs.status(id).is_some_and(|status| matches(&self.query, &status)) {
+                self.total += 1;
+            }
+        }
+        Progress::Finished
+    }
 }
 
 /// A page while it is being read.
@@ -73,9 +108,10 @@ impl PageBuilder {
                 self.start = id;
                 return Progress::Unfinished;
             }
-            let Some(status) = ledger.jobs.status(id).filter(|status| self.matches(status)) else {
+            let Some(status) = ledger.jobs.status(id) else { continue };
+            if !matches(&self.query, &status) {
                 continue;
-            };
+            }
             if self.page.items.len() >= self.limit || self.nodes >= MAX_PAGE_NODES {
                 self.page.next = Some(id.to_string());
                 break;
@@ -86,16 +122,26 @@ impl PageBuilder {
         }
         Progress::Finished
     }
+}
 
-    fn matches(&self, status: &JobStatus) -> bool {
-        let JobQuery { user, queue, name, state, ended, .. } = &self.query;
-        let spec = &status.submission.spec;
-        user.as_deref().is_none_or(|user| spec.allocation.user.as_deref() == Some(user))
-            && queue.as_ref().is_none_or(|queue| queue == spec.allocation.queue_name())
-            && name.as_ref().is_none_or(|name| spec.name.contains(name))
-            && state.is_none_or(|state| state == convert::job::state(status.state))
-            && ended.is_none_or(|ended| ended == status.ended_ms.is_some())
-    }
+fn matches(query: &JobQuery, status: &JobStatus) -> bool {
+    let JobQuery { user, queue, name, search, state, ended, .. } = query;
+    let spec = &status.submission.spec;
+    user.as_deref().is_none_or(|user| spec.allocation.user.as_deref() == Some(user))
+        && queue.as_ref().is_none_or(|queue| queue == spec.allocation.queue_name())
+        && name.as_ref().is_none_or(|name| spec.name.contains(name))
+        && state.is_none_or(|state| state == convert::job::state(status.state))
+        && ended.is_none_or(|ended| ended == status.ended_ms.is_some())
+        && search.as_ref().is_none_or(|text| is_found_by(text, status))
+}
+
+fn is_found_by(text: &str, status: &JobStatus) -> bool {
+    let spec = &status.submission.spec;
+    // The id of one job of an array also finds the array.
+    let is_named = |id: JobId| id == status.id || JobId::whole(id.number) == status.id;
+    text.parse().is_ok_and(is_named)
+        || contains_ignoring_case(&spec.name, text)
+        || spec.allocation.user.as_ref().is_some_and(|user| contains_ignoring_case(user, text))
 }
 
 fn ids_from(start: JobId, jobs: &Jobs) -> Box<dyn Iterator<Item = JobId> + '_> {

@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use tightknit_client::{Node, NodeChange, NodePage, RegisteredNode};
-use tightknit_scheduler::cluster::{Command, NodeName, Refusal};
+use tightknit_scheduler::cluster::{Command, NodeName, NodeStatus, Refusal};
 use tightknit_topology::Topology;
 use tightknit_topology::shared::{DomainLabels, excerpt, parse_tolerant};
 
@@ -224,7 +224,9 @@ pub(super) async fn change(
 
 fn change_node(ledger: &mut Ledger, name: &NodeName, change: NodeChange) -> Result<Node, Problem> {
     let NodeChange { confirm, forget_agent, .. } = change;
-    let old_settings = ledger.node(name)?.settings.clone();
+    let node = ledger.node(name)?;
+    check_preconditions(&change, &node)?;
+    let old_settings = node.settings.clone();
     let settings = convert::request::changed_settings(old_settings, change)?;
     ledger.execute(Command::Configure(name.clone(), settings))?;
     if forget_agent {
@@ -233,4 +235,22 @@ fn change_node(ledger: &mut Ledger, name: &NodeName, change: NodeChange) -> Resu
         ledger.execute(Command::Confirm(name.clone()))?;
     }
     Ok(convert::node::to_wire(&ledger.node(name)?))
+}
+
+/// Keeps a change from overwriting another that its sender has not seen.
+fn check_preconditions(change: &NodeChange, node: &NodeStatus) -> Result<(), Problem> {
+    let state = convert::node::state(node);
+    let note = node.settings.note.as_deref().unwrap_or_default();
+    let is_as_expected = change.if_state.is_none_or(|expected| expected == state)
+        && change.if_note.as_ref().is_none_or(|expected| expected == note);
+    if is_as_expected {
+        return Ok(());
+    }
+    let state = serde_json::json!(state);
+    let state = state.as_str().unwrap_or_default();
+    let with_note =
+        if note.is_empty() { String::new() } else { format!(", with the note `{note}`") };
+    let detail =
+        format!("node {} has changed: it is now {state}{with_note}; look at it again", node.name);
+    Err(Problem::conflict("node_changed", detail))
 }

@@ -10,17 +10,17 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use serde::{Deserialize, Serialize};
-use tightknit_client::NodeState;
-use tightknit_scheduler::GpuSet;
+use serde::Serialize;
+use tightknit_client::{Decimal, NodeState};
 use tightknit_scheduler::cluster::{Level, NodeName, NodeStatus};
-use tightknit_topology::Withheld;
+use tightknit_scheduler::resources::Amounts;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 use super::app::App;
 use super::extract::QueryParams;
-use super::page::{PageBounds, list_query};
+use super::gpu_states::{GpuState, GpusByState};
+use super::page::{PageBounds, contains_ignoring_case, list_query};
 use super::throttle::{self, run_blocking};
 use crate::auth::Caller;
 use crate::convert;
@@ -37,24 +37,15 @@ list_query!(OverviewQuery {
     /// GPUs.
     #[param(inline)]
     state: Option<GpuState>,
-    /// Lists only the nodes whose name contains this text.
+    /// Lists only the nodes whose name contains this text, in upper or lower case.
     name: Option<String>,
+    /// Lists only the nodes that are silent, unconfirmed, slow or not open, or have a fault.
+    #[serde(default)]
+    needs_attention: bool,
+    /// Also tells apart the GPUs that are `reserved`, `idle`, `sliced` and `silent`.
+    #[serde(default)]
+    detailed: bool,
 });
-
-/// What a GPU is doing. A `stranded` GPU is free on a partly used node. A `closed` GPU is in MIG
-/// mode, or idle on a node that takes no job.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum GpuState {
-    Free,
-    Stranded,
-    Busy,
-    Faulty,
-    Closed,
-}
-
-const GPU_STATES: [GpuState; 5] =
-    [GpuState::Free, GpuState::Stranded, GpuState::Busy, GpuState::Faulty, GpuState::Closed];
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Overview {
@@ -85,9 +76,17 @@ struct DomainUse {
     slow_nodes: usize,
     /// In how many of the nodes' topologies `doctor` finds a fault.
     doctor_fault_nodes: usize,
-    /// How many GPUs are `free`, `stranded`, `busy`, `faulty` and `closed`.
+    /// How many GPUs are in each state.
     #[schema(value_type = BTreeMap<String, usize>)]
     gpus: BTreeMap<GpuState, usize>,
+    /// The cores of the nodes whose cores are known.
+    cpus: Decimal,
+    /// How many of those cores allocations have booked.
+    booked_cpus: Decimal,
+    /// The host memory of the nodes whose memory is known.
+    host_memory_mib: u64,
+    /// How much of that memory allocations have booked.
+    booked_host_memory_mib: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -103,6 +102,10 @@ struct NodeUse {
     doctor_faults: usize,
     /// The state of each GPU, by index.
     gpus: Vec<GpuState>,
+    /// Whether the node's agent has stopped reporting.
+    silent: bool,
+    /// Whether the node was restored from a backup, and has not been confirmed since.
+    unconfirmed: bool,
 }
 
 /// What the GPUs are doing, by domain
@@ -170,7 +173,11 @@ impl OverviewBuilder {
             self.outer_domains = outer.rev().map(ToString::to_string).collect();
         }
 
-        let gpus = GpusByState::of(node);
+        let gpus = if self.query.detailed {
+            GpusByState::detailed(node)
+        } else {
+            GpusByState::basic(node)
+        };
         self.total.add(node, &gpus);
         if let Some(inner) = position.checked_sub(1) {
             let counts = self.inner_domains.entry(Arc::clone(&node.domains[inner])).or_default();
@@ -184,8 +191,10 @@ impl OverviewBuilder {
     }
 
     fn matches(&self, node: &NodeStatus, gpus: &GpusByState) -> bool {
-        self.query.state.is_none_or(|state| !gpus.get(state).is_empty())
-            && self.query.name.as_ref().is_none_or(|part| node.name.to_string().contains(part))
+        let OverviewQuery { state, name, .. } = &self.query;
+        state.is_none_or(|state| !gpus.get(state).is_empty())
+            && name.as_ref().is_none_or(|part| contains_ignoring_case(&node.name.to_string(), part))
+            && (!self.query.needs_attention || needs_attention(node, gpus))
     }
 
     fn add_to_page(&mut self, node: &NodeStatus, gpus: &GpusByState) {
@@ -205,6 +214,8 @@ impl OverviewBuilder {
             slow: has_slow_link(node),
             doctor_faults: node.doctor_faults(),
             gpus: node.solver.gpus().iter().filter_map(|gpu| gpus.state_of(gpu)).collect(),
+            silent: node.health.silent,
+            unconfirmed: node.health.unconfirmed,
         });
     }
 
@@ -219,11 +230,12 @@ impl OverviewBuilder {
         }
         let more_domains = inner.len().saturating_sub(MAX_DOMAINS);
         inner.truncate(MAX_DOMAINS);
-        let domains = inner.iter().map(|(name, counts)| counts.to_wire(Some(name)));
+        let states = if self.query.detailed { GpuState::ALL } else { GpuState::BASIC };
+        let domains = inner.iter().map(|(name, counts)| counts.to_wire(Some(name), states));
 
         Ok(Overview {
             within: self.outer_domains,
-            total: self.total.to_wire(self.query.domain.as_deref()),
+            total: self.total.to_wire(self.query.domain.as_deref(), states),
             domains: domains.collect(),
             more_domains,
             matching_nodes: self.matching_nodes,
@@ -231,6 +243,20 @@ impl OverviewBuilder {
             next: self.next_cursor,
         })
     }
+}
+
+fn needs_attention(node: &NodeStatus, gpus: &GpusByState) -> bool {
+    convert::node::state(node) != NodeState::Open
+        || node.health.silent
+        || node.health.unconfirmed
+        || !gpus.get(GpuState::Faulty).is_empty()
+        || !node.health.mig.faults.is_empty()
+        || has_slow_link(node)
+        || node.doctor_faults() > 0
+}
+
+fn has_slow_link(node: &NodeStatus) -> bool {
+    node.measurement().is_some_and(|measurement| !measurement.slow_links().is_empty())
 }
 
 /// The nodes and GPUs of one domain, or of the cluster.
@@ -243,7 +269,9 @@ struct Counts {
     slow_nodes: usize,
     doctor_fault_nodes: usize,
     /// Indexed by [`GpuState`].
-    gpus: [usize; GPU_STATES.len()],
+    gpus: [usize; GpuState::ALL.len()],
+    amounts: Amounts,
+    booked: Amounts,
 }
 
 impl Counts {
@@ -254,9 +282,11 @@ impl Counts {
         }
         self.slow_nodes += usize::from(has_slow_link(node));
         self.doctor_fault_nodes += usize::from(node.doctor_faults() > 0);
-        for state in GPU_STATES {
+        for &state in GpuState::ALL {
             self.gpus[state as usize] += gpus.get(state).len();
         }
+        self.amounts += node.amounts();
+        self.booked += node.booked_amounts();
     }
 
     fn gpus_in(&self, state: GpuState) -> usize {
@@ -264,7 +294,7 @@ impl Counts {
     }
 
     /// `domain` is `None` for the whole cluster.
-    fn to_wire(&self, domain: Option<&str>) -> DomainUse {
+    fn to_wire(&self, domain: Option<&str>, states: &[GpuState]) -> DomainUse {
         let level = self.level.map(|level| match level {
             Level::Anywhere => "zone".into(),
             level => level.to_string(),
@@ -276,56 +306,11 @@ impl Counts {
             simulated_nodes: self.simulated_nodes,
             slow_nodes: self.slow_nodes,
             doctor_fault_nodes: self.doctor_fault_nodes,
-            gpus: GPU_STATES.into_iter().map(|state| (state, self.gpus_in(state))).collect(),
+            gpus: states.iter().map(|&state| (state, self.gpus_in(state))).collect(),
+            cpus: Decimal::from_thousandths(self.amounts.millicpus),
+            booked_cpus: Decimal::from_thousandths(self.booked.millicpus),
+            host_memory_mib: self.amounts.host_memory_mib,
+            booked_host_memory_mib: self.booked.host_memory_mib,
         }
     }
-}
-
-/// A node's GPUs in the overview's states, which are coarser than the core's.
-struct GpusByState {
-    free: GpuSet,
-    stranded: GpuSet,
-    busy: GpuSet,
-    faulty: GpuSet,
-    closed: GpuSet,
-}
-
-impl GpusByState {
-    fn of(node: &NodeStatus) -> Self {
-        let usage = node.usage();
-        // A GPU is withheld because it is in MIG mode, or because the driver has lost it.
-        let lost_indices = usage.withheld.iter().filter(|&gpu| is_lost(node, gpu));
-        let lost = GpuSet::from_indices(lost_indices).unwrap_or_default();
-        let busy = usage.allocated | usage.held_back | usage.busy;
-        let stranded = if busy.is_empty() { GpuSet::EMPTY } else { usage.free };
-        Self {
-            free: usage.free - stranded,
-            stranded,
-            busy,
-            faulty: usage.faulty | lost,
-            closed: usage.closed | (usage.withheld - lost),
-        }
-    }
-
-    fn get(&self, state: GpuState) -> GpuSet {
-        match state {
-            GpuState::Free => self.free,
-            GpuState::Stranded => self.stranded,
-            GpuState::Busy => self.busy,
-            GpuState::Faulty => self.faulty,
-            GpuState::Closed => self.closed,
-        }
-    }
-
-    fn state_of(&self, gpu: usize) -> Option<GpuState> {
-        GPU_STATES.into_iter().find(|&state| self.get(state).contains(gpu))
-    }
-}
-
-fn has_slow_link(node: &NodeStatus) -> bool {
-    node.measurement().is_some_and(|measurement| !measurement.slow_links().is_empty())
-}
-
-fn is_lost(node: &NodeStatus, gpu: usize) -> bool {
-    node.topology.gpu(gpu).is_some_and(|gpu| gpu.withheld == Some(Withheld::Lost))
 }

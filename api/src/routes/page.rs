@@ -1,4 +1,4 @@
-//! Where a page of a list starts and ends.
+//! Where a page of a list starts and ends, and how a list is searched.
 
 use crate::problem::Problem;
 
@@ -23,6 +23,11 @@ macro_rules! list_query {
     };
 }
 pub(super) use list_query;
+
+/// Whether a name matches a search.
+pub(super) fn contains_ignoring_case(name: &str, part: &str) -> bool {
+    name.to_lowercase().contains(&part.to_lowercase())
+}
 
 pub(super) struct PageBounds<T> {
     /// The key of the page's first item; `None` for the first page.

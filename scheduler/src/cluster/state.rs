@@ -198,6 +198,14 @@ impl Cluster {
     pub fn live_from(&self, sequence: u64) -> impl Iterator<Item = &Allocation> {
         self.allocations.live_from(sequence)
     }
+
+    /// Up to `count` waiting allocations in the order of service, after the first `skipped`.
+    pub fn waiting_in_order(&self, skipped: usize, count: usize) -> Vec<&Allocation> {
+        // The order does not depend on the view's time.
+        let view = self.admission_view(Duration::ZERO);
+        let sequences = view.in_order().skip(skipped).take(count);
+        sequences.map(|sequence| self.allocations.live(sequence)).collect()
+    }
 }
 
 /// Explanations, in words.

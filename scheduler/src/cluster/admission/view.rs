@@ -3,6 +3,8 @@
 use std::cmp::Ordering;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 use super::entry::PendingEntry;
 use super::pending::{ClassKey, PendingQueue};
 use super::plan::{Plan, Reservation};
@@ -62,6 +64,16 @@ impl AdmissionView<'_> {
 
     pub fn is_ahead(&self, one: &PendingEntry, other: &PendingEntry) -> bool {
         self.order(one, other).is_lt()
+    }
+
+    /// The sequence numbers of the pending allocations, by their positions.
+    pub fn in_order(&self) -> impl Iterator<Item = u64> {
+        let lines =
+            self.pending.lines().map(|(queue, line)| line.keys().map(move |key| (queue, key)));
+        let merged = lines.kmerge_by(|(one_queue, one_key), (other_queue, other_key)| {
+            self.quotas.compare(*one_queue, *other_queue).then(one_key.cmp(other_key)).is_lt()
+        });
+        merged.map(|(_, key)| key.sequence())
     }
 
     /// An entry's position in the pending queue, from 1.

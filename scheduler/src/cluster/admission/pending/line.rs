@@ -90,6 +90,11 @@ impl Line {
         self.keys.is_empty()
     }
 
+    /// The keys of all allocations, in order.
+    pub fn keys(&self) -> impl Iterator<Item = QueueKey> {
+        self.keys.iter().copied()
+    }
+
     /// How many allocations are ahead of a key.
     pub fn count_ahead_of(&self, key: QueueKey) -> usize {
         self.keys.rank(&key)
