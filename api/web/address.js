@@ -4,7 +4,8 @@ import { path, search } from "./service.js";
 
 export function current() {
   const [, view, name, query] = location.hash.match(/^#?\/?([^/?]*)\/?([^?]*)(.*)$/s);
-  return { view: view || "cluster", name: decoded(name), query: Object.fromEntries(new URLSearchParams(query)) };
+  const fields = [...new URLSearchParams(query)].filter(([, value]) => value !== "");
+  return { view: view || "cluster", name: decoded(name), query: Object.fromEntries(fields) };
 }
 
 function decoded(text) {

@@ -1,20 +1,20 @@
 // Makes elements, and brings shown ones up to date. Strings only ever become text or attribute values.
 
-/** `el("a.button", {href}, "text")`. Attributes are optional; children that are false or null are left out. */
+/** `el("a.button", {href}, "text")`. Attributes are optional; children that are false, null or empty are left out. */
 export function el(selector, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
-    else if (isPresent(value)) setAttribute(element, name, value === true ? "" : value);
+    else if (isPresent(value) || value === "") setAttribute(element, name, value === true ? "" : value);
   }
   element.classList.add(...classes);
   element.append(...children.flat(Infinity).filter(isPresent));
   return element;
 }
 
-const isPresent = (value) => value !== false && value !== null && value !== undefined;
+const isPresent = (value) => ![false, null, undefined, ""].includes(value);
 
 function setAttribute(element, name, value) {
   // The security policy refuses the attribute, but not the property.

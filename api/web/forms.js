@@ -5,24 +5,20 @@ import { failure } from "./parts.js";
 
 export const field = (label, control) => el("label.field", el("span", label), control);
 
-export const numberField = (label, name, value, min, max) =>
-  field(label, el("input", { type: "number", name, value, min, max, required: true }));
+export const numberField = (label, name, attributes) =>
+  field(label, el("input", { type: "number", name, ...attributes }));
 
 /** `options` are pairs of a value and its label. */
+export const optionList = (options, chosen) =>
+  options.map(([value, text]) => el("option", { value, selected: value === chosen, "data-key": value }, text));
+
 export const choice = (label, attributes, options, chosen) =>
-  field(
-    label,
-    el(
-      "select",
-      attributes,
-      options.map(([value, text]) => el("option", { value, selected: value === chosen }, text)),
-    ),
-  );
+  field(label, el("select", attributes, optionList(options, chosen)));
 
 export const policyField = () =>
   choice("Policy", { name: "policy" }, [
-    ["pack", "Pack (cheapest)"],
-    ["spread", "Spread (costliest)"],
+    ["pack", "Pack"],
+    ["spread", "Spread"],
   ]);
 
 export const linksField = () =>
@@ -32,7 +28,7 @@ export const linksField = () =>
     ["socket", "Within a socket"],
   ]);
 
-/** A form that shows in `output` what `answer` makes of its fields, of which empty ones are undefined. */
+/** A form that shows in `output` what `answer` makes of its fields. Empty fields are left out. */
 export function question(output, answer, ...content) {
   let latestTurn = 0;
   const onsubmit = async (event) => {

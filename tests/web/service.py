@@ -19,6 +19,40 @@ def tightknit(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
 
 
+def make_token(file, name, role, *flags):
+    return tightknit("token", name, "--role", role, "--file", file, *flags).strip()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + START_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.05)
+
+
+class Agent:
+    """A real agent with four simulated GPUs."""
+
+    def __init__(self, service, node, folder):
+        folder.mkdir()
+        command = [BINARY, "agent", "--node", node, "--service", service.url]
+        command += ["--topology", EXAMPLES / "pairs.txt", "--state-dir", folder / "state"]
+        command += ["--launch-as", "root", "--allow-root", "--no-cgroups"]
+        token = {"TIGHTKNIT_TOKEN": service.token} if service.token else {}
+        with (folder / "log").open("w") as log:
+            self.process = subprocess.Popen(command, env=os.environ | token, stderr=log)
+
+        def can_start_jobs():
+            nodes = service.call("GET", "nodes")["items"]
+            return any(each["name"] == node and each["launcher"] for each in nodes)
+
+        eventually(can_start_jobs)
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait(30)
+
+
 class Service:
     def __init__(self, log, *arguments, token=None):
         self.token = token
@@ -57,6 +91,14 @@ class Service:
 
     def allocate(self, gpus, **request):
         return self.call("POST", "allocations", {"gpus": gpus, **request})["id"]
+
+    def submit(self, name, script="true", request=None, **options):
+        body = {
+            "name": name,
+            "command": ["sh", "-c", script],
+            "request": {"gpus": 1, **(request or {})},
+        }
+        return self.call("POST", "jobs", body | options)["id"]
 
     def state(self, route):
         return self.call("GET", route)["state"]

@@ -1,10 +1,9 @@
-"""What an operator does: dry runs, cordons, releases and the playground."""
+"""What an operator does: cordons and releases, and what the page says of their outcomes."""
 
-import json
-
-from finding import button, expect_marks, heading, region, row
+import pytest
+from finding import button, expect_marks, heading, open_tab, region, row
 from playwright.sync_api import expect
-from service import EXAMPLES, PAIRS, tightknit
+from service import eventually
 
 
 def tab_to(page, target):
@@ -14,37 +13,6 @@ def tab_to(page, target):
         if target.evaluate("element => element === document.activeElement"):
             return
     raise AssertionError(f"Tab never reaches {target}")
-
-
-def test_a_dry_run_starts_waits_or_is_refused_and_allocates_nothing(page, service, provoked):
-    service.add("a")
-    held = service.allocate(1)
-    page.goto(f"{service.url}/#/dry-run")
-    button(page, "Try it").click()
-    expect(heading(page, "It would start now")).to_be_visible()
-    expect_marks(page, {2: "chosen", 3: "chosen"})
-
-    page.get_by_label("GPUs per container").fill("4")
-    button(page, "Try it").click()
-    expect(heading(page, "It would wait")).to_be_visible()
-    expect(page.get_by_text("0 of 1 node")).to_be_visible()
-
-    provoked.append(409)
-    page.get_by_label("Required links").select_option("NVLink")
-    button(page, "Try it").click()
-    expect(heading(page, "It would be refused")).to_be_visible()
-    assert [job["id"] for job in service.call("GET", "allocations")["items"]] == [held]
-
-
-def test_a_dry_run_names_whom_it_would_preempt(page, service):
-    service.add("a")
-    service.call("PUT", "queues", "queues: [{name: default}]")
-    held = service.allocate(4, user="ann")
-    page.goto(f"{service.url}/#/dry-run")
-    page.get_by_label("Priority").fill("1")
-    button(page, "Try it").click()
-    expect(page.get_by_text("4 GPUs in queue default, of ann")).to_be_visible()
-    expect(page.get_by_role("link", name=held)).to_be_visible()
 
 
 def test_a_node_is_cordoned_by_keyboard_after_a_confirmation(page, service):
@@ -73,22 +41,22 @@ def test_a_node_is_cordoned_by_keyboard_after_a_confirmation(page, service):
     assert service.state("nodes/a") == "open"
 
 
-def test_a_job_is_released_after_a_confirmation(page, service):
+def test_an_allocation_is_released_after_a_confirmation(page, service):
     service.add("a")
     first, second, third = (service.allocate(1) for _ in range(3))
-    page.goto(f"{service.url}/#/jobs")
+    page.goto(f"{service.url}/#/allocations")
     # The focus stays with its job when a row above it goes.
-    button(page, f"Release job {second}").focus()
+    button(page, f"Release allocation {second}").focus()
     service.call("DELETE", f"allocations/{first}")
     expect(row(page, first)).to_have_count(0)
     page.keyboard.press("Enter")
-    dialog = page.get_by_role("dialog", name=f"Release job {second}?")
+    dialog = page.get_by_role("dialog", name=f"Release allocation {second}?")
     expect(button(dialog, "Cancel")).to_be_focused()
     page.keyboard.press("Enter")
     expect(dialog).to_have_count(0)
     assert service.state(f"allocations/{second}") == "granted"
 
-    button(page, f"Release job {second}").click()
+    button(page, f"Release allocation {second}").click()
     button(dialog, "Release").click()
     expect(row(page, second)).to_have_count(0)
     states = [service.state(f"allocations/{job}") for job in (second, third)]
@@ -105,44 +73,71 @@ def test_a_refused_change_is_shown_in_its_dialog(page, service, provoked):
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("node")
 
 
-def test_the_playground_lights_the_set_that_place_gives(page, service):
-    page.goto(f"{service.url}/#/playground")
-    page.get_by_label("nvidia-smi").fill(PAIRS)
-    # A paste is answered at once.
-    for keys in ["Control+a", "Control+x", "Control+v"]:
-        page.keyboard.press(keys)
-    expect_marks(page, {0: "chosen", 1: "chosen"})
-
-    page.get_by_role("checkbox", name="GPU0").check()
-    expect_marks(page, {0: "taken", 2: "chosen", 3: "chosen"})
-    page.get_by_label("Weights").select_option("hadoop")
-    flags = ["--gpus", 2, "--free", "1-3", "--weights", "hadoop", "--format", "json"]
-    placed = json.loads(tightknit("place", EXAMPLES / "pairs.txt", *flags))
-    assert placed["gpus"] == [2, 3]
-    expect(page.get_by_text(f"{placed['cost']}, proven optimal; 1.0 × ideal")).to_be_visible()
-
-    page.get_by_label("GPUs wanted").fill("4")
-    page.keyboard.press("Enter")
-    expect(heading(page, "No set fits")).to_be_visible()
-    button(page, "Use the example").click()
-    expect(heading(page, "Best set: GPU 0-3")).to_be_visible()
-    expect(page.locator(".nvlink[data-tone=chosen]")).to_have_count(6)
-    assert service.call("GET", "nodes")["items"] == []
+def confirm_release_and_hold_it(page, service):
+    """Returns the allocation, and the intercepted request, which has not reached the service."""
+    service.add("a")
+    allocation = service.allocate(1)
+    page.goto(service.url)
+    open_tab(page, "Allocations")
+    held = []
+    page.route(f"**/v1/allocations/{allocation}", lambda route: held.append(route))
+    button(page, "Release").click()
+    button(page.get_by_role("dialog"), "Release").click()
+    expect(page.get_by_text("Waiting for the service…")).to_be_visible()
+    # Playwright calls the route's handler only while the test is inside one of its calls.
+    eventually(lambda: page.title() and held)
+    return allocation, held[0]
 
 
-def test_the_playground_says_what_is_wrong_with_a_paste(page, service, provoked):
-    provoked.append(422)
-    page.goto(f"{service.url}/#/playground")
-    for text, words in [
-        (PAIRS.replace("NV4", "NVX", 1), "unknown link label `NVX`"),
-        ("x" * 512_001, "over 500 KiB"),
-    ]:
-        page.get_by_label("nvidia-smi").fill(text)
-        button(page, "Find the best set").click()
-        expect(page.locator("main").get_by_role("alert")).to_contain_text(words)
+@pytest.mark.parametrize("reply", ["lost", "503"])
+def test_a_release_on_its_way_cannot_be_cancelled_and_an_unknown_outcome_is_said(
+    page, service, provoked, reply
+):
+    provoked.extend([503, "net::ERR_"])
+    allocation, request = confirm_release_and_hold_it(page, service)
+    dialog = page.get_by_role("dialog")
+    expect(button(dialog, "Cancel")).to_be_disabled()
+    page.keyboard.press("Escape")
 
-    page.get_by_label("nvidia-smi").fill(PAIRS.replace("GPU1\tNV4", "GPU1\tNV2"))
-    button(page, "Find the best set").click()
-    expect(heading(page, "Best set: GPU 2,3")).to_be_visible()
-    expect(page.get_by_text("GPU0 and GPU1 disagree on their link")).to_be_visible()
-    expect(region(page, "findings")).to_contain_text("The matrix is asymmetric")
+    service.call("DELETE", f"allocations/{allocation}")
+    if reply == "lost":
+        request.abort()
+    else:
+        request.fulfill(status=503)
+    expect(dialog.get_by_role("alert")).to_contain_text("may or may not have been made")
+    expect(dialog.get_by_role("button")).to_have_text(["Close", "Release"])
+
+
+def test_back_closes_a_dialog_and_its_outcome_is_still_shown(page, service):
+    allocation, request = confirm_release_and_hold_it(page, service)
+    page.go_back()
+    expect(heading(page, "Cluster")).to_be_visible()
+    expect(page.locator("dialog")).to_have_count(0)
+    request.continue_()
+    expect(page.get_by_role("alert")).to_contain_text(f"Release allocation {allocation}: done")
+
+
+def test_a_confirmation_does_not_overwrite_another_change(page, service, provoked):
+    provoked.append(409)
+    service.add("a")
+    service.allocate(1)
+    page.goto(f"{service.url}/#/node/a")
+    dialog = page.get_by_role("dialog")
+    button(page, "Cordon").click()
+    service.call("PATCH", "nodes/a", {"state": "draining", "grace_seconds": 600, "note": "bad fan"})
+    button(dialog, "Cordon").click()
+    expect(dialog.get_by_role("alert")).to_contain_text(
+        "it is now draining, with the note `bad fan`"
+    )
+    expect(dialog.get_by_role("button")).to_have_text(["Close"])
+    button(dialog, "Close").click()
+
+    # A new note alone is a change too.
+    button(page, "Uncordon").click()
+    expect(dialog).to_contain_text("This ends the node's drain")
+    expect(dialog).to_contain_text("bad fan")
+    service.call("PATCH", "nodes/a", {"note": "two bad fans"})
+    button(dialog, "Uncordon").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("has changed")
+    node = service.call("GET", "nodes/a")
+    assert (node["state"], node["note"]) == ("draining", "two bad fans")

@@ -2,7 +2,7 @@
 
 import signal
 
-from finding import heading, node_names, region, tile
+from finding import heading, node_names, open_tab, region, tile
 from playwright.sync_api import expect
 
 
@@ -13,12 +13,12 @@ def test_the_demo_is_shown_as_simulated_and_its_jobs_come_and_go(page, start):
     expect(page.get_by_text("simulated", exact=True)).to_be_visible()
     expect(tile(page, "Faulty").locator("strong")).to_have_text("1")
 
-    page.get_by_role("link", name="Jobs").click()
+    open_tab(page, "Allocations")
     jobs = page.locator("td:first-child")
     expect(jobs).to_have_count(50)
     expect(jobs).not_to_have_text(jobs.all_text_contents())
     page.get_by_role("link", name="Queues").click()
-    expect(region(page, "Waiting jobs")).to_contain_text("in line")
+    expect(region(page, "Waiting")).to_contain_text("Position 1.")
 
     page.goto("about:blank")
     demo.process.send_signal(signal.SIGINT)

@@ -11,6 +11,8 @@ from finding import (
     cells,
     expect_counts,
     expect_marks,
+    fact,
+    first_column,
     heading,
     node_names,
     region,
@@ -19,7 +21,7 @@ from finding import (
     tile,
 )
 from playwright.sync_api import expect
-from service import EXAMPLES, PAIRS
+from service import EXAMPLES, PAIRS, eventually
 
 DOMAINS = """
 domains:
@@ -33,7 +35,13 @@ MARKUP = "<img src=x onerror=alert(1)></text></svg><b>&amp;"
 def test_an_empty_service_says_what_to_do(page, service):
     page.goto(service.url)
     expect(page.get_by_text("No node is registered yet")).to_be_visible()
-    for tab, words in [("Queues", "No job waits"), ("Jobs", "There is no job")]:
+    for tab, words in [
+        ("Health", "No node is silent"),
+        ("Queues", "Nothing waits"),
+        ("Jobs", "There is no job"),
+        ("Allocations", "Nothing is allocated"),
+        ("Usage", "Nothing was held"),
+    ]:
         page.get_by_role("link", name=tab).click()
         expect(page.get_by_text(words)).to_be_visible()
         expect(page).to_have_title(f"{tab} · Tightknit")
@@ -53,41 +61,11 @@ def test_gpus_are_counted_by_state_and_domain(page, service):
     expect(cells(page, "right")).to_have_text(["right", "rack", "2", "", "3", "0", "0", "1", "4"])
     tile(page, "Faulty").click()
     expect(node_names(page)).to_have_text(["c"])
-    expect(page.get_by_role("img", name="3 free, 1 faulty")).to_be_visible()
+    expect(page.get_by_role("img", name="3 free, 1 faulty", exact=True)).to_be_visible()
     page.go_back()
     page.get_by_role("link", name="left", exact=True).click()
     expect_counts(page, free=4, stranded=3, busy=1)
     expect(node_names(page)).to_have_text(["a", "b"])
-
-
-def test_the_page_follows_events_without_losing_the_focus(page, service):
-    service.add("a1", "a2", "b1")
-    page.goto(service.url)
-    page.get_by_label("Find by name").press_sequentially("a")
-    expect(node_names(page)).to_have_text(["a1", "a2"])
-    service.allocate(4)
-    expect_counts(page, free=8, busy=4)
-    page.keyboard.type("2")
-    expect(node_names(page)).to_have_text(["a2"])
-
-    button(page, "Pause").click()
-    expect(page.get_by_role("status")).to_have_text("Paused")
-    service.allocate(4)
-    button(page, "Resume").click()
-    expect_counts(page, free=4, busy=8)
-
-
-def test_the_page_says_when_the_service_is_gone_and_recovers(page, serve, provoked):
-    provoked.append("net::ERR_")
-    service = serve()
-    service.add("a")
-    page.goto(service.url)
-    expect(page.get_by_role("status")).to_have_text("Live")
-    service.stop()
-    expect(page.get_by_role("alert")).to_contain_text("does not answer")
-    serve(listen=service.address).allocate(4)
-    expect_counts(page, free=0, busy=4)
-    expect(page.locator("#trouble")).to_be_empty()
 
 
 def test_a_node_shows_its_jobs_on_its_links_and_its_findings(page, service):
@@ -106,10 +84,11 @@ def test_a_node_shows_its_jobs_on_its_links_and_its_findings(page, service):
     findings = service.call("GET", "nodes/a/inspection")["findings"]
     assert "fewer_nvlinks" in [finding["check"] for finding in findings]
     for finding in findings:
-        expect(region(page, "findings")).to_contain_text(finding["fix"], ignore_case=True)
+        fix = finding["fix"].replace("`", "")
+        expect(region(page, "findings")).to_contain_text(fix, ignore_case=True)
 
     page.get_by_role("link", name=pair).click()
-    expect(heading(page, f"Job {pair}")).to_be_visible()
+    expect(heading(page, f"Allocation {pair}")).to_be_visible()
     expect(cells(region(page, "Containers"), "2,3")).to_have_text(["a", "2,3"])
     expect(page.get_by_text("proven best")).to_be_visible()
 
@@ -118,8 +97,8 @@ def test_a_gang_shows_its_nics_and_what_limits_it(page, service):
     service.add("a", "b", topology="GPU0 mlx5_0\nGPU0 X PIX\nmlx5_0 PIX X\n")
     gang = service.allocate(1, containers=2)
     page.goto(f"{service.url}/#/job/{gang}")
-    expect(page.locator("[data-key=Cost]")).to_contain_text("1.0 × ideal, proven best")
-    expect(page.locator("[data-key=Limit]")).to_contain_text("reaches 1 NIC")
+    expect(fact(page, "Link cost")).to_contain_text("1.0 × ideal, proven best")
+    expect(fact(page, "Bottleneck")).to_contain_text("reaches 1 NIC")
     expect(region(page, "Containers").get_by_role("cell", name="mlx5_0")).to_have_count(2)
 
 
@@ -142,7 +121,7 @@ def test_queues_show_their_limits(page, service):
     service.call("PUT", "queues", {"queues": [org]})
     page.goto(f"{service.url}/#/queues")
     expect(row(page, "team").locator(".badge")).to_contain_text(
-        ["claim up to 3", "0 of 2 H100", "runs up to 60 s", "priority up to 0", "0 GPU-hours"]
+        ["0 GPU-hours", "claim up to 3", "0 of 2 H100", "time limit 60 s", "priority up to 0"]
     )
 
 
@@ -159,15 +138,15 @@ def test_queues_show_their_shares_and_why_each_job_waits(page, service):
     )
     expect(cells(shares, "serving")).to_contain_text(["serving", "8", "8", "10", "1 job, 4 GPUs"])
     reason = service.call("GET", f"allocations/{waiting}")["reason"]
-    expect(row(region(page, "Waiting jobs"), waiting)).to_contain_text(reason, ignore_case=True)
-    expect(region(page, "Waiting jobs").get_by_role("link")).to_have_text([waiting])
+    expect(row(region(page, "Waiting"), waiting)).to_contain_text(reason, ignore_case=True)
+    expect(region(page, "Waiting").get_by_role("link")).to_have_text([waiting])
 
-    jobs = page.locator("td:first-child")
+    jobs = first_column(page)
     page.get_by_role("link", name="serving").click()
     expect(jobs).to_have_text([*holders, waiting])
     page.get_by_label("State").select_option("Holding GPUs")
     expect(jobs).to_have_text(holders)
-    page.get_by_label("Queue").select_option("All")
+    page.get_by_role("combobox", name="Queue", exact=True).select_option("All")
     expect(jobs).to_have_text([*holders, vision])
 
 
@@ -189,8 +168,10 @@ def test_names_like_html_stay_text(page, service, provoked):
 
     # On a node: the caption and the details have its model, and the rest is its holders'.
     for view, times in [
-        ("jobs", 2),
+        ("allocations", 2),
         ("queues", 1),
+        ("health", 2),
+        ("usage", 2),
         ("node/b", 5),
         ("node/a", 3),
         (f"job/{job}", 1),
@@ -230,8 +211,10 @@ def test_states_differ_without_colour_in_light_and_dark(page, service):
         ]
         patterns = [style(swatch, "backgroundImage") for swatch in page.locator(".tile i").all()]
         shapes = [re.sub(r"rgba?\(.*?\)", "", pattern) for pattern in patterns]
-        # Free is hollow and busy is solid; the other three have a pattern each.
-        assert shapes[0] == shapes[2] == "none" and len(set(shapes)) == 4
+        # Free is hollow, busy is solid and silent is dashed. The others have a pattern each.
+        assert shapes[0] == shapes[3] == shapes[7] == "none"
+        assert len(set(shapes)) == 7
+        assert style(tile(page, "Silent").locator("i"), "borderStyle") == "dashed"
     assert brightness["light"] == ["bright", "dim"] and brightness["dark"] == ["dim", "bright"]
 
 
@@ -243,8 +226,96 @@ def test_a_node_shows_its_slices_and_cores(page, service):
     service.allocate(1, gpu_fraction=0.25)
     service.allocate(0, cpus=1.5)
     page.goto(f"{service.url}/#/node/a")
-    expect_marks(page, {0: "25% booked", 1: "MIG"})
+    expect_marks(page, {0: "25% booked", 1: "MIG 0 of 1"})
     expect(row(region(page, "MIG instances"), "1g.10gb")).to_contain_text("free")
     expect(region(page, "Details")).to_contain_text("14.5 of 16 free")
+    page.get_by_role("link", name="Cluster").first.click()
+    expect_counts(page, sliced=2)
+    expect(page.get_by_text("Booked: 1.5 of 16 cores")).to_be_visible()
     page.get_by_role("link", name="Queues").click()
     expect(row(page, "default")).to_contain_text("holds 1.5 cores")
+
+
+def test_the_waiting_are_listed_by_position_across_pages_and_queues(page, service):
+    service.add("a")
+    service.call("PUT", "queues", {"queues": [{"name": name} for name in ("default", "x", "y")]})
+    service.allocate(4, priority=100)
+    # Neither age nor any one queue gives the order.
+    for index in range(141):
+        service.allocate(4, wait=True, priority=index // 10, queue=["default", "x", "y"][index % 3])
+    page.goto(f"{service.url}/#/queues")
+    waiting = region(page, "Waiting")
+    expect(waiting).to_contain_text("50 of 141 allocations")
+    for first, last in [(1, 50), (51, 100), (101, 141)]:
+        positions = [f"Position {position}." for position in range(first, last + 1)]
+        expect(waiting.locator("td b")).to_have_text(positions)
+        if last < 141:
+            page.get_by_role("link", name="Next page").click()
+    expect(page.get_by_role("link", name="Next page")).to_have_count(0)
+
+
+def test_reserved_gpus_are_not_shown_as_free(page, service):
+    service.add("a", "b")
+    service.allocate(4, node="a")
+    service.allocate(4, containers=2, wait=True)
+    page.goto(service.url)
+    expect_counts(page, busy=4, reserved=4)
+    tile(page, "Reserved").click()
+    expect(node_names(page)).to_have_text(["b"])
+    node_names(page).click()
+    expect_marks(page, dict.fromkeys(range(4), "reserved"))
+    # Clients of release 0.1.0 know only five states.
+    counts = service.call("GET", "overview")["total"]["gpus"]
+    assert counts == {"free": 4, "stranded": 0, "busy": 4, "faulty": 0, "closed": 0}
+
+
+def test_idle_gpus_are_shown_on_the_cluster_the_node_and_the_allocation(page, service):
+    service.add("a")
+    service.report("a")
+    allocation = service.allocate(2)
+    samples = [
+        {"gpu": 0, "percent": 0, "idle_seconds": 600},
+        {"gpu": 1, "percent": 90, "idle_seconds": 0},
+    ]
+    page.goto(service.url)
+
+    def report_until_idle():
+        service.report("a", utilization=samples)
+        return service.call("GET", "nodes/a").get("idle")
+
+    eventually(report_until_idle)
+    expect_counts(page, stranded=2, busy=1, idle=1)
+    node_names(page).click()
+    label = f"…{allocation[-6:]}"
+    expect_marks(page, {0: (label, "idle"), 1: label, 2: "free", 3: "free"})
+    expect(row(page, allocation)).to_contain_text("1 idle GPU")
+    page.get_by_role("link", name=allocation).click()
+    expect(fact(page, "GPU utilization")).to_have_text("45%")
+
+
+def test_a_lost_gpu_is_faulty_and_a_fault_does_not_hide_its_holder(page, service):
+    gpus = [{"index": 0}, {"index": 1, "withheld": "lost"}]
+    service.add("a", topology=json.dumps({"gpus": gpus, "links": [["X", "SYS"], ["SYS", "X"]]}))
+    allocation = service.allocate(1)
+    service.report("a", faults=[{"gpu": 0, "reason": "Xid 79"}])
+    page.goto(f"{service.url}/#/node/a")
+    expect_marks(page, {0: (f"…{allocation[-6:]}", "✕ faulty"), 1: "✕ faulty"})
+    faults = region(page, "Faulty GPUs")
+    expect(cells(faults, "GPU0")).to_have_text(["GPU0", "Xid 79", allocation])
+    expect(row(faults, "GPU1")).to_contain_text("lost")
+
+
+def test_a_silent_node_does_not_look_healthy(page, falling_silent):
+    page.goto(falling_silent.url)
+    eventually(lambda: falling_silent.call("GET", "nodes/full")["agent"] == "silent")
+    expect_counts(page, free=4, silent=4)
+    tile(page, "Silent").click()
+    expect(node_names(page)).to_have_text(["full"])
+    expect(page.locator(".node .badge")).to_have_text(["silent"])
+    node_names(page).click()
+    expect(page.locator("[data-key=heading] .badge")).to_have_text(["silent"])
+    page.get_by_role("link", name="Allocations").click()
+    expect(row(page, "at risk")).to_contain_text("silent")
+    page.get_by_role("link", name="Health").click()
+    expect(first_column(page)).to_have_text(["full"])
+    expect(row(page, "full")).to_contain_text("Its agent does not report")

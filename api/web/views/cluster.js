@@ -1,58 +1,36 @@
-// What the GPUs of the cluster or of one domain are doing. The service counts, so a reply stays small.
+// What the GPUs of the cluster, or of one domain, are doing. The service counts them, so a reply stays small.
 
 import { to, varied } from "../address.js";
 import { el } from "../dom.js";
-import {
-  badge,
-  counted,
-  empty,
-  extent,
-  heading,
-  number,
-  pager,
-  section,
-  simulatedBadge,
-  table,
-  trail,
-} from "../parts.js";
+import { textFilter } from "../filters.js";
+import { capitalized, counted, memory, number } from "../format.js";
+import { GPU_STATES, swatch } from "../gpu-states.js";
+import { badge, empty, extent, heading, pager, quiet, section, simulatedBadge, table, trail } from "../parts.js";
 import { get } from "../service.js";
 
 const PAGE_NODES = 60;
-const STATES = {
-  free: "on idle nodes",
-  stranded: "free, on partly used nodes",
-  busy: "held by a job or process",
-  faulty: "reported bad, or lost",
-  closed: "cordoned, silent or MIG",
-};
-const NAMES = Object.keys(STATES);
-
-const sum = (gpus) => NAMES.reduce((all, state) => all + gpus[state], 0);
-const capital = (word) => word[0].toUpperCase() + word.slice(1);
-const swatch = (state, title) => el("i.swatch", { "data-state": state, title });
+const STATES = Object.keys(GPU_STATES);
 
 export async function cluster({ query: { domain, state, name, cursor } }) {
-  const overview = await get("overview", { domain, state, name, cursor, limit: PAGE_NODES });
+  const overview = await get("overview", { domain, state, name, cursor, detailed: true, limit: PAGE_NODES });
   const { total, domains, more_domains } = overview;
   if (total.nodes === 0) return [heading("Cluster"), noNodes()];
+  const gpuCount = STATES.reduce((sum, each) => sum + total.gpus[each], 0);
+  const tiles = STATES.map((each) => tile(each, total.gpus[each], each === state));
   return [
     domain && trail(overview.within),
     heading(
       domain ?? "Cluster",
       total.level && badge(total.level),
-      el("span.quiet", `${counted(total.nodes, "node")}, ${counted(sum(total.gpus), "GPU")}`),
+      quiet(`${counted(total.nodes, "node")}, ${counted(gpuCount, "GPU")}`),
       simulatedBadge(total),
-      total.slow_nodes > 0 && badge(counted(total.slow_nodes, "slow node"), "bad"),
-      total.doctor_fault_nodes > 0 && badge(`${counted(total.doctor_fault_nodes, "node")} with findings`, "warn"),
+      healthLinks(total, domain),
+      bookedAmounts(total),
     ),
-    el(
-      "nav.tiles",
-      { "aria-label": "GPUs by state" },
-      NAMES.map((own) => tile(own, total.gpus, own === state)),
-    ),
+    el("nav.tiles", { "aria-label": "GPUs by state" }, tiles),
     domains.length > 0 &&
-      section("Domains", domainTable(domains), extent(domains.length, domains.length + more_domains)),
-    nodeSection(overview, state, name),
+      section("Domains", domainTable(domains, total), extent(domains.length, domains.length + more_domains)),
+    nodeSection(overview, state),
   ];
 }
 
@@ -64,66 +42,85 @@ const noNodes = () =>
     el("code", "tightknit nodes add NAME FILE"),
     ". The ",
     el("a", { href: to("playground") }, "playground"),
-    " needs none.",
+    " works without nodes.",
   );
 
-const tile = (state, gpus, isChosen) =>
+function healthLinks({ slow_nodes, doctor_fault_nodes }, domain) {
+  const toHealth = (text) => el("a.badge.bad", { href: to("health", null, { domain }) }, text);
+  return [
+    slow_nodes > 0 && toHealth(counted(slow_nodes, "slow node")),
+    doctor_fault_nodes > 0 && toHealth(`${counted(doctor_fault_nodes, "node")} with findings`),
+  ];
+}
+
+function bookedAmounts({ cpus, booked_cpus, host_memory_mib, booked_host_memory_mib }) {
+  const amounts = [];
+  if (cpus > 0) amounts.push(`${number(booked_cpus)} of ${counted(cpus, "core")}`);
+  if (host_memory_mib > 0) amounts.push(`${memory(booked_host_memory_mib)} of ${memory(host_memory_mib)} of memory`);
+  return amounts.length > 0 && el("span.quiet.end", `Booked: ${amounts.join(", ")}`);
+}
+
+const tile = (state, count, isChosen) =>
   el(
     "a.card.tile",
     { href: varied({ state: isChosen ? null : state }), "aria-current": isChosen && "true" },
-    el("span", swatch(state), capital(state)),
-    el("strong", number(gpus[state])),
-    el("small", STATES[state]),
+    el("span", swatch(state), capitalized(state)),
+    el("strong", { class: count === 0 && "quiet" }, number(count)),
+    el("small", GPU_STATES[state]),
   );
 
-function domainTable(domains) {
-  const part = (gpus) => (state) =>
-    gpus[state] > 0 && el("i", { "data-state": state, style: `flex-grow: ${gpus[state]}` });
-  const count = (gpus) => (state) =>
-    el("span", { class: gpus[state] ? `some-${state}` : "quiet" }, number(gpus[state]));
-  const row = ({ name, level, nodes, slow_nodes, gpus }) =>
-    [
-      name,
-      el("a.name", { href: varied({ domain: name }) }, name),
-      level,
-      slow_nodes > 0 ? el("span", badge(`${number(slow_nodes)} slow`, "bad"), " ", number(nodes)) : number(nodes),
-      el("div.bar", NAMES.map(part(gpus))),
-      NAMES.map(count(gpus)),
-    ].flat();
-  const titles = ["Domain", "Level", "#Nodes", "GPUs", ...NAMES.map((state) => `#${capital(state)}`)];
+function domainTable(domains, total) {
+  const states = STATES.filter((state) => total.gpus[state] > 0);
+  const row = ({ name, level, nodes, slow_nodes, gpus }) => [
+    name,
+    [el("a.name", { href: varied({ domain: name }) }, name), " ", slow_nodes > 0 && badge(`${slow_nodes} slow`, "bad")],
+    level,
+    number(nodes),
+    stateBar(gpus),
+    ...states.map((state) => el("span", { class: gpus[state] ? `some-${state}` : "quiet" }, number(gpus[state]))),
+  ];
+  const titles = ["Domain", "Level", "#Nodes", "GPUs", ...states.map((state) => `#${capitalized(state)}`)];
   return el("div.domains", table(titles, domains.map(row)));
 }
 
-function nodeSection({ nodes, matching_nodes, next }, state, name) {
-  const oninput = (event) => location.replace(varied({ name: event.target.value.trim() }));
-  const finder = {
-    type: "search",
-    value: name,
-    maxlength: 253,
-    placeholder: "Find by name",
-    "aria-label": "Find by name",
-    oninput,
-  };
+function stateBar(gpus) {
+  const present = STATES.filter((state) => gpus[state] > 0);
+  const part = (state) => el("i", { "data-state": state, style: `flex-grow: ${gpus[state]}` });
+  const label = present.map((state) => `${number(gpus[state])} ${state}`).join(", ");
+  return el("div.bar", { role: "img", "aria-label": label, title: label }, present.map(part));
+}
+
+function nodeSection({ nodes, matching_nodes, next }, state) {
+  const cards = nodes.length > 0 ? el("div.nodes", nodes.map(nodeCard)) : empty("No node matches.");
   return section(
     "Nodes",
-    [nodes.length ? el("div.nodes", nodes.map(nodeCard)) : empty("No node matches."), pager(next)],
-    extent(nodes.length, matching_nodes, state && ` with a ${state} GPU`),
+    [cards, pager(next)],
+    el("span", extent(nodes.length, matching_nodes, "node"), state && quiet(` with ${state} GPUs`)),
     state && el("a", { href: varied({ state: null }) }, "Show all"),
-    el("input.end", finder),
+    el("div.end", textFilter("Find by name", "name")),
   );
 }
 
-function nodeCard({ name, domain, state, slow, doctor_faults, gpus }) {
-  const warning = state !== "open" ? state : slow ? "slow" : doctor_faults > 0 && "findings";
-  const counts = Object.entries(Object.groupBy(gpus, (own) => own)).map(([own, all]) => `${all.length} ${own}`);
+function nodeCard(node) {
+  const { name, domain, gpus } = node;
+  const counts = [...Map.groupBy(gpus, (state) => state)].map(([state, all]) => `${all.length} ${state}`);
+  const swatches = gpus.map((state, gpu) => swatch(state, `GPU${gpu}: ${state}`));
+  const badges = nodeBadges(node);
   return el(
     "a.card.node",
-    { href: to("node", name), title: name, "data-key": name },
-    el("span", el("b", name), warning ? badge(warning, "warn") : el("small", domain)),
-    el(
-      "span.gpus",
-      { role: "img", "aria-label": counts.join(", ") },
-      gpus.map((own, gpu) => swatch(own, `GPU${gpu}: ${own}`)),
-    ),
+    { href: to("node", name), "data-key": name },
+    el("span.title", el("b", name), badges.length > 0 ? badges : el("small", domain)),
+    el("span.gpus", { role: "img", "aria-label": counts.join(", ") }, swatches),
   );
+}
+
+function nodeBadges({ state, silent, unconfirmed, slow, doctor_faults }) {
+  const badges = [
+    silent && badge("silent", "bad"),
+    state !== "open" && badge(state, "warn"),
+    unconfirmed && badge("unconfirmed", "warn"),
+    slow && badge("slow", "bad"),
+    doctor_faults > 0 && badge(counted(doctor_faults, "finding"), "bad"),
+  ];
+  return badges.filter(Boolean);
 }

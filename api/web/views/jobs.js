@@ -1,54 +1,46 @@
-// The live jobs, and one of them.
+// The list of jobs and arrays.
 
-import { releaseButton } from "../actions.js";
-import { varied } from "../address.js";
-import { account, jobTable, stateBadge } from "../allocation.js";
+import { to } from "../address.js";
 import { el } from "../dom.js";
-import { choice } from "../forms.js";
-import { empty, heading, pager, simulatedBadge } from "../parts.js";
-import { get, path } from "../service.js";
-import { leaves } from "./queues.js";
+import { filterBar, queueFilter, textFilter, userFilter } from "../filters.js";
+import { counted } from "../format.js";
+import { jobStateFilter, jobTable } from "../job.js";
+import { empty, extent, heading, pager, quiet, simulatedBadge } from "../parts.js";
+import { get } from "../service.js";
 
 const PAGE_JOBS = 50;
 
-export async function jobs({ query: { queue, waiting, cursor } }) {
-  const [page, queues, { total }] = await Promise.all([
-    get("allocations", { queue, waiting, cursor, limit: PAGE_JOBS }),
+export async function jobs({ query: { search, user, queue, state, cursor } }) {
+  const filters = { search, user, queue, state, cursor };
+  const [page, queueList, { total }] = await Promise.all([
+    get("jobs", { ...filters, count: true, limit: PAGE_JOBS }),
     get("queues"),
     get("overview", { limit: 1 }),
   ]);
-  const filter = (label, name, chosen, options) =>
-    choice(
-      label,
-      { onchange: (event) => location.assign(varied({ [name]: event.target.value })) },
-      [["", "All"], ...options],
-      chosen,
-    );
-  const filters = el(
-    "div.filters.end",
-    filter("State", "waiting", waiting, [
-      ["false", "Holding GPUs"],
-      ["true", "Waiting"],
-    ]),
-    filter(
-      "Queue",
-      "queue",
-      queue,
-      leaves(queues).map((name) => [name, name]),
-    ),
-  );
-  const none =
-    queue || waiting || cursor
-      ? "No job matches."
-      : ["There is no job. Ask for GPUs with ", el("code", "tightknit allocate --gpus 2"), "."];
   return [
-    heading("Jobs", el("span.quiet", "oldest first"), simulatedBadge(total), filters),
-    page.items.length ? jobTable(page.items) : empty(none),
+    heading(
+      "Jobs",
+      el("span", extent(page.items.length, page.total, "job"), quiet(", newest first")),
+      simulatedBadge(total),
+    ),
+    filterBar(
+      textFilter("Search", "search", "Search by name, id or user"),
+      userFilter(),
+      jobStateFilter(),
+      queueFilter(queueList),
+    ),
+    page.items.length > 0 ? jobTable(page.items) : await noJobs(filters),
     pager(page.next),
   ];
 }
 
-export async function job({ name }) {
-  const job = await get(path`allocations/${name}/explain`);
-  return [heading(`Job ${job.id}`, stateBadge(job), el("div.end", releaseButton(job))), account(job)];
+/** Also points to the allocations, since pods and `tightknit allocate` hold GPUs without a job. */
+async function noJobs(filters) {
+  const { search, user, queue } = filters;
+  const { total } = await get("allocations", { search, user, queue, count: true, limit: 1 });
+  const text = Object.values(filters).some(Boolean)
+    ? "No job matches."
+    : ["There is no job. Submit one with ", el("code", "tightknit submit"), "."];
+  const allocations = el("a", { href: to("allocations", null, { search, user, queue }) }, counted(total, "allocation"));
+  return empty(text, total > 0 && [" See also ", allocations, "."]);
 }

@@ -1,136 +1,158 @@
-// One node: its links with who holds each GPU, and what is wrong with it.
+// One node: its links, who holds each GPU, and what is wrong with it.
 
-import { admissionButton, releaseButton } from "../actions.js";
-import { cost, gpuCount, stateBadge } from "../allocation.js";
+import { cordonButton, releaseButton } from "../actions.js";
+import { allocationBadges, cost, gpuCount, holderLink, isSlice } from "../allocation.js";
 import { el } from "../dom.js";
-import { findings, picture } from "../inspection.js";
-import { badge, empty, facts, gpuList, heading, link, number, section, table, trail } from "../parts.js";
-import { get, path } from "../service.js";
+import { findingSection } from "../findings.js";
+import { coresAndMemory, gpuList, memory, number } from "../format.js";
+import { holderTone, marksOf } from "../node-marks.js";
+import { badge, commaSeparated, empty, extent, facts, heading, quiet, section, table, trail } from "../parts.js";
+import { picture } from "../picture.js";
+import { get, nullIfGone, path } from "../service.js";
+import { speedSection } from "../speeds.js";
 
-const TONES = 8;
+/** Each takes a request, and a node with slices can have very many. */
+const MAX_ALLOCATIONS = 128;
 const OWNERS = { kubelet: "its kubelet", node_manager: "its NodeManager" };
-
-/** By its first GPU, so that a holder keeps its colour while others come and go. Each further eight shift by one. */
-const tone = ({ gpus }) => `holder-${(gpus[0] + Math.floor(gpus[0] / TONES)) % TONES}`;
-const chip = (holder) => holder.gpus.length > 0 && el("i.swatch", { "data-tone": tone(holder) });
 
 export async function node({ name }) {
   const node = await get(path`nodes/${name}`);
-  const job = async ([id, gpus]) => ({ ...(await get(path`allocations/${id}/explain`)), gpus });
-  const [inspection, ...jobs] = await Promise.all([
+  const [inspection, topology, allocations] = await Promise.all([
     get(path`nodes/${name}/inspection`),
-    ...Object.entries(node.allocations).map(job),
+    get(path`nodes/${name}/topology`),
+    allocationsOn(node),
   ]);
+  const faults = faultsOf(node, topology);
   const owner = OWNERS[node.owner];
+  const allocationCount = Object.keys(node.allocations).length;
   return [
     trail(node.domains.toReversed()),
-    heading(
-      node.name,
-      badge(node.state, node.state === "open" ? "good" : "warn"),
-      node.agent === "silent" && badge("agent silent", "bad"),
-      node.unconfirmed && badge("unconfirmed", "warn"),
-      node.slow && badge("slow", "bad"),
-      node.measured?.uplink?.slow && badge("slow uplink", "warn"),
-      node.simulated && badge("simulated", "warn"),
-      owner && badge(`owned by ${owner}`),
-      node.note && el("span.quiet", node.note),
-      el("div.end", admissionButton(node)),
-    ),
-    picture(inspection.svg, marks(node, jobs)),
-    node.faults.length > 0 &&
-      section(
-        "Faulty GPUs",
-        table(
-          ["GPU", "Fault"],
-          node.faults.map(({ gpu, reason }) => [gpu, `GPU${gpu}`, reason]),
-        ),
+    heading(node.name, badges(node), node.note && quiet(node.note), el("div.end", cordonButton(node))),
+    node.agent === "silent" &&
+      el(
+        "p.failure",
+        "The node's agent does not report. The node takes no jobs, and what its GPUs do now is not known.",
       ),
-    owner && section("Tenants", tenantTable(node.tenants), el("span.quiet", `${owner} hands out this node's GPUs`)),
-    (!owner || jobs.length > 0) && section("Jobs", jobTable(jobs)),
-    node.mig_instances && section("MIG instances", migTable(node.mig_instances)),
-    node.measured && section("Measured", speedTable(node.measured), el("span.quiet", node.measured.problem)),
-    findings(inspection.findings),
+    picture(inspection.svg, marksOf(node, allocations, faults)),
+    faults.length > 0 && section("Faulty GPUs", faultTable(faults, node, allocations)),
+    owner && section("Tenants", tenantTable(node.tenants), quiet(`${owner} hands out this node's GPUs`)),
+    (!owner || allocationCount > 0) &&
+      section("Allocations", allocationTable(allocations), extent(allocations.length, allocationCount)),
+    node.mig_instances && section("MIG instances", migTable(node, allocations)),
+    speedSection(node),
+    findingSection(inspection.findings),
     section("Details", el("div.card", details(node))),
   ];
 }
 
-function marks(node, jobs) {
-  const holder = (label) => (own) => ({ gpus: own.gpus, label: label(own), tone: tone(own), isSet: true });
-  const shared = (gpu, label) => ({ gpus: [gpu], label, tone: tone({ gpus: [gpu] }) });
-  const isOpen = node.state === "open" && node.agent !== "silent" && !node.unconfirmed;
-  return [
-    { gpus: [...Array(node.gpu_count).keys()], label: "withheld", tone: "closed" },
-    { gpus: node.free, label: isOpen ? "free" : "closed", tone: isOpen ? "free" : "closed" },
-    { gpus: node.reserved, label: "reserved", tone: "closed" },
-    { gpus: node.busy, label: "in use", tone: "closed" },
-    { gpus: node.held_back, label: "held back", tone: "closed" },
-    // Ids start with the time, so it is their ends that differ.
-    ...jobs.filter((job) => job.gpus.length > 0).map(holder((job) => `…${job.id.slice(-6)}`)),
-    ...(node.sliced ?? []).map(({ gpu, booked }) => shared(gpu, `${Math.round(100 * booked)}% booked`)),
-    ...(node.mig_instances ?? []).map(({ gpu }) => shared(gpu, "MIG")),
-    ...node.tenants.map(holder((tenant) => tenant.name)),
-    { gpus: node.faults.map((fault) => fault.gpu), label: "✕ faulty", tone: "faulty" },
-  ];
-}
-
-const inOrder = (holders) => holders.toSorted((a, b) => (a.gpus[0] ?? -1) - (b.gpus[0] ?? -1));
-
-const isSliced = (job) => Boolean(job.gpu_fraction ?? job.gpu_memory_mib ?? job.mig);
-
-function jobTable(jobs) {
-  if (jobs.length === 0) return empty("No job is on this node.");
-  const row = (job) => [
-    job.id,
-    [chip(job), link("job", job.id)],
-    [gpuList(job.gpus), isSliced(job) && el("div.quiet", gpuCount(job))],
-    stateBadge(job),
-    job.user,
-    job.queue,
-    job.cost !== null && [cost(job), job.limited_by && el("div.quiet", job.limited_by)],
-    releaseButton(job),
-  ];
-  return table(["Job", "GPUs", "State", "User", "Queue", "Cost of the whole job", ""], inOrder(jobs).map(row));
-}
-
-function migTable(instances) {
-  const use = ({ allocation, fault, busy, held_back }) => {
-    if (allocation) return link("job", allocation);
-    if (fault) return badge(`faulty: ${fault}`, "bad");
-    return busy || held_back ? badge(busy ? "in use" : "held back", "warn") : badge("free", "good");
+/** Each also gets the `gpus` that it has on this node. */
+async function allocationsOn(node) {
+  const explained = async ([id, gpus]) => {
+    const allocation = await get(path`allocations/${id}/explain`).catch(nullIfGone);
+    return allocation && { ...allocation, gpus };
   };
-  const row = (instance) => [instance.uuid, `GPU${instance.gpu}`, instance.profile, instance.uuid, use(instance)];
-  return table(["GPU", "Profile", "UUID", "Use"], instances.map(row));
+  const entries = Object.entries(node.allocations).slice(0, MAX_ALLOCATIONS);
+  const allocations = await Promise.all(entries.map(explained));
+  return allocations.filter(Boolean);
+}
+
+/** The faults that the agent reports, and the GPUs that the topology has as lost. */
+function faultsOf(node, topology) {
+  const isUnreported = ({ index }) => !node.faults.some((fault) => fault.gpu === index);
+  const lost = topology.gpus.filter((gpu) => gpu.withheld === "lost").filter(isUnreported);
+  return [...node.faults, ...lost.map(({ index }) => ({ gpu: index, reason: "The driver has lost it" }))];
+}
+
+function badges(node) {
+  const isSilent = node.agent === "silent";
+  const takesJobs = node.state === "open" && !isSilent && !node.unconfirmed;
+  return [
+    takesJobs && badge("open", "good"),
+    isSilent && badge("silent", "bad"),
+    node.state !== "open" && badge(node.state, "warn"),
+    node.unconfirmed && badge("unconfirmed", "warn"),
+    node.slow && badge("slow", "bad"),
+    node.measured?.uplink?.slow && badge("slow uplink", "warn"),
+    node.simulated && badge("simulated", "warn"),
+    OWNERS[node.owner] && badge(`owned by ${OWNERS[node.owner]}`),
+  ];
+}
+
+const colourKey = (holder) => holder.gpus.length > 0 && el("i.swatch", { "data-tone": holderTone(holder.gpus) });
+const byFirstGpu = (holders) => holders.toSorted((a, b) => (a.gpus[0] ?? -1) - (b.gpus[0] ?? -1));
+
+function faultTable(faults, node, allocations) {
+  const row = ({ gpu, reason }) => {
+    const hasGpu = (holder) => holder.gpus.includes(gpu);
+    const links = allocations.filter(hasGpu).map(holderLink);
+    const tenants = node.tenants.filter(hasGpu).map((tenant) => tenant.name);
+    return [gpu, `GPU${gpu}`, reason, commaSeparated([...links, ...tenants])];
+  };
+  return table(["GPU", "Fault", "Held by"], faults.map(row));
+}
+
+function allocationTable(allocations) {
+  if (allocations.length === 0) return empty("Nothing is allocated on this node.");
+  const row = (allocation) => {
+    const amounts = coresAndMemory(allocation.cpus, allocation.host_memory_mib);
+    return [
+      allocation.id,
+      [colourKey(allocation), holderLink(allocation)],
+      [
+        allocation.gpus.length > 0 ? `GPU ${gpuList(allocation.gpus)}` : "No GPU",
+        isSlice(allocation) && quiet(` (slice ${gpuCount(allocation)})`),
+        amounts !== "" && el("div.quiet", amounts),
+      ],
+      allocationBadges(allocation),
+      allocation.user,
+      allocation.queue,
+      allocation.utilization_percent !== undefined && `${allocation.utilization_percent}%`,
+      allocation.cost !== null && [cost(allocation), allocation.limited_by && el("div.quiet", allocation.limited_by)],
+      releaseButton(allocation),
+    ];
+  };
+  const titles = ["Allocation", "Holds here", "State", "User", "Queue", "#Utilization", "Link cost", ""];
+  return table(titles, byFirstGpu(allocations).map(row));
+}
+
+function migTable(node, allocations) {
+  const takesJobs = node.state === "open" && node.agent !== "silent" && !node.unconfirmed;
+  const use = ({ allocation: id, fault, busy, held_back }) => {
+    if (id) return holderLink(allocations.find((each) => each.id === id) ?? { id });
+    if (busy) return badge("in use", "warn");
+    if (held_back) return badge("held back", "warn");
+    if (fault) return null;
+    return takesJobs ? badge("free", "good") : badge("closed");
+  };
+  const row = (instance) => [
+    instance.uuid,
+    `GPU${instance.gpu}`,
+    instance.profile,
+    instance.uuid,
+    [use(instance), instance.fault && el("div.trouble", `Faulty: ${instance.fault}`)],
+  ];
+  return table(["GPU", "Profile", "UUID", "Use"], node.mig_instances.map(row));
 }
 
 function tenantTable(tenants) {
-  if (tenants.length === 0) return empty("No tenant is on this node.");
-  const row = (tenant) => [tenant.name, [chip(tenant), tenant.name], gpuList(tenant.gpus), cost(tenant)];
-  return table(["Tenant", "GPUs", "Cost"], inOrder(tenants).map(row));
+  if (tenants.length === 0) return empty("No pod or container has a GPU on this node.");
+  const row = (tenant) => [tenant.name, [colourKey(tenant), tenant.name], gpuList(tenant.gpus), cost(tenant)];
+  return table(["Tenant", "GPUs", "Link cost"], byFirstGpu(tenants).map(row));
 }
 
-const LINKS = { gpus: "Between its GPUs", network: "To another node", uplink: "From its rack to another" };
-
-function speedTable(measured) {
-  const gigabytes = (kilobytes) => kilobytes && (kilobytes / 1e6).toLocaleString("en", { maximumSignificantDigits: 3 });
-  const row = (name) => {
-    const { kilobytes_per_second, median, slow, measured_ms } = measured[name];
-    const when = new Date(measured_ms).toLocaleString();
-    return [name, [LINKS[name], " ", slow && badge("slow", "bad")], gigabytes(kilobytes_per_second), gigabytes(median), when];
-  };
-  const names = Object.keys(LINKS).filter((name) => measured[name]);
-  if (names.length === 0) return empty("No test has given a result.");
-  return table(["Allreduce", "#GB/s", "#Median of its kind", "When"], names.map(row));
-}
-
-const details = (node) =>
-  facts({
+function details(node) {
+  const someGpus = (gpus, meaning) => gpus?.length > 0 && `GPU ${gpuList(gpus)}, ${meaning}`;
+  const { cpus, free_cpus, host_memory_mib, free_host_memory_mib } = node;
+  return facts({
     Models: node.models.join(", "),
-    Cores: node.cpus && `${number(node.free_cpus)} of ${number(node.cpus)} free`,
-    "Host memory":
-      node.host_memory_mib && `${number(node.free_host_memory_mib)} of ${number(node.host_memory_mib)} MiB free`,
-    Agent: [node.agent ?? "none", node.launcher && ", starts ranks"],
+    Cores: cpus && `${number(free_cpus)} of ${number(cpus)} free`,
+    "Host memory": host_memory_mib && `${memory(free_host_memory_mib)} of ${memory(host_memory_mib)} free`,
+    Agent: [node.agent ?? "none", node.launcher && ", can start jobs"],
+    "Limits not enforced": node.no_limits,
     Labels: Object.entries(node.labels).map(([name, value]) => el("div", `${name}=${value}`)),
-    Reserved: node.reserved.length && `GPU ${gpuList(node.reserved)}, for the first job in line`,
-    "In use": node.busy.length && `GPU ${gpuList(node.busy)}, by a process of no job`,
-    "Held back": node.held_back.length && `GPU ${gpuList(node.held_back)}, until reported idle`,
+    Reserved: someGpus(node.reserved, "for a waiting job"),
+    Idle: someGpus(node.idle, "held but doing no work"),
+    "In use": someGpus(node.busy, "by a process that belongs to no job"),
+    "Held back": someGpus(node.held_back, "until the agent reports that no process is left"),
   });
+}

@@ -1,9 +1,11 @@
 // The best set on a pasted node, as `tightknit place` finds it.
 
 import { el } from "../dom.js";
+import { findingSection } from "../findings.js";
+import { counted, gpuList, number, sentence } from "../format.js";
 import { choice, field, linksField, numberField, policyField, question } from "../forms.js";
-import { findings, picture } from "../inspection.js";
-import { badge, button, counted, empty, facts, gpuList, heading, number, sentence } from "../parts.js";
+import { badge, button, empty, facts, heading, quiet } from "../parts.js";
+import { picture } from "../picture.js";
 import { call } from "../service.js";
 
 /** Leaves room for JSON's escapes within the route's 1 MiB. */
@@ -26,80 +28,71 @@ const LOST_BECAUSE = {
 };
 
 export function playground() {
-  // The GPUs that the visitor has ticked as taken, among those that the pasted node can offer.
+  // The GPUs that the visitor has ticked as taken, among those that the pasted node offers.
   const gpus = { topology: null, offered: [], taken: new Set() };
-  const output = el(
-    "div",
-    { "aria-live": "polite" },
-    empty("Paste a node, or use the example, to see its best set lit."),
-  );
-  const ask = () => paste.value.trim() && form.requestSubmit();
-  const paste = el("textarea", {
-    name: "topology",
-    rows: 11,
-    wrap: "off",
-    spellcheck: "false",
-    required: true,
-    onpaste: () => setTimeout(ask),
-  });
-  const useExample = () => {
+  const hint = empty("Paste a node's topology, or use the example, to see its best set of GPUs.");
+  const output = el("div.answer", { "aria-live": "polite" }, hint);
+  const paste = el("textarea", { name: "topology", rows: 9, wrap: "off", spellcheck: "false", required: true });
+
+  function ask() {
+    if (paste.value.trim()) form.requestSubmit();
+  }
+  function useExample() {
     paste.value = EXAMPLE;
     ask();
-  };
-  const form = question(
-    output,
-    (fields) => answer(fields, gpus, ask),
-    field("Output of nvidia-smi topo -m", paste),
-    el(
-      "div.fields",
-      { onchange: ask },
-      numberField("GPUs wanted", "gpus", 2, 1, 128),
-      policyField(),
-      linksField(),
-      choice("Weights", { name: "weights" }, [
-        ["", "Default"],
-        ["hadoop", "Hadoop's"],
-      ]),
-    ),
-    el("div.choices", el("button.primary", "Find the best set"), button("Use the example", useExample)),
+  }
+  // The event comes before the pasted text is in the field.
+  paste.onpaste = () => setTimeout(ask);
+
+  const options = el(
+    "div.fields",
+    { onchange: ask },
+    numberField("GPUs wanted", "gpus", { value: 2, min: 1, max: 128, required: true }),
+    policyField(),
+    linksField(),
+    choice("Weights", { name: "weights" }, [
+      ["", "Default"],
+      ["hadoop", "Hadoop's"],
+    ]),
   );
-  return [
-    heading("Playground", el("span.quiet", "the best set on any machine; nothing is stored")),
-    el("div.workbench", form, output),
-  ];
+  const buttons = el("div.choices", el("button.primary", "Find the best set"), button("Use the example", useExample));
+  const inputs = el("div.paste", field("Output of nvidia-smi topo -m", paste), el("div", options, buttons));
+  const form = question(output, (fields) => answer(fields, gpus, ask), inputs);
+  return [heading("Playground", quiet("the best set of GPUs on any machine; nothing is stored")), form, output];
 }
 
 async function answer({ topology = "", gpus: wanted, policy, links, weights }, gpus, ask) {
   if (new Blob([topology]).size > MAX_PASTE_BYTES) {
     throw new Error(`the text is over ${MAX_PASTE_BYTES >> 10} KiB; paste only the matrix, or use tightknit place`);
   }
-  if (topology !== gpus.topology) Object.assign(gpus, { topology, offered: [], taken: new Set() });
-  const free = gpus.taken.size ? gpus.offered.filter((gpu) => !gpus.taken.has(gpu)).join() : undefined;
-  const outcome = await call("POST", "playground", {
-    topology,
-    gpus: Number(wanted),
-    free,
-    policy,
-    require: links,
-    weights,
-  });
-  if (free === undefined && topology === gpus.topology) gpus.offered = outcome.free;
-  const { placement, inspection } = outcome;
+  const trial = { topology, gpus: Number(wanted), policy, require: links, weights };
+  const { placement, inspection, warnings, reason } = await placeOnUntaken(trial, gpus);
   const marks = [
     { gpus: [...gpus.taken], label: "taken", tone: "closed" },
     { gpus: placement?.gpus ?? [], label: "chosen", tone: "chosen", isSet: true },
   ];
+  const kind = policy === "spread" ? "Most spread set" : "Best set";
   return [
-    el(
-      "h2",
-      placement ? `${policy === "spread" ? "Costliest" : "Best"} set: GPU ${gpuList(placement.gpus)}` : "No set fits",
-    ),
-    outcome.warnings.map((warning) => el("p", badge("warning", "warn"), " ", sentence(warning))),
-    picture(inspection.svg, marks),
+    el("h2", placement ? `${kind}: GPU ${gpuList(placement.gpus)}` : "No set fits"),
+    warnings.map((warning) => el("p", badge("warning", "warn"), " ", sentence(warning))),
     takenBoxes(gpus, ask),
-    el("div.card", placement ? grounds(placement) : sentence(outcome.reason)),
-    findings(inspection.findings),
+    picture(inspection.svg, marks),
+    el("div.card", placement ? placementFacts(placement) : sentence(reason)),
+    findingSection(inspection.findings),
   ];
+}
+
+/** The ticks stay through an edit of the text, unless it then offers other GPUs. */
+async function placeOnUntaken(trial, gpus) {
+  if (trial.topology !== gpus.topology || gpus.taken.size === 0) {
+    const outcome = await call("POST", "playground", trial);
+    if (outcome.free.join() !== gpus.offered.join()) gpus.taken.clear();
+    gpus.topology = trial.topology;
+    gpus.offered = outcome.free;
+    if (gpus.taken.size === 0) return outcome;
+  }
+  const free = gpus.offered.filter((gpu) => !gpus.taken.has(gpu));
+  return call("POST", "playground", { ...trial, free: free.join() });
 }
 
 function takenBoxes({ offered, taken }, ask) {
@@ -114,31 +107,19 @@ function takenBoxes({ offered, taken }, ask) {
   return el("fieldset", el("legend", "Taken by other jobs"), offered.map(box));
 }
 
-function grounds({
-  cost,
-  versus_ideal,
-  optimal,
-  lower_bound,
-  upper_bound,
-  links,
-  narrowest_nvlink_cut: cut,
-  runner_up,
-  decided_by,
-  first_fit,
-}) {
-  const proof = optimal
-    ? "proven optimal"
-    : `not proven optimal: the best lies between ${number(lower_bound)} and ${number(upper_bound)}`;
-  const kinds = Object.entries(Object.groupBy(links, (pair) => pair.link)).map(
-    ([kind, pairs]) => `${pairs.length} × ${kind}`,
-  );
+function placementFacts(placement) {
+  const { cost, runner_up, first_fit, narrowest_nvlink_cut: cut } = placement;
+  const bounds = () => `the best lies between ${number(placement.lower_bound)} and ${number(placement.upper_bound)}`;
+  const proof = placement.optimal ? "proven optimal" : `not proven optimal: ${bounds()}`;
+  const pairsByLink = Map.groupBy(placement.links, (pair) => pair.link);
+  const links = [...pairsByLink].map(([link, pairs]) => `${pairs.length} × ${link}`);
   const rival = (set) => `GPU ${gpuList(set.gpus)}, at a cost of ${number(set.cost)}`;
+  const lostBecause = LOST_BECAUSE[placement.decided_by];
+  const isFirstFitWorse = cost > 0 && first_fit.cost > cost;
   return facts({
-    Cost: `${number(cost)}, ${proof}; ${versus_ideal}`,
-    Links: kinds.join(", ") + (cut ? `; narrowest cut: ${counted(cut, "NVLink")}` : ""),
-    "Runner-up": runner_up && [rival(runner_up), LOST_BECAUSE[decided_by]].filter(Boolean).join(": "),
-    "First fit":
-      rival(first_fit) +
-      (cost > 0 && first_fit.cost > cost ? `, ${(first_fit.cost / cost).toFixed(2)} times as much` : ""),
+    "Link cost": `${number(cost)}, ${proof}; ${placement.versus_ideal}`,
+    Links: links.length > 0 && [links.join(", "), cut > 0 && `; narrowest cut: ${counted(cut, "NVLink")}`],
+    "Runner-up": runner_up && [rival(runner_up), lostBecause && `: ${lostBecause}`],
+    "First fit": [rival(first_fit), isFirstFitWorse && `, ${(first_fit.cost / cost).toFixed(2)} times as much`],
   });
 }

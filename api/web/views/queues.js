@@ -1,89 +1,104 @@
-// The queues against their shares, and why each job waits.
+// The queues against their shares, and the waiting allocations in the order in which they are served.
 
 import { to } from "../address.js";
-import { amounts, jobTable } from "../allocation.js";
+import { allocationTable } from "../allocation.js";
 import { el } from "../dom.js";
-import { badge, counted, empty, extent, heading, number, pager, section, simulatedBadge, table } from "../parts.js";
+import { coresAndMemory, counted, duration, number } from "../format.js";
+import { badge, empty, extent, heading, pager, quiet, section, simulatedBadge, table } from "../parts.js";
+import { leafQueues } from "../queue-tree.js";
 import { get } from "../service.js";
 
-const PAGE_JOBS = 50;
-
-/** The names of the queues that take jobs. */
-export function leaves({ items }) {
-  const parents = new Set(items.map((queue) => queue.parent));
-  return items.map((queue) => queue.name).filter((name) => !parents.has(name));
-}
+const PAGE_ALLOCATIONS = 50;
 
 export async function queues({ query: { cursor } }) {
   const [list, waiting, { total }] = await Promise.all([
     get("queues"),
-    get("allocations", { waiting: true, cursor, limit: PAGE_JOBS }),
+    get("allocations", { by_position: true, cursor, limit: PAGE_ALLOCATIONS }),
     get("overview", { limit: 1 }),
   ]);
   const preemption =
     list.grace_seconds === null ? "no preemption" : `preemption after ${list.grace_seconds} s of notice`;
-  const count = list.items.reduce((all, queue) => all + (queue.parent ? 0 : queue.waiting), 0);
-  const inLine = waiting.items.toSorted((a, b) => a.position - b.position);
+  const topQueues = list.items.filter((queue) => !queue.parent);
+  const waitingCount = topQueues.reduce((sum, queue) => sum + queue.waiting, 0);
+  const legend = ["held", "guaranteed", "maximum"].map((part) => el("span", el("i", { class: part }), part));
   return [
-    heading(
-      "Queues",
-      el("span.quiet", `sharing ${counted(list.gpus, "GPU")}, with ${preemption}`),
-      simulatedBadge(total),
-    ),
+    heading("Queues", quiet(`sharing ${counted(list.gpus, "GPU")}, with ${preemption}`), simulatedBadge(total)),
     queueTable(list),
-    el(
-      "p.key",
-      ["held", "guaranteed", "maximum"].map((part) => el("span", el("i", { class: part }), part)),
-    ),
+    el("p.key", legend),
     section(
-      "Waiting jobs",
-      [inLine.length ? jobTable(inLine) : empty("No job waits."), pager(waiting.next)],
-      count > 0 && extent(inLine.length, count, waiting.next && ", oldest first"),
+      "Waiting",
+      [waiting.items.length > 0 ? allocationTable(waiting.items) : empty("Nothing waits."), pager(waiting.next)],
+      waitingCount > 0 && el("span", extent(waiting.items.length, waitingCount, "allocation"), quiet(", by position")),
     ),
   ];
 }
 
 function queueTable(list) {
-  const [depths, takesJobs] = [new Map(), new Set(leaves(list))];
-  const row = (queue) => {
-    const { name, held, guaranteed, maximum, waiting } = queue;
-    depths.set(name, (depths.get(queue.parent) ?? -1) + 1);
-    const title = takesJobs.has(name) ? el("a.name", { href: to("jobs", null, { queue: name }) }, name) : el("b", name);
-    const part = (kind) => el("i", { class: kind, style: `width: ${Math.min(100, (100 * queue[kind]) / list.gpus)}%` });
+  const depths = new Map();
+  for (const { name, parent } of list.items) depths.set(name, parent ? depths.get(parent) + 1 : 0);
+  const leaves = new Set(leafQueues(list));
+
+  const row = (listed) => {
+    const queue = { ...listed, held: listed.held_gpus ?? listed.held };
+    const { name, waiting } = queue;
+    const title = leaves.has(name)
+      ? el("a.name", { href: to("allocations", null, { queue: name }) }, name)
+      : el("b", name);
     return [
       name,
       el("span", { style: `margin-left: ${depths.get(name)}em` }, title),
-      list.gpus > 0 && el("div.share", ["maximum", "held", "guaranteed"].map(part)),
-      ...[held, guaranteed, maximum].map(number),
-      waiting ? `${counted(waiting, "job")}, ${counted(queue.waiting_gpus, "GPU")}` : el("span.quiet", "none"),
-      el("span.badges", standing(queue)),
+      list.gpus > 0 && shareBar(queue, list.gpus),
+      number(queue.held),
+      number(queue.guaranteed),
+      number(queue.maximum),
+      waiting
+        ? el("span.unbroken", `${counted(waiting, "job")}, ${counted(queue.waiting_gpus, "GPU")}`)
+        : quiet("none"),
+      el("span.badges", useBadges(queue), limitBadges(queue)),
     ];
   };
-  return table(
-    ["Queue", "Share of the cluster", "#Held", "#Guaranteed", "#Maximum", "Waiting", "Standing"],
-    list.items.map((queue) => row({ ...queue, held: queue.held_gpus ?? queue.held })),
-  );
+  const titles = ["Queue", "Share", "#Held", "#Guaranteed", "#Maximum", "Waiting", "Use and limits"];
+  return table(titles, list.items.map(row));
 }
 
-const standing = ({ held, guaranteed, claimable, maximum, user_limit, preemptible, ...optional }) => [
-  held > guaranteed ? badge(`borrows ${number(held - guaranteed)}`, "warn") : badge("within its guarantee", "good"),
-  held > 0 && held >= maximum && badge("at its maximum", "bad"),
-  user_limit !== null && badge(`${number(user_limit)} a user`),
-  !preemptible && badge("never preempted"),
-  claimable > guaranteed && badge(`can claim up to ${number(claimable)}`),
-  ...optionalLimits(optional),
-  ...amountBadges(optional),
-];
-
-function amountBadges({ held_cpus, held_host_memory_mib, cpus_per_gpu, host_memory_mib_per_gpu }) {
-  const [held, perGpu] = [amounts(held_cpus, held_host_memory_mib), amounts(cpus_per_gpu, host_memory_mib_per_gpu)];
-  return [held !== "" && badge(`holds ${held}`), perGpu !== "" && badge(`${perGpu} for each GPU`)];
+function shareBar(queue, clusterGpus) {
+  const part = (kind) => {
+    const percent = Math.min(100, (100 * queue[kind]) / clusterGpus);
+    return el("i", { class: kind, style: `width: ${percent}%` });
+  };
+  return el("div.share", ["maximum", "held", "guaranteed"].map(part));
 }
 
-/** Badges for the fields that a queue has only where they are set. */
-const optionalLimits = ({ model_limits = [], max_run_seconds, max_priority, recent_gpu_seconds }) => [
-  ...model_limits.map(({ model, held, maximum }) => badge(`${number(held)} of ${number(maximum)} ${model}`)),
-  max_run_seconds !== undefined && badge(`runs up to ${number(max_run_seconds)} s`),
-  max_priority !== undefined && badge(`priority up to ${max_priority}`),
-  recent_gpu_seconds !== undefined && badge(`${number(Math.round(recent_gpu_seconds / 3600))} GPU-hours lately`),
-];
+function useBadges({ held, guaranteed, maximum, held_cpus, held_host_memory_mib, recent_gpu_seconds }) {
+  const amounts = coresAndMemory(held_cpus, held_host_memory_mib);
+  return [
+    held > guaranteed ? badge(`borrows ${number(held - guaranteed)}`, "warn") : badge("within its guarantee", "good"),
+    held > 0 && held >= maximum && badge("at its maximum", "bad"),
+    amounts !== "" && badge(`holds ${amounts}`),
+    recent_gpu_seconds !== undefined &&
+      badge(`recent usage ${number(Math.round(recent_gpu_seconds / 3600))} GPU-hours`),
+  ];
+}
+
+function limitBadges(queue) {
+  const {
+    guaranteed,
+    claimable,
+    user_limit,
+    model_limits = [],
+    max_run_seconds,
+    max_idle_seconds,
+    max_priority,
+  } = queue;
+  const defaults = coresAndMemory(queue.cpus_per_gpu, queue.host_memory_mib_per_gpu);
+  return [
+    user_limit !== null && badge(`${counted(user_limit, "GPU")} per user`),
+    !queue.preemptible && badge("never preempted"),
+    claimable > guaranteed && badge(`can claim up to ${number(claimable)}`),
+    model_limits.map(({ model, held, maximum }) => badge(`${number(held)} of ${number(maximum)} ${model}`)),
+    max_run_seconds !== undefined && badge(`time limit ${duration(max_run_seconds)}`),
+    max_idle_seconds !== undefined && badge(`idle limit ${duration(max_idle_seconds)}`),
+    max_priority !== undefined && badge(`priority up to ${max_priority}`),
+    defaults !== "" && badge(`${defaults} per GPU`),
+  ];
+}

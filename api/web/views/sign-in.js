@@ -1,38 +1,39 @@
 // Asks for a token, at a service that has them.
 
-import { reload } from "../address.js";
+import { mayRead } from "../caller.js";
 import { el } from "../dom.js";
 import { field, question } from "../forms.js";
 import { heading } from "../parts.js";
-import { caller, identify, mayRead, setToken } from "../service.js";
+import { call } from "../service.js";
+import { setToken } from "../token.js";
 
-export function signIn() {
-  const output = el("div");
-  const token = el("input", { type: "password", name: "token", required: true, autofocus: true, autocomplete: "off" });
+/** What an HTTP header can carry. */
+const TOKEN_SHAPE = /^[!-~]{1,8192}$/;
+
+/** `reason` says why the visitor was signed out, if that was not the visitor's own doing. */
+export function signIn(reason) {
+  const output = el("div", reason && el("p.failure", { role: "alert" }, reason));
+  const input = el("input", { type: "password", name: "token", required: true, autofocus: true, autocomplete: "off" });
   const help = el(
     "p.quiet",
     "An operator makes one with ",
     el("code", "tightknit token"),
-    ". It is kept until this tab is closed.",
+    ". It is kept until you close this page's last tab.",
   );
-  return el(
-    "div.narrow",
-    heading("Sign in"),
-    question(output, tryToken, field("Token", token), help, el("button.primary", "Sign in")),
-    output,
-  );
+  const form = question(output, tryToken, field("Token", input), help, el("button.primary", "Sign in"));
+  return el("div.narrow", heading("Sign in"), output, form);
 }
 
 async function tryToken({ token = "" }) {
-  // A header can carry nothing else.
-  if (!/^[!-~]{1,8192}$/.test(token.trim()))
+  const bearer = token.trim();
+  if (!TOKEN_SHAPE.test(bearer))
     throw new Error("a token is one word of at most 8,192 ASCII characters; copy it again");
-  setToken(token.trim());
-  await identify();
-  if (mayRead()) return reload();
-  const cause = caller.role
-    ? `a ${caller.role}'s token may not read the cluster`
-    : "the service does not know this token";
-  setToken(null);
-  throw new Error(`${cause}; ask an operator for a reader's, user's or admin's`);
+  const identity = await call("GET", "caller", undefined, { bearer });
+  if (!mayRead(identity)) {
+    const cause = identity.role
+      ? `a ${identity.role}'s token may not read the cluster`
+      : "the service does not know this token";
+    throw new Error(`${cause}; ask an operator for a reader's, user's or admin's token`);
+  }
+  setToken(bearer);
 }

@@ -1,0 +1,59 @@
+// Decides what the picture of a registered node writes on each GPU.
+
+const TONES = 8;
+
+/** Goes by the first GPU, so that a holder keeps its colour while others come and go. Each further eight shift by one. */
+export function holderTone([firstGpu]) {
+  const shifted = firstGpu + Math.floor(firstGpu / TONES);
+  return `holder-${shifted % TONES}`;
+}
+
+/** A later mark replaces an earlier one. */
+export function marksOf(node, allocations, faults) {
+  const marks = [...unheldMarks(node), ...heldMarks(node, allocations)];
+  const markOn = (gpu) => marks.findLast((mark) => mark.gpus.includes(gpu));
+  const idle = (node.idle ?? []).map((gpu) => ({ ...markOn(gpu), gpus: [gpu], warning: "idle" }));
+  const faulty = faults.map(({ gpu }) => {
+    const mark = markOn(gpu);
+    const text = mark?.isHeld ? { label: mark.label, warning: "✕ faulty" } : { label: "✕ faulty" };
+    return { ...text, gpus: [gpu], tone: "faulty" };
+  });
+  return [...marks, ...idle, ...faulty];
+}
+
+function unheldMarks(node) {
+  const allGpus = [...Array(node.gpu_count).keys()];
+  return [
+    // What no later mark covers is withheld and not lost, which leaves MIG mode.
+    { gpus: allGpus, label: "MIG", tone: "closed" },
+    { gpus: node.free, ...unusedMark(node) },
+    { gpus: node.reserved, label: "reserved", tone: "reserved" },
+    { gpus: node.busy, label: "in use", tone: "closed", isHeld: true },
+    { gpus: node.held_back, label: "held back", tone: "closed" },
+  ];
+}
+
+function unusedMark({ agent, state, unconfirmed }) {
+  if (agent === "silent") return { label: "silent", tone: "closed" };
+  if (state !== "open" || unconfirmed) return { label: "closed", tone: "closed" };
+  return { label: "free", tone: "free" };
+}
+
+function heldMarks(node, allocations) {
+  const held = (gpus, label) => ({ gpus, label, tone: holderTone(gpus), isHeld: true, isSet: true });
+  // Ids start with the time, so it is their ends that differ.
+  const nameOf = ({ id, job }) => (job ? `job ${job}` : `…${id.slice(-6)}`);
+  const migGpus = [...Map.groupBy(node.mig_instances ?? [], (instance) => instance.gpu)];
+  const migMark = ([gpu, instances]) => {
+    const granted = instances.filter((instance) => instance.allocation);
+    return held([gpu], `MIG ${granted.length} of ${instances.length}`);
+  };
+  return [
+    ...Object.entries(node.allocations).map(([id, gpus]) =>
+      held(gpus, nameOf(allocations.find((each) => each.id === id) ?? { id })),
+    ),
+    ...(node.sliced ?? []).map(({ gpu, booked }) => held([gpu], `${Math.round(100 * booked)}% booked`)),
+    ...migGpus.map(migMark),
+    ...node.tenants.map((tenant) => held(tenant.gpus, tenant.name)),
+  ];
+}
