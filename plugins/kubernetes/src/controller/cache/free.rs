@@ -86,6 +86,13 @@ impl NodeSnapshot {
         }
     }
 
+    /// Stops counting a pod that was assumed on the node.
+    pub fn remove_pod(&mut self, node: &str, uid: &str) {
+        if let Some(entry) = self.nodes.get_mut(node) {
+            Arc::make_mut(&mut entry.info).pods.retain(|pod| pod.uid != uid);
+        }
+    }
+
     /// The headroom of every node that the service has.
     pub fn headrooms(&self) -> impl Iterator<Item = Headroom<'_>> {
         let known = self.nodes.values().filter(|entry| entry.info.service.is_some());

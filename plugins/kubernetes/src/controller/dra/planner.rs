@@ -37,7 +37,7 @@ pub struct Planner {
     snapshot: NodeSnapshot,
     /// The GPUs of each of `nodes` that some selectors match.
     selections: FxHashMap<Arc<Selectors>, Arc<[GpuSet]>>,
-    /// Pods that did not fit. Room only shrinks in a round, so a later one that is alike will not.
+    /// Pods that did not fit since room last grew. A later one that is alike will not fit either.
     misfits: Vec<(Arc<Pod>, Choice)>,
 }
 
@@ -87,6 +87,11 @@ impl Planner {
 
     /// Chooses for a pod, and keeps later pods off its GPUs. It avoids the `refused` nodes.
     pub fn choose(&mut self, state: &PodClaims, need: &GpuNeed, refused: &[String]) -> Choice {
+        if let Some(pin) = state.newest_pin() {
+            // The pod is still assumed on the node of its last choice, and must not fill it itself.
+            self.snapshot.remove_pod(&pin.node, &state.pod.uid);
+            self.misfits.clear();
+        }
         let outcome = match &state.granted_node {
             Some(node) => self.choose_on_granted_node(state, need, node),
             None => self.choose_anywhere(&state.pod, need, refused),

@@ -197,6 +197,18 @@ fn add_copy(cache: &mut Cache, attempt: u32, is_allocated: bool) -> Arc<Claim> {
 }
 
 #[test]
+fn a_pod_that_is_chosen_for_again_does_not_count_against_itself() {
+    let mut cache = cluster(&["a"]);
+    let six_cpus = json!({"name": "main", "resources": {"requests": {"cpu": "6"}}});
+    let more = json!({"spec": {"containers": [six_cpus]}});
+    let pod = add_pod(&mut cache, "p", json!({"requests": [gpus(2)]}), more);
+    add_copy(&mut cache, 0, false);
+    cache.assume_pod(&pod, "a", std::time::Instant::now());
+    let mut planner = Planner::new(&cache, Timestamp::MAX);
+    assert!(matches!(choose(&mut planner, &cache, &pod), Choice::Gpus { .. }));
+}
+
+#[test]
 fn a_pod_goes_from_its_gate_to_one_allocated_claim() {
     let step = |cache: &Cache| {
         let state = PodClaims::of(cache, &cache.pods["p"]);
