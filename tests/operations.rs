@@ -289,6 +289,17 @@ fn open_stored(format: u32) -> (Service, serde_json::Map<String, Value>) {
 }
 
 #[test]
+fn a_store_of_format_3_opens_whole() {
+    let (service, _) = open_stored(3);
+    let tail = service.cli("logs 7_1", "");
+    assert_has(&(tail.stdout + &tail.stderr), &["no such checkpoint"]);
+
+    let request = r#"{"command": ["true"], "request": {"gpus": 4, "containers": 3}}"#;
+    let repeated = service.call_with(&[("Idempotency-Key", "gang")], "POST", "/v1/jobs", request);
+    assert_eq!(repeated.body["id"], "9");
+}
+
+#[test]
 fn a_store_of_format_2_opens_whole() {
     let (service, answers) = open_stored(2);
     let id = answers["/v1/allocations"]["items"][0]["id"].as_str().unwrap();
