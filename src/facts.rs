@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use tightknit_topology::shared::aligned;
+use crate::layout;
 
 /// The table lists this many items under one heading and counts the rest. JSON lists them all.
 const MAX_LISTED: usize = 32;
@@ -36,6 +36,6 @@ impl Facts {
 
 impl fmt::Display for Facts {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&aligned(&self.rows))
+        f.write_str(&layout::pairs(&self.rows, layout::output_width()))
     }
 }

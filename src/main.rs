@@ -9,6 +9,7 @@ mod facts;
 mod failure;
 mod help;
 mod input;
+mod layout;
 mod logging;
 mod output;
 mod process;

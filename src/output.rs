@@ -7,9 +7,9 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use serde::Serialize;
 pub use tightknit_scheduler::shared::counted;
-use tightknit_topology::shared::aligned;
 
 use crate::failure::Failure;
+use crate::layout;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Format {
@@ -80,7 +80,7 @@ pub fn table<const N: usize>(
         heading_row.push(if is_empty { String::new() } else { heading.into() });
     }
     rows.insert(0, heading_row);
-    aligned(&rows)
+    layout::list(&rows, layout::output_width())
 }
 
 /// A table's cell, which is empty for `None`.

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 use tightknit_scheduler::simulation::{Fleet, Jobs, Outcome, Simulation};
-use tightknit_topology::shared::aligned;
 
+use crate::layout;
 use crate::output::counted;
 
 /// Below this utilisation, there is so much room that the rules can hardly differ.
@@ -157,15 +157,17 @@ impl Report {
 
     /// The whole report, for a terminal.
     pub fn text(&self) -> String {
-        let mut text = format!("{}\n\n{}\n", self.title(), aligned(&self.summary()));
+        let width = layout::output_width();
+        let summary = layout::comparison(&self.summary(), width);
+        let mut text = format!("{}\n\n{summary}\n", self.title());
         if let Some(waits) = self.waits_by_size() {
-            text += &format!("{}\n", aligned(&waits));
+            text += &format!("{}\n", layout::comparison(&waits, width));
         }
         for line in self.legend() {
-            text += &format!("{line}\n");
+            text += &format!("{}\n", layout::sentence(line, width));
         }
         for note in &self.notes {
-            text += &format!("Note: {note}\n");
+            text += &format!("{}\n", layout::sentence(&format!("Note: {note}"), width));
         }
         text
     }
