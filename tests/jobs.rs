@@ -217,7 +217,8 @@ fn an_array_keeps_its_cap_and_its_dependents_follow_its_outcome() {
     );
     assert_eq!(fs::read_to_string(lab.path("out-9")).unwrap(), "job 9\n");
     assert!(!lab.path("out-7").exists());
-    lab.cli("logs 1").failed(2, "such as 1_0");
+    lab.cli("logs 1").failed(2, "such as 1_4, which failed");
+    assert_has(&lab.cli("jobs 1_4").succeeded(), &["GPUs 1 simulated"]);
 }
 
 #[test]
@@ -433,6 +434,13 @@ fn one_process_for_each_container_gets_what_torchrun_reads() {
         .succeeded();
     assert_has(&output, &["[0] 0 of 2 with 8 on 0,1,2,3,4,5,6,7", "[8] 1 of 2 with 8 on"]);
     assert_eq!(output.lines().count(), 2);
+}
+
+#[test]
+fn run_sends_whoever_starts_a_shell_to_the_command_for_that() {
+    let lab = Lab::with(&["n0"]);
+    assert!(lab.cli("run --remote --gpus 2 -- sh -i").stderr.contains("use `tightknit shell`"));
+    assert!(!lab.cli("run --remote --gpus 2 -- sh -c true").stderr.contains("tightknit shell"));
 }
 
 #[test]

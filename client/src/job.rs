@@ -227,6 +227,9 @@ pub struct Attempt {
     pub allocation: String,
     /// The allocation's nodes, in order of name.
     pub nodes: Vec<String>,
+    /// Whether the attempt ran on simulated GPUs.
+    #[serde(default)]
+    pub simulated: bool,
     /// When the attempt got its GPUs.
     pub started_ms: u64,
     /// When the attempt ended.

@@ -9,7 +9,8 @@ pub struct ResourceArgs {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     cpus: Option<Decimal>,
     /// Host memory for each container [default: the queue's for each GPU, or none]
-    #[arg(long, value_name = "MIB", allow_negative_numbers = true)]
+    // Slurm's name. Without it, clap would suggest --gpu-memory-mib to whoever types that.
+    #[arg(long, alias = "mem", value_name = "MIB", allow_negative_numbers = true)]
     host_memory_mib: Option<u64>,
     /// Give each container this part of one GPU: over 0 and under 1
     #[arg(long, value_name = "F", group = "slice", allow_negative_numbers = true)]

@@ -85,6 +85,7 @@ fn running_attempt(run: &Run) -> wire::Attempt {
     let mut view = wire::Attempt::default();
     view.allocation = run.allocation.to_string();
     view.nodes = run.instances.keys().map(ToString::to_string).collect();
+    view.simulated = run.simulated;
     view.started_ms = run.started_ms;
     view
 }
@@ -93,6 +94,7 @@ fn ended_attempt(attempt: &Attempt) -> wire::Attempt {
     let mut view = wire::Attempt::default();
     view.allocation = attempt.allocation.to_string();
     view.nodes = attempt.nodes.iter().map(ToString::to_string).collect();
+    view.simulated = attempt.simulated;
     view.started_ms = attempt.started_ms;
     view.ended_ms = Some(attempt.ended_ms);
     view.ended = Some(attempt_end(&attempt.cause));

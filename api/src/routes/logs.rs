@@ -153,7 +153,11 @@ fn attempt_log(
     let status = controlled_job(caller, ledger, id)?;
     if let Some(array) = status.counts.and(status.submission.spec.array.as_ref()) {
         let first = JobId { index: array.first_from(0), ..id };
-        let detail = format!("{id} is an array; name one of its jobs, such as {first}");
+        let example = match status.first_failed {
+            Some(failed) => format!("{failed}, which failed"),
+            None => first.to_string(),
+        };
+        let detail = format!("{id} is an array; name one of its jobs, such as {example}");
         return Err(Problem::invalid(detail));
     }
     let ended = status.job.map_or(&[][..], |job| &job.attempts);

@@ -18,6 +18,9 @@ pub struct Run {
     pub instances: BTreeMap<NodeName, String>,
     /// The address of the node that has rank 0.
     pub first_address: String,
+    /// Whether the GPUs are simulated.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub simulated: bool,
     /// Set once the tasks have been told to stop.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<Stop>,
@@ -126,6 +129,9 @@ pub struct Attempt {
     pub started_ms: u64,
     /// When the attempt ended.
     pub ended_ms: u64,
+    /// Whether the GPUs were simulated.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub simulated: bool,
     /// Why the attempt ended.
     pub cause: EndCause,
     /// The exit code as a shell gives it; `None` if it is not known.

@@ -35,7 +35,8 @@ impl FromStr for JobId {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        const PROBLEM: &str = "a job's id is a number such as 17, or 17_3 for a job of an array";
+        const PROBLEM: &str = "a job is named by its id, such as 17, or 17_3 for a job of an \
+                               array; `tightknit jobs --name TEXT` finds the id";
         let Some((number, index)) = text.split_once('_') else {
             return text.parse().map(Self::whole).map_err(|_| PROBLEM);
         };

@@ -94,6 +94,7 @@ fn step_while_queued(job: &Job, allocation: &Allocation, cluster: &Cluster) -> S
         started_ms,
         instances,
         first_address: first_address.unwrap_or_default(),
+        simulated: allocation.containers.iter().any(|container| container.simulated),
         stop: None,
     };
     Step::Update(job.with_phase(Phase::Running(Box::new(run))), None)
@@ -150,6 +151,7 @@ fn end_attempt(job: &Job, situation: &Situation, stop: Option<Stop>) -> Step {
         nodes: run.instances.keys().cloned().collect(),
         started_ms: run.started_ms,
         ended_ms: millis(now),
+        simulated: run.simulated,
         cause,
         exit_code,
         blame,

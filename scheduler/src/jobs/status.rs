@@ -33,6 +33,8 @@ pub struct JobStatus<'a> {
     pub state: JobState,
     /// For a whole array, the states of its jobs.
     pub counts: Option<JobCounts>,
+    /// For a whole array, its failed job with the lowest index.
+    pub first_failed: Option<JobId>,
     /// When the first attempt started.
     pub started_ms: Option<u64>,
     /// When the job or the array ended.
@@ -72,6 +74,7 @@ impl Entry {
             job,
             state,
             counts: None,
+            first_failed: None,
             started_ms: first_start_ms.or_else(|| Some(job?.run()?.started_ms)),
             ended_ms,
             exit_code: ended_ms.and_then(|_| attempts.last()?.exit_code),
@@ -102,6 +105,7 @@ impl Entry {
             job: None,
             state,
             counts: Some(counts),
+            first_failed: self.first_failed,
             started_ms: self.first_start_ms,
             ended_ms: self.ended_ms(),
             exit_code,

@@ -189,7 +189,7 @@ fn only_a_job_that_must_end_in_time_backfills() {
         driver.reason("endless"),
         "0 of 1 nodes fit: 1 has room that is kept for a waiting allocation; \
          allocation head holds the reservation, \
-         and only a `max_run_seconds` of at most 90 may backfill"
+         and only a job with a time limit of at most 90 s may start before it"
     );
 }
 

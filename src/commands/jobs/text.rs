@@ -34,8 +34,8 @@ fn row(job: &Job) -> [String; 8] {
 }
 
 fn gpu_count(job: &Job) -> String {
-    let mut containers = job.allocation.iter().flat_map(|allocation| &allocation.containers);
-    let suffix = if containers.any(|container| container.simulated) { " simulated" } else { "" };
+    let is_simulated = job.attempts.last().is_some_and(|attempt| attempt.simulated);
+    let suffix = if is_simulated { " simulated" } else { "" };
     format!("{}{suffix}", job.total_gpus)
 }
 

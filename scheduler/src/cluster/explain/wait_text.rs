@@ -148,7 +148,10 @@ impl Display for ReservationRole<'_> {
                 write!(f, "allocation {allocation} holds the reservation")?;
                 let seconds = backfill_window.as_secs();
                 if seconds > 0 {
-                    write!(f, ", and only a `max_run_seconds` of at most {seconds} may backfill")?;
+                    write!(
+                        f,
+                        ", and only a job with a time limit of at most {seconds} s may start before it"
+                    )?;
                 }
             }
         }
