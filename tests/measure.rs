@@ -52,6 +52,24 @@ fn two_nodes_are_too_few_to_judge_and_their_figures_outlast_a_restart() {
 }
 
 #[test]
+fn a_repaired_node_is_still_due_after_a_restart() {
+    let mut service = Service::stopped();
+    service.start("");
+    let _agents = ["b", "c"].map(|node| service.launching_agent(node, ""));
+    service.cli("measure", "").succeeded();
+    let tested =
+        |service: &Service, node| service.client().node(node).unwrap().measured.unwrap().tested_ms;
+    let before = ["b", "c"].map(|node| tested(&service, node));
+    service.cli("nodes cordon b", "").succeeded();
+    service.cli("nodes uncordon b", "").succeeded();
+
+    service.stop(Signal::SIGKILL);
+    service.start("--measure-every 7d");
+    eventually(|| tested(&service, "b") != before[0]);
+    assert_eq!(tested(&service, "c"), before[1]);
+}
+
+#[test]
 fn a_bad_request_is_refused_with_its_cause() {
     let service = Service::with_node();
     service.cli("measure --nodes a,nowhere", "").failed(2, "there is no node nowhere");

@@ -9,6 +9,7 @@ use tightknit_scheduler::jobs::JobRefusal;
 
 /// A longer detail is cut off. Parsers quote their input, which can be long.
 pub(crate) const MAX_DETAIL_CHARS: usize = 1000;
+const MAKING_WAY: &str = "the tests of a measurement have yet to leave the GPUs";
 
 /// The codes that the OpenAPI document lists. A test compares them with docs/service.md.
 pub(crate) const CODES: &[&str] = &[
@@ -24,6 +25,7 @@ pub(crate) const CODES: &[&str] = &[
     "key_reused",
     "launched",
     "malformed",
+    "measuring",
     "never_fits",
     "no_fit",
     "no_launcher",
@@ -94,6 +96,15 @@ impl Problem {
     /// The request was not accepted, but may be in a moment.
     pub fn busy(cause: &str) -> Self {
         Self::new(StatusCode::TOO_MANY_REQUESTS, "busy", format!("{cause}; try again in a moment"))
+    }
+
+    /// Tests of a measurement hold what the request needs, and are being stopped.
+    pub(crate) fn making_way() -> Self {
+        Self::busy(MAKING_WAY)
+    }
+
+    pub(crate) fn is_making_way(&self) -> bool {
+        self.detail.starts_with(MAKING_WAY)
     }
 
     /// The events that a reader needs next are lost.

@@ -147,6 +147,7 @@ def measure(runner: Runner) -> str:
 
     # NCCL lets two ranks share the one GPU if it takes them to be on different hosts.
     shared = {"TIGHTKNIT_CUDA_DEVICE": "0", "TIGHTKNIT_TRANSPORT": "nccl", "TIGHTKNIT_GPUS": "0,1"}
+    shared |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
     program = ["sh", "-c", 'NCCL_HOSTID=host$RANK exec env "$@"', "sh"]
     program += [f"{name}={value}" for name, value in shared.items()]
     program += runner.tightknit("measure-rank", "test", "--pairs", "--print")
@@ -162,15 +163,16 @@ class Check(NamedTuple):
 
 
 CHECKS = [
-    Check("machine", 30, describe_machine),
-    Check("topo", 15, topo_agrees_with_nvidia_smi),
+    Check("machine", 40, describe_machine),
+    Check("topo", 10, topo_agrees_with_nvidia_smi),
     Check("agent", 30, agent_sees_a_process),
     Check("demo", 35, demo),
-    Check("selftest", 125, selftest),
+    # Its ranks give up after 120 s, and then name the cause.
+    Check("selftest", 135, selftest),
     Check("ddp", 40, pytorch_ddp),
-    Check("tensors", 40, python_clique("tensors")),
-    Check("streams", 40, python_clique("streams")),
-    Check("graph", 40, python_clique("graph")),
+    Check("tensors", 35, python_clique("tensors")),
+    Check("streams", 35, python_clique("streams")),
+    Check("graph", 35, python_clique("graph")),
     Check("killed-rank", 30, killed_rank),
     Check("measure", 30, measure),
 ]

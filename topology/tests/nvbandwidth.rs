@@ -60,6 +60,40 @@ fn text_and_json_give_each_pair_its_slower_direction() {
 }
 
 #[test]
+fn a_matrix_pasted_alone_is_read_as_measured_bandwidth() {
+    let matrix = "memcpy SM GPU(row) <- GPU(column) bandwidth (GB/s)
+        0      1
+ 0    N/A  47.25
+ 1  48.00    N/A
+";
+    let node = parse(matrix.as_bytes()).unwrap().topology;
+    assert_eq!(node.link(0, 1).unwrap().megabytes_per_second(), Some(47_250));
+
+    // Copies both ways at once, and copies between nodes, are other figures.
+    assert!(parse(matrix.replace("<-", "<->").as_bytes()).is_err());
+    let between_nodes = format!("Running multinode_device_to_device_memcpy_write_sm.\n{matrix}");
+    assert!(parse(between_nodes.as_bytes()).is_err());
+}
+
+#[test]
+fn copies_to_the_host_are_no_links_between_gpus() {
+    let one_gpu = "nvbandwidth Version: v0.6
+Device 0: NVIDIA L4 (00000000:31:00)
+
+Running device_to_host_memcpy_ce.
+memcpy CE CPU(row) <- GPU(column) bandwidth (GB/s)
+        0
+ 0  13.10
+
+Waived:
+";
+    let error = parse(one_gpu.as_bytes()).unwrap_err().to_string();
+    assert!(error.contains("no result of a test between GPUs"), "{error}");
+    let beside_a_node = parse(format!("{NODE}\n{one_gpu}").as_bytes()).unwrap();
+    assert_eq!(beside_a_node.topology, parse(NODE.as_bytes()).unwrap().topology);
+}
+
+#[test]
 fn output_without_a_whole_matrix_is_refused_with_the_fix() {
     let until = |mark: &str| &TEXT[..TEXT.find(mark).unwrap()];
     for (test, fix) in [

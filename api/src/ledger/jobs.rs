@@ -43,11 +43,17 @@ impl Ledger {
             return Ok(JobId::whole(earlier));
         }
         self.job_commands.check_room_for(&command)?;
+        let exposed = self.exposed_to_tests(&spec.allocation);
         // The command goes in first, because the recorder stores it with the submission.
         let number = self.jobs.next_number();
         self.job_commands.insert(number, command);
         if let Err(refusal) = self.handle(JobCommand::Submit(spec)) {
             self.job_commands.remove(number);
+            if let JobRefusal::Cluster(cause) = &refusal
+                && self.make_way(exposed, cause)
+            {
+                return Err(Problem::making_way());
+            }
             return Err(refusal.into());
         }
         Ok(JobId::whole(number))

@@ -8,6 +8,7 @@ use tightknit_scheduler::cluster::AllocationId;
 
 use super::short_ids::ShortIds;
 
+#[derive(Clone)]
 pub(crate) struct AllocationKeys {
     /// Admits a rank to the allocation's clique.
     pub secret: String,

@@ -16,14 +16,18 @@ use super::recorder::Recorder;
 use crate::problem::Problem;
 use crate::store::Change;
 
-/// None of this is stored. A test whose result is lost is repeated, and a node that is not retested
-/// has its turn when its figures are old.
 #[derive(Default)]
 pub(super) struct Measuring {
-    /// By the number of the test's job.
+    /// By the number of the test's job. They are not stored, since a restart ends a measurement.
     results: BTreeMap<u64, TestResult>,
     /// The nodes that have been repaired or blamed since they were last tested.
     retests: BTreeSet<NodeName>,
+}
+
+impl Measuring {
+    pub fn recover(retests: Vec<NodeName>) -> Self {
+        Self { results: BTreeMap::new(), retests: retests.into_iter().collect() }
+    }
 }
 
 impl Ledger {
@@ -67,7 +71,7 @@ impl Recorder<'_> {
         let before = cluster.node(name).and_then(|node| node.measurement().cloned());
         let before = before.unwrap_or_default();
         if after.tested_ms != before.tested_ms {
-            self.outbox.measuring.retests.remove(name);
+            self.drop_retest(name);
         }
 
         let was_slow = before.slow_links();
@@ -97,12 +101,14 @@ impl Recorder<'_> {
                 Some(name).filter(|_| before != Some(NodeAdmission::Open))
             }
             Event::NodeRemoved(name) => {
-                self.outbox.measuring.retests.remove(name);
+                self.drop_retest(name);
                 None
             }
             _ => None,
         };
-        self.outbox.measuring.retests.extend(repaired.cloned());
+        if let Some(name) = repaired {
+            self.add_retest(name);
+        }
     }
 
     /// Notes the node that is blamed for the end of an attempt. A job that fails on its only node
@@ -114,6 +120,20 @@ impl Recorder<'_> {
         let has_failed_among_nodes = attempt.is_own_failure() && attempt.nodes.len() > 1;
         let first_to_fail = attempt.blame.as_ref().filter(|_| has_failed_among_nodes);
         let blamed = attempt.cause.node_at_fault().or(first_to_fail.map(|blame| &blame.node));
-        self.outbox.measuring.retests.extend(blamed.cloned());
+        if let Some(name) = blamed {
+            self.add_retest(name);
+        }
+    }
+
+    fn add_retest(&mut self, name: &NodeName) {
+        if self.outbox.measuring.retests.insert(name.clone()) {
+            self.outbox.store(Change::node_retest(name, true));
+        }
+    }
+
+    fn drop_retest(&mut self, name: &NodeName) {
+        if self.outbox.measuring.retests.remove(name) {
+            self.outbox.store(Change::node_retest(name, false));
+        }
     }
 }

@@ -22,6 +22,7 @@ mod tails;
 mod time;
 mod watchers;
 mod work;
+mod yielding;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,12 +50,14 @@ pub(crate) use journal::read_segment;
 use keys::KeyIndex;
 pub(crate) use keys::{AllocationKeys, is_allocation_id};
 use launches::Launches;
+use measuring::Measuring;
 use outbox::{Outbox, Stamp};
 use recorder::Recorder;
 pub(crate) use short_ids::{is_short_id, short_id};
 use tails::Tails;
 pub(crate) use watchers::{Topic, Wakeup};
 pub(crate) use work::WorkQuery;
+use yielding::Tests;
 
 pub(crate) struct Ledger {
     /// The core. Change it only through [`Self::execute`], or the change is not stored.
@@ -72,6 +75,7 @@ pub(crate) struct Ledger {
     launches: Launches,
     job_commands: JobCommands,
     tails: Tails,
+    tests: Tests,
     outbox: Outbox,
     usage: UsageBook,
     metrics: Arc<Metrics>,
@@ -143,6 +147,9 @@ impl Ledger {
         let job_commands = JobCommands::recover(stored.job_commands);
         let jobs = jobs::recover(stored.submissions, stored.jobs, &job_commands)?;
 
+        let mut outbox = Outbox::new(Journal::recover(stored.journal, journal_bytes));
+        outbox.measuring = Measuring::recover(stored.node_retests);
+
         let alive_ms = stored.clock.map_or(0, |clock| clock.alive_ms);
         Ok(Self {
             cluster,
@@ -155,7 +162,8 @@ impl Ledger {
             launches: Launches::recover(stored.launches),
             job_commands,
             tails: Tails::recover(stored.log_tails),
-            outbox: Outbox::new(Journal::recover(stored.journal, journal_bytes)),
+            tests: Tests::default(),
+            outbox,
             usage,
             metrics,
         })
@@ -238,11 +246,15 @@ impl Ledger {
                 _ => Err(Problem::key_reused()),
             };
         }
+        let exposed = self.exposed_to_tests(&spec);
         // The keys go in first, because the recorder stores them with the allocation.
         let id = self.keys.unused_id(self.now);
         self.keys.insert(id.clone(), keys);
         if let Err(refusal) = self.execute(Command::Allocate(id.clone(), spec)) {
             self.keys.remove(&id);
+            if self.make_way(exposed, &refusal) {
+                return Err(Problem::making_way());
+            }
             return Err(refusal.into());
         }
         Ok(id)

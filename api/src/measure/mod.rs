@@ -23,18 +23,38 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, MeasureRequest};
 use tightknit_scheduler::cluster::NodeName;
+use tokio::time::Instant;
 
 pub(crate) use automatic::measure_by_itself;
 use roster::Roster;
 use round::Rounds;
 use test_job::TestSettings;
 
+use crate::ledger::Ledger;
 use crate::problem::Problem;
 use crate::writer::Writer;
 
 /// How many measurements are kept for their callers to read.
 const KEPT_RUNS: usize = 4;
 const MAX_TIMEOUT_SECONDS: u32 = 3600;
+/// How long a request's reply is delayed while tests make way, and how often it is tried meanwhile.
+const MAKING_WAY_TIMEOUT: Duration = Duration::from_secs(15);
+const MAKING_WAY_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Runs a call that asks for GPUs, and again for as long as tests are making way for it.
+pub(crate) async fn call_ahead_of_tests<T: Send + 'static>(
+    writer: &Writer,
+    call: impl FnOnce(&mut Ledger) -> Result<T, Problem> + Clone + Send + 'static,
+) -> Result<T, Problem> {
+    let deadline = Instant::now() + MAKING_WAY_TIMEOUT;
+    loop {
+        match writer.call(call.clone()).await {
+            Err(problem) if problem.is_making_way() && Instant::now() < deadline => {}
+            outcome => return outcome,
+        }
+        tokio::time::sleep(MAKING_WAY_INTERVAL).await;
+    }
+}
 
 /// Starts measurements, and keeps the last few.
 #[derive(Clone)]

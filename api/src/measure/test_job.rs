@@ -79,6 +79,9 @@ impl TestJob {
     /// Starts the test if its nodes are idle. `others_run` says whether the end of another test may
     /// yet make room in the queue.
     pub fn start(&mut self, ledger: &mut Ledger, settings: &TestSettings, others_run: bool) {
+        if ledger.are_tests_paused() {
+            return;
+        }
         self.has_been_tried = true;
         for (position, name) in self.nodes.iter().enumerate() {
             let removed = Some(Obstacle::Lasting("it has been removed"));
@@ -132,7 +135,9 @@ impl TestJob {
         let (mut spec, mut command) = submission(request, submitter)?;
         spec.allocation.one_on_each = self.nodes.clone();
         command.options.is_test = true;
-        ledger.submit(spec, command)
+        let job = ledger.submit(spec, command)?;
+        ledger.add_test(job);
+        Ok(job)
     }
 
     /// Notes the test's end, if its job has ended.
@@ -169,7 +174,11 @@ impl TestJob {
 
     /// Whether the test is in the way of a queued allocation.
     pub fn hinders(&self, ledger: &Ledger, queued: &Allocation) -> bool {
-        self.nodes.iter().any(|node| ledger.cluster.could_use(queued, node, ledger.now))
+        let Ledger { cluster, now, .. } = ledger;
+        let job = self.job.and_then(|id| ledger.job(id).ok()?.job);
+        let own = job.and_then(|job| cluster.allocation(job.allocation()?));
+        own.is_some_and(|own| cluster.fills_limit_of(own, queued, *now))
+            || self.nodes.iter().any(|node| cluster.could_use(queued, node, *now))
     }
 
     /// Ends the test as soon as can be.

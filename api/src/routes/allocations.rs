@@ -20,6 +20,7 @@ use crate::auth::Caller;
 use crate::convert;
 use crate::convert::allocation::CliqueEndpoint;
 use crate::ledger::{AllocationKeys, Ledger, Topic};
+use crate::measure::call_ahead_of_tests;
 use crate::problem::Problem;
 
 const MAX_KEY_BYTES: usize = 255;
@@ -89,7 +90,7 @@ pub(super) async fn allocate(
         let id = ledger.allocate(spec, keys)?;
         view_for(&caller, ledger, &id, &url)
     };
-    let allocation = app.writer.call(allocate).await?;
+    let allocation = call_ahead_of_tests(&app.writer, allocate).await?;
 
     let is_queued = allocation.state == wire::State::Queued;
     let status = if is_queued { StatusCode::ACCEPTED } else { StatusCode::CREATED };

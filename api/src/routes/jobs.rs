@@ -19,6 +19,7 @@ use crate::auth::Caller;
 use crate::convert;
 use crate::convert::job_request::{MAX_COMMAND_BYTES, Submitter};
 use crate::ledger::{Ledger, Topic};
+use crate::measure::call_ahead_of_tests;
 use crate::problem::Problem;
 
 /// Leaves room for JSON's escapes, and for the rest of the request.
@@ -60,7 +61,7 @@ pub(super) async fn submit(
         let id = ledger.submit(spec, command)?;
         view_for(&caller, ledger, id)
     };
-    let job = app.writer.call(submit).await?;
+    let job = call_ahead_of_tests(&app.writer, submit).await?;
     let location = [(header::LOCATION, format!("/v1/jobs/{}", job.id))];
     Ok((StatusCode::CREATED, location, Json(job)).into_response())
 }

@@ -34,6 +34,7 @@ pub(super) const NODE: &str = "node";
 pub(super) const NODE_SETTINGS: &str = "node-settings";
 pub(super) const NODE_HEALTH: &str = "node-health";
 pub(super) const NODE_MEASUREMENT: &str = "node-measurement";
+pub(super) const NODE_RETEST: &str = "node-retest";
 pub(super) const QUEUE_USAGE: &str = "queue-usage";
 pub(super) const USAGE_ACCOUNT: &str = "usage-account";
 pub(super) const USAGE_WEEK: &str = "usage-week";
@@ -90,7 +91,7 @@ pub(crate) struct LaunchRecord {
 }
 
 /// What the jobs of one submission run. The scheduler does not know it.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct JobCommandRecord {
     /// Its variables are erased once the submission has ended.
     pub launch: Launch,
@@ -163,6 +164,11 @@ impl Change {
 
     pub fn node_measurement(name: &NodeName, measurement: Option<&Measurement>) -> Self {
         Self::put_or_remove(format!("{NODE_MEASUREMENT}/{name}"), measurement)
+    }
+
+    /// The key alone says that the node is to be measured again.
+    pub fn node_retest(name: &NodeName, is_due: bool) -> Self {
+        Self::put_or_remove(format!("{NODE_RETEST}/{name}"), is_due.then_some(&true))
     }
 
     pub fn node_settings(name: &NodeName, settings: Option<&NodeSettings>) -> Self {

@@ -22,6 +22,7 @@ pub(crate) struct StoredState {
     pub node_settings: Vec<(NodeName, NodeSettings)>,
     pub node_health: Vec<(NodeName, Health)>,
     pub node_measurements: Vec<(NodeName, Measurement)>,
+    pub node_retests: Vec<NodeName>,
     pub launches: Vec<(AllocationId, LaunchRecord)>,
     pub submissions: Vec<Submission>,
     /// By the number of their submission.
@@ -73,6 +74,7 @@ impl StoredState {
             records::NODE_MEASUREMENT => {
                 self.node_measurements.push((node_name()?, decode(key, json)?))
             }
+            records::NODE_RETEST => self.node_retests.push(node_name()?),
             records::QUEUE_USAGE => self.queue_usage.push((name.into(), decode(key, json)?)),
             records::USAGE_ACCOUNT => {
                 let number = name.parse().map_err(|_| unknown_key(key))?;
@@ -150,6 +152,7 @@ mod tests {
         for (name, measurement) in &state.node_measurements {
             changes.push(Change::node_measurement(name, Some(measurement)));
         }
+        changes.extend(state.node_retests.iter().map(|name| Change::node_retest(name, true)));
         for (name, settings) in &state.node_settings {
             changes.push(Change::node_settings(name, Some(settings)));
         }
@@ -220,6 +223,7 @@ mod tests {
             "model_limits",
             "offer",
             "phase",
+            "slice",
             "users",
         ];
         match json {

@@ -4,7 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::event::Event;
-use super::model::{Allocation, Measured, Measurement, NodeName, Refusal};
+use super::explain::NeverFits;
+use super::model::{
+    Allocation, AllocationId, AllocationSpec, Measured, Measurement, NodeName, Refusal,
+};
+use super::placement::Access;
 use super::state::Cluster;
 
 impl Cluster {
@@ -43,5 +47,30 @@ impl Cluster {
     pub fn could_use(&self, queued: &Allocation, node: &NodeName, now: Duration) -> bool {
         let Some(node) = self.inventory.get(node) else { return false };
         self.admission_view(now).could_use(queued, node)
+    }
+
+    /// Whether a queued allocation is over a limit under which a test counts.
+    pub fn fills_limit_of(&self, test: &Allocation, queued: &Allocation, now: Duration) -> bool {
+        self.admission_view(now).fills_limit_of(test, queued)
+    }
+
+    /// Those of the `tests` that keep a refused request from being granted. There are none if it
+    /// would be refused without them too, as far as a quick count shows.
+    pub fn tests_in_the_way<'a>(
+        &self,
+        refused: AllocationSpec,
+        tests: &[&'a Allocation],
+        now: Duration,
+    ) -> Vec<&'a Allocation> {
+        let Ok(spec) = self.quotas.accept_request(refused, &self.inventory) else {
+            return Vec::new();
+        };
+        let no_id = AllocationId::from(String::new());
+        let request = Allocation::queued(no_id, self.next_sequence(), spec, now);
+        let view = self.admission_view(now);
+        if NeverFits::of(&view, &request, Access::Eventually).is_some() {
+            return Vec::new();
+        }
+        view.tests_in_the_way(&request, tests)
     }
 }

@@ -1,8 +1,12 @@
 //! What stored measurements do to placement.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tightknit_scheduler::cluster::{Command, Measurement, NodeName, SlowLinks, Speed, State};
+use tightknit_scheduler::cluster::{
+    AllocationSpec, Command, Measurement, NodeName, SlowLinks, Speed, State,
+};
 use tightknit_topology::Topology;
 
 use crate::support::driver::*;
@@ -61,6 +65,22 @@ fn a_gang_takes_a_slow_node_last_until_it_is_cleared() {
 
     measure(&mut driver, "n0", |it| it.network = speed(false));
     assert_eq!(try_gang(&mut driver, 2, 4).0, "n0 n1");
+}
+
+#[test]
+fn a_gang_of_slices_takes_a_slow_node_last() {
+    let mut driver = Driver::with("n0 n1 n2", &with_memory(&board(), 80_000));
+    measure(&mut driver, "n0", |it| it.network = speed(true));
+    let mut nodes_of = |containers: usize| {
+        let id = format!("slices{containers}");
+        let granted = driver.allocate(&id, AllocationSpec { containers, ..fraction(500) }).unwrap();
+        driver.release(&id);
+        let nodes = BTreeSet::from_iter(granted.containers.iter().map(|it| it.node.to_string()));
+        Vec::from_iter(nodes).join(" ")
+    };
+    assert_eq!(nodes_of(8), "n0");
+    assert_eq!(nodes_of(16), "n1 n2");
+    assert_eq!(nodes_of(24), "n0 n1 n2");
 }
 
 #[test]
@@ -128,6 +148,47 @@ fn a_test_gets_exactly_the_nodes_that_it_names() {
     assert_eq!(driver.place("test"), "n0:0 n2:0");
     test.gpus = 4;
     assert!(driver.allocate("second", test).is_err());
+}
+
+/// Which of the tests on n0 and n1 a request is refused for.
+fn tests_in_the_way(driver: &mut Driver, request: AllocationSpec) -> String {
+    assert!(driver.allocate("request", request.clone()).is_err());
+    let tests = [driver.get("on-n0"), driver.get("on-n1")];
+    let in_the_way = driver.cluster.tests_in_the_way(request, &tests, Duration::ZERO);
+    Vec::from_iter(in_the_way.iter().map(|test| test.id.to_string())).join(" ")
+}
+
+fn with_two_tests() -> Driver {
+    let mut driver = Driver::with("n0 n1 n2", &board());
+    for node in ["n0", "n1"] {
+        let test = spec(4, |it| it.one_on_each = vec![name(node)]);
+        driver.allocate(&format!("on-{node}"), test).unwrap();
+    }
+    driver
+}
+
+#[test]
+fn tests_make_way_only_for_a_request_that_would_then_fit() {
+    let mut driver = with_two_tests();
+    assert_eq!(tests_in_the_way(&mut driver, gang(3, 4)), "on-n0 on-n1");
+    assert_eq!(tests_in_the_way(&mut driver, spec(1, |it| it.node = Some(name("n1")))), "on-n1");
+    assert_eq!(tests_in_the_way(&mut driver, gang(4, 4)), "");
+
+    driver.allocate("job", gang(1, 4)).unwrap();
+    assert_eq!(tests_in_the_way(&mut driver, gang(3, 4)), "");
+    assert_eq!(tests_in_the_way(&mut driver, gang(1, 4)), "on-n0 on-n1");
+    assert_eq!(tests_in_the_way(&mut driver, fraction(500)), "on-n0 on-n1");
+}
+
+#[test]
+fn tests_make_way_under_the_limit_of_their_own_queue() {
+    let mut driver = with_two_tests();
+    driver.queues("queues: [{name: default, maximum: 8}, {name: other, maximum: 2}]").unwrap();
+    assert_eq!(tests_in_the_way(&mut driver, gang(1, 1)), "on-n0 on-n1");
+
+    let in_other = spec(2, |it| it.queue = Some("other".into()));
+    driver.allocate("job", in_other.clone()).unwrap();
+    assert_eq!(tests_in_the_way(&mut driver, in_other), "");
 }
 
 #[test]

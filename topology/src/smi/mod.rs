@@ -80,6 +80,9 @@ pub(crate) fn scan(text: &str, warnings: &mut Vec<Warning>) -> Result<Paste, Err
     if sections.is_empty() {
         refuse_header_without_rows(&lines)?;
     }
+    if sections.is_empty() && p2p_tests.is_empty() {
+        nvbandwidth::refuse_other_tests(&lines)?;
+    }
 
     let mut topology = matrices.into_topology(warnings)?;
     if topology.is_some() && lines.iter().any(is_simulated_banner) {

@@ -11,6 +11,8 @@ use crate::peers::{MAX_MEGABYTES_PER_SECOND, NOT_MEASURED, P2pTest};
 
 /// The tests that copy in one direction between each pair of GPUs. The first that ran counts.
 const TEST_PREFIX: &str = "device_to_device_memcpy_";
+const TEST_TITLES: [&str; 2] =
+    ["GPU(row) -> GPU(column) bandwidth (GB/s)", "GPU(row) <- GPU(column) bandwidth (GB/s)"];
 const BANNER: &str = "nvbandwidth Version";
 /// What stands above the matrix of `tightknit measure`.
 pub const MEASURED_TITLE: &str = "Measured between GPUs, in GB/s";
@@ -21,10 +23,7 @@ type Matrix = Vec<Vec<u32>>;
 
 /// `None` if the text holds no such test.
 pub(super) fn read(lines: &[Line]) -> Result<Option<P2pTest>, Error> {
-    let Some(header) = find_header(lines) else {
-        let banner = lines.iter().find(|line| line.text.contains(BANNER));
-        return banner.map_or(Ok(None), |line| Err(line.error(1, NO_TEST)));
-    };
+    let Some(header) = find_header(lines) else { return Ok(None) };
     let speeds = read_matrix(&lines[header - 1], &lines[header..])?;
     let devices = lines[..header].iter().filter_map(|line| {
         let (_, device) = line.text.split_once("Device ")?;
@@ -33,17 +32,23 @@ pub(super) fn read(lines: &[Line]) -> Result<Option<P2pTest>, Error> {
     Ok(Some(in_order_of_address(&speeds, devices)))
 }
 
+/// For a text in which nothing was found: names the test to run, if it is nvbandwidth's.
+pub(super) fn refuse_other_tests(lines: &[Line]) -> Result<(), Error> {
+    let banner = lines.iter().find(|line| line.text.contains(BANNER));
+    banner.map_or(Ok(()), |line| Err(line.error(1, NO_TEST)))
+}
+
 /// The index of the line that numbers the matrix's columns.
 fn find_header(lines: &[Line]) -> Option<usize> {
-    lines.iter().enumerate().find_map(|(index, line)| {
-        if line.text.contains(MEASURED_TITLE) {
-            return Some(index + 1);
-        }
-        let (_, test) = line.text.split_once("Running ")?;
-        // A test that ran goes on with its description. One that was waived does not.
-        let has_run = lines.get(index + 1)?.text.contains("GPU(row)");
-        (test.starts_with(TEST_PREFIX) && has_run).then_some(index + 2)
-    })
+    let is_title = |index: usize| {
+        let text = &lines[index].text;
+        // The tests between nodes have the same titles. A paste may begin below the test's name.
+        let above = lines[..index].last().and_then(|line| line.text.split_once("Running "));
+        let is_within_node = above.is_none_or(|(_, test)| test.starts_with(TEST_PREFIX));
+        text.contains(MEASURED_TITLE)
+            || is_within_node && TEST_TITLES.iter().any(|title| text.contains(title))
+    };
+    (0..lines.len()).find(|&index| is_title(index)).map(|title| title + 1)
 }
 
 fn read_matrix(title: &Line, lines: &[Line]) -> Result<Matrix, Error> {

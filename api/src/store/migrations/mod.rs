@@ -49,7 +49,8 @@ fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
 ///
 /// - The records `usage-account/NUMBER` and `usage-week/NUMBER-WEEK`. What is held at the migration
 ///   counts from its grant.
-/// - The records `node-measurement/NAME`, the condition `not_slow`, and a job's `check_nodes`.
+/// - The records `node-measurement/NAME` and `node-retest/NAME`, the condition `not_slow`, and a
+///   job's `check_nodes`.
 /// - A queue's `max_idle_seconds`, the notice with the cause `idle`, and an allocation's
 ///   `interruption`.
 /// - The records `submission/NUMBER`, `job-command/NUMBER`, `job/ID` and `log-tail/ALLOCATION`, and

@@ -22,15 +22,6 @@ impl AdmissionView<'_> {
         self.grant_in_turn(newcomer, &entry)
     }
 
-    /// Whether a queued allocation is within its limits, and would fit a container on a node once
-    /// that is idle.
-    pub fn could_use(&self, queued: &Allocation, node: &Node) -> bool {
-        let query = self.query_of(queued);
-        query.node.as_ref().is_none_or(|wanted| *wanted == node.name)
-            && query.least_on_one_node().could_use(node)
-            && Limits::new(self).check(&self.entry_of(queued)).is_ok()
-    }
-
     /// Grants a queued allocation free GPUs, and those reserved ones that its `entry` may use.
     pub(super) fn grant_in_turn(
         &self,

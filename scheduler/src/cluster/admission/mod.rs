@@ -45,6 +45,7 @@ mod reservation;
 mod step;
 mod victims;
 mod view;
+mod yielding;
 
 pub(super) use editor::PlanEditor;
 pub(super) use entry::PendingEntry;

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::access::Access;
 use super::inventory::Inventory;
 use super::query::PlacementQuery;
 use super::search::ClusterPlacement;
+use crate::GpuSet;
 use crate::cluster::model::{Conditions, NodeName, SlowLinks, SlowNode, SlowNodes};
 
 /// How many slow nodes a grant's record names.
@@ -49,18 +51,20 @@ impl Inventory {
 
     /// The nodes of which a placement uses a slow link.
     fn slow_nodes_of(&self, placement: &ClusterPlacement) -> Vec<SlowNode> {
-        let parts = &placement.parts;
-        if parts.iter().all(|part| self[part.node].measured.slow_links.is_empty()) {
+        if placement.nodes().all(|id| self[id].measured.slow_links.is_empty()) {
             return Vec::new();
         }
-        let domain_of = |index: usize| self.domain_tree().of_node(parts[index].node);
-        let spans_racks = (1..parts.len()).any(|index| domain_of(index) != domain_of(0));
+        let spans_nodes = !placement.nodes().all_equal();
+        let spans_racks = !placement.nodes().map(|id| self.domain_tree().of_node(id)).all_equal();
+        let whole = placement.parts.iter().map(|part| (part.node, part.answer.gpus));
+        // Slices and containers without a GPU use no link between a node's GPUs.
+        let unlinked = placement.unlinked.iter().map(|share| (share.node, GpuSet::EMPTY));
         let mut slow = Vec::new();
-        for part in parts {
-            let node = &self[part.node];
+        for (id, gpus) in whole.chain(unlinked) {
+            let node = &self[id];
             let used = SlowLinks {
-                gpus: node.measured.slows(part.answer.gpus),
-                network: parts.len() > 1,
+                gpus: node.measured.slows(gpus),
+                network: spans_nodes,
                 uplink: spans_racks,
             };
             let links = used.intersection(node.measured.slow_links);

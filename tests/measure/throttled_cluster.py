@@ -5,10 +5,12 @@ import os
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-TIGHTKNIT = Path(os.environ["TIGHTKNIT_BUILD"]) / "tightknit"
+TIGHTKNIT = os.environ["TIGHTKNIT_BINARY"]
 DEADLINE = 300
 # Low enough that the links set the pace, and not the CPUs.
 FULL_MBIT = 32
@@ -17,11 +19,11 @@ ONE_GPU = "\tGPU0\nGPU0\t X \n"
 TWO_GPUS = "\tGPU0\tGPU1\nGPU0\t X \tNV4\nGPU1\tNV4\t X \n"
 
 
-def sh(command):
+def sh(command: str) -> None:
     subprocess.run(command.split(), check=True, timeout=DEADLINE)
 
 
-def eventually(condition):
+def eventually(condition: Callable[[], Any]) -> Any:
     start = time.monotonic()
     while not (result := condition()):
         assert time.monotonic() - start < DEADLINE, "it never happened"
@@ -29,7 +31,7 @@ def eventually(condition):
     return result
 
 
-def limit(device, mbit, namespace=None):
+def limit(device: str, mbit: int, namespace: str | None = None) -> None:
     where = f"-n {namespace}" if namespace else ""
     sh(f"tc {where} qdisc replace dev {device} root tbf rate {mbit}mbit burst 64kb latency 50ms")
 
@@ -37,14 +39,20 @@ def limit(device, mbit, namespace=None):
 class Cluster(ExitStack):
     """The nodes are n00, n01 and so on, and with `rack_size` the racks r0, r1 and so on."""
 
-    def __init__(self, nodes, rack_size=None, topology=ONE_GPU, serve=()):
+    def __init__(
+        self,
+        nodes: int,
+        rack_size: int | None = None,
+        topology: str = ONE_GPU,
+        serve: Sequence[str] = (),
+    ) -> None:
         super().__init__()
         self.names = [f"n{index:02}" for index in range(nodes)]
         size = rack_size or nodes
         self.racks = {f"r{at // size}": self.names[at : at + size] for at in range(0, nodes, size)}
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.env = os.environ | {"TIGHTKNIT_URL": "http://10.0.0.254:7450"}
-        self.agents = {}
+        self.agents: dict[str, subprocess.Popen[bytes]] = {}
         (self.folder / "topology").write_text(topology)
         try:
             self.wire()
@@ -56,12 +64,12 @@ class Cluster(ExitStack):
             self.close()
             raise
 
-    def add_link(self, name, kind):
+    def add_link(self, name: str, kind: str) -> None:
         sh(f"ip link add {name} {kind}")
         self.callback(sh, f"ip link delete {name}")
         sh(f"ip link set {name} up")
 
-    def wire(self):
+    def wire(self) -> None:
         self.add_link("spine", "type bridge")
         sh("ip address add 10.0.0.254/24 dev spine")
         for rack, names in self.racks.items():
@@ -79,38 +87,39 @@ class Cluster(ExitStack):
                 sh(f"ip -n {name} link set lo up")
                 self.throttle(name, FULL_MBIT)
 
-    def throttle(self, node, mbit=SLOW_MBIT):
+    def throttle(self, node: str, mbit: int = SLOW_MBIT) -> None:
         limit(node, mbit)
         limit("eth0", mbit, namespace=node)
 
-    def throttle_uplink(self, rack):
+    def throttle_uplink(self, rack: str) -> None:
         limit(f"{rack}-up", SLOW_MBIT)
         limit(f"{rack}-down", SLOW_MBIT)
 
-    def start(self, name, command, **variables):
+    def start(self, name: str, command: list[str], **variables: str) -> subprocess.Popen[bytes]:
         with (self.folder / f"{name}.log").open("a") as log:
             process = subprocess.Popen(command, env=self.env | variables, stderr=log)
         self.callback(process.wait, DEADLINE)
         self.callback(process.kill)
         return process
 
-    def start_service(self, arguments, has_racks):
+    def start_service(self, arguments: Sequence[str], has_racks: bool) -> None:
         command = [TIGHTKNIT, "serve", "--listen", "10.0.0.254:7450", "--allow-unauthenticated"]
-        command += ["--data-dir", self.folder / "data", *arguments]
+        command += ["--data-dir", str(self.folder / "data"), *arguments]
         if has_racks:
             racks = self.racks.items()
             domains = [{"name": rack, "level": "rack", "nodes": ",".join(of)} for rack, of in racks]
             (self.folder / "racks").write_text(json.dumps({"domains": domains}))
-            command += ["--domains", self.folder / "racks"]
+            command += ["--domains", str(self.folder / "racks")]
         self.start("service", command)
         eventually(lambda: "listening" in (self.folder / "service.log").read_text())
 
-    def start_agent(self, name):
+    def start_agent(self, name: str) -> None:
         command = ["ip", "netns", "exec", name, TIGHTKNIT, "agent", "--node", name]
-        command += ["--topology", self.folder / "topology", "--launch-as", "root", "--allow-root"]
+        command += ["--topology", str(self.folder / "topology")]
+        command += ["--launch-as", "root", "--allow-root"]
         self.agents[name] = self.start(name, command, XDG_STATE_HOME=str(self.folder / name))
 
-    def cli(self, *arguments):
+    def cli(self, *arguments: object) -> str:
         command = [TIGHTKNIT, *map(str, arguments)]
         outcome = subprocess.run(
             command, env=self.env, capture_output=True, text=True, timeout=DEADLINE, check=False
@@ -118,19 +127,19 @@ class Cluster(ExitStack):
         assert outcome.returncode == 0, outcome.stdout + outcome.stderr
         return outcome.stdout
 
-    def json(self, *arguments):
+    def json(self, *arguments: object) -> Any:
         return json.loads(self.cli(*arguments, "--format", "json"))
 
-    def nodes(self):
+    def nodes(self) -> Any:
         return self.json("nodes")["items"]
 
-    def run_job(self, *arguments):
+    def run_job(self, *arguments: object) -> Any:
         """Runs a job to its success, and returns it."""
         job = self.cli("submit", *arguments).strip()
         self.cli("wait", job)
         return self.json("jobs", job)
 
-    def processes(self, node):
+    def processes(self, node: str) -> dict[int, bytes]:
         """The id and the command line of each process on a node."""
         found = {}
         for pid in subprocess.check_output(["ip", "netns", "pids", node], text=True).split():
@@ -140,9 +149,9 @@ class Cluster(ExitStack):
                 continue
         return found
 
-    def ranks_of_tests(self, node):
+    def ranks_of_tests(self, node: str) -> list[int]:
         return [pid for pid, line in self.processes(node).items() if b"measure-rank" in line]
 
 
-def slow(items):
+def slow(items: list[dict[str, Any]]) -> list[str]:
     return [item["name"] for item in items if item["slow"]]
