@@ -7,6 +7,7 @@ use std::path::Path;
 
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use support::*;
+use tempfile::TempDir;
 use tightknit_client::AttemptEnd;
 
 /// The minor numbers are not the indices.
@@ -20,10 +21,13 @@ fn service_and_agent() -> (Service, Process) {
 }
 
 fn start_agent(service: &Service) -> Process {
-    let agent = Process::start(
-        &mut service.caller("agent --node a --topology - --launch-as nobody"),
-        TWO_GPUS,
-    );
+    start_agent_of(service, TWO_GPUS)
+}
+
+/// The agent finds what it needs of `/proc` in the service's folder.
+fn start_agent_of(service: &Service, topology: &str) -> Process {
+    let mut command = service.caller("agent --node a --topology - --launch-as nobody");
+    let agent = Process::start(command.env("TIGHTKNIT_PROCFS", service.data.path()), topology);
     eventually(|| {
         agent.log().contains("registered") && service.client().node("a").unwrap().launcher
     });
@@ -47,6 +51,28 @@ fn await_no_tasks(service: &Service) {
     let folder = fs::read_dir(service.data.path().join("tightknit")).unwrap().next().unwrap();
     let tasks = folder.unwrap().path().join("tasks");
     eventually(|| fs::read_dir(&tasks).unwrap().next().is_none());
+}
+
+/// A folder with a character device for each minor number, which is its name.
+fn device_files(major: u64, minors: &[u64]) -> TempDir {
+    // The folder of temporary files is often mounted without devices.
+    let folder = tempfile::tempdir_in("/var/tmp").unwrap();
+    let open_to_all = |path: &Path, mode| {
+        fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap()
+    };
+    open_to_all(folder.path(), 0o755);
+    for &minor in minors {
+        let path = folder.path().join(minor.to_string());
+        mknod(&path, SFlag::S_IFCHR, Mode::empty(), makedev(major, minor)).unwrap();
+        open_to_all(&path, 0o666);
+    }
+    folder
+}
+
+/// A script that prints the names of the devices that it may not open. No driver has them, so one
+/// that may be opened gives another error.
+fn list_denied(folder: &TempDir) -> String {
+    format!("cd {}; cat * 2>&1 | grep 'not permitted' | cut -c 6-8", folder.path().display())
 }
 
 #[test]
@@ -91,26 +117,41 @@ fn a_job_that_passes_its_memory_ends_so_even_across_a_restart_of_the_agent() {
 #[ignore = "needs root; tests/agents/run runs it"]
 fn a_job_opens_only_the_device_files_of_its_own_gpus() {
     let (service, _agent) = service_and_agent();
-    // The folder of temporary files is often mounted without devices.
-    let folder = tempfile::tempdir_in("/var/tmp").unwrap();
-    let open_to_all = |path: &Path, mode| {
-        fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(mode)).unwrap()
-    };
-    open_to_all(folder.path(), 0o755);
-    for minor in [200, 201] {
-        let path = folder.path().join(minor.to_string());
-        mknod(&path, SFlag::S_IFCHR, Mode::empty(), makedev(195, minor)).unwrap();
-        open_to_all(&path, 0o666);
-    }
-
-    // No driver has these devices, so one that may be opened gives another error.
-    let script = format!(
-        "cd {}; cat 200 201 2>&1 | grep 'not permitted' | cut -c 6-8",
-        folder.path().display()
-    );
+    let folder = device_files(195, &[200, 201]);
+    let script = list_denied(&folder);
     assert_eq!(output_of(&service, "--gpus 1", &script), "200\n");
     assert_eq!(output_of(&service, "--gpus 2 --per container", &script), "");
     assert_eq!(output_of(&service, "--gpus 0 --cpus 1", &script), "200\n201\n");
+    await_no_tasks(&service);
+}
+
+#[test]
+#[ignore = "needs root; tests/agents/run runs it"]
+fn a_job_opens_only_the_device_files_of_its_own_mig_instance() {
+    // The first two instances lie within one GPU instance.
+    const NODE: &str = "\
+gpus:
+- minor: 200
+- minor: 201
+  mig_instances:
+  - {profile: 1c.3g.40gb, uuid: MIG-a, memory_mib: 1,
+     gpu_instance_minor: 100, compute_instance_minor: 101}
+  - {profile: 2c.3g.40gb, uuid: MIG-b, memory_mib: 1,
+     gpu_instance_minor: 100, compute_instance_minor: 102}
+  - {profile: 1g.10gb, uuid: MIG-c, memory_mib: 1,
+     gpu_instance_minor: 300, compute_instance_minor: 301}
+links: [[X, NV2], [NV2, X]]
+";
+    let mut service = Service::stopped();
+    service.start("");
+    // Linux keeps this major number for experiments.
+    fs::write(service.data.path().join("devices"), "195 nvidia\n 60 nvidia-caps\n").unwrap();
+    let _agent = start_agent_of(&service, NODE);
+    let capabilities = device_files(60, &[100, 101, 102, 300, 301]);
+    let gpus = device_files(195, &[200, 201]);
+    let script = format!("{}; {}", list_denied(&capabilities), list_denied(&gpus));
+    assert_eq!(output_of(&service, "--mig 1c.3g.40gb", &script), "102\n300\n301\n200\n");
+    assert_eq!(output_of(&service, "--mig 1g.10gb", &script), "100\n101\n102\n200\n");
     await_no_tasks(&service);
 }
 

@@ -70,11 +70,11 @@ fn a_pcie_box_shows_its_paths_its_broken_pair_and_its_narrow_link() {
 }
 
 #[test]
-fn a_gpu_in_mig_mode_is_shown_but_never_granted() {
+fn a_gpu_in_mig_mode_is_shown_but_never_granted_whole() {
     let fakes = Fakes::build(&[NVML]);
     let node = topo(&fakes, "mig");
     assert_eq!(node["gpus"][0]["withheld"], "mig");
-    assert_eq!(findings(&fakes, "mig"), json!([["advice", "withheld", [0]]]));
+    assert_eq!(findings(&fakes, "mig"), json!([]));
     run(&mut fakes.tightknit("place --gpus 4", "mig"), "")
         .failed(1, "GPU0 is withheld: it is in MIG mode");
 
@@ -85,8 +85,13 @@ fn a_gpu_in_mig_mode_is_shown_but_never_granted() {
     let refusal = service.call("POST", "/v1/allocations", r#"{"gpus": 1}"#).body;
     assert_eq!(
         refusal["detail"],
-        "0 of 1 nodes fit: 1 has too many GPUs withheld (in MIG mode or lost)"
+        "0 of 1 nodes fit: 1 has too many GPUs withheld (in MIG mode, time-sliced or lost)"
     );
+
+    for instance in ["gone-100", "gone-102", "gone-103"] {
+        fakes.stage(instance, "");
+    }
+    assert_eq!(findings(&fakes, "mig"), json!([["advice", "withheld", [0]]]));
 }
 
 #[test]

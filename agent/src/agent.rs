@@ -96,10 +96,12 @@ impl Agent {
             tasks.reap();
             reporter.report.exits = tasks.exits();
             reporter.report.running = tasks.running_without_own_device();
-            reporter.report.mig_busy = tasks.busy_instances();
-            let status = monitor.poll_with_busy(&tasks.busy_gpus());
+            let status = monitor.poll_with_busy(&tasks.busy_gpus(), &tasks.busy_instances());
             reporter.report.faults = status.faults;
             reporter.report.busy = status.busy;
+            reporter.report.mig_faults = status.mig_faults;
+            reporter.report.mig_busy = status.mig_busy;
+            reporter.report.overuses = tasks.overuses(monitor.processes());
             reporter.send_with_address_if_due(monitor.topology(), || tasks.launch_address())?;
         }
         tracing::info!(running_tasks = tasks.running_count(), "stopping; the tasks run on");

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tightknit_client::shared::random_token;
-use tightknit_client::{Client, Error as CallError, Fault, Report};
+use tightknit_client::{Client, Error as CallError, Fault, Node, Report};
 use tightknit_topology::Topology;
 
 use crate::backoff::LoggingBackoff;
@@ -128,7 +128,7 @@ impl Reporter {
         if let Err(error) = self.client.enlist_labelled_node(&self.node, topology, &self.labels) {
             if matches!(&error, CallError::Refused(problem) if problem.code == "gpu_in_use") {
                 // If this fails too, the next attempt repeats it.
-                let _ = self.report_changed_gpus();
+                let _ = self.report_changed_devices(topology);
             }
             return Err(error);
         }
@@ -146,20 +146,43 @@ impl Reporter {
         Ok(())
     }
 
-    /// Reports on a node whose new topology is refused because an allocation holds an old GPU.
-    ///
-    /// The service's GPU indices no longer match this machine's, so all GPUs are called faulty, and
-    /// either all or none busy. That lets the service release the allocations that have expired,
-    /// after which it accepts the new topology.
-    fn report_changed_gpus(&self) -> Result<(), CallError> {
-        let old_gpus = 0..self.client.node(&self.node)?.gpu_count;
+    /// Reports on a node whose new `topology` is refused because an allocation holds an old GPU or
+    /// MIG instance. That lets the service end such allocations, after which it accepts the topology.
+    fn report_changed_devices(&self, topology: &Topology) -> Result<(), CallError> {
+        let old = self.client.node(&self.node)?;
         let mut report = self.report.clone();
-        report.faults =
-            old_gpus.clone().map(|gpu| Fault::new(gpu, "the node's GPUs have changed")).collect();
-        if !report.busy.is_empty() {
-            report.busy = old_gpus.collect();
-        }
         report.tenants.clear();
+        fit_to_old_instances(&mut report, &old, topology);
+        if !has_same_gpus(&self.client.topology(&self.node)?, topology) {
+            fit_to_old_gpus(&mut report, &old);
+        }
         self.client.report(&self.node, &report)
+    }
+}
+
+fn has_same_gpus(old: &Topology, new: &Topology) -> bool {
+    old.gpus().map(|gpu| &gpu.uuid).eq(new.gpus().map(|gpu| &gpu.uuid))
+}
+
+/// The service's GPU indices no longer match this machine's, so all GPUs are called faulty, and
+/// either all or none busy.
+fn fit_to_old_gpus(report: &mut Report, old: &Node) {
+    let gpus = 0..old.gpu_count;
+    report.faults =
+        gpus.clone().map(|gpu| Fault::new(gpu, "the node's GPUs have changed")).collect();
+    if !report.busy.is_empty() {
+        report.busy = gpus.collect();
+    }
+}
+
+/// Leaves out the instances that the service does not know, and calls faulty those that are gone.
+fn fit_to_old_instances(report: &mut Report, old: &Node, new: &Topology) {
+    let is_known = |uuid: &String| old.mig_instances.iter().any(|each| each.uuid == *uuid);
+    report.mig_busy.retain(is_known);
+    report.mig_faults.retain(|uuid, _| is_known(uuid));
+    for instance in &old.mig_instances {
+        if new.mig_instances().all(|each| each.uuid != instance.uuid) {
+            report.mig_faults.insert(instance.uuid.clone(), "the MIG instance is gone".into());
+        }
     }
 }

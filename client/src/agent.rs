@@ -57,6 +57,31 @@ pub struct Report {
     /// tells when those have stopped.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub running: Vec<String>,
+    /// The tasks that have used more GPU memory than their fractions allow.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub overuses: Vec<TaskOveruse>,
+}
+
+/// The most that a task has used of one GPU's memory, which is more than it has booked.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct TaskOveruse {
+    /// The id of the task's allocation.
+    pub allocation: String,
+    /// The GPU's index.
+    pub gpu: usize,
+    /// What the task's processes have used together.
+    pub used_mib: u64,
+    /// What the task's fractions come to.
+    pub booked_mib: u64,
+}
+
+impl TaskOveruse {
+    /// The overuse of this allocation's task.
+    pub fn new(allocation: &str, gpu: usize, used_mib: u64, booked_mib: u64) -> Self {
+        Self { allocation: allocation.into(), gpu, used_mib, booked_mib }
+    }
 }
 
 /// What an agent has measured on one GPU.

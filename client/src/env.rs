@@ -10,6 +10,9 @@ pub const HOST_MEMORY_MIB: &str = "TIGHTKNIT_HOST_MEMORY_MIB";
 pub const GPU_FRACTION: &str = "TIGHTKNIT_GPU_FRACTION";
 /// The memory of the container's fraction of a GPU, or of its MIG instance.
 pub const GPU_MEMORY_MIB: &str = "TIGHTKNIT_GPU_MEMORY_MIB";
+/// The same part as [`GPU_FRACTION`], under the name that every version of JAX reads.
+#[doc(hidden)]
+pub const JAX_MEMORY_FRACTION: &str = "XLA_PYTHON_CLIENT_MEM_FRACTION";
 /// `1` if the container's GPUs are simulated.
 pub const SIMULATED: &str = "TIGHTKNIT_SIMULATED";
 /// The service, which hosts the clique's rendezvous: one URL, or its replicas', comma-separated.

@@ -18,7 +18,7 @@ pub struct Event {
     /// `node_registered`, `node_changed`, `node_removed`, `gpu_faulty`, `gpu_healthy`, `agent_silent`,
     /// `agent_reporting`, `tenant_came` or `tenant_left`. For the cluster: `queues_replaced`,
     /// `domains_replaced` or `restored`. For a job: `job_submitted`, `job_started`, `job_requeued`,
-    /// `job_changed` or `job_ended`.
+    /// `job_changed`, `job_overuse` or `job_ended`.
     pub kind: String,
     /// The allocation that the event is about.
     #[serde(skip_serializing_if = "Option::is_none")]

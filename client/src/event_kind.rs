@@ -66,6 +66,8 @@ pub enum EventKind {
     JobRequeued,
     /// A job or an array was cancelled, or got another priority.
     JobChanged,
+    /// An attempt used more GPU memory than its fraction allows.
+    JobOveruse,
     /// A job ended.
     JobEnded,
     /// An allocation got another priority.
@@ -109,6 +111,7 @@ impl EventKind {
             Self::JobStarted => "job_started",
             Self::JobRequeued => "job_requeued",
             Self::JobChanged => "job_changed",
+            Self::JobOveruse => "job_overuse",
             Self::JobEnded => "job_ended",
             Self::PriorityChanged => "priority_changed",
         }

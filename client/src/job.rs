@@ -248,6 +248,24 @@ pub struct Attempt {
     /// The rank of the process that failed first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rank: Option<usize>,
+    /// Given if the attempt has used more GPU memory than its fraction allows.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overuse: Option<Overuse>,
+}
+
+/// The most that an attempt was seen to use of one GPU's memory, which is more than it had booked.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "openapi", derive(utoipa::ToSchema))]
+#[non_exhaustive]
+pub struct Overuse {
+    /// The GPU's node.
+    pub node: String,
+    /// The GPU's index.
+    pub gpu: usize,
+    /// What the attempt's processes used together.
+    pub used_mib: u64,
+    /// What the attempt's fractions of that GPU come to.
+    pub booked_mib: u64,
 }
 
 /// Why an attempt ended.
@@ -266,7 +284,7 @@ pub enum AttemptEnd {
     GpuFault,
     /// Its time limit or its lease ran out, or it left its GPUs idle for too long.
     TimedOut,
-    /// It used more memory than it had asked for.
+    /// It used more host memory or GPU memory than it had asked for.
     OutOfMemory,
     /// The check that its job asked for found one of its nodes slow.
     SlowNode,

@@ -48,7 +48,7 @@ mod usage;
 pub use access::Access;
 pub use agent::Fault;
 #[doc(hidden)]
-pub use agent::{GpuUtilization, Report, Work};
+pub use agent::{GpuUtilization, Report, TaskOveruse, Work};
 pub use allocation::{
     Allocation, AllocationPage, AllocationRequest, Bottleneck, Container, Policy, Preemption,
     RunnerUp, State, Victim,
@@ -60,7 +60,8 @@ pub use error::Error;
 pub use event::{Audit, AuditQuery, AuditTotals, Event, EventPage, Holding, Tenure};
 pub use finding::{FindingPage, NodeFinding};
 pub use job::{
-    ArrayStatus, Attempt, AttemptEnd, Job, JobChange, JobPage, JobQuery, JobRequest, JobState, Per,
+    ArrayStatus, Attempt, AttemptEnd, Job, JobChange, JobPage, JobQuery, JobRequest, JobState,
+    Overuse, Per,
 };
 #[doc(hidden)]
 pub use launch::{Chunk, Exit, Launch, Output, Outputs, Taken};

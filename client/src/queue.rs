@@ -69,6 +69,9 @@ pub struct Queue {
     pub recent_gpu_seconds: Option<u64>,
     /// Whether the queue's allocations can be preempted.
     pub preemptible: bool,
+    /// Whether a job that uses more GPU memory than its fraction allows is stopped.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stop_overuse: bool,
     /// The cores for each GPU of a request that names none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cpus_per_gpu: Option<Decimal>,

@@ -182,6 +182,9 @@ fn notes(queue: &Queue) -> Vec<String> {
     if let Some(seconds) = queue.max_idle_seconds {
         notes.push(format!("idle up to {seconds} s"));
     }
+    if queue.stop_overuse {
+        notes.push("stops overuse".into());
+    }
     if let Some(priority) = queue.max_priority {
         notes.push(format!("priority up to {priority}"));
     }

@@ -4,7 +4,7 @@
  *   hgx      8 on NVSwitches
  *   switch   4 on NVSwitches, with one link down
  *   fabric   4 on NVSwitches that span nodes
- *   mig      4 on NVSwitches, one of them in MIG mode
+ *   mig      4 on NVSwitches, the first in MIG mode with the `instances` below
  *   pcie     8 on PCIe, with a narrowed link and a pair without P2P
  *   desktop  2 without P2P, on a board that is built x8/x8
  *   grace    1 whose PCIe link is x1, beside NVLink-C2C
@@ -13,6 +13,7 @@
  * Files in FAKE_DIR stage the state of GPU N while they exist:
  *   lost-N       it has fallen off the bus
  *   busy-N       it has a process; if the file has a process id, only while that process lives
+ *   used-N       that process uses so many MiB
  *   processes-N  listing its processes fails with the NVML status in the file
  *   work-N       its utilization is the percentage in the file, and otherwise 0
  *   fabric-N     not-started, in-progress, failed, unhealthy or bad-route
@@ -20,8 +21,10 @@
  *   retire-N     a page retirement is pending
  *   recovery-N   the driver asks for the recovery action in the file; `unknown` if it cannot tell
  *   asleep-N     its NVLinks sleep to save power
- *   xid-N        the number in the file is raised on it once
- *   stray-xid-N  likewise, but the event reaches the event set of GPU 0 */
+ *   xid-N        the number in the file is raised on it once; `94:9` is Xid 94 of its GPU instance 9
+ *   stray-xid-N  likewise, but the event reaches the event set of GPU 0
+ *
+ * The MIG instance at place P is N = 100 + P. It takes busy-N and processes-N, and gone-N destroys it. */
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -41,6 +44,7 @@ enum {
 };
 enum { SINGLE = 10, MULTIPLE = 20, HOST_BRIDGE = 30, NODE = 40, SYSTEM = 50 };
 enum { REMOTE_GPU = 0, REMOTE_SWITCH = 2 };
+#define NO_INSTANCE 0xFFFFFFFFu
 
 typedef struct {
     char legacy_bus_id[16];
@@ -52,6 +56,15 @@ typedef struct {
 #define INDEX(handle) ((unsigned)(size_t)(handle) - 1)
 #define HANDLE(index) ((void *)(size_t)((index) + 1))
 enum { FIRST_BUS = 0x10 };
+
+/* The places for instances of a GPU in MIG mode. One without a profile is empty. */
+enum { FIRST_INSTANCE = 100, PLACES = 7 };
+static const struct {
+    const char *profile;
+    unsigned gpu_instance, memory_mib;
+} instances[PLACES] = {{"3g.40gb", 2, 40448}, {NULL, 0, 0}, {"1g.10gb", 9, 9984}, {"1g.10gb", 10, 9984}};
+#define IS_INSTANCE(handle) (INDEX(handle) >= FIRST_INSTANCE)
+#define INSTANCE(handle) instances[INDEX(handle) - FIRST_INSTANCE]
 
 static int machine_is(const char *name) { return strcmp(getenv("FAKE_MACHINE"), name) == 0; }
 
@@ -116,7 +129,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, void **handle) {
 /* `run` locks GPUs by UUID, so tests that run side by side each set FAKE_UUID_SUFFIX. */
 int nvmlDeviceGetUUID(void *gpu, char *uuid, unsigned length) {
     const char *suffix = getenv("FAKE_UUID_SUFFIX");
-    snprintf(uuid, length, "GPU-fake-%u%s", INDEX(gpu), suffix ? suffix : "");
+    snprintf(uuid, length, "%s-fake-%u%s", IS_INSTANCE(gpu) ? "MIG" : "GPU", INDEX(gpu), suffix ? suffix : "");
     return status(gpu);
 }
 
@@ -140,8 +153,8 @@ int nvmlDeviceGetRetiredPagesPendingStatus(void *gpu, unsigned *is_pending) {
 }
 
 int nvmlDeviceGetName(void *gpu, char *name, unsigned length) {
-    (void)gpu;
     snprintf(name, length, "Simulated GPU");
+    if (IS_INSTANCE(gpu)) snprintf(name, length, "Simulated GPU MIG %s", INSTANCE(gpu).profile);
     return SUCCESS;
 }
 
@@ -229,8 +242,20 @@ int nvmlDeviceGetP2PStatus(void *a, void *b, unsigned capability, unsigned *resu
     return SUCCESS;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(void *gpu, unsigned *count, void *processes) {
-    return nvmlDeviceGetComputeRunningProcesses(gpu, count, processes);
+typedef struct {
+    unsigned pid;
+    unsigned long long used_bytes;
+    unsigned gpu_instance, compute_instance;
+} ProcessInfo;
+
+int nvmlDeviceGetComputeRunningProcesses_v3(void *gpu, unsigned *count, ProcessInfo *processes) {
+    unsigned room = *count;
+    int result = nvmlDeviceGetComputeRunningProcesses(gpu, count, processes);
+    if (result != INSUFFICIENT_SIZE || room == 0) return result;
+    *processes = (ProcessInfo){.gpu_instance = NO_INSTANCE, .compute_instance = NO_INSTANCE};
+    processes->pid = atoi(staged_word("busy", gpu));
+    processes->used_bytes = strtoull(staged_word("used", gpu), NULL, 10) << 20;
+    return SUCCESS;
 }
 
 int nvmlDeviceGetRemappedRows(void *gpu, unsigned *correctable, unsigned *uncorrectable, unsigned *is_pending,
@@ -295,6 +320,39 @@ int nvmlDeviceGetMigMode(void *gpu, unsigned *current, unsigned *pending) {
     return has_switch() ? SUCCESS : NOT_SUPPORTED;
 }
 
+int nvmlDeviceGetMaxMigDeviceCount(void *gpu, unsigned *count) {
+    *count = machine_is("mig") && INDEX(gpu) == 0 ? PLACES : 0;
+    return status(gpu);
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(void *gpu, unsigned place, void **instance) {
+    if (!machine_is("mig") || INDEX(gpu) != 0 || place >= PLACES) return INVALID_ARGUMENT;
+    *instance = HANDLE(FIRST_INSTANCE + place);
+    return instances[place].profile && !is_staged("gone", *instance) ? status(gpu) : NOT_FOUND;
+}
+
+int nvmlDeviceGetGpuInstanceId(void *instance, unsigned *id) {
+    if (!IS_INSTANCE(instance)) return NOT_SUPPORTED;
+    *id = INSTANCE(instance).gpu_instance;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetComputeInstanceId(void *instance, unsigned *id) {
+    *id = 0;
+    return IS_INSTANCE(instance) ? SUCCESS : NOT_SUPPORTED;
+}
+
+typedef struct {
+    unsigned engine_and_slice_counts[8];
+    unsigned long long memory_mib;
+} Attributes;
+
+int nvmlDeviceGetAttributes_v2(void *instance, Attributes *attributes) {
+    if (!IS_INSTANCE(instance)) return NOT_SUPPORTED;
+    *attributes = (Attributes){.memory_mib = INSTANCE(instance).memory_mib};
+    return SUCCESS;
+}
+
 typedef struct {
     unsigned version;
     unsigned char cluster_uuid[16];
@@ -348,10 +406,12 @@ typedef struct {
 
 static int take_xid(const char *kind, void *gpu, Event *event) {
     enum { XID_CRITICAL_ERROR = 8 };
-    unsigned long long xid = strtoull(staged_word(kind, gpu), NULL, 10);
-    if (xid == 0) return 0;
+    unsigned long long xid;
+    unsigned gpu_instance = NO_INSTANCE;
+    if (sscanf(staged_word(kind, gpu), "%llu:%u", &xid, &gpu_instance) < 1) return 0;
     unlink(fault_file(kind, gpu));
-    *event = (Event){.gpu = gpu, .type = XID_CRITICAL_ERROR, .xid = xid};
+    *event = (Event){.gpu = gpu, .type = XID_CRITICAL_ERROR, .xid = xid, .gpu_instance = gpu_instance};
+    event->compute_instance = gpu_instance == NO_INSTANCE ? NO_INSTANCE : 0;
     return 1;
 }
 

@@ -71,6 +71,7 @@ impl Fakes {
             .env("FAKE_MACHINE", machine)
             .env("FAKE_UUID_SUFFIX", &self.uuid_suffix)
             .env("TIGHTKNIT_SYSFS", self.path("sys"))
+            .env("TIGHTKNIT_PROCFS", self.path("proc"))
             .env("TIGHTKNIT_DEVFS", self.path("dev"));
         command
     }

@@ -58,12 +58,30 @@ pub struct MigInstance {
     pub uuid: String,
     /// Its memory.
     pub memory_mib: u32,
+    /// The N of the `/dev/nvidia-caps/nvidia-capN` that gives access to its GPU instance.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu_instance_minor: Option<u32>,
+    /// The same for its compute instance. A process needs both files.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compute_instance_minor: Option<u32>,
 }
 
 impl MigInstance {
     /// An instance of this profile, identity and memory.
     pub fn new(profile: impl Into<String>, uuid: impl Into<String>, memory_mib: u32) -> Self {
-        Self { profile: profile.into(), uuid: uuid.into(), memory_mib }
+        Self {
+            profile: profile.into(),
+            uuid: uuid.into(),
+            memory_mib,
+            gpu_instance_minor: None,
+            compute_instance_minor: None,
+        }
+    }
+
+    /// The minor numbers of its files in `/dev/nvidia-caps`, as far as they are known.
+    #[doc(hidden)]
+    pub fn capability_minors(&self) -> impl Iterator<Item = u32> + use<> {
+        self.gpu_instance_minor.into_iter().chain(self.compute_instance_minor)
     }
 
     /// Checks the name of a profile, such as `1g.10gb+me`.
@@ -96,6 +114,8 @@ pub enum Withheld {
     Mig,
     /// The driver counts it but cannot reach it.
     Lost,
+    /// The kubelet hands it to several pods at once.
+    TimeSliced,
 }
 
 impl Gpu {
@@ -112,6 +132,7 @@ impl fmt::Display for Withheld {
         f.pad(match self {
             Self::Mig => "in MIG mode",
             Self::Lost => "lost to the driver",
+            Self::TimeSliced => "time-sliced",
         })
     }
 }
@@ -168,7 +189,7 @@ fn check_mig_instances(gpu: &Gpu, count: usize, uuids: &mut HashSet<String>) -> 
     if count > MAX_MIG_INSTANCES {
         return Err(format!("the node has over {MAX_MIG_INSTANCES}, which is the limit"));
     }
-    for MigInstance { profile, uuid, memory_mib } in &gpu.mig_instances {
+    for MigInstance { profile, uuid, memory_mib, .. } in &gpu.mig_instances {
         MigInstance::check_profile(profile)?;
         check_identifier(uuid)?;
         if !uuids.insert(uuid.to_ascii_lowercase()) {

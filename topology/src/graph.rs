@@ -5,7 +5,7 @@ use std::fmt;
 use petgraph::graph::{NodeIndex, UnGraph};
 use petgraph::visit::EdgeRef;
 
-use crate::device::{Gpu, Nic, check_gpus, check_nics};
+use crate::device::{Gpu, MigInstance, Nic, Withheld, check_gpus, check_nics};
 use crate::error::Error;
 use crate::link::{Label, LinkType};
 use crate::measured::Benchmarks;
@@ -237,6 +237,32 @@ impl Topology {
     pub fn into_simulated(mut self) -> Self {
         self.simulated = true;
         self
+    }
+
+    /// The same node without its MIG instances. Their GPUs stay withheld.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn without_mig_instances(mut self) -> Self {
+        for gpu in self.graph.node_weights_mut() {
+            gpu.mig_instances.clear();
+        }
+        self
+    }
+
+    /// The same node with every GPU withheld. One that is withheld already keeps its reason.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_all_withheld(mut self, reason: Withheld) -> Self {
+        for gpu in self.graph.node_weights_mut() {
+            gpu.withheld.get_or_insert(reason);
+        }
+        self
+    }
+
+    /// The MIG instances of all GPUs.
+    #[doc(hidden)]
+    pub fn mig_instances(&self) -> impl Iterator<Item = &MigInstance> {
+        self.gpus().flat_map(|gpu| &gpu.mig_instances)
     }
 
     /// The same node with every GPU of this model, or of none that is known.

@@ -10,7 +10,7 @@ use nvml_wrapper::Nvml;
 use tightknit_topology::Topology;
 
 use super::health::{GpuHealth, HealthState, HealthWatcher, WatchError, XidClasses};
-use super::processes::ProcessScan;
+use super::processes::{InstanceScan, ProcessScan, processes_on};
 use super::snapshot::GpuSnapshot;
 
 /// A driver that has not answered for this long is hung, and all GPUs count as faulty and busy.
@@ -21,6 +21,8 @@ const HUNG_DRIVER_TIMEOUT: Duration = Duration::from_millis(500);
 const WATCHER_RESTART_PAUSE: Duration = Duration::from_millis(500);
 /// How often the topology is discovered again, since MIG mode and lost GPUs change it.
 const DISCOVERY_INTERVAL: Duration = Duration::from_secs(60);
+/// The same while a MIG instance is missing.
+const STALE_DISCOVERY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// The monitor's end of the driver thread. The thread ends when this is dropped.
 pub(super) struct DriverPoller {
@@ -62,10 +64,11 @@ struct DriverThread {
     probe_interval: Duration,
     snapshot: GpuSnapshot,
     last_discovery: Instant,
+    is_topology_stale: bool,
     /// `None` at first, and after the watcher has failed.
     watcher: Option<HealthWatcher>,
-    /// The health of each GPU, by index. It outlives the watchers.
-    health: BTreeMap<usize, GpuHealth>,
+    /// The health of each GPU by index, and of its MIG instances by UUID. It outlives the watchers.
+    health: BTreeMap<(usize, Option<String>), GpuHealth>,
     /// The handle through which processes are listed.
     nvml: Option<Nvml>,
     /// The warnings of the last scan for processes, so that each is logged once.
@@ -79,6 +82,7 @@ impl DriverThread {
             probe_interval,
             snapshot: GpuSnapshot::new(topology),
             last_discovery: Instant::now(),
+            is_topology_stale: false,
             watcher: None,
             health: BTreeMap::new(),
             nvml: None,
@@ -105,7 +109,9 @@ impl DriverThread {
     }
 
     fn update_topology(&mut self) {
-        if self.last_discovery.elapsed() <= DISCOVERY_INTERVAL {
+        let interval =
+            if self.is_topology_stale { STALE_DISCOVERY_INTERVAL } else { DISCOVERY_INTERVAL };
+        if self.last_discovery.elapsed() <= interval {
             return;
         }
         match tightknit_topology::discover() {
@@ -119,21 +125,32 @@ impl DriverThread {
     fn update_faults(&mut self) -> Result<(), WatchError> {
         let watcher = match self.watcher.take() {
             Some(watcher) => watcher,
-            None => HealthWatcher::start(self.xid_classes.clone(), self.probe_interval)?,
+            None => {
+                // A new watcher would never call healthy an instance that no Xid has named since.
+                self.health.retain(|_, health| health.mig_uuid.is_none() || health.is_latched);
+                HealthWatcher::start(self.xid_classes.clone(), self.probe_interval)?
+            }
         };
         let changes = watcher.poll()?;
         self.watcher = Some(watcher);
 
         for change in changes {
             // A new watcher knows nothing of the hardware Xids that an earlier one saw.
-            let is_latched = self.health.get(&change.gpu).is_some_and(|known| known.is_latched);
+            let device = (change.gpu, change.mig_uuid.clone());
+            let is_latched = self.health.get(&device).is_some_and(|known| known.is_latched);
             if !is_latched {
-                self.health.insert(change.gpu, change);
+                self.health.insert(device, change);
             }
         }
-        let unhealthy = self.health.values().filter(|health| health.state != HealthState::Healthy);
-        self.snapshot.faults =
-            unhealthy.map(|health| (health.gpu, health.reason.clone())).collect();
+        self.snapshot.faults.clear();
+        self.snapshot.mig_faults.clear();
+        for health in self.health.values().filter(|health| health.state != HealthState::Healthy) {
+            let reason = health.reason.clone();
+            match &health.mig_uuid {
+                Some(uuid) => self.snapshot.mig_faults.insert(uuid.clone(), reason),
+                None => self.snapshot.faults.insert(health.gpu, reason),
+            };
+        }
         Ok(())
     }
 
@@ -160,11 +177,17 @@ impl DriverThread {
         };
         let scan = ProcessScan::of(nvml, &self.snapshot.topology);
         self.snapshot.busy = (scan.busy | scan.unanswered).iter().collect();
-        for warning in &scan.warnings {
+        self.snapshot.processes = processes_on(nvml, scan.busy);
+        let instances = InstanceScan::of(nvml, &self.snapshot.topology);
+        self.snapshot.mig_busy = instances.busy;
+        self.is_topology_stale = instances.is_topology_stale;
+
+        let warnings = [scan.warnings, instances.warnings].concat();
+        for warning in &warnings {
             if !self.last_warnings.contains(warning) {
                 tracing::warn!("{warning}");
             }
         }
-        self.last_warnings = scan.warnings;
+        self.last_warnings = warnings;
     }
 }

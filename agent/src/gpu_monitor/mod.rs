@@ -8,7 +8,7 @@ mod simulated;
 mod snapshot;
 mod utilization;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ use crate::error::AgentError;
 use crate::gpu_locks::locked_gpus;
 use driver::DriverPoller;
 use health::XidClasses;
-pub(crate) use processes::ProcessScan;
+pub(crate) use processes::{GpuProcess, ProcessScan};
 use snapshot::GpuSnapshot;
 pub use utilization::UtilizationMeter;
 
@@ -58,13 +58,17 @@ impl Gpus {
     }
 }
 
-/// The GPUs that cannot be handed out.
+/// The GPUs and MIG instances that cannot be handed out.
 #[derive(Debug)]
 pub struct GpuStatus {
     /// The faulty GPUs, by index, each with its reason.
     pub faults: Vec<Fault>,
     /// The GPUs that have a process or are locked by a run, by index.
     pub busy: Vec<usize>,
+    /// The faulty MIG instances, by UUID, each with its reason.
+    pub mig_faults: BTreeMap<String, String>,
+    /// The UUIDs of the MIG instances that have a process.
+    pub mig_busy: Vec<String>,
 }
 
 /// Watches a node's GPUs.
@@ -73,6 +77,7 @@ pub struct GpuMonitor {
     snapshot: GpuSnapshot,
     /// The faults of the last poll, so that only changes are logged.
     last_faults: Vec<Fault>,
+    last_mig_faults: BTreeMap<String, String>,
     meter: UtilizationMeter,
 }
 
@@ -102,6 +107,7 @@ impl GpuMonitor {
             backend,
             snapshot: GpuSnapshot::new(topology),
             last_faults: Vec::new(),
+            last_mig_faults: BTreeMap::new(),
             meter: UtilizationMeter::default(),
         }
     }
@@ -116,13 +122,22 @@ impl GpuMonitor {
         self.meter.clone()
     }
 
-    /// The GPUs' status, from a check that begins after this call does.
-    pub fn poll(&mut self) -> GpuStatus {
-        self.poll_with_busy(&[])
+    /// The processes on whole GPUs as of the last poll.
+    pub(crate) fn processes(&self) -> &[GpuProcess] {
+        &self.snapshot.processes
     }
 
-    /// As [`Self::poll`], but `known_busy` count as busy whatever the driver says.
-    pub(crate) fn poll_with_busy(&mut self, known_busy: &[usize]) -> GpuStatus {
+    /// The GPUs' status, from a check that begins after this call does.
+    pub fn poll(&mut self) -> GpuStatus {
+        self.poll_with_busy(&[], &[])
+    }
+
+    /// As [`Self::poll`], but these GPUs and instances count as busy whatever the driver says.
+    pub(crate) fn poll_with_busy(
+        &mut self,
+        busy_gpus: &[usize],
+        busy_instances: &[String],
+    ) -> GpuStatus {
         match &self.backend {
             Backend::Driver(poller) => poller.refresh(&mut self.snapshot),
             Backend::Simulated { state_file } => {
@@ -144,9 +159,36 @@ impl GpuMonitor {
 
         let mut busy = BTreeSet::new();
         busy.extend(&self.snapshot.busy);
-        busy.extend(known_busy);
+        busy.extend(busy_gpus);
         busy.extend(locked_gpus(self.topology()));
-        GpuStatus { faults, busy: busy.range(..gpu_count).copied().collect() }
+        GpuStatus {
+            faults,
+            busy: busy.range(..gpu_count).copied().collect(),
+            mig_faults: self.mig_faults(),
+            mig_busy: self.mig_busy(busy_instances),
+        }
+    }
+
+    /// Names only instances of the topology, since the service refuses a report with any other.
+    fn mig_faults(&mut self) -> BTreeMap<String, String> {
+        let mut faults = BTreeMap::new();
+        for instance in self.topology().mig_instances() {
+            if let Some(reason) = self.snapshot.mig_faults.get(&instance.uuid) {
+                faults.insert(instance.uuid.clone(), shortened(reason));
+            }
+        }
+        if faults != self.last_mig_faults {
+            tracing::warn!(?faults, "the faulty MIG instances have changed");
+            self.last_mig_faults.clone_from(&faults);
+        }
+        faults
+    }
+
+    fn mig_busy(&self, known_busy: &[String]) -> Vec<String> {
+        let uuids = self.topology().mig_instances().map(|instance| &instance.uuid);
+        let is_busy =
+            |uuid: &&String| self.snapshot.mig_busy.contains(uuid) || known_busy.contains(uuid);
+        uuids.filter(is_busy).cloned().collect()
     }
 }
 

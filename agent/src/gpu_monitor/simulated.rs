@@ -16,6 +16,9 @@ const LIMITS: SizeLimits = SizeLimits::values(10_000);
 struct SimulatedState {
     faulty: Vec<usize>,
     busy: Vec<usize>,
+    /// By UUID.
+    faulty_instances: Vec<String>,
+    busy_instances: Vec<String>,
     /// In per cent, by index. The other GPUs cannot be measured.
     utilization: BTreeMap<usize, u8>,
 }
@@ -24,9 +27,10 @@ struct SimulatedState {
 pub(super) fn refresh(state_file: Option<&Path>, snapshot: &mut GpuSnapshot) {
     match read_state(state_file) {
         Ok(state) => {
-            snapshot.faults =
-                state.faulty.into_iter().map(|gpu| (gpu, "a simulated fault".into())).collect();
+            snapshot.faults = with_reason(state.faulty);
             snapshot.busy = state.busy;
+            snapshot.mig_faults = with_reason(state.faulty_instances);
+            snapshot.mig_busy = state.busy_instances;
             snapshot.utilization = state.utilization;
         }
         Err(problem) => {
@@ -34,6 +38,10 @@ pub(super) fn refresh(state_file: Option<&Path>, snapshot: &mut GpuSnapshot) {
             snapshot.utilization.clear();
         }
     }
+}
+
+fn with_reason<T: Ord>(faulty: Vec<T>) -> BTreeMap<T, String> {
+    faulty.into_iter().map(|device| (device, "a simulated fault".into())).collect()
 }
 
 /// A missing or empty file says that all GPUs are healthy and idle.

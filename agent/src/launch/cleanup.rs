@@ -25,6 +25,8 @@ use crate::error::AgentError;
 /// How long killed processes may take to die. Freeing a large GPU context takes many seconds.
 const KILL_TIMEOUT: Duration = Duration::from_secs(120);
 const KILL_POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// Ends a walk up the tree of processes, which ids that are reused meanwhile could lead in a circle.
+const MAX_ANCESTORS: usize = 256;
 
 /// What a run leaves to be cleaned up.
 #[derive(Default, Serialize, Deserialize)]
@@ -115,6 +117,12 @@ pub(crate) fn kill_descendants() -> Result<(), AgentError> {
         }
         thread::sleep(KILL_POLL_INTERVAL);
     }
+}
+
+/// A process's parent, that one's parent, and so on.
+pub(crate) fn ancestors(process: Pid) -> Vec<Pid> {
+    let parent_of = |child: &Pid| Some(lineage_if_alive(*child)?.parent);
+    std::iter::successors(parent_of(&process), parent_of).take(MAX_ANCESTORS).collect()
 }
 
 fn all_processes() -> Vec<Pid> {

@@ -25,7 +25,7 @@ mod visible;
 
 pub use capture::{LastOutput, LaunchError, run_ranks};
 pub use cleanup::run_guard;
-pub(crate) use cleanup::{kill_descendants, kill_marked};
+pub(crate) use cleanup::{ancestors, kill_descendants, kill_marked};
 pub use eligible::{Eligibility, Exclusion};
 pub use inbox::is_hangup_ignored;
 pub(crate) use inbox::{Inbox, KILL_SIGNAL};

@@ -43,6 +43,10 @@ pub(crate) fn set_grant_env(command: &mut Command, variables: &BTreeMap<String, 
     for name in STALE_VARIABLES {
         command.env_remove(name);
     }
+    // JAX has two names for its share of a GPU's memory, and refuses to start if both are set.
+    if variables.contains_key(env::JAX_MEMORY_FRACTION) {
+        command.env_remove("XLA_CLIENT_MEM_FRACTION");
+    }
     command.envs(variables);
 }
 

@@ -11,6 +11,7 @@
 //! | `state_folder`, `state_file` | The files that the two share | Both |
 //! | `logs` | The bounded log, and sending it to readers | Both |
 //! | `limits` | Holds a task to its cores, memory and GPUs | Both |
+//! | `overuse` | Finds the tasks that use more GPU memory than their fractions | The agent |
 //! | `keys` | Brings a user's keys to a task's terminal | The agent |
 
 mod account;
@@ -18,6 +19,7 @@ mod config;
 mod keys;
 mod limits;
 mod logs;
+mod overuse;
 mod spawn;
 mod state_file;
 mod state_folder;
@@ -30,10 +32,11 @@ use std::thread;
 use std::time::Duration;
 
 use tightknit_client::shared::random_token;
-use tightknit_client::{Client, LogOrder, Task, TaskExit};
+use tightknit_client::{Client, LogOrder, Task, TaskExit, TaskOveruse};
 use tightknit_topology::Topology;
 
 use crate::error::AgentError;
+use crate::gpu_monitor::GpuProcess;
 pub use account::Account;
 pub use config::TaskConfig;
 pub(crate) use limits::allowed_cores;
@@ -50,6 +53,7 @@ const DEFAULT_GRACE_SECONDS: u32 = 30;
 /// What one report carries at most. Further exits wait their turn; further tails are left out.
 const MAX_REPORTED_EXITS: usize = 1024;
 const MAX_REPORTED_TAILS: usize = 64;
+const MAX_REPORTED_OVERUSES: usize = 1024;
 
 /// This node, as the threads that call the service for its tasks need it.
 #[derive(Clone)]
@@ -198,6 +202,14 @@ impl TaskManager {
         exits
     }
 
+    /// The tasks that have used more GPU memory than their share, now that the GPUs have these
+    /// `processes` or earlier.
+    pub fn overuses(&mut self, processes: &[GpuProcess]) -> Vec<TaskOveruse> {
+        overuse::note_overuses(&mut self.tasks, processes);
+        let overuses = self.tasks.values().filter_map(|task| task.overuse.clone());
+        overuses.take(MAX_REPORTED_OVERUSES).collect()
+    }
+
     /// The GPUs of the tasks that were still running at the last [`Self::reap`].
     pub fn busy_gpus(&self) -> Vec<usize> {
         let running = self.tasks.values().filter(|task| task.is_running());
@@ -237,6 +249,7 @@ impl TaskManager {
                 .containers
                 .iter()
                 .any(|each| each.gpus.is_empty() || each.gpu_fraction.is_some()),
+            memory_shares: overuse::memory_shares(task),
             cores: None,
             cgroup: None,
             run_id: String::new(),

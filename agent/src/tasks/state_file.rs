@@ -6,6 +6,7 @@
 //! The next version's agent reads what this version's supervisor writes, so a field may be added
 //! but never renamed. A line that cannot be read is skipped.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -15,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use tightknit_client::TaskExit;
 
 use super::limits::{CoreShare, TaskCgroup};
+use super::overuse::MemoryShare;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -39,6 +41,8 @@ pub(super) struct Assignment {
     pub mig_uuids: Vec<String>,
     /// Whether the task has fractions or no GPU, so that no device tells when it has stopped.
     pub has_no_own_device: bool,
+    /// The memory of the task's fractions, by GPU.
+    pub memory_shares: BTreeMap<usize, MemoryShare>,
     /// The cores that the task has booked.
     pub cores: Option<CoreShare>,
     pub cgroup: Option<TaskCgroup>,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tightknit_client::TaskExit;
+use tightknit_client::{TaskExit, TaskOveruse};
 
 use super::limits::TaskCgroup;
 use super::logs::read_tail;
@@ -38,6 +38,8 @@ pub(super) struct TrackedTask {
     kill_at: Option<Instant>,
     has_sent_kill: bool,
     pub exit: ExitSlot,
+    /// The most GPU memory beyond its share that this agent has seen the task use.
+    pub overuse: Option<TaskOveruse>,
     /// Whether the service's latest work lists the task.
     pub is_listed: bool,
     /// Whether this agent has started the threads that carry the task's output or keys.
@@ -104,6 +106,7 @@ impl TrackedTask {
             kill_at: None,
             has_sent_kill: false,
             exit: ExitSlot::default(),
+            overuse: None,
             // An adopted task counts as listed until the first work says otherwise.
             is_listed: true,
             has_threads: false,
@@ -145,8 +148,13 @@ impl TrackedTask {
         }
     }
 
-    /// Returns whether the signal was sent. An adopted supervisor may not have written its id yet.
+    /// Returns whether the signal was sent.
     fn signal(&self, signal: Signal) -> bool {
+        self.supervisor().is_some_and(|pid| kill(pid, signal).is_ok())
+    }
+
+    /// The id of the supervisor, while it runs. An adopted one may not have written it yet.
+    pub fn supervisor(&self) -> Option<Pid> {
         let pid = match (&self.phase, &self.files) {
             (Phase::Supervised(Some(child)), _) => Some(child.id() as i32),
             // The lock shows that the id is still the supervisor's.
@@ -155,7 +163,7 @@ impl TrackedTask {
             }
             _ => None,
         };
-        pid.filter(|&pid| pid > 1).is_some_and(|pid| kill(Pid::from_raw(pid), signal).is_ok())
+        pid.filter(|&pid| pid > 1).map(Pid::from_raw)
     }
 
     /// Kills the ranks if their grace is over, and notes the exit if the supervisor has ended.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tightknit_client::{self as wire, AttemptEnd};
 use tightknit_scheduler::cluster::Cluster;
-use tightknit_scheduler::jobs::{Attempt, EndCause, Job, JobState, JobStatus, Jobs, Run};
+use tightknit_scheduler::jobs::{Attempt, EndCause, Job, JobState, JobStatus, Jobs, Overuse, Run};
 
 use super::allocation::{self, revision};
 
@@ -55,8 +55,9 @@ pub(crate) fn job_revision(status: &JobStatus) -> String {
     let counts = status.counts.map(|counts| (counts.queued, counts.running));
     let attempts = status.job.map(|job| job.attempts.len());
     let is_stopping = status.job.and_then(Job::run).is_some_and(|run| run.stop.is_some());
+    let has_overused = status.job.and_then(Job::run).is_some_and(|run| run.overuse.is_some());
     let priority = status.submission.spec.allocation.priority;
-    revision((status.state, counts, attempts, is_stopping, priority))
+    revision((status.state, counts, attempts, is_stopping, has_overused, priority))
 }
 
 pub(crate) fn state(state: JobState) -> wire::JobState {
@@ -87,6 +88,7 @@ fn running_attempt(run: &Run) -> wire::Attempt {
     view.nodes = run.instances.keys().map(ToString::to_string).collect();
     view.simulated = run.simulated;
     view.started_ms = run.started_ms;
+    view.overuse = run.overuse.as_deref().map(overuse);
     view
 }
 
@@ -99,6 +101,7 @@ fn ended_attempt(attempt: &Attempt) -> wire::Attempt {
     view.ended_ms = Some(attempt.ended_ms);
     view.ended = Some(attempt_end(&attempt.cause));
     view.exit_code = attempt.exit_code;
+    view.overuse = attempt.overuse.as_deref().map(overuse);
     view.reason = Some(attempt.to_string());
     view.node = attempt.cause.node_at_fault().map(ToString::to_string);
     if let Some(blame) = attempt.blame.as_ref().filter(|_| attempt.is_own_failure()) {
@@ -108,11 +111,20 @@ fn ended_attempt(attempt: &Attempt) -> wire::Attempt {
     view
 }
 
+fn overuse(overuse: &Overuse) -> wire::Overuse {
+    let mut view = wire::Overuse::default();
+    view.node = overuse.node.to_string();
+    view.gpu = overuse.gpu;
+    view.used_mib = overuse.used_mib;
+    view.booked_mib = overuse.booked_mib;
+    view
+}
+
 fn attempt_end(cause: &EndCause) -> AttemptEnd {
     match cause {
         EndCause::Exited => AttemptEnd::Exited,
         EndCause::SlowNode(_) => AttemptEnd::SlowNode,
-        EndCause::OutOfMemory => AttemptEnd::OutOfMemory,
+        EndCause::OutOfMemory | EndCause::Overuse => AttemptEnd::OutOfMemory,
         EndCause::Cancelled | EndCause::Released => AttemptEnd::Cancelled,
         EndCause::Preempted(_) | EndCause::Drained(_) => AttemptEnd::Preempted,
         EndCause::Idle | EndCause::RunLimit | EndCause::Lease => AttemptEnd::TimedOut,

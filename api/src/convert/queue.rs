@@ -44,6 +44,7 @@ fn to_wire(queue: &QueueStatus, recent_gpu_time: Option<Duration>) -> wire::Queu
     view.held_host_memory_mib = resources::host_memory_mib(queue.held_amounts);
     view.cpus_per_gpu = resources::cpus(queue.amounts_per_gpu);
     view.host_memory_mib_per_gpu = resources::host_memory_mib(queue.amounts_per_gpu);
+    view.stop_overuse = queue.stop_overuse;
     view.waiting = queue.waiting;
     view.waiting_gpus = queue.waiting_gpus;
     view

@@ -112,7 +112,7 @@ pub(super) fn variables(container: &wire::Container) -> Vec<(&'static str, Strin
     let Some(fraction) = container.gpu_fraction else { return variables };
     variables.push((env::GPU_FRACTION, fraction.to_string()));
     // JAX would otherwise take three quarters of the GPU at its start.
-    variables.push(("XLA_PYTHON_CLIENT_MEM_FRACTION", fraction.to_string()));
+    variables.push((env::JAX_MEMORY_FRACTION, fraction.to_string()));
     // These two hold only where an MPS daemon runs. The container's GPU is its device 0.
     let percent = ((fraction.get() * 1000.0).round() as u64).div_ceil(10);
     variables.push(("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", percent.to_string()));

@@ -102,7 +102,14 @@ impl Recorder<'_> {
                     self.job_event(EventKind::JobEnded, id).detail = Some(outcome.into());
                 }
             }
-            (Some(_), Some(_)) => {}
+            (Some(earlier), Some(run)) => {
+                if let Some(overuse) = run.overuse.as_ref().filter(|_| earlier.overuse.is_none()) {
+                    let event = self.job_event(EventKind::JobOveruse, id);
+                    event.allocation = Some(run.allocation.to_string());
+                    event.node = Some(overuse.node.to_string());
+                    event.detail = Some(overuse.to_string());
+                }
+            }
         }
     }
 

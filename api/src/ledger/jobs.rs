@@ -4,7 +4,7 @@ use tightknit_client as wire;
 
 use tightknit_scheduler::cluster::{Allocation, AllocationId, NodeName, Report};
 use tightknit_scheduler::jobs::{
-    Job, JobCommand, JobEvent, JobId, JobRefusal, JobSpec, JobStatus, Jobs, Submission,
+    Job, JobCommand, JobEvent, JobId, JobRefusal, JobSpec, JobStatus, Jobs, Overuse, Submission,
 };
 
 use super::Ledger;
@@ -81,6 +81,19 @@ impl Ledger {
             exits_of_jobs.push((id, convert::job_request::task_exit(exit, are_gpus_idle)));
         }
         Ok(self.handle(JobCommand::Report(node, report, exits_of_jobs))?)
+    }
+
+    /// Takes an agent's word on the tasks that have used more GPU memory than their share.
+    pub fn take_overuses(
+        &mut self,
+        node: &NodeName,
+        overuses: Vec<wire::TaskOveruse>,
+    ) -> Result<(), Problem> {
+        for wire::TaskOveruse { allocation, gpu, used_mib, booked_mib, .. } in overuses {
+            let overuse = Overuse { node: node.clone(), gpu, used_mib, booked_mib };
+            self.handle(JobCommand::Overuse(allocation.into(), overuse))?;
+        }
+        Ok(())
     }
 
     /// Whether a node's report shows no process on an allocation's GPUs or MIG instances.

@@ -153,6 +153,7 @@ impl Recorder<'_> {
             self.record_ownership(&node, health);
             self.record_new_faults(&node, health);
             self.record_cleared_faults(&node, health);
+            self.record_instance_faults(&node, health);
             self.record_agent_state(&node, health);
         }
     }
@@ -207,6 +208,20 @@ impl Recorder<'_> {
             }
             let event = self.outbox.node_event(EventKind::GpuHealthy, node.name, self.stamp);
             event.detail = Some(format!("GPU {gpu}"));
+        }
+    }
+
+    fn record_instance_faults(&mut self, node: &NodeStatus, after: &Health) {
+        let before = &node.health.mig.faults;
+        for (uuid, reason) in
+            after.mig.faults.iter().filter(|(uuid, _)| !before.contains_key(*uuid))
+        {
+            let event = self.outbox.node_event(EventKind::GpuFaulty, node.name, self.stamp);
+            event.detail = Some(format!("{uuid}: {reason}"));
+        }
+        for uuid in before.keys().filter(|uuid| !after.mig.faults.contains_key(*uuid)) {
+            let event = self.outbox.node_event(EventKind::GpuHealthy, node.name, self.stamp);
+            event.detail = Some(uuid.to_string());
         }
     }
 

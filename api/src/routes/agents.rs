@@ -54,8 +54,14 @@ pub(super) async fn report(
     let capabilities = stated_capabilities(&headers)?;
     let mut report: wire::Report = body::json_up_to(body, MAX_REPORT_BYTES).await?;
     let exits = std::mem::take(&mut report.exits);
+    let overuses = std::mem::take(&mut report.overuses);
     let report = convert::request::report(report, capabilities)?;
-    app.writer.call(move |ledger| ledger.take_report(name, report, exits)).await?;
+    app.writer
+        .call(move |ledger| {
+            ledger.take_report(name.clone(), report, exits)?;
+            ledger.take_overuses(&name, overuses)
+        })
+        .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -29,6 +29,7 @@ const JSON_LIMITS: SizeLimits = SizeLimits {
             fix: "list only those that have GPUs",
         },
         FieldLimit { path: "exits", max: 1024, entries: "exits", fix: "send the rest later" },
+        FieldLimit { path: "overuses", max: 1024, entries: "overuses", fix: "send the rest later" },
         labels("*require.labels"),
         labels("*prefer.labels"),
     ],

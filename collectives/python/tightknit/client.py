@@ -147,6 +147,7 @@ class Queue:
     held_gpus: float | None = None
     held_cpus: float | None = None
     held_host_memory_mib: int | None = None
+    stop_overuse: bool | None = None
 
 
 def _known_fields(kind: type[Any], reply: Any) -> dict[str, Any]:

@@ -31,6 +31,15 @@ class AllocationOptions(TypedDict, total=False):
     hold_out_seconds: int
 
 
+class Overuse(TypedDict):
+    """The most that an attempt used of one GPU's memory, which is more than its share."""
+
+    node: str
+    gpu: int
+    used_mib: int
+    booked_mib: int
+
+
 @dataclass(frozen=True)
 class Attempt:
     """One run of a job, on an allocation of its own.
@@ -49,6 +58,7 @@ class Attempt:
     reason: str | None
     node: str | None
     rank: int | None
+    overuse: Overuse | None = None
 
 
 @dataclass(frozen=True)

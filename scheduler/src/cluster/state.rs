@@ -168,6 +168,11 @@ impl Cluster {
         self.quotas.iter().map(|queue| &queue.status)
     }
 
+    /// The queue in which an allocation counts.
+    pub(crate) fn queue_of(&self, allocation: &Allocation) -> &QueueStatus {
+        &self.quotas[self.quotas.queue_of(&allocation.spec)].status
+    }
+
     /// The recent usage of a queue and its users; `None` unless a queue of this name counts it.
     pub fn recent_usage(&self, queue: &str, now: Duration) -> Option<RecentUsage> {
         self.quotas.recent_usage(queue, now)

@@ -24,6 +24,22 @@ pub struct Run {
     /// Set once the tasks have been told to stop.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stop: Option<Stop>,
+    /// Set once a task has used more GPU memory than its share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overuse: Option<Box<Overuse>>,
+}
+
+/// The most that an attempt was seen to use of one GPU's memory, which is more than it had booked.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Overuse {
+    /// The GPU's node.
+    pub node: NodeName,
+    /// The GPU's index.
+    pub gpu: usize,
+    /// What the attempt's processes used together.
+    pub used_mib: u64,
+    /// What the attempt's fractions of that GPU come to.
+    pub booked_mib: u64,
 }
 
 /// Why an attempt is being stopped, and how.
@@ -57,6 +73,8 @@ pub enum EndCause {
     OutOfMemory,
     /// The check before its start found this node slow.
     SlowNode(NodeName),
+    /// A task used more GPU memory than its share, in a queue that stops such jobs.
+    Overuse,
     /// Its job was cancelled.
     Cancelled,
     /// Somebody released its allocation.
@@ -139,6 +157,9 @@ pub struct Attempt {
     /// Where the exit code comes from, unless that is 0.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub blame: Option<Blame>,
+    /// Set if a task used more GPU memory than its share.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overuse: Option<Box<Overuse>>,
 }
 
 impl Attempt {
@@ -146,7 +167,7 @@ impl Attempt {
     pub fn is_own_failure(&self) -> bool {
         match self.cause {
             EndCause::Exited => self.exit_code != Some(0),
-            EndCause::OutOfMemory => true,
+            EndCause::OutOfMemory | EndCause::Overuse => true,
             _ => false,
         }
     }

@@ -1,6 +1,6 @@
 //! What can be asked of the jobs, and the changes that follow.
 
-use super::attempt::TaskExit;
+use super::attempt::{Overuse, TaskExit};
 use super::id::JobId;
 use super::model::{Job, JobSpec, Submission};
 use super::state::Jobs;
@@ -14,6 +14,8 @@ pub enum JobCommand {
     Cluster(Command),
     /// An agent's report, with the exits of its tasks by their allocations.
     Report(NodeName, Report, Vec<(AllocationId, TaskExit)>),
+    /// An agent's word that its task of this allocation has used more GPU memory than its share.
+    Overuse(AllocationId, Overuse),
     /// Submits a job or an array, which gets the number [`Jobs::next_number`].
     Submit(JobSpec),
     /// Cancels a job or a whole array. It does nothing to one that has ended.

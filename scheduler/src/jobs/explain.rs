@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::admit::Dependencies;
-use super::attempt::{Attempt, Blame, EndCause, Loss};
+use super::attempt::{Attempt, Blame, EndCause, Loss, Overuse};
 use super::entry::Entry;
 use super::model::{End, Job, JobSpec, Outcome, Phase};
 use super::reconcile::MAX_ATTEMPTS;
@@ -107,12 +107,20 @@ impl Display for Attempt {
     }
 }
 
+impl Display for Overuse {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        let Self { node, gpu, used_mib, booked_mib } = self;
+        write!(f, "it used {used_mib} MiB of GPU {gpu} on node {node}, and has {booked_mib} MiB")
+    }
+}
+
 impl Display for EndCause {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Exited => f.write_str("one of its processes has failed"),
             Self::OutOfMemory => f.write_str("it used more memory than it had asked for"),
             Self::SlowNode(node) => write!(f, "the check before its start found node {node} slow"),
+            Self::Overuse => f.write_str("it used more GPU memory than its share"),
             Self::Cancelled => f.write_str("it was cancelled"),
             Self::Released => f.write_str("its allocation has been released"),
             Self::Preempted(Cause::Drain) => f.write_str("its node was drained"),

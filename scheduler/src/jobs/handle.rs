@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::attempt::TaskExit;
+use super::attempt::{Overuse, Run, TaskExit};
 use super::command::{Host, JobCommand, JobEvent, JobRefusal};
 use super::id::JobId;
 use super::model::{End, Job, Outcome, Phase};
@@ -37,6 +37,7 @@ impl Jobs {
                     turn.jobs.note_exit(&allocation, &node, exit, now);
                 }
             }
+            JobCommand::Overuse(allocation, overuse) => turn.note_overuse(&allocation, overuse),
             JobCommand::Submit(spec) => turn.submit(turn.jobs.submit(spec, turn.cluster, now)?),
             JobCommand::Cancel(id) => {
                 if let Some(event) = turn.jobs.cancel(id, now)? {
@@ -131,6 +132,21 @@ impl Turn<'_> {
         self.emit(event);
         self.follow_submission(number);
         self.follow_job(JobId::whole(number));
+    }
+
+    /// Keeps the largest overuse of a running attempt.
+    fn note_overuse(&mut self, allocation: &AllocationId, overuse: Overuse) {
+        let Some(job) = self.jobs.job_on(allocation) else { return };
+        let Some(run) = job.run().filter(|run| run.instances.contains_key(&overuse.node)) else {
+            return;
+        };
+        let id = job.id;
+        if run.overuse.as_ref().is_none_or(|known| known.used_mib < overuse.used_mib) {
+            let run = Run { overuse: Some(Box::new(overuse)), ..run.clone() };
+            self.emit(JobEvent::Job(job.with_phase(Phase::Running(Box::new(run)))));
+        }
+        // Agents repeat an overuse, so a queue that has since come to stop such jobs stops this one.
+        self.jobs.dirty.push(Subject::Job(id));
     }
 
     fn tick(&mut self) {

@@ -46,7 +46,7 @@ mod status;
 mod stop;
 
 pub use array::Array;
-pub use attempt::{Attempt, Blame, EndCause, Loss, Run, Stop, StopOrder, TaskExit};
+pub use attempt::{Attempt, Blame, EndCause, Loss, Overuse, Run, Stop, StopOrder, TaskExit};
 pub use check::SLOW_NODE_EXIT_CODE;
 pub use command::{Host, JobCommand, JobEvent, JobRefusal};
 pub use entry::JobCounts;

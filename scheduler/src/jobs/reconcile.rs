@@ -96,6 +96,7 @@ fn step_while_queued(job: &Job, allocation: &Allocation, cluster: &Cluster) -> S
         first_address: first_address.unwrap_or_default(),
         simulated: allocation.containers.iter().any(|container| container.simulated),
         stop: None,
+        overuse: None,
     };
     Step::Update(job.with_phase(Phase::Running(Box::new(run))), None)
 }
@@ -155,6 +156,7 @@ fn end_attempt(job: &Job, situation: &Situation, stop: Option<Stop>) -> Step {
         cause,
         exit_code,
         blame,
+        overuse: run.overuse.clone(),
     });
     job.phase =
         outcome_after(&job.attempts, spec).map_or(Phase::Due, |outcome| ended(outcome, now));
@@ -190,7 +192,7 @@ fn outcome_after(attempts: &[Attempt], spec: &JobSpec) -> Option<Outcome> {
         EndCause::Exited if last.exit_code == Some(0) => return Some(Outcome::Succeeded),
         EndCause::Cancelled | EndCause::Released => return Some(Outcome::Cancelled),
         EndCause::SlowNode(_) => true,
-        EndCause::Exited | EndCause::OutOfMemory => {
+        EndCause::Exited | EndCause::OutOfMemory | EndCause::Overuse => {
             let failures = attempts.iter().filter(|attempt| attempt.is_own_failure()).count();
             failures <= spec.retries as usize
         }

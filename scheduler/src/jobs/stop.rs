@@ -62,6 +62,8 @@ impl Situation<'_> {
             fault
         } else if self.run.stop.is_none() && self.has_failed(by_allocation.is_some()) {
             EndCause::Exited
+        } else if self.is_stopped_for_overuse() {
+            EndCause::Overuse
         } else {
             return by_allocation;
         };
@@ -73,6 +75,11 @@ impl Situation<'_> {
     /// Whether a task has failed, and the others have had their time or must go anyway.
     fn has_failed(&self, must_go_anyway: bool) -> bool {
         self.stop_after_failure_at().is_some_and(|time| must_go_anyway || time <= self.now)
+    }
+
+    fn is_stopped_for_overuse(&self) -> bool {
+        let stops_overuse = |allocation| self.cluster.queue_of(allocation).stop_overuse;
+        self.run.overuse.is_some() && self.allocation.is_some_and(stops_overuse)
     }
 
     fn stop_by_allocation(&self) -> Option<Stop> {
@@ -127,6 +134,11 @@ impl Situation<'_> {
     }
 
     fn kill_order(&self, cause: &EndCause) -> StopOrder {
+        if *cause == EndCause::Overuse {
+            // The other jobs on the GPU need the memory, so the job's own grace cannot add to this.
+            let own = self.spec.grace_seconds.unwrap_or(u32::MAX);
+            return StopOrder::KillAfter(own.min(GRACE_AFTER_FAILURE_SECONDS));
+        }
         let default =
             if *cause == EndCause::Exited { GRACE_AFTER_FAILURE_SECONDS } else { GRACE_SECONDS };
         StopOrder::KillAfter(self.spec.grace_seconds.unwrap_or(default))

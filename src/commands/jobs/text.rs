@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use tightknit_client::{Allocation, ArrayStatus, Attempt, Job, JobState};
+use tightknit_client::{Allocation, ArrayStatus, Attempt, Job, JobState, Overuse};
 use tightknit_scheduler::shared::listed;
 
 use crate::args::{format_span, format_time, now_ms};
@@ -123,6 +123,10 @@ pub(super) fn story(job: &Job) -> String {
         );
         if let Some((ended, reason)) = attempt.ended.zip(attempt.reason.as_ref()) {
             facts.add("", format!("{}: {reason}", json_name(ended)));
+        }
+        if let Some(Overuse { node, gpu, used_mib, booked_mib, .. }) = &attempt.overuse {
+            let share = format!("its share is {booked_mib} MiB");
+            facts.add("", format!("overuse: {used_mib} MiB of GPU {gpu} on {node}; {share}"));
         }
     }
     facts.to_string()

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::finding::{Check, Finding, Severity, named};
-use crate::device::Withheld;
+use crate::device::{Gpu, Withheld};
 use crate::driver_fault::{DriverFault, recovery};
 use crate::graph::Topology;
 use crate::observation::Observation;
@@ -12,8 +12,10 @@ use crate::read::Reading;
 const RESET: &str = "Drain the node, stop its agent and all else that watches the GPU, and run \
                      `nvidia-smi --gpu-reset -i INDEX`, or reboot.";
 
+/// The GPUs of which no job can have any part.
 pub(super) fn withheld(node: &Topology, reason: Withheld) -> Option<Finding> {
-    let is_withheld = |&index: &usize| node.gpu(index).and_then(|gpu| gpu.withheld) == Some(reason);
+    let is_unused = |gpu: &Gpu| gpu.withheld == Some(reason) && gpu.mig_instances.is_empty();
+    let is_withheld = |&index: &usize| node.gpu(index).is_some_and(is_unused);
     let gpus: Vec<usize> = (0..node.gpu_count()).filter(is_withheld).collect();
     if gpus.is_empty() {
         return None;
@@ -23,7 +25,12 @@ pub(super) fn withheld(node: &Topology, reason: Withheld) -> Option<Finding> {
             "Look for Xid 79 in `dmesg`, then power-cycle the node. If it recurs, reseat or \
              replace the card."
         }
-        Withheld::Mig => "To allocate a GPU whole, run `nvidia-smi -i INDEX -mig 0`.",
+        Withheld::Mig => {
+            "Create instances with `nvidia-smi mig -cgi PROFILE -C`. To allocate a GPU whole, run \
+             `nvidia-smi -i INDEX -mig 0`."
+        }
+        // The operator has asked for this.
+        Withheld::TimeSliced => return None,
     };
     Some(Finding {
         check: Check::Withheld,

@@ -42,7 +42,7 @@ pub enum Check {
     NarrowPcie,
     /// A GPU reaches every NIC only across sockets.
     FarFromNics,
-    /// A GPU is lost or in MIG mode.
+    /// A GPU is lost, or in MIG mode without an instance.
     Withheld,
     /// The node falls short of the known-good one.
     WorseThanReference,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::columns::{aligned, aligned_and_coloured};
-use crate::device::{Gpu, Nic, Withheld};
+use crate::device::{Gpu, MigInstance, Nic, Withheld};
 use crate::graph::{Link, Topology};
 
 pub(crate) const SIMULATED_BANNER: &str = "Simulated GPUs";
@@ -42,6 +42,7 @@ impl Topology {
         sections.push(matrix);
         sections.extend(legend("Weights", &self.weight_rows()));
         sections.extend(legend("GPUs", &self.gpu_rows()));
+        sections.extend(legend("MIG instances", &self.mig_rows()));
         sections.extend(legend("NIC Legend", &self.nic_rows()));
         sections.join("\n")
     }
@@ -85,6 +86,17 @@ impl Topology {
                 let mut row = vec![index.to_string()];
                 row.extend(facts.map(Option::unwrap_or_default));
                 rows.push(row);
+            }
+        }
+        rows
+    }
+
+    fn mig_rows(&self) -> Vec<Vec<String>> {
+        let mut rows = Vec::new();
+        for (index, gpu) in self.gpus().enumerate() {
+            for MigInstance { profile, uuid, memory_mib, .. } in &gpu.mig_instances {
+                let memory = format!("{memory_mib} MiB");
+                rows.push(vec![index.to_string(), uuid.clone(), profile.clone(), memory]);
             }
         }
         rows
@@ -148,8 +160,8 @@ fn facts(gpu: &Gpu) -> [Option<String>; 8] {
 /// is not handed out from a saved table.
 pub(crate) fn withheld_in_table(line: &str) -> Option<(usize, Withheld)> {
     let (facts, reason) = line.trim().rsplit_once(WITHHELD_PREFIX)?;
-    let reason =
-        [Withheld::Mig, Withheld::Lost].into_iter().find(|known| known.to_string() == reason)?;
+    let reasons = [Withheld::Mig, Withheld::Lost, Withheld::TimeSliced];
+    let reason = reasons.into_iter().find(|known| known.to_string() == reason)?;
     let index = facts.split_whitespace().next()?.parse().ok()?;
     Some((index, reason))
 }

@@ -6,7 +6,7 @@ use nvml_wrapper::struct_wrappers::device::PciInfo;
 use nvml_wrapper::{Device, Nvml};
 use nvml_wrapper_sys::bindings as sys;
 
-use super::raw;
+use super::{mig, raw};
 use crate::device::{Fabric, Gpu, Withheld};
 use crate::id_list;
 use crate::pci::{Address, NvLinks};
@@ -31,7 +31,7 @@ pub(super) struct DiscoveredGpu<'a> {
 impl<'a> DiscoveredGpu<'a> {
     pub fn read(nvml: &'a Nvml, index: u32, warnings: &mut Vec<Warning>) -> Self {
         let mut discovered = Self::default();
-        if let Err(error) = discovered.fill(nvml, index) {
+        if let Err(error) = discovered.fill(nvml, index, warnings) {
             let text = format!("GPU{index} is withheld, because NVML cannot reach it: {error}");
             warnings.push(Warning::new(text));
             discovered.gpu.withheld = Some(Withheld::Lost);
@@ -39,7 +39,12 @@ impl<'a> DiscoveredGpu<'a> {
         discovered
     }
 
-    fn fill(&mut self, nvml: &'a Nvml, index: u32) -> Result<(), NvmlError> {
+    fn fill(
+        &mut self,
+        nvml: &'a Nvml,
+        index: u32,
+        warnings: &mut Vec<Warning>,
+    ) -> Result<(), NvmlError> {
         let device = nvml.device_by_index(index)?;
         self.address = device.pci_info().ok().map(|pci| address(&pci));
         self.gpu = describe(&device, self.address);
@@ -49,6 +54,15 @@ impl<'a> DiscoveredGpu<'a> {
             device.uuid()
         {
             return Err(error);
+        }
+        if self.gpu.withheld == Some(Withheld::Mig) {
+            match mig::read_instances(&device, self.gpu.minor) {
+                Ok(instances) => self.gpu.mig_instances = instances,
+                Err(problem) => warnings.push(Warning::new(format!(
+                    "no job gets a MIG instance of GPU{index}, because NVML cannot list them: \
+                     {problem}"
+                ))),
+            }
         }
         self.device = Some(device);
         Ok(())

@@ -1,6 +1,8 @@
 //! Reads this machine's GPUs through NVML, which is loaded at run time.
 
+mod capabilities;
 mod gpu;
+mod mig;
 pub mod probe;
 mod raw;
 mod sysfs;

@@ -1,11 +1,14 @@
-//! What the driver says of one GPU right now: its faults and its processes. Discovery and the
-//! agent's probes both ask here, so they agree.
+//! What the driver says of one GPU right now: its faults, its processes and its MIG instances.
+//! Discovery and the agent's probes both ask here, so they agree.
 
 use nvml_wrapper::Device;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper_sys::bindings as sys;
 
+pub use super::capabilities::capability_major;
+pub use super::mig::{MigDevice, mig_devices};
 use super::raw::{self, FabricInfo};
+pub use super::raw::{XidEvent, next_xid};
 pub use crate::driver_fault::DriverFault;
 use crate::driver_fault::recovery;
 

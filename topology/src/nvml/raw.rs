@@ -1,11 +1,13 @@
 //! The calls that nvml-wrapper 0.13 lacks or gets wrong. An old driver may lack any of them.
 #![allow(unsafe_code)]
 
-use nvml_wrapper::Device;
 use nvml_wrapper::error::{NvmlError, nvml_try};
+use nvml_wrapper::{Device, EventSet, Nvml};
 use nvml_wrapper_sys::bindings as sys;
 
 const SUCCESS: sys::nvmlReturn_t = sys::nvmlReturn_enum_NVML_SUCCESS;
+/// What an event has in place of an id if it concerns no single instance.
+const NO_INSTANCE: u32 = u32::MAX;
 /// NVML tells a struct's version by its size, with the version's number in the top byte.
 const FABRIC_INFO_V2: u32 = size_of::<sys::nvmlGpuFabricInfo_v2_t>() as u32 | 2 << 24;
 const FABRIC_INFO_V3: u32 = size_of::<sys::nvmlGpuFabricInfo_v3_t>() as u32 | 3 << 24;
@@ -45,6 +47,57 @@ pub(super) fn field(device: &Device, id: u32, scope: u32) -> Option<u32> {
     }
     // SAFETY: every member of the union is a plain number, and all of it is initialised.
     Some(unsafe { field.value.uiVal })
+}
+
+/// The id of a MIG device's GPU instance within its GPU.
+pub(super) fn gpu_instance_id(device: &Device) -> Option<u32> {
+    let instance_id = device.nvml().lib().nvmlDeviceGetGpuInstanceId.as_ref().ok()?;
+    let mut id = 0;
+    // SAFETY: `device` keeps the library loaded and its handle valid; NVML writes one int.
+    let status = unsafe { instance_id(device.handle(), &mut id) };
+    (status == SUCCESS).then_some(id)
+}
+
+/// The id of a MIG device's compute instance within its GPU instance.
+pub(super) fn compute_instance_id(device: &Device) -> Option<u32> {
+    let instance_id = device.nvml().lib().nvmlDeviceGetComputeInstanceId.as_ref().ok()?;
+    let mut id = 0;
+    // SAFETY: `device` keeps the library loaded and its handle valid; NVML writes one int.
+    let status = unsafe { instance_id(device.handle(), &mut id) };
+    (status == SUCCESS).then_some(id)
+}
+
+/// An Xid that the driver has raised.
+pub struct XidEvent {
+    /// The Xid's number, or 999 if NVML does not know it.
+    pub xid: u64,
+    /// The index of its GPU. One that has fallen off the bus cannot give it.
+    pub gpu: Option<u32>,
+    /// The id of the one GPU instance that the Xid concerns, if it does not concern the whole GPU.
+    pub gpu_instance: Option<u32>,
+}
+
+/// The next Xid of a set of events, without waiting. The wrapper's call drops the GPU instance.
+pub fn next_xid(nvml: &Nvml, events: &EventSet) -> Result<Option<XidEvent>, NvmlError> {
+    let Ok(wait) = &nvml.lib().nvmlEventSetWait_v2 else { return Err(NvmlError::FunctionNotFound) };
+    // SAFETY: the struct is plain numbers and a pointer, which may be null.
+    let mut event: sys::nvmlEventData_t = unsafe { std::mem::zeroed() };
+    // SAFETY: `events` keeps the library loaded and its handle valid; NVML fills one struct.
+    let status = unsafe { wait(events.handle(), &mut event, 0) };
+    if status == sys::nvmlReturn_enum_NVML_ERROR_TIMEOUT {
+        return Ok(None);
+    }
+    nvml_try(status)?;
+    if event.eventType & u64::from(sys::nvmlEventTypeXidCriticalError) == 0 {
+        return Ok(None);
+    }
+    // SAFETY: NVML has just given this handle.
+    let device = unsafe { Device::new(event.device, nvml) };
+    Ok(Some(XidEvent {
+        xid: event.eventData,
+        gpu: device.index().ok(),
+        gpu_instance: (event.gpuInstanceId != NO_INSTANCE).then_some(event.gpuInstanceId),
+    }))
 }
 
 /// Where the driver stands with memory rows that have gone bad.
@@ -195,6 +248,11 @@ mod tests {
             offset!(nvmlPciInfo_t, pciDeviceId),
             size!(nvmlEventData_t),
             offset!(nvmlEventData_t, eventData),
+            offset!(nvmlEventData_t, gpuInstanceId),
+            size!(nvmlDeviceAttributes_t),
+            offset!(nvmlDeviceAttributes_t, memorySizeMB),
+            size!(nvmlProcessInfo_t),
+            offset!(nvmlProcessInfo_t, usedGpuMemory),
             number!(sys::field_id, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION),
             number!(sys::field_id, NVML_FI_DEV_NVLINK_GET_STATE),
             number!(sys::field_id, NVML_FI_DEV_C2C_LINK_COUNT),

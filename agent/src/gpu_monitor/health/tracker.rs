@@ -28,6 +28,9 @@ pub struct GpuHealth {
     pub gpu: usize,
     /// Its UUID, if it has ever answered.
     pub uuid: Option<String>,
+    /// Given if this is the health of one MIG instance of the GPU: that instance's UUID.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig_uuid: Option<String>,
     /// Its state.
     pub state: HealthState,
     /// What led to it.
@@ -71,6 +74,12 @@ impl HealthTracker {
             probe_interval,
             next_probe: Duration::ZERO,
         }
+    }
+
+    /// A MIG instance is healthy until an Xid names it.
+    pub fn healthy(probe_interval: Duration) -> Self {
+        let last_outcome = Some(ProbeOutcome::Well);
+        Self { state: HealthState::Healthy, last_outcome, ..Self::new(probe_interval) }
     }
 
     pub fn state(&self) -> HealthState {

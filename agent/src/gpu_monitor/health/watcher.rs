@@ -1,25 +1,23 @@
 //! Feeds each GPU's tracker from NVML, on a thread of its own because a hung driver never returns.
 
+use std::collections::BTreeMap;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{EventSet, Nvml};
-use tightknit_topology::probe;
+use tightknit_topology::probe::{self, MigDevice, XidEvent};
 
 use super::tracker::{GpuHealth, HealthState, HealthTracker, ProbeOutcome};
-use super::xid::XidClasses;
+use super::xid::{XidClass, XidClasses};
 
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 const DRIVER_DEADLINE: Duration = Duration::from_secs(60);
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 /// So that a storm of events on one GPU cannot starve the others.
 const MAX_EVENTS_A_ROUND: usize = 64;
-/// NVML's number for an Xid that it does not know.
-const UNKNOWN_XID: u64 = 999;
 
 /// NVML is missing, has failed or has stopped answering.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -51,7 +49,7 @@ impl HealthWatcher {
     }
 
     /// The changes of the next tenth of a second, often none. The first call gives the state of
-    /// every GPU.
+    /// every GPU. A MIG instance is mentioned only once an Xid has named it.
     pub fn poll(&self) -> Result<Vec<GpuHealth>, WatchError> {
         let silence = |_| {
             WatchError(format!(
@@ -94,10 +92,11 @@ fn run_round(gpus: &mut [WatchedGpu], classes: &XidClasses, now: Duration) -> Ve
         for _ in 0..MAX_EVENTS_A_ROUND {
             match gpus[listener].next_xid() {
                 Ok(None) => break,
-                Ok(Some(XidEvent { gpu, xid })) => {
-                    if let Some(gpu) = gpus.get_mut(gpu) {
-                        let news = gpu.tracker.handle_xid(xid, classes.of(xid), now);
-                        changes.extend(gpu.report(news));
+                Ok(Some(event)) => {
+                    // A GPU that cannot give its index is taken to be the one that is listened to.
+                    let index = event.gpu.map_or(listener, |index| index as usize);
+                    if let Some(gpu) = gpus.get_mut(index) {
+                        changes.extend(gpu.handle_xid(&event, classes.of(event.xid), now));
                     }
                 }
                 Err(error) => {
@@ -116,12 +115,10 @@ fn run_round(gpus: &mut [WatchedGpu], classes: &XidClasses, now: Duration) -> Ve
         let news = gpu.tracker.handle_probe(outcome, now);
         changes.extend(gpu.report(news));
     }
+    for gpu in gpus {
+        changes.extend(gpu.probe_instances(now));
+    }
     changes
-}
-
-struct XidEvent {
-    gpu: usize,
-    xid: u64,
 }
 
 struct WatchedGpu<'a> {
@@ -131,28 +128,93 @@ struct WatchedGpu<'a> {
     /// Each GPU has its own set, since a failure spoils a whole set and must cost only one GPU.
     events: Option<EventSet<'a>>,
     tracker: HealthTracker,
+    /// The MIG instances that an Xid has named, by UUID.
+    instances: BTreeMap<String, HealthTracker>,
+    probe_interval: Duration,
 }
 
 impl<'a> WatchedGpu<'a> {
     fn new(nvml: &'a Nvml, index: u32, probe_interval: Duration) -> Self {
-        Self { nvml, index, uuid: None, events: None, tracker: HealthTracker::new(probe_interval) }
+        Self {
+            nvml,
+            index,
+            uuid: None,
+            events: None,
+            tracker: HealthTracker::new(probe_interval),
+            instances: BTreeMap::new(),
+            probe_interval,
+        }
     }
 
     fn next_xid(&self) -> Result<Option<XidEvent>, NvmlError> {
         let Some(events) = &self.events else { return Ok(None) };
-        let event = match events.wait(0) {
-            Err(NvmlError::Timeout) => return Ok(None),
-            event => event?,
-        };
-        let xid = match event.event_data {
-            Some(XidError::Value(xid)) => xid,
-            Some(XidError::Unknown) => UNKNOWN_XID,
-            None => return Ok(None),
-        };
-        // The event names its GPU. One that has fallen off the bus cannot give its index, and is
-        // then taken to be the GPU that this set listens to.
-        let gpu = event.device.index().unwrap_or(self.index) as usize;
-        Ok(Some(XidEvent { gpu, xid }))
+        probe::next_xid(self.nvml, events)
+    }
+
+    /// Counts an Xid against the MIG instances that it names, or else against the whole GPU.
+    fn handle_xid(&mut self, event: &XidEvent, class: XidClass, now: Duration) -> Vec<GpuHealth> {
+        let uuids = event.gpu_instance.map(|id| self.uuids_within(id)).unwrap_or_default();
+        if uuids.is_empty() {
+            let news = self.tracker.handle_xid(event.xid, class, now);
+            return Vec::from_iter(self.report(news));
+        }
+        let mut changes = Vec::new();
+        for uuid in uuids {
+            let healthy = HealthTracker::healthy(self.probe_interval);
+            let tracker = self.instances.entry(uuid.clone()).or_insert(healthy);
+            tracker.driver_reports_recovery = self.tracker.driver_reports_recovery;
+            let news = tracker.handle_xid(event.xid, class, now);
+            changes.extend(news.map(|reason| self.instance_health(uuid, reason)));
+        }
+        changes
+    }
+
+    /// The instances within one GPU instance. They share its memory, and so its faults.
+    fn uuids_within(&self, gpu_instance: u32) -> Vec<String> {
+        let mut devices = self.mig_devices().unwrap_or_default();
+        devices.retain(|device| device.gpu_instance() == Some(gpu_instance));
+        devices.into_iter().map(|device| device.uuid).collect()
+    }
+
+    fn mig_devices(&self) -> Result<Vec<MigDevice<'a>>, NvmlError> {
+        probe::mig_devices(&self.nvml.device_by_index(self.index)?)
+    }
+
+    /// Probes the suspect instances that have been quiet for long enough.
+    fn probe_instances(&mut self, now: Duration) -> Vec<GpuHealth> {
+        let mut due = Vec::new();
+        for (uuid, tracker) in &self.instances {
+            if tracker.state() != HealthState::Healthy && tracker.wants_probe(now) {
+                due.push(uuid.clone());
+            }
+        }
+        let mut changes = Vec::new();
+        for uuid in due {
+            let outcome = match self.mig_devices() {
+                Ok(devices) if devices.iter().any(|device| device.uuid == uuid) => {
+                    ProbeOutcome::Well
+                }
+                Ok(_) => ProbeOutcome::NoAnswer("the instance is gone".into()),
+                Err(error) => ProbeOutcome::NoAnswer(error.to_string()),
+            };
+            let tracker = self.instances.get_mut(&uuid);
+            let news = tracker.and_then(|tracker| tracker.handle_probe(outcome, now));
+            changes.extend(news.map(|reason| self.instance_health(uuid, reason)));
+        }
+        changes
+    }
+
+    /// The state of an instance that has a tracker.
+    fn instance_health(&self, mig_uuid: String, reason: String) -> GpuHealth {
+        let tracker = &self.instances[&mig_uuid];
+        GpuHealth {
+            gpu: self.index as usize,
+            uuid: self.uuid.clone(),
+            mig_uuid: Some(mig_uuid),
+            state: tracker.state(),
+            reason,
+            is_latched: tracker.is_latched(),
+        }
     }
 
     /// Asks for what only a working GPU can answer and for the driver's faults, and subscribes to
@@ -188,6 +250,7 @@ impl<'a> WatchedGpu<'a> {
         Some(GpuHealth {
             gpu: self.index as usize,
             uuid: self.uuid.clone(),
+            mig_uuid: None,
             state,
             reason,
             is_latched: self.tracker.is_latched(),

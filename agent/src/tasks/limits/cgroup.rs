@@ -7,7 +7,7 @@
 use std::error::Error;
 use std::fs;
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cgroups_rs::cgroup::get_cgroups_relative_paths;
 use cgroups_rs::cpu::CpuController;
@@ -18,6 +18,7 @@ use cgroups_rs::{Cgroup, Controller, hierarchies};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, Uid};
 use serde::{Deserialize, Serialize};
+use tightknit_topology::probe::capability_major;
 
 use super::{Limits, device_filter};
 
@@ -82,16 +83,33 @@ impl TaskCgroup {
                 cpu.set_cfs_quota_and_period(Some(quota as i64), Some(PERIOD_MICROSECONDS))?;
             }
         }
-        if limits.other_gpus.is_empty() {
+        self.deny_devices(&cgroup, memory.path(), NVIDIA_MAJOR, &limits.other_gpus)?;
+        if !limits.other_instances.is_empty()
+            && let Some(major) = capability_major()
+        {
+            self.deny_devices(&cgroup, memory.path(), major, &limits.other_instances)?;
+        }
+        Ok(())
+    }
+
+    /// Keeps the cgroup from some character devices. Under version 2 it has just one `folder`.
+    fn deny_devices(
+        &mut self,
+        cgroup: &Cgroup,
+        folder: &Path,
+        major: u32,
+        minors: &[u32],
+    ) -> Result<(), Box<dyn Error>> {
+        if minors.is_empty() {
             return Ok(());
         }
         if cgroup.v2() {
-            return Ok(device_filter::deny(memory.path(), NVIDIA_MAJOR, &limits.other_gpus)?);
+            return Ok(device_filter::deny(folder, major, minors)?);
         }
         let devices: &DevicesController = self.enter(cgroup.controller_of(), "devices")?;
-        for &minor in &limits.other_gpus {
+        for &minor in minors {
             let all = DevicePermissions::all();
-            devices.deny_device(DeviceType::Char, NVIDIA_MAJOR.into(), minor.into(), &all)?;
+            devices.deny_device(DeviceType::Char, major.into(), minor.into(), &all)?;
         }
         Ok(())
     }

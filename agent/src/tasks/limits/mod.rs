@@ -1,4 +1,5 @@
-//! Holds a task to what it has booked: its cores, its memory, and its own GPUs' device files.
+//! Holds a task to what it has booked: its cores, its memory, and the device files of its own GPUs
+//! and MIG instances.
 //!
 //! The agent makes a cgroup for the task, and the task's supervisor joins it before it starts any
 //! rank. A task that has nothing to be held to gets no cgroup, since joining one takes the kernel
@@ -9,7 +10,7 @@ mod cores;
 mod device_filter;
 
 use tightknit_client::{Container, Task};
-use tightknit_topology::Topology;
+use tightknit_topology::{MigInstance, Topology};
 
 pub(super) use cgroup::TaskCgroup;
 pub(crate) use cores::allowed_cores;
@@ -25,6 +26,8 @@ pub(super) struct Limits {
     pub memory_mib: Option<u64>,
     /// The minor numbers of the GPUs that are not the task's.
     pub other_gpus: Vec<u32>,
+    /// The minor numbers of the files in `/dev/nvidia-caps` that only other MIG instances need.
+    pub other_instances: Vec<u32>,
 }
 
 impl Limits {
@@ -49,6 +52,7 @@ impl Limits {
             cores,
             memory_mib: (memory_mib > 0).then_some(memory_mib),
             other_gpus: others.filter_map(|(_, gpu)| gpu.minor).collect(),
+            other_instances: other_instances(task, topology),
         }
     }
 
@@ -57,10 +61,25 @@ impl Limits {
     }
 }
 
+fn other_instances(task: &Task, topology: &Topology) -> Vec<u32> {
+    let is_own = |instance: &&MigInstance| {
+        task.containers.iter().any(|each| each.mig_uuid.as_ref() == Some(&instance.uuid))
+    };
+    let minors_of = MigInstance::capability_minors;
+    let own = Vec::from_iter(topology.mig_instances().filter(is_own).flat_map(minors_of));
+    // Instances within one GPU instance share its file.
+    topology.mig_instances().flat_map(minors_of).filter(|minor| !own.contains(minor)).collect()
+}
+
 /// Why this agent cannot set limits, if so. It finds out by making a cgroup with each kind of limit.
 pub(super) fn why_unavailable() -> Option<String> {
     let cores = choose_cores(1000, allowed_cores(), |_| true, std::iter::empty());
-    let limits = Limits { cores: Some(cores), memory_mib: Some(64), other_gpus: vec![0] };
+    let limits = Limits {
+        cores: Some(cores),
+        memory_mib: Some(64),
+        other_gpus: vec![0],
+        other_instances: Vec::new(),
+    };
     let name = format!("probe-{}", std::process::id());
     match TaskCgroup::create(&name, &limits) {
         Ok(cgroup) => {

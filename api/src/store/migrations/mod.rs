@@ -56,7 +56,9 @@ fn to_format_2(_: &mut EntryMap) -> Result<(), StoreError> {
 /// - The records `submission/NUMBER`, `job-command/NUMBER`, `job/ID` and `log-tail/ALLOCATION`, and
 ///   the fields that the allocation of a job has.
 /// - Cores, host memory and slices of GPUs: in requests, containers, the queues' defaults, and the
-///   settings and health of nodes. Topologies have MIG instances.
+///   settings and health of nodes. Topologies have MIG instances, and GPUs that are withheld as
+///   `time_sliced`.
+/// - A queue's `stop_overuse`, an attempt's `overuse`, and the cause of that name.
 #[allow(clippy::unnecessary_wraps, reason = "it is a `Migration`")]
 fn to_format_3(_: &mut EntryMap) -> Result<(), StoreError> {
     Ok(())

@@ -64,6 +64,7 @@ fn send_report(
     reporter.report.tenants = tenants;
     reporter.report.faults =
         state.faults.iter().map(|(&gpu, reason)| Fault::new(gpu, reason)).collect();
-    reporter.send_if_due(&state.topology)?;
+    // YARN hands out no MIG instances, so the service must not show them as free.
+    reporter.send_if_due(&state.topology.clone().without_mig_instances())?;
     Ok(())
 }

@@ -99,7 +99,7 @@ impl Diagnosis {
                 Occupancy::AllFree => format!("under {gpus} GPUs"),
             }),
             UnfitReason::TooManyWithheldGpus => {
-                Has("too many GPUs withheld (in MIG mode or lost)".into())
+                Has("too many GPUs withheld (in MIG mode, time-sliced or lost)".into())
             }
             UnfitReason::NoRoomForSlice => Has(match &self.query.slice {
                 Some(Slice::Mig(profile)) => format!("no free MIG instance of profile {profile}"),

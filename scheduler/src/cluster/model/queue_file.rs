@@ -60,6 +60,7 @@ struct Entry {
     usage_half_life_seconds: Option<Integer>,
     cpus_per_gpu: Option<Located>,
     host_memory_mib_per_gpu: Option<Integer>,
+    stop_overuse: Option<bool>,
     queues: Option<Vec<Entry>>,
 }
 
@@ -200,6 +201,7 @@ fn read_siblings(
                 entry.host_memory_mib_per_gpu,
                 0..=MAX_PER_GPU.host_memory_mib,
             )?,
+            stop_overuse: entry.stop_overuse,
             queues: read_siblings(children, bounds, names)?,
         });
     }

@@ -59,6 +59,8 @@ pub(in crate::cluster) struct QueueSettings {
     /// The memory for each GPU of a request that names none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_memory_mib_per_gpu: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stop_overuse: Option<bool>,
     /// The queue's children.
     pub queues: Vec<QueueSettings>,
 }

@@ -118,6 +118,7 @@ fn new_queue(id: QueueId, settings: &QueueSettings, parent: &Queue) -> Queue {
         usage_half_life_seconds: half_life.filter(|&seconds| seconds > 0),
         preemptible: settings.preemptible.unwrap_or(inherited.preemptible),
         amounts_per_gpu: settings.amounts_per_gpu(inherited.amounts_per_gpu),
+        stop_overuse: settings.stop_overuse.unwrap_or(inherited.stop_overuse),
         ..QueueStatus::default()
     };
 

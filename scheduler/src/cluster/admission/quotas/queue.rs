@@ -48,6 +48,8 @@ pub struct QueueStatus {
     pub preemptible: bool,
     /// The cores and memory for each GPU of a request that names none.
     pub amounts_per_gpu: Amounts,
+    /// Whether a job that uses more GPU memory than its fraction allows is stopped.
+    pub stop_overuse: bool,
     /// What the queue's allocations hold, rounded up.
     pub held: usize,
     /// The same in thousandths of a GPU.
