@@ -12,6 +12,19 @@ imagePullSecrets: []
 
 # The name under which pods ask for GPUs.
 resource: nvidia.com/gpu
+# How the device plugin offers MIG instances, as NVIDIA's does: `none`, `single` or `mixed`.
+# The last two give its pods SYS_ADMIN, without which they cannot see the instances.
+migStrategy: none
+sharing:
+  # As in the configuration of NVIDIA's device plugin. It holds for every node of our plugin.
+  timeSlicing:
+    # Such as [{name: nvidia.com/gpu, replicas: 4}].
+    resources: []
+    # Adds .shared to those names.
+    renameByDefault: false
+    failRequestsGreaterThanOne: false
+  # `packed` fills one GPU before the next. `distributed` takes the emptiest, as NVIDIA's plugin does by default.
+  allocationPolicy: packed
 # `default`, `hadoop`, or the text of a file of weights.
 weights: default
 # The labels that name a node's domains, nearest first, as in [rack=example.com/tor, zone=example.com/hall].

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tightknit_api::TlsConfig;
 use tightknit_kubernetes::{
-    Controller, DevicePlugin, DraFallback, DraNode, Error, Exposure, Kubelet,
+    Controller, DevicePlugin, DraFallback, DraNode, Error, Exposure, Kubelet, MigStrategy, Sharing,
 };
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -21,6 +21,8 @@ use crate::output;
 const WORKER_THREADS: usize = 2;
 /// The longest domain or name in a resource's name.
 const MAX_NAME_PART_BYTES: usize = 253;
+/// With more, the list of a large node's devices could pass the kubelet's limit on a message.
+const MAX_REPLICAS: usize = 256;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -75,6 +77,8 @@ pub struct PluginArgs {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     imex_channels: Vec<u16>,
     #[command(flatten)]
+    sharing: SharingArgs,
+    #[command(flatten)]
     gpus: GpuArgs,
     #[command(flatten)]
     weights: WeightsArg,
@@ -84,6 +88,27 @@ pub struct PluginArgs {
     access: AccessArgs,
     #[command(flatten)]
     log: LogArgs,
+}
+
+#[derive(clap::Args)]
+struct SharingArgs {
+    /// How to offer MIG instances: not at all, in place of GPUs, or under a name for each profile
+    #[arg(long, value_name = "STRATEGY", default_value = "none")]
+    #[arg(value_parser = ["none", "single", "mixed"])]
+    mig_strategy: String,
+    /// Offer each device of a resource so many times, as in nvidia.com/gpu=4; may be repeated
+    #[arg(long, value_name = "NAME=REPLICAS", value_parser = parse_replicas)]
+    time_slicing: Vec<(String, usize)>,
+    /// Add .shared to the name of each time-sliced resource
+    #[arg(long)]
+    rename_shared: bool,
+    /// Fail a container that asks for more than one replica
+    #[arg(long)]
+    fail_requests_greater_than_one: bool,
+    /// Whether a replica goes to the fullest device that has one left, or to the emptiest
+    #[arg(long, value_name = "POLICY", default_value = "packed")]
+    #[arg(value_parser = ["packed", "distributed"])]
+    replica_policy: String,
 }
 
 #[derive(clap::Args)]
@@ -160,6 +185,23 @@ impl KubeletArgs {
     }
 }
 
+impl SharingArgs {
+    fn sharing(self) -> Sharing {
+        let mig_strategy = match self.mig_strategy.as_str() {
+            "single" => MigStrategy::Single,
+            "mixed" => MigStrategy::Mixed,
+            _ => MigStrategy::None,
+        };
+        Sharing {
+            mig_strategy,
+            replicas: self.time_slicing.into_iter().collect(),
+            renames_shared: self.rename_shared,
+            refuses_several_replicas: self.fail_requests_greater_than_one,
+            spreads_replicas: self.replica_policy == "distributed",
+        }
+    }
+}
+
 impl ControllerArgs {
     fn tls(&self) -> Option<TlsConfig> {
         let mut tls = TlsConfig::new(self.tls_cert.clone()?, self.tls_key.clone()?);
@@ -205,6 +247,7 @@ fn run_device_plugin(args: PluginArgs) -> Result<(), Failure> {
             dev_root: args.dev_root,
             imex_channels: args.imex_channels,
         },
+        sharing: args.sharing.sharing(),
         service,
         node_name: args.node.name(),
     };
@@ -284,6 +327,15 @@ fn parse_resource_name(text: &str) -> Result<String, &'static str> {
     match text.split_once('/') {
         Some((domain, name)) if is_name_part(domain) && is_name_part(name) => Ok(text.into()),
         _ => Err("give a domain and a name, as in nvidia.com/gpu"),
+    }
+}
+
+fn parse_replicas(text: &str) -> Result<(String, usize), String> {
+    let hint = format!("give a resource and 2 to {MAX_REPLICAS} replicas, as in nvidia.com/gpu=4");
+    let Some((name, replicas)) = text.split_once('=') else { return Err(hint) };
+    match replicas.parse() {
+        Ok(replicas @ 2..=MAX_REPLICAS) => Ok((parse_resource_name(name)?, replicas)),
+        _ => Err(hint),
     }
 }
 

@@ -12,6 +12,7 @@ automountServiceAccountToken: false
 {{- $label := ternary "device-plugin" $role (eq $role "dra") }}
 {{- $socket := printf "/kubelet/device-plugins/tightknit-%s.sock" (base $.Values.resource | trunc 24) }}
 {{- $followsOperator := and $hasOperator (eq $role "device-plugin") (not $values.cdi) }}
+{{- $watchesMig := and (eq $role "device-plugin") (has $.Values.migStrategy (list "single" "mixed")) (not $.Values.simulated.enabled) }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -100,6 +101,10 @@ spec:
           {{- include "tightknit.image" $ | nindent 10 }}
           {{- if or $values.privileged $values.driverDir }}
           {{- include "tightknit.privileged" $ | nindent 10 }}
+          {{- else if $watchesMig }}
+          # NVIDIA's runtime lets only a container with SYS_ADMIN watch MIG instances.
+          securityContext: {readOnlyRootFilesystem: true, capabilities: {add: [SYS_ADMIN]}}
+          terminationMessagePolicy: FallbackToLogsOnError
           {{- else }}
           {{- include "tightknit.confined" $ | nindent 10 }}
           {{- end }}
@@ -126,6 +131,9 @@ spec:
             {{- end }}
             {{- end }}
             {{- if eq $role "device-plugin" }}
+            {{- with include "tightknit.sharingFlags" $ | trim }}
+            {{- . | nindent 12 }}
+            {{- end }}
             {{- with $values.cdi }}
             - --cdi={{ . }}
             {{- end }}
@@ -150,6 +158,9 @@ spec:
             {{- else }}
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+            {{- end }}
+            {{- if $watchesMig }}
+            - {name: NVIDIA_MIG_MONITOR_DEVICES, value: all}
             {{- end }}
             {{- if $values.driverDir }}
             - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
@@ -216,4 +227,26 @@ NotIn also matches a node without them. Only Operators from 26.7 on have the sec
 {{- define "tightknit.notPaused" -}}
 - {key: nvidia.com/gpu.deploy.device-plugin, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
 - {key: nvidia.com/gpu.deploy.client, operator: NotIn, values: [paused-for-driver-upgrade, paused-for-mig-change]}
+{{- end }}
+
+{{/* The device plugin's flags for MIG and time-slicing. `helm upgrade --reuse-values` may bring neither value. */}}
+{{- define "tightknit.sharingFlags" -}}
+{{- if has .Values.migStrategy (list "single" "mixed") }}
+- --mig-strategy={{ .Values.migStrategy }}
+{{- end }}
+{{- $sharing := .Values.sharing | default dict }}
+{{- with $sharing.timeSlicing }}
+{{- range .resources }}
+- --time-slicing={{ .name }}={{ .replicas }}
+{{- end }}
+{{- if .renameByDefault }}
+- --rename-shared
+{{- end }}
+{{- if .failRequestsGreaterThanOne }}
+- --fail-requests-greater-than-one
+{{- end }}
+{{- end }}
+{{- if eq ($sharing.allocationPolicy | default "") "distributed" }}
+- --replica-policy=distributed
+{{- end }}
 {{- end }}

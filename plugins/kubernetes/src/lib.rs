@@ -23,7 +23,9 @@ mod token_review;
 pub use check::{Check, CheckReport, Problem, Severity, parse_assignments};
 pub use controller::{Controller, DraFallback, ungate_all};
 pub use error::Error;
-pub use node::{Audit, DevicePlugin, DraNode, Exposure, Finding, Findings, Kubelet};
+pub use node::{
+    Audit, DevicePlugin, DraNode, Exposure, Finding, Findings, Kubelet, MigStrategy, Sharing,
+};
 pub use token_review::ServiceAccounts;
 
 /// Has a property test run the same cases each time.

@@ -1,11 +1,12 @@
 //! A node's GPUs, under the device ids that the kubelet knows them by.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use tightknit_agent::Gpus;
-use tightknit_agent::shared::{GpuMonitor, UtilizationMeter};
+use tightknit_agent::shared::{GpuMonitor, GpuStatus, UtilizationMeter};
 use tightknit_client::Fault;
 use tightknit_scheduler::{GpuSet, Request, Solver};
 use tightknit_topology::{Topology, Weights};
@@ -24,6 +25,8 @@ pub struct Devices {
     pub topology: Topology,
     pub solver: Arc<Solver>,
     pub faults: Vec<Fault>,
+    /// The faulty MIG instances, by UUID.
+    pub mig_faults: BTreeMap<String, String>,
     /// Stays up to date, without waking the reader of a [`DevicesWatch`].
     pub utilization: UtilizationMeter,
 }
@@ -34,36 +37,47 @@ pub type DevicesWatch = watch::Receiver<Arc<Devices>>;
 /// Polls the GPUs on a thread of its own, so that a hung driver never delays an answer.
 pub fn watch_devices(gpus: Gpus, weights: Option<Weights>) -> Result<DevicesWatch, Error> {
     let mut monitor = GpuMonitor::start(gpus)?;
-    let (topology, faults) = poll(&mut monitor, weights.as_ref());
+    let (topology, status) = poll(&mut monitor, weights.as_ref());
     let meter = monitor.utilization();
-    let metered = move |devices| Arc::new(Devices { utilization: meter.clone(), ..devices });
-    let (sender, receiver) = watch::channel(metered(Devices::new(topology, faults)));
+    let devices_of = move |topology, status: GpuStatus| {
+        let devices = Devices::new(topology, status.faults);
+        Arc::new(Devices { mig_faults: status.mig_faults, utilization: meter.clone(), ..devices })
+    };
+    let (sender, receiver) = watch::channel(devices_of(topology, status));
     thread::spawn(move || {
         while !sender.is_closed() {
             thread::sleep(POLL_INTERVAL);
-            let (topology, faults) = poll(&mut monitor, weights.as_ref());
+            let (topology, status) = poll(&mut monitor, weights.as_ref());
             let last = Arc::clone(&sender.borrow());
-            if topology != last.topology || faults != last.faults {
-                sender.send_replace(metered(Devices::new(topology, faults)));
+            let has_same_faults =
+                status.faults == last.faults && status.mig_faults == last.mig_faults;
+            if topology != last.topology || !has_same_faults {
+                sender.send_replace(devices_of(topology, status));
             }
         }
     });
     Ok(receiver)
 }
 
-fn poll(monitor: &mut GpuMonitor, weights: Option<&Weights>) -> (Topology, Vec<Fault>) {
-    let faults = monitor.poll().faults;
+fn poll(monitor: &mut GpuMonitor, weights: Option<&Weights>) -> (Topology, GpuStatus) {
+    let status = monitor.poll();
     let mut topology = monitor.topology().clone();
     if let Some(weights) = weights {
         topology = topology.with_weights(weights);
     }
-    (topology, faults)
+    (topology, status)
 }
 
 impl Devices {
     pub fn new(topology: Topology, faults: Vec<Fault>) -> Self {
         let solver = Arc::new(Solver::new(&topology));
-        Self { topology, solver, faults, utilization: UtilizationMeter::default() }
+        Self {
+            topology,
+            solver,
+            faults,
+            mig_faults: BTreeMap::new(),
+            utilization: UtilizationMeter::default(),
+        }
     }
 
     /// A GPU's device id: its UUID if it has one. NVIDIA's plugin does the same, so running pods
@@ -100,6 +114,11 @@ impl Devices {
         gpus.position(|(index, gpu)| gpu.minor.map_or(index, |minor| minor as usize) == number)
     }
 
+    /// Whether an id is that of a time slice or a MIG instance.
+    pub fn is_slice(id: &str) -> bool {
+        id.contains("::") || id.contains("/vgpu") || id.starts_with("MIG-")
+    }
+
     /// The GPUs with these ids. Unknown ids are left out.
     pub fn gpu_set(&self, ids: &[String]) -> GpuSet {
         GpuSet::from_indices(ids.iter().filter_map(|id| self.index_of(id))).unwrap_or_default()
@@ -113,6 +132,11 @@ impl Devices {
     pub fn healthy(&self) -> GpuSet {
         let faulty = GpuSet::from_indices(self.faults.iter().map(|fault| fault.gpu));
         self.solver.usable_gpus() - faulty.unwrap_or_default()
+    }
+
+    /// Whether neither a MIG instance nor its GPU is faulty.
+    pub fn is_instance_healthy(&self, gpu: usize, uuid: &str) -> bool {
+        !self.mig_faults.contains_key(uuid) && self.faults.iter().all(|fault| fault.gpu != gpu)
     }
 
     /// The ids of the cheapest `count` GPUs, or `None` if the healthy available ones make no set.

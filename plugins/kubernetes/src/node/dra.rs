@@ -14,7 +14,7 @@ use crate::error::Error;
 use crate::node::admin_access::AdminAccess;
 use crate::node::devices::watch_devices;
 use crate::node::kubelet::Kubelet;
-use crate::node::tenants;
+use crate::node::tenants::{self, TenantTracker};
 
 /// Reports a node's GPUs and who has them. It hands out nothing.
 #[derive(Debug)]
@@ -39,6 +39,7 @@ impl DraNode {
         let reporter = Reporter::new(self.service, &self.node_name)?;
         // The kubelet tells only the driver of a new pod, so polling alone finds it.
         let never = Notify::new();
-        tenants::keep_reporting(&self.kubelet, &devices, &never, Some(admin_access), reporter).await
+        let tracker = TenantTracker::for_claims(admin_access);
+        tenants::keep_reporting(&self.kubelet, &devices, &never, tracker, reporter).await
     }
 }

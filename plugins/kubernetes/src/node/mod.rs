@@ -10,6 +10,6 @@ mod kubelet;
 mod tenants;
 
 pub use audit::{Audit, Finding, Findings};
-pub use device_plugin::{DevicePlugin, Exposure};
+pub use device_plugin::{DevicePlugin, Exposure, MigStrategy, Sharing};
 pub use dra::DraNode;
 pub use kubelet::Kubelet;

@@ -1,4 +1,7 @@
 //! Reports to the service which pods have which GPUs. The kubelet is the only source for that.
+//!
+//! The service grants pods only whole GPUs. So it is told of no MIG instance, and that time-sliced
+//! GPUs are withheld. Neither then counts towards a queue, or as anybody's usage.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -8,6 +11,7 @@ use std::time::{Duration, Instant};
 use tightknit_agent::shared::Reporter;
 use tightknit_client::Owner;
 use tightknit_scheduler::GpuSet;
+use tightknit_topology::{Topology, Withheld};
 use tokio::sync::Notify;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -32,17 +36,17 @@ pub async fn keep_reporting(
     kubelet: &Kubelet,
     devices: &DevicesWatch,
     allocated: &Notify,
-    admin_access: Option<AdminAccess>,
+    mut tracker: TenantTracker,
     mut reporter: Reporter,
 ) -> Result<Infallible, Error> {
     reporter.report.owner = Owner::Kubelet;
     reporter.utilization = devices.borrow().utilization.clone();
-    let mut tracker = TenantTracker { admin_access, ..TenantTracker::default() };
     loop {
         let devices = Arc::clone(&devices.borrow());
         tracker.poll(kubelet, &devices).await;
         if let Some(tenants) = &tracker.tenants {
-            reporter = send_report(reporter, tenants, devices).await?;
+            reporter.report.faults.clone_from(&devices.faults);
+            reporter = send_report(reporter, tenants, tracker.reported_topology(&devices)).await?;
         }
         if timeout(POLL_INTERVAL, allocated.notified()).await.is_ok() {
             sleep(DELAY_AFTER_ALLOCATE).await;
@@ -52,20 +56,40 @@ pub async fn keep_reporting(
 
 /// Remembers the tenants through a restart of the kubelet.
 #[derive(Default)]
-struct TenantTracker {
+pub struct TenantTracker {
     /// `None` until the kubelet has answered once.
     tenants: Option<Tenants>,
     last_failure: Option<Instant>,
     /// Is set on a node whose GPUs go to claims.
     admin_access: Option<AdminAccess>,
+    /// Whether pods share the node's GPUs, so that none is a tenant.
+    is_time_sliced: bool,
 }
 
 impl TenantTracker {
+    pub fn for_plugin(is_time_sliced: bool) -> Self {
+        Self { is_time_sliced, ..Self::default() }
+    }
+
+    pub fn for_claims(admin_access: AdminAccess) -> Self {
+        Self { admin_access: Some(admin_access), ..Self::default() }
+    }
+
+    fn reported_topology(&self, devices: &Devices) -> Topology {
+        let topology = devices.topology.clone().without_mig_instances();
+        if self.is_time_sliced {
+            topology.with_all_withheld(Withheld::TimeSliced)
+        } else {
+            topology
+        }
+    }
+
     async fn poll(&mut self, kubelet: &Kubelet, devices: &Devices) {
         let assignments = kubelet.assignments().await;
         let has_just_failed =
             self.last_failure.is_some_and(|time| time.elapsed() <= KUBELET_STARTUP_TIME);
         match assignments {
+            Ok(_) if self.is_time_sliced => self.tenants = Some(Tenants::new()),
             Ok(mut assignments) => {
                 if let Some(admin_access) = &mut self.admin_access {
                     admin_access.remove_monitors(&mut assignments).await;
@@ -110,14 +134,13 @@ fn with_unlisted(mut listed: Tenants, earlier: Tenants) -> Tenants {
 async fn send_report(
     mut reporter: Reporter,
     tenants: &Tenants,
-    devices: Arc<Devices>,
+    topology: Topology,
 ) -> Result<Reporter, Error> {
     reporter.report.tenants =
         tenants.iter().map(|(pod, gpus)| (pod.clone(), gpus.iter().collect())).collect();
-    reporter.report.faults.clone_from(&devices.faults);
     let send = spawn_blocking(move || {
         // A refusal is only logged: pods get their GPUs whatever the service says.
-        if let Err(error) = reporter.send_if_due(&devices.topology) {
+        if let Err(error) = reporter.send_if_due(&topology) {
             tracing::error!("{error}");
         }
         reporter

@@ -11,7 +11,7 @@ use crate::node::kubelet::Assignment;
 pub struct Findings {
     /// Whether the node's GPUs are simulated.
     pub simulated: bool,
-    /// One for each container with GPUs.
+    /// One for each container with whole GPUs.
     pub items: Vec<Finding>,
     /// One for each container that is left out, because a device of it is no GPU of this node.
     pub warnings: Vec<String>,
@@ -44,6 +44,10 @@ pub fn rate(devices: &Devices, assignments: Vec<Assignment>) -> Findings {
     let mut items = Vec::new();
     let mut warnings = Vec::new();
     for Assignment { pod, container, ids, .. } in assignments {
+        // Links do not matter to a part of a GPU, so there is nothing to rate.
+        if ids.iter().all(|id| Devices::is_slice(id)) {
+            continue;
+        }
         if let Some(id) = devices.first_unknown(&ids) {
             warnings
                 .push(format!("{pod} is left out: its device {id:?} is no whole GPU of this node"));
@@ -66,4 +70,31 @@ pub fn rate(devices: &Devices, assignments: Vec<Assignment>) -> Findings {
 fn lowest_cost(solver: &Solver, current: GpuSet, candidates: GpuSet) -> u64 {
     let cost = solver.cost(current);
     solver.best_cost(current.len(), candidates).map_or(cost, |best| best.min(cost))
+}
+
+#[cfg(test)]
+mod tests {
+    use tightknit_topology::Topology;
+
+    use super::*;
+
+    #[test]
+    fn a_slice_is_not_rated_and_its_gpu_is_not_free() {
+        let assignment = |pod: &str, ids: &[&str]| Assignment {
+            pod: pod.into(),
+            container: "main".into(),
+            ids: ids.iter().map(ToString::to_string).collect(),
+            claims: Vec::new(),
+        };
+        let replicas = ["gpu-1::0", "gpu-2::0", "gpu-3::1", "gpu-4::0", "gpu-5::0", "gpu-6::0"];
+        let assignments = vec![
+            assignment("a/whole", &["gpu-0", "gpu-7"]),
+            assignment("a/replicas", &replicas),
+            assignment("a/instance", &["MIG-1"]),
+        ];
+        let findings = rate(&Devices::new(Topology::simulated_mesh(), Vec::new()), assignments);
+        let [only] = &findings.items[..] else { panic!("{findings:?}") };
+        assert!(only.best_cost == only.cost && only.ideal_cost < only.cost);
+        assert!(findings.warnings.is_empty());
+    }
 }

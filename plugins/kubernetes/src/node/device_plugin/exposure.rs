@@ -1,11 +1,12 @@
 //! What a container is given so that NVIDIA's container toolkit shows it its GPUs.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use tightknit_client::env;
-use tightknit_scheduler::GpuSet;
-use tightknit_topology::Topology;
+use tightknit_topology::{MigInstance, Topology};
 
+use super::offers::OfferedDevice;
 use crate::node::kubelet::messages::{CdiDevice, ContainerAllocateResponse, DeviceSpec};
 
 /// The driver's device nodes that belong to no single GPU.
@@ -29,10 +30,15 @@ pub struct Exposure {
 }
 
 impl Exposure {
-    /// The variables and devices for a container with these GPUs.
-    pub(super) fn response(&self, topology: &Topology, gpus: GpuSet) -> ContainerAllocateResponse {
+    /// The variables and devices for a container with these GPUs or MIG instances.
+    pub(super) fn response(
+        &self,
+        topology: &Topology,
+        devices: &[&OfferedDevice],
+    ) -> ContainerAllocateResponse {
         let mut response = ContainerAllocateResponse::default();
-        let names = toolkit_names(topology, gpus);
+        let names = Vec::from_iter(devices.iter().map(|device| toolkit_name(topology, device)));
+        let gpus = Vec::from_iter(devices.iter().map(|device| device.gpu.to_string()));
 
         // CUDA's images set this variable to `all`, so it is never left out.
         let visible = if topology.is_simulated() || self.cdi_kind.is_some() {
@@ -41,7 +47,7 @@ impl Exposure {
             names.join(",")
         };
         response.envs.insert("NVIDIA_VISIBLE_DEVICES".into(), visible);
-        response.envs.insert(env::GPUS.into(), gpus.to_string());
+        response.envs.insert(env::GPUS.into(), gpus.join(","));
         // With this order, CUDA numbers the GPUs as the two lists above do.
         response.envs.insert("CUDA_DEVICE_ORDER".into(), "PCI_BUS_ID".into());
 
@@ -55,7 +61,7 @@ impl Exposure {
             return response;
         }
         if self.device_nodes {
-            response.devices = device_nodes(topology, gpus);
+            response.devices = device_nodes(topology, devices);
         }
         self.add_imex_channels(&mut response);
         for device in &mut response.devices {
@@ -87,25 +93,28 @@ impl Exposure {
     }
 }
 
-/// The names by which the toolkit knows the GPUs: the UUID, or else the index.
-fn toolkit_names(topology: &Topology, gpus: GpuSet) -> Vec<String> {
-    let mut names = Vec::new();
-    for index in gpus.iter() {
-        if let Some(gpu) = topology.gpu(index) {
-            names.push(gpu.uuid.clone().unwrap_or_else(|| index.to_string()));
-        }
+/// The name by which the toolkit knows a device: the UUID, or else the index.
+fn toolkit_name(topology: &Topology, device: &OfferedDevice) -> String {
+    if let Some(instance) = &device.instance {
+        return instance.uuid.clone();
     }
-    names
+    let uuid = topology.gpu(device.gpu).and_then(|gpu| gpu.uuid.clone());
+    uuid.unwrap_or_else(|| device.gpu.to_string())
 }
 
-/// The GPUs' own device nodes, and then the control nodes that exist.
-fn device_nodes(topology: &Topology, gpus: GpuSet) -> Vec<DeviceSpec> {
-    let mut specs = Vec::new();
-    for index in gpus.iter() {
-        if let Some(minor) = topology.gpu(index).and_then(|gpu| gpu.minor) {
-            specs.push(device_spec(format!("/dev/nvidia{minor}")));
-        }
+/// The devices' own nodes, and then the control nodes that exist.
+fn device_nodes(topology: &Topology, devices: &[&OfferedDevice]) -> Vec<DeviceSpec> {
+    let mut paths = Vec::new();
+    for device in devices {
+        let of_gpu = topology.gpu(device.gpu).and_then(|gpu| gpu.minor);
+        paths.extend(of_gpu.map(|minor| format!("/dev/nvidia{minor}")));
+        let of_instance = device.instance.iter().flat_map(MigInstance::capability_minors);
+        paths.extend(of_instance.map(|minor| format!("/dev/nvidia-caps/nvidia-cap{minor}")));
     }
+    // Instances of one GPU have nodes in common.
+    let mut seen = BTreeSet::new();
+    paths.retain(|path| seen.insert(path.clone()));
+    let mut specs = Vec::from_iter(paths.into_iter().map(device_spec));
     for path in CONTROL_NODES {
         if Path::new(path).exists() {
             specs.push(device_spec(path.into()));
@@ -123,7 +132,29 @@ mod tests {
     use super::*;
 
     fn setup(exposure: Exposure, topology: &Topology) -> ContainerAllocateResponse {
-        exposure.response(topology, GpuSet::first(2))
+        exposure.response(topology, &[&device(0, None), &device(1, None)])
+    }
+
+    fn device(gpu: usize, instance: Option<MigInstance>) -> OfferedDevice {
+        OfferedDevice { id: String::new(), gpu, instance, is_healthy: true }
+    }
+
+    #[test]
+    fn an_instance_goes_by_its_uuid_and_brings_its_capabilities() {
+        let mut instance = MigInstance::new("1g.10gb", "MIG-a", 9984);
+        instance.gpu_instance_minor = Some(12);
+        instance.compute_instance_minor = Some(13);
+        let other = MigInstance::new("1g.10gb", "MIG-b", 9984);
+        let devices = [&device(1, Some(instance)), &device(1, Some(other))];
+        let exposure = Exposure { device_nodes: true, ..Exposure::default() };
+        let response = exposure.response(&real_pair(), &devices);
+        assert_eq!(response.envs["NVIDIA_VISIBLE_DEVICES"], "MIG-a,MIG-b");
+        let mut paths = Vec::from_iter(response.devices.iter().map(|node| &*node.host_path));
+        paths.retain(|path| !CONTROL_NODES.contains(path));
+        assert_eq!(
+            paths,
+            ["/dev/nvidia2", "/dev/nvidia-caps/nvidia-cap12", "/dev/nvidia-caps/nvidia-cap13"]
+        );
     }
 
     fn real_pair() -> Topology {

@@ -19,7 +19,6 @@ use tonic::server::Grpc;
 use tonic_prost::ProstCodec;
 
 use super::handlers::{self, PluginState};
-use crate::node::devices::DevicesWatch;
 use crate::node::kubelet::messages::{Device, List};
 
 /// Serves until the kubelet closes its `ListAndWatch` stream.
@@ -43,7 +42,7 @@ pub async fn serve(listener: UnixListener, state: PluginState) {
 
 fn router(state: PluginState, stream_closed: Arc<Notify>) -> Router {
     let watch = move |State(state): State<PluginState>, request| {
-        list_and_watch(state.devices, NotifyOnDrop(stream_closed), request)
+        list_and_watch(state, NotifyOnDrop(stream_closed), request)
     };
     Router::new()
         .route("/v1beta1.DevicePlugin/GetDevicePluginOptions", unary(handlers::get_options))
@@ -82,10 +81,10 @@ impl Drop for NotifyOnDrop {
     }
 }
 
-async fn list_and_watch(devices: DevicesWatch, guard: NotifyOnDrop, request: Request) -> Response {
+async fn list_and_watch(state: PluginState, guard: NotifyOnDrop, request: Request) -> Response {
     let guard = Arc::new(guard);
     let service = tower::service_fn(move |_: tonic::Request<()>| {
-        let lists = device_lists(devices.clone(), Arc::clone(&guard));
+        let lists = device_lists(state.clone(), Arc::clone(&guard));
         future::ok::<_, Status>(tonic::Response::new(lists.boxed()))
     });
     Grpc::new(ProstCodec::default()).server_streaming(service, request).await.into_response()
@@ -93,13 +92,14 @@ async fn list_and_watch(devices: DevicesWatch, guard: NotifyOnDrop, request: Req
 
 /// Yields the list of devices at once, and again at each change.
 fn device_lists(
-    mut devices: DevicesWatch,
+    mut state: PluginState,
     guard: Arc<NotifyOnDrop>,
 ) -> impl Stream<Item = Result<List<Device>, Status>> {
-    devices.mark_changed();
-    stream::unfold((devices, guard), |(mut devices, guard)| async {
-        devices.changed().await.ok()?;
-        let list = handlers::list_devices(&devices.borrow_and_update());
-        Some((Ok(list), (devices, guard)))
+    state.devices.mark_changed();
+    stream::unfold((state, guard), |(mut state, guard)| async move {
+        state.devices.changed().await.ok()?;
+        let devices = Arc::clone(&state.devices.borrow_and_update());
+        let list = handlers::list_devices(&state, &devices);
+        Some((Ok(list), (state, guard)))
     })
 }

@@ -1,8 +1,11 @@
-//! The device plugin: hands the node's GPUs to the kubelet, and tells the service who has them.
+//! The device plugin: hands the node's GPUs, their replicas or their MIG instances to the kubelet,
+//! and tells the service who has whole GPUs.
 
 mod exposure;
 mod grpc;
 mod handlers;
+mod offers;
+mod packing;
 mod registration;
 
 use std::convert::Infallible;
@@ -17,9 +20,11 @@ use tokio::sync::Notify;
 use crate::error::Error;
 use crate::node::devices::watch_devices;
 use crate::node::kubelet::Kubelet;
-use crate::node::tenants;
+use crate::node::tenants::{self, TenantTracker};
 pub use exposure::Exposure;
 use handlers::PluginState;
+use offers::Resource;
+pub use offers::{MigStrategy, Sharing};
 
 /// Hands a node's GPUs to its kubelet.
 #[derive(Debug)]
@@ -32,6 +37,8 @@ pub struct DevicePlugin {
     pub weights: Option<Weights>,
     /// How GPUs get into containers.
     pub exposure: Exposure,
+    /// How pods get parts of GPUs.
+    pub sharing: Sharing,
     /// The service to report to, if any.
     pub service: Option<Client>,
     /// The node's name at the service.
@@ -41,6 +48,8 @@ pub struct DevicePlugin {
 impl DevicePlugin {
     /// Serves until the future is dropped, or another plugin has the resource.
     pub async fn run(self) -> Result<Infallible, Error> {
+        self.sharing.check(&self.kubelet.resource)?;
+        let is_time_sliced = self.sharing.replicas.contains_key(&self.kubelet.resource);
         let folder = self.kubelet.plugin_folder();
         if !folder.is_dir() {
             return Err(Error::Settings(format!(
@@ -52,9 +61,11 @@ impl DevicePlugin {
             devices: watch_devices(self.gpus, self.weights)?,
             exposure: self.exposure,
             allocated: Arc::default(),
+            sharing: Arc::new(self.sharing),
+            resource: Resource::of_gpus(&self.kubelet.resource),
         };
         let registered = Notify::new();
-        let serve = registration::stay_registered(&self.kubelet, &state, &registered);
+        let serve = registration::serve_resources(&self.kubelet, &state, &registered);
         let Some(service) = self.service else {
             return serve.await;
         };
@@ -63,7 +74,8 @@ impl DevicePlugin {
         let report = async {
             registered.notified().await;
             let PluginState { devices, allocated, .. } = &state;
-            tenants::keep_reporting(&self.kubelet, devices, allocated, None, reporter).await
+            let tracker = TenantTracker::for_plugin(is_time_sliced);
+            tenants::keep_reporting(&self.kubelet, devices, allocated, tracker, reporter).await
         };
         tokio::select! {
             end = report => end,

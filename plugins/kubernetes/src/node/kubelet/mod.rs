@@ -58,15 +58,20 @@ impl Kubelet {
     }
 
     /// Registers the device plugin that listens on `socket_name` in the plugin folder.
-    pub(super) async fn register(&self, socket_name: &str) -> Result<(), Error> {
+    pub(super) async fn register(&self, resource: &str, socket_name: &str) -> Result<(), Error> {
         let request = RegisterRequest {
             version: "v1beta1".into(),
             endpoint: socket_name.into(),
-            resource_name: self.resource.clone(),
+            resource_name: resource.into(),
             options: Some(PLUGIN_OPTIONS),
         };
         let socket = self.plugin_folder().join("kubelet.sock");
         call(&socket, "/v1beta1.Registration/Register", request).await
+    }
+
+    /// Whether a resource is that of GPUs, or that of their time slices.
+    fn is_gpu_resource(&self, name: &str) -> bool {
+        name == self.resource || name.strip_suffix(".shared") == Some(&self.resource)
     }
 
     /// The containers that have GPUs, sorted by pod and name.
@@ -79,7 +84,7 @@ impl Kubelet {
                 let mut ids: Vec<String> = container
                     .devices
                     .into_iter()
-                    .filter(|devices| devices.resource_name == self.resource)
+                    .filter(|devices| self.is_gpu_resource(&devices.resource_name))
                     .flat_map(|devices| devices.ids)
                     .collect();
                 let mut claims = Vec::new();
