@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tightknit_client::shared::random_token;
-use tightknit_client::{Client, Error as CallError, Fault, Node, Report};
+use tightknit_client::{Client, Error as CallError, Fault, MigInstance, Node, Report};
 use tightknit_topology::Topology;
 
 use crate::backoff::LoggingBackoff;
@@ -153,15 +153,17 @@ impl Reporter {
         let mut report = self.report.clone();
         report.tenants.clear();
         fit_to_old_instances(&mut report, &old, topology);
-        if !has_same_gpus(&self.client.topology(&self.node)?, topology) {
+        // A missing instance explains the refusal, and must not cost the other GPUs their jobs.
+        let is_missing = |each: &MigInstance| each.allocation.is_some() && is_gone(each, topology);
+        if old.gpu_count != topology.gpu_count() || !old.mig_instances.iter().any(is_missing) {
             fit_to_old_gpus(&mut report, &old);
         }
         self.client.report(&self.node, &report)
     }
 }
 
-fn has_same_gpus(old: &Topology, new: &Topology) -> bool {
-    old.gpus().map(|gpu| &gpu.uuid).eq(new.gpus().map(|gpu| &gpu.uuid))
+fn is_gone(instance: &MigInstance, topology: &Topology) -> bool {
+    topology.mig_instances().all(|each| each.uuid != instance.uuid)
 }
 
 /// The service's GPU indices no longer match this machine's, so all GPUs are called faulty, and
@@ -181,7 +183,7 @@ fn fit_to_old_instances(report: &mut Report, old: &Node, new: &Topology) {
     report.mig_busy.retain(is_known);
     report.mig_faults.retain(|uuid, _| is_known(uuid));
     for instance in &old.mig_instances {
-        if new.mig_instances().all(|each| each.uuid != instance.uuid) {
+        if is_gone(instance, new) {
             report.mig_faults.insert(instance.uuid.clone(), "the MIG instance is gone".into());
         }
     }
