@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 BUNDLE = Path(os.environ["GPU_BUNDLE"])
 STAND_INS = Path(__file__).parent / "stand_ins"
 PATH = f"{Path(sys.executable).parent}:/usr/bin:/bin"
-NAMES = ["machine", "topo", "agent", "demo", "selftest", "ddp"]
+NAMES = ["machine", "topo", "agent", "sharing", "demo", "selftest", "ddp"]
 NAMES += ["tensors", "streams", "graph", "killed-rank", "measure"]
 
 
@@ -85,8 +85,8 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path):
     assert outcome.returncode == 1 and "has no NVIDIA GPU" in outcome.stderr
 
 
-def test_the_time_limits_add_up_to_under_8_minutes(monkeypatch):
+def test_the_time_limits_add_up_to_under_9_minutes(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "tests/gpu")
     checks = runpy.run_path(str(ROOT / "tests/gpu/checks.py"))["CHECKS"]
     # Killing what a check has left takes up to 2 s more.
-    assert sum(check.seconds + 2 for check in checks) < 8 * 60
+    assert sum(check.seconds + 2 for check in checks) < 9 * 60

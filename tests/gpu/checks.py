@@ -1,18 +1,25 @@
 """The checks. Each returns a line on what it found, or raises `CheckFailed`.
 
-To add one, write a function and list it in `CHECKS`. The time limits must add up to under 8
+To add one, write a function and list it in `CHECKS`. The time limits must add up to under 9
 minutes, so that one check that hangs costs no other its turn.
 """
 
 import json
 import os
+import pwd
 import signal
 import socket
+import tempfile
 import urllib.request
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from runner import Process, Runner, require
+
+# Two such shares, and one job's overuse, fit on a GPU of 8 GB.
+SHARE_MIB = 2048
+# How the names of the variables that a job is passed begin. The last is the rehearsal's.
+PASSED_VARIABLES = ("PYTHON", "LD_", "FAKE_")
 
 
 def describe_machine(runner: Runner) -> str:
@@ -55,19 +62,34 @@ def nic_links(topology: dict[str, Any]) -> dict[str, list[str]]:
     return dict(zip(names, topology.get("nic_links", []), strict=True))
 
 
-def agent_sees_a_process(runner: Runner) -> str:
+def start_service(runner: Runner, data: str) -> str:
+    """Starts a service on loopback with this data folder, and returns its URL."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    runner.start(runner.tightknit("serve", "--listen", address, "--data-dir", "service"))
-    runner.start(runner.tightknit("agent", "--node", "here", "--service", f"http://{address}"))
+    runner.start(runner.tightknit("serve", "--listen", address, "--data-dir", data))
+    return f"http://{address}"
+
+
+def text_of(url: str) -> str:
+    """The reply's body, which is empty while the service does not have it."""
+    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with without_proxy.open(url, timeout=2) as reply:
+            return str(reply.read().decode(errors="replace"))
+    except OSError:
+        return ""
+
+
+def get(url: str) -> Any:
+    return json.loads(text_of(url) or "{}")
+
+
+def agent_sees_a_process(runner: Runner) -> str:
+    url = start_service(runner, "service")
+    runner.start(runner.tightknit("agent", "--node", "here", "--service", url))
 
     def node() -> Any:
-        without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        try:
-            with without_proxy.open(f"http://{address}/v1/nodes/here", timeout=2) as reply:
-                return json.load(reply)
-        except OSError:
-            return {}
+        return get(f"{url}/v1/nodes/here")
 
     runner.wait_until(lambda: node().get("agent") == "reporting", "the agent's first report")
     runner.wait_until(lambda: node().get("free"), "an idle and healthy GPU")
@@ -81,6 +103,58 @@ def agent_sees_a_process(runner: Runner) -> str:
     holder.kill()
     runner.wait_until(lambda: gpu in node().get("free", []), "the agent to report the GPU idle")
     return f"GPU{gpu} was reported busy, and then idle"
+
+
+def two_jobs_share_a_gpu(runner: Runner) -> str:
+    # Jobs outlive their agent. These end with this file, so a failure leaves none on the GPU.
+    with tempfile.NamedTemporaryFile(dir=runner.folder) as lifeline:
+        return run_two_jobs(runner, lifeline.name)
+
+
+def run_two_jobs(runner: Runner, lifeline: str) -> str:
+    url = start_service(runner, "shared-service")
+    account = pwd.getpwuid(os.geteuid()).pw_name
+    agent = ["agent", "--node", "here", "--service", url, "--launch-as", account, "--allow-root"]
+    runner.start(runner.tightknit(*agent), XDG_STATE_HOME=str(runner.folder))
+    runner.wait_until(lambda: get(f"{url}/v1/nodes/here").get("free"), "an idle and healthy GPU")
+
+    def cli(*arguments: object) -> str:
+        return runner.run(runner.tightknit(*arguments), TIGHTKNIT_URL=url)
+
+    def submit(used_mib: int) -> str:
+        # The agent gives a job none of our variables, and PyTorch may need any of them.
+        names = [name for name in os.environ if name.startswith(PASSED_VARIABLES)]
+        flags = ["--gpu-memory-mib", SHARE_MIB, *(f"--env={name}" for name in names)]
+        program = runner.program("hold_share.py", used_mib, lifeline)
+        return cli("submit", *flags, "--", *program).strip()
+
+    def job(job_id: str) -> Any:
+        return get(f"{url}/v1/jobs/{job_id}")
+
+    def await_gpu_of(job_id: str) -> str:
+        runner.wait_until(lambda: "holding" in text_of(f"{url}/v1/jobs/{job_id}/logs"), "a job")
+        return cli("logs", job_id).split()[-1]
+
+    def overuse_of(job_id: str) -> Any:
+        return job(job_id)["attempts"][0].get("overuse")
+
+    modest = submit(SHARE_MIB // 4)
+    gpu = await_gpu_of(modest)
+    greedy = submit(SHARE_MIB * 2)
+    require(await_gpu_of(greedy) == gpu, "the two fractions are on different GPUs")
+    hint = "the report of an overuse, which needs the host's process ids"
+    runner.wait_until(lambda: overuse_of(greedy), hint)
+
+    queues = runner.folder / "queues.yaml"
+    queues.write_text("queues: [{name: default, stop_overuse: true}]")
+    cli("queues", "load", queues)
+    runner.wait_until(lambda: job(greedy)["state"] == "failed", "the greedy job to be stopped")
+    require(job(modest)["state"] == "running", "the job within its share did not run on")
+    require(not overuse_of(modest), "the job within its share was reported")
+    cli("cancel", modest)
+    runner.wait_until(lambda: job(modest)["state"] == "cancelled", "the other job to end")
+    used_mib = overuse_of(greedy)["used_mib"]
+    return f"two jobs shared {gpu}, and the one that used {used_mib} of {SHARE_MIB} MiB was stopped"
 
 
 def demo(runner: Runner) -> str:
@@ -166,6 +240,7 @@ CHECKS = [
     Check("machine", 40, describe_machine),
     Check("topo", 10, topo_agrees_with_nvidia_smi),
     Check("agent", 30, agent_sees_a_process),
+    Check("sharing", 45, two_jobs_share_a_gpu),
     Check("demo", 35, demo),
     # Its ranks give up after 120 s, and then name the cause.
     Check("selftest", 135, selftest),

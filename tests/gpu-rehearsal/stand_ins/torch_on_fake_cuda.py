@@ -71,17 +71,19 @@ def capture(graph):
         call("cuStreamEndCapture", stream, ctypes.byref(graph.handle))
 
 
-def show_process_to_nvml(ordinal):
+def show_process_to_nvml(ordinal, tensor):
+    """The fake NVML lists one process for each GPU, which is then the latest."""
     index = VISIBLE[ordinal].removeprefix("GPU-fake-").split("-")[0]
     Path(os.environ["FAKE_DIR"], f"busy-{index}").write_text(str(os.getpid()))
+    Path(os.environ["FAKE_DIR"], f"used-{index}").write_text(str(tensor.nbytes >> 20))
 
 
 def on_cpu(factory):
     def make(*arguments, device=None, **options):
         if device is None or torch.device(device).type != "cuda":
             return factory(*arguments, device=device, **options)
-        show_process_to_nvml(torch.device(device).index)
         tensor = factory(*arguments, **options)
+        show_process_to_nvml(torch.device(device).index, tensor)
         return tensor if torch.distributed.is_initialized() else tensor.as_subclass(OnGpu)
 
     return make
@@ -104,6 +106,7 @@ def install():
     torch.cuda.stream = on_stream
     torch.cuda.CUDAGraph = Graph
     torch.cuda.graph = capture
+    torch.empty = on_cpu(torch.empty)
     torch.full = on_cpu(torch.full)
     torch.randn = on_cpu(torch.randn)
     torch.tensor = on_cpu(torch.tensor)
