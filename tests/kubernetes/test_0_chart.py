@@ -33,3 +33,15 @@ def test_the_service_and_the_controller_get_the_same_domain_labels():
     ]:
         assert rendered(*values).count(f"- --domain-labels={flag}\n") == 2
     assert "pattern" in rendered("--set=domainLabels={example.com/tor}")
+
+
+def test_nvidias_values_for_sharing_become_flags_and_only_mig_adds_a_capability():
+    slicing = '{"resources": [{"name": "nvidia.com/gpu", "replicas": 4}], "renameByDefault": true}'
+    sliced = rendered(f"--set-json=sharing.timeSlicing={slicing}")
+    assert "- --time-slicing=nvidia.com/gpu=4\n" in sliced
+    assert "- --rename-shared\n" in sliced
+    assert "SYS_ADMIN" not in sliced
+    with_mig = rendered("--set=migStrategy=single")
+    for part in ["- --mig-strategy=single\n", "add: [SYS_ADMIN]", "NVIDIA_MIG_MONITOR_DEVICES"]:
+        assert with_mig.count(part) == 1
+    assert "- device-plugin\n" in rendered("--set=migStrategy=null,sharing=null")
