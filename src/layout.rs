@@ -29,19 +29,31 @@ pub fn list(rows: &[Vec<String>], width: usize) -> String {
     let mut text = String::new();
     for (index, line) in aligned(&starts).lines().enumerate() {
         text += &format!("{line}\n");
-        let rest = labelled_cells(&rows[0][fitting..], &rows[index][fitting..]);
-        if index > 0 && !rest.is_empty() {
-            text += &format!("{}\n", textwrap::fill(&rest, &options));
+        if index == 0 {
+            continue;
+        }
+        let room = width.saturating_sub(INDENT.len());
+        for group in labelled_cells(&rows[0][fitting..], &rows[index][fitting..], room) {
+            text += &format!("{}\n", textwrap::fill(&group, &options));
         }
     }
     text
 }
 
-/// The cells that are not empty, as in `MODEL A100  NOTE a new fan`.
-fn labelled_cells(headings: &[String], cells: &[String]) -> String {
-    let filled = headings.iter().zip(cells).filter(|(_, cell)| !cell.is_empty());
-    let labelled: Vec<String> = filled.map(|(heading, cell)| format!("{heading} {cell}")).collect();
-    labelled.join("  ")
+/// The cells that are not empty, as in `MODEL A100  NOTE a new fan`. Cells share a line only if
+/// they fit into `width` whole.
+fn labelled_cells(headings: &[String], cells: &[String], width: usize) -> Vec<String> {
+    let mut lines: Vec<String> = Vec::new();
+    for (heading, cell) in headings.iter().zip(cells).filter(|(_, cell)| !cell.is_empty()) {
+        let labelled = format!("{heading} {cell}");
+        let fits_after =
+            |line: &String| line.chars().count() + COLUMN_GAP + labelled.chars().count() <= width;
+        match lines.last_mut() {
+            Some(line) if fits_after(line) => *line += &format!("  {labelled}"),
+            _ => lines.push(labelled),
+        }
+    }
+    lines
 }
 
 /// Lays out figures that are compared down their columns. The columns that do not fit go into
@@ -117,7 +129,7 @@ mod tests {
     fn the_columns_of_a_list_that_do_not_fit_go_below_their_row() {
         let table = rows(&["NODE|STATE|MODEL|NOTE", "n0|open||", "n1|cordoned|A100|a new fan"]);
         let expected =
-            "NODE  STATE\nn0    open\nn1    cordoned\n    MODEL A100  NOTE\n    a new fan\n";
+            "NODE  STATE\nn0    open\nn1    cordoned\n    MODEL A100\n    NOTE a new fan\n";
         assert_eq!(list(&table, 20), expected);
         assert_eq!(list(&table, usize::MAX), aligned(&table));
     }
