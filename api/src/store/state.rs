@@ -224,6 +224,7 @@ mod tests {
             "offer",
             "phase",
             "slice",
+            "stopping",
             "users",
         ];
         match json {
