@@ -9,6 +9,9 @@ import { button } from "./parts.js";
 import { call, path } from "./service.js";
 
 const MAX_NOTE_CHARS = 253;
+const RELEASE_EFFECT =
+  "It gives up its GPUs, or its place in the queue. " +
+  "Processes that an agent started are stopped; their owner must stop any others.";
 const UNCORDON_EFFECTS = {
   cordoned: "The node takes jobs again.",
   draining: "This ends the node's drain, and it takes jobs again.",
@@ -48,9 +51,7 @@ function changeNode({ name, state, note }, change) {
 export function releaseButton(allocation) {
   const { id, state, user, job } = allocation;
   if (!mayControl(user) || state === "released") return null;
-  const consequence = job
-    ? `This cancels job ${job}, and stops its processes.`
-    : "It gives up its GPUs, or its place in the queue. Processes that an agent started are stopped; their owner must stop any others.";
+  const consequence = job ? `This cancels job ${job}, and stops its processes.` : RELEASE_EFFECT;
   const ask = () =>
     confirm({
       verb: "Release",

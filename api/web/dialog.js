@@ -70,7 +70,7 @@ async function failureOf(act) {
 
 function failureText(error) {
   const isOutcomeUnknown = error.status === 0 || error.status >= 500;
-  if (!isOutcomeUnknown) return `${sentence(error.message)} Your change was not made.`;
+  if (!isOutcomeUnknown) return `${sentence(error.message)} This request changed nothing.`;
   const cause = error.status === 0 ? "No answer came" : `The service answered with HTTP ${error.status}`;
   return `${cause}, so the change may or may not have been made. It is safe to try again.`;
 }

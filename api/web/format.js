@@ -51,7 +51,7 @@ const DATE_TIME = new Intl.DateTimeFormat("en", {
 /** In the visitor's time zone. */
 export const dateTime = (ms) => DATE_TIME.format(ms);
 
-/** Makes a sentence of one of the service's messages, which are fragments. A leading name such as `n1` stays as it is. */
+/** Makes a sentence of one of the service's messages. A leading name such as `n1` is not capitalized. */
 export const sentence = (text) => text.replace(/^[a-z]+ /, capitalized).replace(/\.?$/, ".");
 
 /** As `--free` takes them: `0,1,4-7`. */

@@ -120,7 +120,7 @@ addEventListener("tokenchange", (event) => {
   keptForms.clear();
   main.replaceChildren();
   shown = null;
-  refreshNow();
+  refreshNow({ isNavigating: true });
   showStatus();
 });
 

@@ -2,7 +2,10 @@
 
 const TONES = 8;
 
-/** Goes by the first GPU, so that a holder keeps its colour while others come and go. Each further eight shift by one. */
+/**
+ * The tone follows from a holder's first GPU, so it stays while others come and go. Past eight GPUs
+ * the tones are shifted, so that GPU0 and GPU8 differ.
+ */
 export function holderTone([firstGpu]) {
   const shifted = firstGpu + Math.floor(firstGpu / TONES);
   return `holder-${shifted % TONES}`;
@@ -13,12 +16,14 @@ export function marksOf(node, allocations, faults) {
   const marks = [...unheldMarks(node), ...heldMarks(node, allocations)];
   const markOn = (gpu) => marks.findLast((mark) => mark.gpus.includes(gpu));
   const idle = (node.idle ?? []).map((gpu) => ({ ...markOn(gpu), gpus: [gpu], warning: "idle" }));
+  const isSilent = node.agent === "silent";
+  const silent = marks.filter((mark) => isSilent && mark.isHeld).map((mark) => ({ ...mark, warning: "silent" }));
   const faulty = faults.map(({ gpu }) => {
     const mark = markOn(gpu);
     const text = mark?.isHeld ? { label: mark.label, warning: "✕ faulty" } : { label: "✕ faulty" };
     return { ...text, gpus: [gpu], tone: "faulty" };
   });
-  return [...marks, ...idle, ...faulty];
+  return [...marks, ...idle, ...silent, ...faulty];
 }
 
 function unheldMarks(node) {

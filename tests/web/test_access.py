@@ -34,7 +34,7 @@ def test_each_role_gets_only_the_buttons_that_it_may_use(page, secured, tokens):
     ]:
         sign_in(page, tokens[name])
         expect(row(page, other)).to_be_visible()
-        expect(page.locator("main button")).to_have_text(buttons)
+        expect(page.locator("main").get_by_role("button")).to_have_text(buttons)
         if name != "user-a":
             button(page, "Sign out").click()
     button(page, "Release").click()

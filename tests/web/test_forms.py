@@ -42,6 +42,17 @@ def test_a_dry_run_within_a_guarantee_names_whom_it_would_preempt(page, service)
     expect_marks(page, {0: "chosen", 1: "chosen"})
 
 
+def test_a_dry_run_names_a_job_that_it_would_preempt(page, service, start_agent):
+    start_agent(service, "a")
+    service.call("PUT", "queues", {"queues": [{"name": "default"}]})
+    service.submit("train", "exec sleep 600", request={"gpus": 4})
+    page.goto(f"{service.url}/#/dry-run")
+    page.get_by_label("Priority").fill("1")
+    button(page, "Try it").click()
+    region(page, "Would be preempted").get_by_role("link", name="train").click()
+    expect(heading(page, "train")).to_be_visible()
+
+
 def test_a_dry_run_of_a_gang_draws_all_its_nodes(page, service):
     service.add("a", "b", "c")
     page.goto(f"{service.url}/#/dry-run")

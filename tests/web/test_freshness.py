@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 from finding import button, expect_counts, heading, node_names, open_tab
 from playwright.sync_api import expect
@@ -35,6 +36,19 @@ def test_the_page_says_when_the_service_is_gone_and_recovers(page, serve, provok
     serve(listen=service.address).allocate(4)
     expect_counts(page, free=0, busy=4)
     expect(page.locator("#warning")).to_be_empty()
+
+
+def test_a_slow_service_is_asked_less_and_the_view_is_then_called_delayed(page, service):
+    page.goto(service.url)
+    expect(page.get_by_role("status")).to_have_text("Live")
+
+    def answer_late(route):
+        time.sleep(2)
+        route.continue_()
+
+    page.route("**/v1/events", answer_late, times=1)
+    expect(page.get_by_role("status")).to_have_text("Delayed")
+    expect(page.get_by_role("status")).to_have_text("Live")
 
 
 def test_a_frozen_service_is_not_called_live_and_a_notice_still_counts_down(page, service):

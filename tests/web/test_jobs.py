@@ -101,7 +101,7 @@ def test_an_array_leads_to_its_failed_job_whose_output_only_its_user_reads(
     page.get_by_label("State").select_option("Failed")
     expect(first_column(page)).to_have_count(1)
     first_column(page).click()
-    expect(page.get_by_text("job 1_2")).to_be_visible()
+    expect(page.locator("[data-key=heading]")).to_contain_text("job 1_2")
     expect(page.get_by_role("log")).to_have_text("seed 2")
 
     button(page, "Sign out").click()

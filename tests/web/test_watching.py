@@ -252,6 +252,8 @@ def test_the_waiting_are_listed_by_position_across_pages_and_queues(page, servic
         if last < 141:
             page.get_by_role("link", name="Next page").click()
     expect(page.get_by_role("link", name="Next page")).to_have_count(0)
+    with pytest.raises(HTTPError, match="422"):
+        service.call("GET", "allocations?by_position=true&queue=x")
 
 
 def test_reserved_gpus_are_not_shown_as_free(page, service):
@@ -314,6 +316,7 @@ def test_a_silent_node_does_not_look_healthy(page, falling_silent):
     expect(page.locator(".node .badge")).to_have_text(["silent"])
     node_names(page).click()
     expect(page.locator("[data-key=heading] .badge")).to_have_text(["silent"])
+    expect(page.locator("svg .warning")).to_have_text(["silent"] * 4)
     page.get_by_role("link", name="Allocations").click()
     expect(row(page, "at risk")).to_contain_text("silent")
     page.get_by_role("link", name="Health").click()

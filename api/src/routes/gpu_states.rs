@@ -10,8 +10,8 @@ use utoipa::ToSchema;
 /// mode, or unused on a node that takes no job.
 ///
 /// Four states are given only with `detailed`. A `reserved` GPU is kept for a waiting allocation.
-/// An `idle` one is held but does no work. A `sliced` one has fractions or MIG instances. A `silent`
-/// one is on a node whose agent does not report.
+/// An `idle` one is held but does no work. A `sliced` one has fractions or MIG instances. A
+/// `silent` one is on a node whose agent does not report.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum GpuState {
