@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from service import Agent, Service, make_token
 
 WAIT_MS = 30_000
-# The second is the service of `cluster.Cluster`, on a bridge in this network namespace.
+# The second is the service of `throttled_cluster`, on a bridge in this network namespace.
 OWN_URLS = ("http://127.0.0.1:", "http://10.0.0.254:")
 expect.set_options(timeout=WAIT_MS)
 

@@ -3,10 +3,10 @@
 import re
 
 import pytest
-from cluster import Cluster
 from finding import first_column, region, row
 from playwright.sync_api import expect
 from service import PAIRS
+from throttled_cluster import Cluster
 
 
 @pytest.fixture
