@@ -252,7 +252,7 @@ fn mistakes_name_their_fix() {
         ("allocate --gpus 1 --require rack,spine", "", 2, "given already"),
         ("allocate --gpus 1 --require memory-mib=80G", "", 2, "a whole number of MiB"),
         ("allocate --gpus 1 --require model=H100", "", 1, "1 has no GPU of model H100"),
-        ("allocate --gpus 1 --queue red", "", 2, "set `queue` to one of default"),
+        ("allocate --gpus 1 --queue red", "", 2, "set the queue to one of default"),
         ("list --queue red", "", 2, "there is no queue"),
         ("queues check -", "{queues: [{name: a, guarantee: 8}]}", 2, "unknown field `guarantee`"),
         ("explain nothing", "", 2, "no allocation has this id"),

@@ -110,7 +110,7 @@ fn every_refusal_is_a_problem_that_names_its_cause_and_changes_nothing() {
         (("PATCH", "/v1/nodes/a", r#"{"state": "asleep"}"#), 422, "`state` must be"),
         (("PUT", "/v1/queues", "queues:\n- name: a b\n"), 422, "line 2"),
         (allocate(r#"{"gpus": 1, "containers": 0}"#), 422, "`containers` is 0"),
-        (allocate(r#"{"gpus": 1, "queue": "other"}"#), 422, "set `queue` to one of default"),
+        (allocate(r#"{"gpus": 1, "queue": "other"}"#), 422, "set the queue to one of default"),
         (allocate(r#"{"gpus": 1, "ttl_seconds": 0}"#), 422, "`ttl_seconds` is 0"),
         (allocate(r#"{"gpus": 1"#), 400, "bad JSON"),
         (allocate(r#"{"gpus": 1, "require": ["nvlink"]}"#), 422, "expected a word"),

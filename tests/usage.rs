@@ -65,6 +65,7 @@ fn usage_agrees_with_the_history_and_outlasts_a_kill() {
     assert_eq!(days.lines().count(), 1 + 3, "{days}");
 
     assert_has(&service.cli("usage --until 1y", "").succeeded(), &["Nothing was used"]);
+    assert_has(&service.cli("usage --queue typo", "").stderr, &["there is no queue \"typo\""]);
     assert_has(&service.cli("usage --since 2y", "").stderr, &["is not kept"]);
     service.cli("usage --since 1d --until 2d", "").failed(2, "ends before it starts");
     service.cli("usage --since 1y --step hour", "").failed(2, "the limit is 1000");
@@ -179,7 +180,7 @@ fn the_list_has_short_ids_times_and_expected_starts() {
 #[test]
 fn the_nodes_show_a_silent_agent_and_the_findings_of_the_doctor() {
     let service = Service::with_node();
-    assert_has(&service.cli("nodes doctor", "").succeeded(), &["No node has a finding."]);
+    assert_has(&service.cli("nodes doctor", "").succeeded(), &["No node's topology has a finding."]);
     let one_link_down = PAIRS.replacen("NV4", "NV3", 2);
     // A node that an agent has registered is silent until its first report.
     assert_eq!(service.call("PUT", "/v1/nodes/b?await_report=true", &one_link_down).status, 201);

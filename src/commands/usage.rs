@@ -77,12 +77,18 @@ pub fn run(args: Args) -> Result<(), Failure> {
     query.since_ms = args.since;
     query.until_ms = args.until;
     query.user = args.user;
-    query.queue = args.queue;
+    query.queue = args.queue.clone();
     query.step = args.step.map(|step| match step {
         Step::Hour => UsageStep::Hour,
         Step::Day => UsageStep::Day,
     });
-    let mut usage = whole_report(&service::client(args.service.as_deref())?, query)?;
+    let client = service::client(args.service.as_deref())?;
+    let mut usage = whole_report(&client, query)?;
+    if let Some(name) = args.queue.filter(|_| usage.items.is_empty())
+        && !client.queues()?.items.iter().any(|queue| queue.name == name)
+    {
+        output::warn(format!("there is no queue {name:?} now; `tightknit queues` lists them"));
+    }
     if args.since.is_some_and(|since| since < usage.since_ms) {
         output::warn(format!("usage before {} is not kept", format_time(usage.since_ms)));
     }

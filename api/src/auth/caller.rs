@@ -7,6 +7,7 @@ use axum::extract::FromRequestParts;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use tightknit_scheduler::cluster::{Allocation, AllocationSpec, Cluster, NodeName};
+use tightknit_topology::shared::excerpt;
 
 use super::role::Role;
 use crate::problem::Problem;
@@ -141,7 +142,11 @@ impl Caller {
             && identity.role == Role::User
             && !identity.may_use_queue(spec.queue_name(), cluster)
         {
-            let action = format!("use this queue; its queues are {}", identity.queues.join(", "));
+            let action = format!(
+                "use the queue `{}`; its queues are {}, and those below them, so name one of these",
+                excerpt(spec.queue_name()),
+                identity.queues.join(", ")
+            );
             return Err(identity.forbidden(&action));
         }
         Ok(())

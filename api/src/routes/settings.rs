@@ -57,7 +57,8 @@ pub(super) async fn show_queue_usage(
         }
         cluster.recent_usage(&name, ledger.now).ok_or_else(|| {
             Problem::not_found(format!(
-                "queue {name} does not count its usage; give it a `usage_half_life_seconds`"
+                "queue {name} does not count recent usage for fair share; give it a \
+                 `usage_half_life_seconds`, or see `tightknit usage` for GPU-hours"
             ))
         })
     };

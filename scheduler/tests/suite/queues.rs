@@ -47,7 +47,7 @@ fn shares_nest_and_follow_the_size_of_the_cluster() {
     for queue in ["lab", "rest.x", "default"] {
         assert_eq!(
             driver.refusal(&job(queue, 1, "")),
-            format!("no queue `{queue}` takes allocations; set `queue` to one of x, y, rest")
+            format!("no queue `{queue}` takes allocations; set the queue to one of x, y, rest")
         );
     }
 }

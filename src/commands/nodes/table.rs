@@ -166,7 +166,10 @@ pub(super) fn print_findings(findings: &[NodeFinding], format: Format) -> Result
     };
     match format {
         Format::Json => output::json(&json!({"items": findings})),
-        Format::Table if findings.is_empty() => output::line("No node has a finding."),
+        Format::Table if findings.is_empty() => output::line(
+            "No node's topology has a finding. `tightknit doctor --service URL` also shows\n\
+             faulty GPUs and slow links.",
+        ),
         Format::Table => output::print(output::table(FINDING_HEADINGS, findings.iter().map(row))),
     }
 }

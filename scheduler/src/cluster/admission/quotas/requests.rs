@@ -105,7 +105,7 @@ impl Quotas {
         }
         let leaves = self.iter().filter(|queue| queue.status.is_leaf);
         Err(Refusal::Invalid(format!(
-            "no queue `{}` takes allocations; set `queue` to one of {}",
+            "no queue `{}` takes allocations; set the queue to one of {}",
             excerpt(given),
             listed(leaves.map(|queue| &queue.status.name))
         )))
