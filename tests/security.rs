@@ -76,6 +76,7 @@ fn every_route_lets_in_exactly_its_roles() {
     secured.service.call_with(&as_agent, "PUT", "/v1/nodes/a/report", r#"{"launch_address": "a"}"#);
     // The job waits for the GPU that is taken.
     let job = r#"{"request": {"gpus": 8, "queue": "vision"}, "command": ["true"]}"#;
+    let result = r#"{"secret": "wrong", "result": {"kilobytes_per_second": 1, "pairs": []}}"#;
     // Each route lists the letters of the callers that it lets in. `-` has no token.
     let everyone = "-ruonmA";
     let readers = "ruoA";
@@ -104,6 +105,11 @@ fn every_route_lets_in_exactly_its_roles() {
         ("GET /v1/audit", "", readers),
         ("GET /v1/usage", "", readers),
         ("GET /v1/findings", "", readers),
+        ("POST /v1/measurements", r#"{"timeout_seconds": 0}"#, "A"),
+        ("GET /v1/measurements/{id}", "", readers),
+        ("DELETE /v1/measurements/{id}", "", "A"),
+        // Only a test's secret lets a result in, and no caller here has one.
+        ("PUT /v1/cliques/{name}/result", result, everyone),
         ("GET /v1/queues", "", readers),
         ("GET /v1/queues/{name}/usage", "", readers),
         ("PUT /v1/queues", QUEUES, "A"),
@@ -147,7 +153,12 @@ fn every_route_lets_in_exactly_its_roles() {
                 (true, _) if ["DELETE /v1/nodes/{name}", "POST /v1/gangs"].contains(&route) => {
                     &[409]
                 }
-                (true, _) if route.ends_with("/rooms") => &[422],
+                (true, _) if route.ends_with("/rooms") || route.ends_with("/measurements") => {
+                    &[422]
+                }
+                (true, _) if route.contains("/measurements/") || route.ends_with("/result") => {
+                    &[404]
+                }
                 (true, _) if route.contains("terminal") || route.contains("{stream}") => &[404],
                 (true, _) => &[200, 201, 204],
                 (false, '-') => &[401],

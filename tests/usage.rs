@@ -180,7 +180,10 @@ fn the_list_has_short_ids_times_and_expected_starts() {
 #[test]
 fn the_nodes_show_a_silent_agent_and_the_findings_of_the_doctor() {
     let service = Service::with_node();
-    assert_has(&service.cli("nodes doctor", "").succeeded(), &["No node's topology has a finding."]);
+    assert_has(
+        &service.cli("nodes doctor", "").succeeded(),
+        &["No node's topology has a finding."],
+    );
     let one_link_down = PAIRS.replacen("NV4", "NV3", 2);
     // A node that an agent has registered is silent until its first report.
     assert_eq!(service.call("PUT", "/v1/nodes/b?await_report=true", &one_link_down).status, 201);

@@ -48,7 +48,9 @@ pub(crate) async fn authenticate(
             return Ok(Authentication::Accepted(Caller::Known(Arc::new(identity))));
         }
     }
-    Ok(Authentication::Rejected("the token is unknown or revoked (the service reads new ones on SIGHUP)"))
+    Ok(Authentication::Rejected(
+        "the token is unknown or revoked (the service reads new ones on SIGHUP)",
+    ))
 }
 
 fn bearer_token(headers: &HeaderMap) -> Option<&str> {

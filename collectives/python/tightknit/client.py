@@ -268,7 +268,7 @@ class Client:
             "hold_out_seconds": hold_out_seconds,
         }
         # An older service refuses these fields, even as null.
-        newer = {
+        newer: dict[str, Any] = {
             "span_zones": span_zones or None,
             "cpus": cpus,
             "host_memory_mib": host_memory_mib,
