@@ -73,6 +73,14 @@ impl<K: Ord + Hash, V: Copy> RoomTree<K, V> {
     /// The values of the entries that match, in order of key. `may_match` must hold of the bounds
     /// of any entries among which one matches.
     pub fn matching(&self, may_match: impl Fn(&Bounds) -> bool) -> impl Iterator<Item = V> {
+        self.matching_entries(may_match).map(|(value, _)| value)
+    }
+
+    /// The same as [`Self::matching`], with each entry's headroom.
+    pub fn matching_entries(
+        &self,
+        may_match: impl Fn(&Bounds) -> bool,
+    ) -> impl Iterator<Item = (V, &Headroom)> {
         let mut ahead = SmallVec::<[&Branch<K, V>; 16]>::new();
         let mut unvisited = self.root.as_deref();
         std::iter::from_fn(move || {
@@ -84,7 +92,7 @@ impl<K: Ord + Hash, V: Copy> RoomTree<K, V> {
                 let branch = ahead.pop()?;
                 unvisited = branch.after.as_deref();
                 if may_match(&Bounds::of(branch.own)) {
-                    return Some(branch.value);
+                    return Some((branch.value, &branch.own));
                 }
             }
         })

@@ -1,7 +1,7 @@
 //! Work follows the change: what a command costs, in the core's own steps, as the cluster and its
 //! pending queue grow.
 
-use tightknit_scheduler::cluster::{AllocationSpec, Command, State};
+use tightknit_scheduler::cluster::{AllocationSpec, Command, NodeAdmission, State};
 
 use crate::support::driver::*;
 use crate::support::mixed::{MixedSite, Operation, Size};
@@ -112,6 +112,46 @@ fn users_under_limits_add_no_work_and_a_report_that_changes_nothing_takes_none()
     assert_eq!(few, many);
 }
 
+/// Asks for so many fractions of an A100, no two of which are alike.
+fn ask_for_unalike_fractions(driver: &mut Driver, count: u16) {
+    for number in 0..count {
+        let needs = conditions(|needs| needs.model = Some("A100".into()));
+        let spec = AllocationSpec { needs, ..waiting(fraction(100 + number)) };
+        driver.allocate(&format!("fraction{number}"), spec).unwrap();
+    }
+}
+
+#[test]
+fn a_release_touches_no_request_for_another_model() {
+    let [few, many] = [30, 300].map(|requests| {
+        let mut driver = full(40, PLAIN);
+        ask_for_unalike_fractions(&mut driver, requests);
+        let steps = steps_of(&mut driver, |driver| driver.release("20"));
+        assert_eq!(driver.state("fraction0"), State::Queued);
+        driver.release("21");
+        assert_eq!(driver.state("fraction0"), State::Granted);
+        steps
+    });
+    assert_eq!(few, many);
+}
+
+#[test]
+fn nodes_that_come_back_touch_no_request_that_could_fit_without_them() {
+    let names = Vec::from_iter((0..40).step_by(2).map(|number| node_name(number).to_string()));
+    let admit_all = |driver: &mut Driver, admission| {
+        for name in &names {
+            driver.admit(name, admission);
+        }
+    };
+    let [few, many] = [30, 300].map(|requests| {
+        let mut driver = full(40, PLAIN);
+        admit_all(&mut driver, NodeAdmission::Cordoned);
+        ask_for_unalike_fractions(&mut driver, requests);
+        steps_of(&mut driver, |driver| admit_all(driver, NodeAdmission::Open))
+    });
+    assert_eq!(few, many);
+}
+
 #[test]
 fn a_search_for_victims_costs_the_same_in_a_larger_cluster() {
     let [small, large] = [200, 2000].map(|nodes| {
@@ -152,8 +192,10 @@ fn nor_does_one_where_every_request_has_amounts_of_its_own_and_a_third_are_slice
 
 fn check_mixed_load(has_parts: bool) {
     let [small, large] = [100, 1000].map(|nodes| {
+        // With more users, each one's limit in the small cluster is the size of the largest gang.
+        // Those limits then hold back nearly all that waits, and GPUs stay free.
         let mut site =
-            MixedSite::new(Size { nodes, kinds: 200, users: 100, pending: 500, has_parts });
+            MixedSite::new(Size { nodes, kinds: 200, users: 25, pending: 500, has_parts });
         for _ in 0..1500 {
             site.run_round();
         }
@@ -161,8 +203,7 @@ fn check_mixed_load(has_parts: bool) {
             let samples = site.samples.iter().filter(|sample| sample.operation == operation);
             samples.clone().map(|sample| sample.steps).sum::<u64>() / samples.count() as u64
         });
-        // With slices, reservations keep a tenth of the small cluster's GPUs free.
-        assert!(site.utilisation() > if has_parts && nodes == 100 { 0.75 } else { 0.85 });
+        assert!(site.utilisation() > 0.85);
         site.silence_and_return();
         site.cluster.check().unwrap();
         site.cluster.check_indexes(site.now).unwrap();

@@ -27,11 +27,10 @@ impl PlanEditor<'_> {
     /// Runs the cycle once. `None` means that nothing more can be done for the pending allocations.
     pub fn run_cycle(&mut self, now: Duration, budget: &mut SearchBudget) -> Option<Step> {
         self.give_up_overdue_nominations(now);
-        while self.plan.needs_cycle {
+        loop {
             // 1. Wake the pending allocations that the latest changes can help.
             self.catch_up();
             if !self.pending.is_worth_a_look(self.quotas) && self.plan.ready_nominees.is_empty() {
-                self.plan.needs_cycle = false;
                 break;
             }
             self.pending.has_news = true;
@@ -45,8 +44,10 @@ impl PlanEditor<'_> {
             }
 
             // 6. The steps so far may have given some allocations a claim to reserved GPUs.
-            self.plan.needs_cycle = self.catch_up_with_quotas();
-            self.pending.has_news = self.plan.needs_cycle;
+            self.pending.has_news = self.catch_up_with_quotas();
+            if !self.pending.has_news {
+                break;
+            }
         }
 
         // 7. Nothing can be granted. Search for victims, if a search is due.

@@ -4,6 +4,7 @@
 //! could help. Each cohort that does not fit is stamped, so that no later run of the cycle tries it
 //! again before another node opens.
 
+use itertools::Itertools;
 use smallvec::SmallVec;
 
 use super::entry::PendingEntry;
@@ -11,7 +12,7 @@ use super::limits::Limits;
 use super::pending::{Class, Cohort, CohortId, OpenedRoom, Worklist};
 use super::view::AdmissionView;
 use crate::cluster::model::Node;
-use crate::cluster::placement::{Access, PlacementQuery};
+use crate::cluster::placement::Access;
 use crate::resources::{Availability, Headroom};
 
 /// With more opened nodes than this, asking the index is quicker than asking each.
@@ -53,12 +54,19 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
 
     /// The first pending allocation that fits and is within its limits. Nominees do not count.
     pub fn first(&self) -> Option<PendingEntry<'a>> {
+        let quotas = self.view.quotas;
         let mut first = self.first_holder();
-        for (queue, line) in self.view.pending.lines() {
-            let is_behind =
-                |first: PendingEntry| self.view.quotas.compare(queue, first.queue).is_gt();
-            let has_work = line.worklist.has_work(self.room.as_ref());
-            if has_work && !first.is_some_and(is_behind) && !self.limits.is_blocked(queue) {
+        let lines = self.view.pending.lines();
+        let mut lines: SmallVec<[_; 16]> =
+            lines.filter(|(_, line)| line.worklist.has_work(self.room.is_some())).collect();
+        // A find in the line that is served first spares the search of all others.
+        let foremost = lines.iter().position_min_by(|one, other| quotas.compare(one.0, other.0));
+        if let Some(foremost) = foremost {
+            lines.swap(0, foremost);
+        }
+        for (queue, line) in lines {
+            let is_behind = |first: PendingEntry| quotas.compare(queue, first.queue).is_gt();
+            if !first.is_some_and(is_behind) && !self.limits.is_blocked(queue) {
                 self.search(&line.worklist, &mut first);
             }
         }
@@ -79,7 +87,9 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
     /// The unfit cohorts that an opened node could help, and that the search has not tried.
     pub fn missed_cohorts(&self) -> Vec<CohortId> {
         let mut missed = Vec::new();
-        let Some(room) = &self.room else { return missed };
+        if self.room.is_none() {
+            return missed;
+        }
         for (queue, line) in self.view.pending.lines() {
             let is_limited = !self.view.quotas[queue].limited.is_empty();
             if !is_limited && self.view.plan.nominations.is_empty() {
@@ -87,7 +97,7 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
             }
             let worklists =
                 [&line.nominees].into_iter().chain(is_limited.then_some(&line.worklist));
-            for id in worklists.flat_map(|worklist| worklist.unfit_within(room)).flatten() {
+            for id in worklists.flat_map(|worklist| self.unfit_of(worklist)).flatten() {
                 let cohort = self.view.pending.cohort(id);
                 let class = self.view.pending.class_of(cohort);
                 if !self.is_stamped(cohort) && self.could_help(class, Access::INCLUDING_RESERVED) {
@@ -133,9 +143,23 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
     /// Replaces `first` by the first grantable head of a worklist, if that is ahead of it.
     fn search(&self, worklist: &'a Worklist, first: &mut Option<PendingEntry<'a>>) {
         self.search_list(worklist, worklist.unchecked.values().copied(), false, first);
-        for unfit in self.room.iter().flat_map(|room| worklist.unfit_within(room)) {
+        for unfit in self.unfit_of(worklist) {
             self.search_list(worklist, unfit, true, first);
         }
+    }
+
+    /// The unfit cohorts of a worklist that an opened node may help, in lists that are in order.
+    fn unfit_of(
+        &self,
+        worklist: &Worklist,
+    ) -> impl Iterator<Item = impl Iterator<Item = CohortId>> {
+        let AdmissionView { inventory, pending, .. } = *self.view;
+        let has_opened = move |target| {
+            let opened = self.opened.as_deref();
+            opened
+                .is_none_or(|nodes| pending.target(target).has_opened(nodes, inventory.openings()))
+        };
+        self.room.iter().flat_map(move |room| worklist.unfit_within(room, has_opened))
     }
 
     fn search_list(
@@ -196,24 +220,23 @@ impl<'a, 'b> GrantableSearch<'a, 'b> {
     fn could_help(&self, class: &Class, access: Access) -> bool {
         let Some(opened) = &self.opened else { return true };
         let openings = Some(self.view.inventory.openings());
-        let has_enough =
-            |node: &&Node| node.gpus.available(access.on(node)).len() >= class.query.whole_gpus();
-        if class.unhelped_at.get() == openings || !opened.iter().any(has_enough) {
+        if class.unhelped_at.get() == openings {
             return false;
         }
-        let fits = |node: &&Node| class.least.score(node, Availability::IncludingReserved).is_ok();
-        let could_help = opened.iter().any(fits);
-        if !could_help {
+        let has_room = |node: &&Node| {
+            let availability = access.on(node);
+            node.gpus.available(availability).len() >= class.query.whole_gpus()
+                && class.least.score(node, availability).is_ok()
+        };
+        let could_help = opened.iter().any(has_room);
+        // Another cohort of the class may have a claim to what is reserved.
+        if !could_help && opened.iter().all(|node| node.reserved_for.is_none()) {
             class.unhelped_at.set(openings);
         }
         could_help
     }
 
     fn fits(&self, entry: &PendingEntry, class: &Class, access: Access) -> bool {
-        let barred_models = self.view.quotas.barred_models(entry.queue, entry.milligpus);
-        if barred_models.is_empty() {
-            return self.view.inventory.fits(&class.query, access);
-        }
-        self.view.inventory.fits(&PlacementQuery { barred_models, ..class.query.clone() }, access)
+        self.view.inventory.fits(&self.view.query_for(entry, class), access)
     }
 }

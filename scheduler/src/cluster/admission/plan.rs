@@ -35,9 +35,6 @@ pub(crate) struct Plan {
     /// The victims whose notice no nomination needs.
     pub(super) needless_notices: BTreeSet<u64>,
     pub(super) search: SearchPass,
-
-    /// Whether the cluster has changed since the scheduling cycle last ran to its end.
-    pub needs_cycle: bool,
 }
 
 impl Plan {
@@ -46,10 +43,8 @@ impl Plan {
         !self.nominees_by_victim.is_empty() || !self.needless_notices.is_empty()
     }
 
-    /// Notes that the cluster has changed, so that the cycle and a search for victims are worth
-    /// repeating.
+    /// Notes that the cluster has changed, so that a search for victims is worth repeating.
     pub fn note_change(&mut self) {
-        self.needs_cycle = true;
         self.search.has_unseen_changes = true;
     }
 

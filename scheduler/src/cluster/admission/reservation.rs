@@ -5,6 +5,7 @@
 //! nodes it could use itself. It reserves only nodes that no rival could use, so allocations that
 //! compete for the same nodes hold one reservation between them, and never half a gang's each.
 
+use std::borrow::Cow;
 use std::cell::RefCell;
 use std::collections::BTreeSet;
 
@@ -14,7 +15,7 @@ use super::pending::{Class, Cohort, PoolId};
 use super::plan::{PlanChange, Reservation};
 use super::view::AdmissionView;
 use crate::cluster::model::Node;
-use crate::cluster::placement::{Access, NodeQuery, PlacementQuery};
+use crate::cluster::placement::{Access, NodeQuery};
 
 /// How many reservations there can be at a time, beside those of pinned allocations.
 const MAX_UNPINNED_RESERVATIONS: usize = 64;
@@ -139,12 +140,11 @@ impl<'a> AdmissionView<'a> {
         if !limits.allow_reservation(&head) {
             return false;
         }
-        let barred_models = self.quotas.barred_models(head.queue, head.milligpus);
-        if barred_models.is_empty() {
-            return true;
+        match self.query_for(&head, self.pending.class_of(cohort)) {
+            // The class of a listed cohort can fit.
+            Cow::Borrowed(_) => true,
+            Cow::Owned(query) => self.inventory.fits(&query, Access::Eventually),
         }
-        let query = PlacementQuery { barred_models, ..self.pending.class_of(cohort).query.clone() };
-        self.inventory.fits(&query, Access::Eventually)
     }
 
     /// Whether an entry may take over from a holder. It must be ahead in any case, since the other
@@ -227,8 +227,7 @@ impl<'a> AdmissionView<'a> {
         is_allowed: &dyn Fn(&Node) -> bool,
         mut displaces: BTreeSet<u64>,
     ) -> Option<PlanChange> {
-        let barred_models = self.quotas.barred_models(entry.queue, entry.milligpus);
-        let query = PlacementQuery { barred_models, ..class.query.clone() };
+        let query = self.query_for(entry, class);
         let (node_query, counts) = self.inventory.soonest_nodes(&query, is_allowed)?;
         displaces.extend(counts.iter().filter_map(|count| self.inventory[count.node].reserved_for));
         let node_query = Box::new(node_query);

@@ -1,12 +1,13 @@
 //! What admission reads of the cluster, and the order in which pending allocations are served.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 use std::time::Duration;
 
 use itertools::Itertools;
 
 use super::entry::PendingEntry;
-use super::pending::{ClassKey, PendingQueue};
+use super::pending::{Class, ClassKey, PendingQueue};
 use super::plan::{Plan, Reservation};
 use super::quotas::Quotas;
 use super::victims::VictimIndex;
@@ -49,6 +50,20 @@ impl<'a> AdmissionView<'a> {
         query.barred_models =
             self.quotas.barred_models(self.quotas.queue_of(spec), spec.milligpus());
         query
+    }
+
+    /// What will do for an entry of a class now. It is the class's own query, unless the entry's
+    /// queue has reached its limit on some model.
+    pub(super) fn query_for<'c>(
+        &self,
+        entry: &PendingEntry,
+        class: &'c Class,
+    ) -> Cow<'c, PlacementQuery> {
+        let barred_models = self.quotas.barred_models(entry.queue, entry.milligpus);
+        if barred_models == class.query.barred_models {
+            return Cow::Borrowed(&class.query);
+        }
+        Cow::Owned(PlacementQuery { barred_models, ..class.query.clone() })
     }
 }
 

@@ -99,11 +99,19 @@ pub(super) fn is_model_name(text: &str) -> bool {
 
 /// Whether the name of a GPU's model has the words of `wanted`, in a row and in any case.
 pub(crate) fn is_of_model(model: Option<&str>, wanted: &str) -> bool {
-    let model = model.unwrap_or_default();
-    (0..words(model).count()).any(|skipped| starts_with(words(model).skip(skipped), wanted))
+    let mut rest = words(model.unwrap_or_default());
+    loop {
+        let from_here = rest.clone();
+        if rest.next().is_none() {
+            return false;
+        }
+        if starts_with(from_here, wanted) {
+            return true;
+        }
+    }
 }
 
-fn words(name: &str) -> impl Iterator<Item = &str> {
+fn words(name: &str) -> impl Iterator<Item = &str> + Clone {
     name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty())
 }
 

@@ -1,6 +1,8 @@
 //! Puts one question to each group of the index. Most groups have one answer for all their nodes.
 //! In the others, the nodes with enough headroom are asked one by one.
 
+use itertools::Either;
+
 use super::access::Access;
 use super::index::{Group, PartsState};
 use super::inventory::Inventory;
@@ -26,6 +28,8 @@ pub(super) struct Unalike<'a> {
     pub rank: Rank,
     /// A node without this headroom has no room for the slice.
     pub for_slice: Headroom,
+    /// If the nodes differ only in the amounts of their headroom: what they answer with enough.
+    on_gpus: Option<NodeScore>,
 }
 
 impl Unalike<'_> {
@@ -108,7 +112,8 @@ impl Inventory {
         if query.takes_fractions() && unallocated.intersects(suitable) {
             for_slice = Headroom::default();
         }
-        Reply::Unalike(Unalike { group, rank: Rank::without_links(sample), for_slice })
+        let rank = Rank::without_links(sample);
+        Reply::Unalike(Unalike { group, rank, for_slice, on_gpus: None })
     }
 
     /// The nodes of a group that have some headroom.
@@ -133,10 +138,27 @@ impl Inventory {
         query: &NodeQuery,
         access: Access,
     ) -> impl Iterator<Item = (NodeId, NodeScore)> {
-        self.nodes_with(unalike.group, unalike.needs(query)).filter_map(move |id| {
-            let node = &self[id];
-            Some((id, query.score(node, access.on(node)).ok()?))
-        })
+        let answers = self.answers_of(unalike, unalike.needs(query), query, access);
+        answers.filter_map(|(id, answer)| Some((id, answer.ok()?)))
+    }
+
+    /// The answers of those nodes of a group that have some headroom.
+    pub(super) fn answers_of(
+        &self,
+        Unalike { group, on_gpus, .. }: Unalike,
+        needs: Headroom,
+        query: &NodeQuery,
+        access: Access,
+    ) -> impl Iterator<Item = (NodeId, Answer)> {
+        let Some(score) = on_gpus else {
+            let ask = move |id| (id, query.score(&self[id], access.on(&self[id])));
+            return Either::Left(self.nodes_with(group, needs).map(ask));
+        };
+        let nodes = group.by_headroom.matching_entries(move |bounds| {
+            self.count_steps(1);
+            needs.is_within(&bounds.most)
+        });
+        Either::Right(nodes.map(move |(id, room)| (id, query.within_amounts(score, room.amounts))))
     }
 }
 
@@ -150,6 +172,8 @@ fn within_amounts<'a>(group: &'a Group, query: &NodeQuery, on_gpus: Answer) -> R
         Ok(score) if !query.amounts.is_none() => score,
         _ => return alike(group, on_gpus),
     };
+    let mut unalike =
+        Unalike { group, rank: score.rank, for_slice: Headroom::default(), on_gpus: None };
     if let Some(bounds) = group.by_headroom.bounds()
         && group.key.parts != PartsState::Claimed
     {
@@ -158,6 +182,7 @@ fn within_amounts<'a>(group: &'a Group, query: &NodeQuery, on_gpus: Answer) -> R
         if worst.map(|score| score.containers) == best.map(|score| score.containers) {
             return alike(group, best);
         }
+        unalike.on_gpus = Some(score);
     }
-    Reply::Unalike(Unalike { group, rank: score.rank, for_slice: Headroom::default() })
+    Reply::Unalike(unalike)
 }

@@ -14,6 +14,8 @@ pub(crate) struct NodeChanges {
     /// The nodes that joined or left, or changed in a way that outlasts their jobs: a fault, a
     /// cordon, a label.
     pub lasting: BTreeSet<NodeName>,
+    /// How many of those changes may have taken something from a node that took jobs.
+    pub losses: u64,
     /// Whether an empty cluster may offer something else than before.
     pub ideals: bool,
     /// Whether the domains were replaced, which concerns every request.

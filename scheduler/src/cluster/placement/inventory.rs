@@ -175,6 +175,12 @@ impl Inventory {
         self.by_end.iter().map(|&(_, id)| id)
     }
 
+    /// How many GPUs of a node are free and not nominated. This reads the index, and not the node.
+    pub fn open_gpus(&self, id: NodeId) -> usize {
+        let membership = self.index.layer(Horizon::Now).membership(id);
+        membership.map_or(0, |membership| membership.key.open_gpus.into())
+    }
+
     /// Whether a run limit or a notice says when any allocation ends.
     pub fn has_known_ends(&self) -> bool {
         !self.by_end.is_empty()
@@ -292,6 +298,7 @@ impl Inventory {
 
         self.forget_ideals();
         self.changes.lasting.insert(name.clone());
+        self.changes.losses += u64::from(node.closure().is_none());
         self.changes.opened.retain(|opened| *opened != id);
         Some(node)
     }
@@ -318,6 +325,7 @@ impl Inventory {
         }
         self.changes.ideals = true;
         self.changes.lasting.insert(node.name.clone());
+        self.changes.losses += u64::from(node.closure().is_none());
         self.note_opening(id);
     }
 
@@ -357,6 +365,7 @@ impl Inventory {
         if is_lasting {
             self.index.regroup(Horizon::Lasting, id, node);
             self.changes.lasting.insert(node.name.clone());
+            self.changes.losses += u64::from(new.may_have_lost_on(&old));
         }
         if changes_ideals {
             self.forget_ideals();

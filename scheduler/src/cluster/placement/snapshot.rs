@@ -106,6 +106,17 @@ impl Snapshot {
         }
     }
 
+    /// Whether a request that the node would have held once its jobs had left may no longer fit.
+    pub fn may_have_lost_on(&self, old: &Self) -> bool {
+        let mut out_of_service = self.out_of_service.iter().zip(old.out_of_service);
+        let has_kept_all = self.closure.is_none()
+            && self.owner == old.owner
+            && self.launcher == old.launcher
+            && old.size.amounts.is_within(self.size.amounts)
+            && out_of_service.all(|(now, before)| now.is_subset(before));
+        old.closure.is_none() && !has_kept_all
+    }
+
     /// Whether the node has any room that it did not have before.
     pub fn has_gained_on(&self, old: &Self) -> bool {
         !self.unreserved.is_within(&old.unreserved)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 use super::access::Access;
 use super::asking::{Reply, Unalike};
@@ -127,9 +127,13 @@ impl Inventory {
 
     fn cells_of(&self, mut nodes: Vec<NodeId>) -> Vec<Cell> {
         let domain_of = |id| self.domain_tree().of_node(id);
-        nodes.sort_unstable_by_key(|&id| (domain_of(id), self.index.name(id)));
-        let by_domain = nodes.chunk_by(|&a, &b| domain_of(a) == domain_of(b));
-        by_domain.map(|nodes| Cell { domain: domain_of(nodes[0]), nodes: nodes.into() }).collect()
+        nodes.sort_unstable_by_key(|&id| domain_of(id));
+        let by_domain = nodes.chunk_by_mut(|&a, &b| domain_of(a) == domain_of(b));
+        let cell_of = |nodes: &mut [NodeId]| {
+            nodes.sort_unstable_by_key(|&id| self.index.name(id));
+            Cell { domain: domain_of(nodes[0]), nodes: SmallVec::from_slice(nodes) }
+        };
+        by_domain.map(cell_of).collect()
     }
 
     /// Whether any node that `query` may use fits `node_query`.
@@ -182,10 +186,10 @@ impl Inventory {
         };
         self.ask(&scope, node_query, access, 0, |_, reply| match reply {
             Reply::Alike { node_count, answer } => count(answer.err(), node_count),
-            Reply::Unalike(Unalike { group, for_slice, .. }) => {
-                let mut others = group.node_count;
-                for id in self.nodes_with(group, for_slice) {
-                    count(node_query.score(&self[id], access.on(&self[id])).err(), 1);
+            Reply::Unalike(unalike) => {
+                let mut others = unalike.group.node_count;
+                for (_, answer) in self.answers_of(unalike, unalike.for_slice, node_query, access) {
+                    count(answer.err(), 1);
                     others -= 1;
                 }
                 count(Some(UnfitReason::NoRoomForSlice), others);

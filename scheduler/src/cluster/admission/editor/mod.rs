@@ -40,7 +40,6 @@ impl PlanEditor<'_> {
     }
 
     pub fn apply(&mut self, change: PlanChange) {
-        self.plan.needs_cycle = true;
         self.pending.has_news = true;
         match change {
             PlanChange::Reserve { holder, node_query, counts, displaces } => {

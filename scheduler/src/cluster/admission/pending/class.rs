@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::cohort::CohortId;
 use super::pool::{PoolId, Pools};
+use super::target::{TargetId, Targets};
 use crate::cluster::admission::quotas::Quotas;
 use crate::cluster::model::{AllocationSpec, Conditions, NodeName};
 use crate::cluster::multiset::Multiset;
@@ -55,10 +56,11 @@ pub(in crate::cluster::admission) struct Class {
     /// The query's [least question](PlacementQuery::least_on_one_node).
     pub least: NodeQuery,
     pub pool: PoolId,
+    pub(super) target: TargetId,
     pub(super) cohorts: BTreeSet<CohortId>,
     /// Whether the class would fit on the nodes that take jobs, if those were empty.
     pub can_ever_fit: bool,
-    /// Up to this count of [`Classes::lasting_changes`], a class that can fit is sure to.
+    /// Up to this count of [`Classes::losses`], a class that can fit is sure to.
     sure_until: u64,
     /// The inventory's count of openings at which no opened node was of use to the class.
     pub unhelped_at: Cell<Option<u64>>,
@@ -75,13 +77,14 @@ impl Class {
 }
 
 /// All classes. Whether each can ever fit is kept up to date without asking each at every change:
-/// a class with 500 nodes to spare is asked again only after 500 nodes have changed.
+/// a class with 500 nodes to spare is asked again only after 500 nodes have lost something.
 #[derive(Debug, Default)]
 pub(super) struct Classes {
     all: Slab<Class>,
     by_key: FxHashMap<ClassKey, ClassId>,
-    /// How many times a node has joined, left, or changed in a way that outlasts its jobs.
-    lasting_changes: u64,
+    pub targets: Targets,
+    /// The sum of all [`NodeChanges::losses`].
+    losses: u64,
     /// The unpinned classes that can fit, by [`Class::sure_until`].
     fitting: BTreeSet<(u64, ClassId)>,
     /// The unpinned classes that cannot.
@@ -137,6 +140,7 @@ impl Classes {
         self.container_sizes.insert(query.whole_gpus());
         self.by_key.insert(key.clone(), id);
         self.all.insert(Class {
+            target: self.targets.join(&key.needs),
             key,
             least: query.least_on_one_node(),
             pool: pools.join(&query, inventory),
@@ -157,6 +161,7 @@ impl Classes {
         self.fitting.remove(&(class.sure_until, id));
         self.never_fitting.remove(&id);
         self.holding_out.remove(&id);
+        self.targets.leave(class.target);
         pools.leave(class.pool);
         if let Some(node) = &class.query.node
             && let Some(on_node) = self.pinned.get_mut(node)
@@ -175,7 +180,7 @@ impl Classes {
         if changes.ideals || changes.domains {
             changed = self.update_hold_outs(inventory);
         }
-        self.lasting_changes += changes.lasting.len() as u64;
+        self.losses += changes.losses;
         let mut concerned = self.concerned_by(changes, inventory);
         concerned.extend(&changed);
         for id in concerned {
@@ -211,11 +216,15 @@ impl Classes {
             return self.all.iter().map(|(id, _)| ClassId(id)).collect();
         }
         let mut concerned = Vec::new();
-        let unsure = self.fitting.iter().take_while(|(until, _)| *until < self.lasting_changes);
+        let unsure = self.fitting.iter().take_while(|(until, _)| *until < self.losses);
         concerned.extend(unsure.map(|&(_, id)| id));
         concerned.extend(changes.lasting.iter().flat_map(|name| self.pinned_to(name)));
 
-        let nodes: Vec<_> = changes.lasting.iter().filter_map(|name| inventory.get(name)).collect();
+        let nodes = changes.lasting.iter().filter_map(|name| inventory.get(name));
+        let nodes: Vec<_> = nodes.filter(|node| node.closure().is_none()).collect();
+        if nodes.is_empty() {
+            return concerned;
+        }
         for &id in &self.never_fitting {
             let least = &self[id].least;
             if nodes.iter().any(|node| least.score(node, Availability::Eventually).is_ok()) {
@@ -237,7 +246,7 @@ impl Classes {
         self.never_fitting.remove(&id);
         match spare_nodes {
             Some(spare_nodes) => {
-                class.sure_until = self.lasting_changes + spare_nodes as u64;
+                class.sure_until = self.losses + spare_nodes as u64;
                 self.fitting.insert((class.sure_until, id));
             }
             None => {

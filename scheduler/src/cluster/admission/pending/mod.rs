@@ -5,6 +5,7 @@
 //! |---|---|---|
 //! | *line* | Are in one queue | Its order holds while the queues' fair shares shift |
 //! | *pool* | Compete for the same nodes | They share one reservation |
+//! | *target* | Ask for the same model and labels | A node that has others wakes none of them |
 //! | *class* | Fit alike | One search tells whether they can ever fit |
 //! | *cohort* | Are of one class, queue and run limit | Only its first, its *head*, need be tried |
 //! | *group* | Are of one cohort and user | A user's limit holds them all back at once |
@@ -14,7 +15,7 @@
 //!
 //! | File | Its job |
 //! |---|---|
-//! | `class`, `cohort`, `line`, `pool`, `worklist` | The state |
+//! | `class`, `cohort`, `line`, `pool`, `target`, `worklist` | The state |
 //! | `listing` | Which allocation is the head of its cohort |
 //! | `wake` | Which cohorts a change to the cluster concerns |
 
@@ -23,6 +24,7 @@ mod cohort;
 mod line;
 mod listing;
 mod pool;
+mod target;
 mod wake;
 mod worklist;
 
@@ -43,6 +45,7 @@ use cohort::{CohortKey, Cohorts};
 pub(super) use line::Line;
 pub(super) use listing::keeps_room_from;
 pub(super) use pool::{PoolId, Pools};
+use target::{Target, TargetId};
 pub(super) use wake::LostClaims;
 pub(super) use worklist::{OpenedRoom, Worklist};
 
@@ -118,6 +121,10 @@ impl PendingQueue {
 
     pub(super) fn class_of(&self, cohort: &Cohort) -> &Class {
         &self.classes[cohort.key.class]
+    }
+
+    pub(super) fn target(&self, id: TargetId) -> &Target {
+        &self.classes.targets[id]
     }
 
     /// The cohort of a pending allocation, and the allocation as an entry.

@@ -1,17 +1,17 @@
 //! Which cohorts the scheduling cycle must look at.
 //!
 //! A cohort starts as *unchecked*. Once the cycle has found that it does not fit, it is *unfit*,
-//! and costs nothing until a node opens with enough GPUs and headroom for one of its containers. An
-//! unfit cohort that is pinned is in no list: it becomes unchecked again when its own node opens.
+//! and costs nothing until a node of its target opens with enough GPUs and headroom for one of its
+//! containers. An unfit cohort that is pinned is in no list: it becomes unchecked again when its
+//! own node opens.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
-use itertools::Either;
-
 use super::class::Class;
 use super::cohort::CohortId;
+use super::target::TargetId;
 use crate::cluster::admission::entry::QueueKey;
 use crate::cluster::room_tree::RoomTree;
 use crate::resources::{GpuShare, Headroom};
@@ -22,10 +22,8 @@ pub(in crate::cluster::admission) type Heads = BTreeMap<QueueKey, CohortId>;
 #[derive(Debug, Default)]
 pub(in crate::cluster::admission) struct Worklist {
     pub unchecked: Heads,
-    /// Those that ask for whole GPUs alone, by the GPUs of one container.
-    unfit: BTreeMap<usize, Heads>,
-    /// The others, with what one container needs.
-    unfit_with_parts: BTreeMap<Likeness, RoomTree<QueueKey, CohortId>>,
+    /// With what one container of each needs. No map or tree in it is empty.
+    unfit: BTreeMap<TargetId, BTreeMap<Likeness, RoomTree<QueueKey, CohortId>>>,
     /// Whether the cycle has found any of the unchecked cohorts not to fit.
     pub has_findings: Cell<bool>,
 }
@@ -62,56 +60,45 @@ impl Likeness {
 
 impl Worklist {
     /// Whether the cycle may have anything to look at.
-    pub fn has_work(&self, opened: Option<&OpenedRoom>) -> bool {
-        let could_be_helped = |room: &OpenedRoom| {
-            let has_plain = self.unfit.range(..=room.gpus).any(|(_, heads)| !heads.is_empty());
-            has_plain || !self.unfit_with_parts.is_empty()
-        };
-        !self.unchecked.is_empty() || opened.is_some_and(could_be_helped)
+    pub fn has_work(&self, has_opened_nodes: bool) -> bool {
+        !self.unchecked.is_empty() || has_opened_nodes && !self.unfit.is_empty()
     }
 
     /// The unfit cohorts that the opened nodes could help, in several lists that are each in order.
     pub fn unfit_within(
         &self,
         room: &OpenedRoom,
+        has_opened: impl Fn(TargetId) -> bool,
     ) -> impl Iterator<Item = impl Iterator<Item = CohortId>> {
-        let plain = self.unfit.range(..=room.gpus).map(|(_, heads)| heads.values().copied());
-        let with_parts = self.unfit_with_parts.iter();
-        let with_parts = with_parts
-            .take_while(|(likeness, _)| likeness.whole_gpus <= room.gpus)
-            .map(|(_, heads)| heads.matching(|needs| needs.least.is_within(&room.headroom)));
-        plain.map(Either::Left).chain(with_parts.map(Either::Right))
+        let targets = self.unfit.iter().filter(move |&(&target, _)| has_opened(target));
+        let trees = targets.flat_map(|(_, trees)| {
+            trees.iter().take_while(|(likeness, _)| likeness.whole_gpus <= room.gpus)
+        });
+        trees.map(|(_, heads)| heads.matching(|needs| needs.least.is_within(&room.headroom)))
     }
 
     pub(super) fn insert(&mut self, head: QueueKey, id: CohortId, is_unfit: bool, class: &Class) {
         if !is_unfit {
             self.unchecked.insert(head, id);
-            return;
-        }
-        if class.is_pinned() {
-            return;
-        }
-        if class.query.is_plain() {
-            self.unfit.entry(class.query.gpus).or_default().insert(head, id);
-        } else {
-            let heads = self.unfit_with_parts.entry(Likeness::of(class)).or_default();
-            heads.insert(head, id, class.least.needs());
+        } else if !class.is_pinned() {
+            let trees = self.unfit.entry(class.target).or_default();
+            trees.entry(Likeness::of(class)).or_default().insert(head, id, class.least.needs());
         }
     }
 
     pub(super) fn remove(&mut self, head: QueueKey, is_unfit: bool, class: &Class) {
         if !is_unfit {
             self.unchecked.remove(&head);
-        } else if class.query.is_plain() {
-            if let Some(heads) = self.unfit.get_mut(&class.query.gpus) {
-                heads.remove(&head);
-            }
-        } else if let Entry::Occupied(mut heads) = self.unfit_with_parts.entry(Likeness::of(class))
-        {
-            heads.get_mut().remove(&head);
-            if heads.get().bounds().is_none() {
-                heads.remove();
-            }
+            return;
+        }
+        let Entry::Occupied(mut trees) = self.unfit.entry(class.target) else { return };
+        let Entry::Occupied(mut heads) = trees.get_mut().entry(Likeness::of(class)) else { return };
+        heads.get_mut().remove(&head);
+        if heads.get().bounds().is_none() {
+            heads.remove();
+        }
+        if trees.get().is_empty() {
+            trees.remove();
         }
     }
 }

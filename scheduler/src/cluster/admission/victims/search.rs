@@ -132,7 +132,7 @@ impl<'a> VictimSearch<'a, '_> {
         }
 
         while let Some(holding) = holdings.next() {
-            let is_new_node = shortlist.count(holding.node, Counted::One(holding));
+            let is_new_node = shortlist.count_holding(holding);
             *self.work += if is_new_node { WORK_PER_NEW_NODE } else { 1 };
             if shortlist.room + free_room < containers {
                 continue;

@@ -4,6 +4,7 @@
 //! counted. So the best nodes come first, and the search need not look at the others.
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::index::Holding;
 use super::node::vacancy_of;
@@ -19,6 +20,8 @@ pub(super) struct Shortlist<'a> {
     /// The nodes that hold a container when they are empty.
     usable: &'a Survey<'a>,
     counts: FxHashMap<NodeId, Count>,
+    /// The holdings on the nodes that have had no look, since they have too few GPUs so far.
+    deferred: FxHashMap<NodeId, SmallVec<[Holding; 1]>>,
     /// In the order in which they joined.
     pub nodes: Vec<NodeId>,
     /// The containers that all nodes hold in what is counted.
@@ -61,8 +64,38 @@ impl<'a> Shortlist<'a> {
         access: Access<'a>,
         usable: &'a Survey<'a>,
     ) -> Self {
-        let counts = FxHashMap::default();
-        Self { inventory, query, access, usable, counts, nodes: Vec::new(), room: 0 }
+        Self {
+            inventory,
+            query,
+            access,
+            usable,
+            counts: FxHashMap::default(),
+            deferred: FxHashMap::default(),
+            nodes: Vec::new(),
+            room: 0,
+        }
+    }
+
+    /// Counts a holding, and says whether that took a first look at its node. The nodes that are
+    /// coming free must have been counted before.
+    ///
+    /// The least harmful holdings are the smallest, and are spread over the whole cluster. So a
+    /// node gets its look only once its holdings and free GPUs could add up to a container.
+    pub fn count_holding(&mut self, holding: &Holding) -> bool {
+        let id = holding.node;
+        if self.counts.contains_key(&id) {
+            return self.count(id, Counted::One(holding));
+        }
+        let deferred = self.deferred.entry(id).or_default();
+        deferred.push(*holding);
+        let held_gpus: usize = deferred.iter().map(|each| usize::from(each.gpus)).sum();
+        if held_gpus + self.inventory.open_gpus(id) < self.query.whole_gpus() {
+            return false;
+        }
+        for holding in std::mem::take(deferred) {
+            self.count(id, Counted::One(&holding));
+        }
+        true
     }
 
     /// Counts some more of a node, and says whether that is the first look at the node.
