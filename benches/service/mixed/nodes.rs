@@ -7,6 +7,8 @@ use tightknit_topology::Topology;
 use crate::harness::{Connection, gpu_uuid};
 
 pub const GPUS_PER_NODE: usize = 8;
+pub const CPUS_PER_NODE: usize = 128;
+pub const HOST_MEMORY_MIB_PER_NODE: usize = 1 << 20;
 const NODES_PER_RACK: usize = 25;
 const RACKS_PER_SPINE: usize = 20;
 /// The values of the label `pool`. Each rack has nodes of every pool.
@@ -115,8 +117,13 @@ impl Node {
         connection.call(&format!("PUT {}?await_report=true", self.path()), &self.topology()).await;
     }
 
+    /// Gives the node its labels, its cores and its memory.
     pub async fn label(self, connection: &mut Connection) {
-        let change = json!({"labels": {"pool": POOLS[self.0 % POOLS.len()], "host": self.name()}});
+        let change = json!({
+            "labels": {"pool": POOLS[self.0 % POOLS.len()], "host": self.name()},
+            "cpus": CPUS_PER_NODE,
+            "host_memory_mib": HOST_MEMORY_MIB_PER_NODE,
+        });
         connection.call(&format!("PATCH {}", self.path()), &change.to_string()).await;
     }
 
