@@ -12,8 +12,8 @@ export function holderTone([firstGpu]) {
 }
 
 /** A later mark replaces an earlier one. */
-export function marksOf(node, allocations, faults) {
-  const marks = [...unheldMarks(node), ...heldMarks(node, allocations)];
+export function marksOf(node, topology, allocations, faults) {
+  const marks = [...unheldMarks(node, topology), ...heldMarks(node, allocations)];
   const markOn = (gpu) => marks.findLast((mark) => mark.gpus.includes(gpu));
   const idle = (node.idle ?? []).map((gpu) => ({ ...markOn(gpu), gpus: [gpu], warning: "idle" }));
   const isSilent = node.agent === "silent";
@@ -26,11 +26,13 @@ export function marksOf(node, allocations, faults) {
   return [...marks, ...idle, ...silent, ...faulty];
 }
 
-function unheldMarks(node) {
+function unheldMarks(node, topology) {
   const allGpus = [...Array(node.gpu_count).keys()];
+  const timeSliced = topology.gpus.filter((gpu) => gpu.withheld === "time_sliced").map((gpu) => gpu.index);
   return [
     // What no later mark covers is withheld and not lost, which leaves MIG mode.
     { gpus: allGpus, label: "MIG", tone: "closed" },
+    { gpus: timeSliced, label: "time-sliced", tone: "closed" },
     { gpus: node.free, ...unusedMark(node) },
     { gpus: node.reserved, label: "reserved", tone: "reserved" },
     { gpus: node.busy, label: "in use", tone: "closed", isHeld: true },

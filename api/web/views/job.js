@@ -90,10 +90,16 @@ function attemptTable(job, shownAttempt) {
       el("span.unbroken", dateTime(attempt.started_ms)),
       el("span.unbroken", elapsed(attempt)),
       nodeLinks(attempt.nodes, MAX_NODES_IN_ROW),
-      [outcomeBadge(attempt), " ", attempt.reason && sentence(attempt.reason)],
+      [outcomeBadge(attempt), " ", attempt.reason && sentence(attempt.reason), overuseNote(attempt)],
     ];
   };
   return table(["Attempt", "Started", "#Elapsed", "Nodes", "Outcome"], job.attempts.map(row));
+}
+
+function overuseNote({ overuse }) {
+  if (!overuse) return null;
+  const { node, gpu, used_mib, booked_mib } = overuse;
+  return el("div", `It used ${number(used_mib)} MiB of GPU ${gpu} on ${node}. Its share is ${number(booked_mib)} MiB.`);
 }
 
 function outcomeBadge({ ended, exit_code }) {

@@ -33,7 +33,7 @@ export async function node({ name }) {
         "p.failure",
         "The node's agent does not report. The node takes no jobs, and what its GPUs do now is not known.",
       ),
-    picture(inspection.svg, marksOf(node, allocations, faults)),
+    picture(inspection.svg, marksOf(node, topology, allocations, faults)),
     faults.length > 0 && section("Faulty GPUs", faultTable(faults, node, allocations)),
     owner && section("Tenants", tenantTable(node.tenants), quiet(`${owner} hands out this node's GPUs`)),
     (!owner || allocationCount > 0) &&
