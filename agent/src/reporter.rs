@@ -147,7 +147,7 @@ impl Reporter {
     }
 
     /// Reports on a node whose new `topology` is refused because an allocation holds an old GPU or
-    /// MIG instance. That lets the service end such allocations, after which it accepts the topology.
+    /// MIG instance. That lets the service end such allocations, and then accept the topology.
     fn report_changed_devices(&self, topology: &Topology) -> Result<(), CallError> {
         let old = self.client.node(&self.node)?;
         let mut report = self.report.clone();

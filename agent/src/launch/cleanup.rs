@@ -25,7 +25,7 @@ use crate::error::AgentError;
 /// How long killed processes may take to die. Freeing a large GPU context takes many seconds.
 const KILL_TIMEOUT: Duration = Duration::from_secs(120);
 const KILL_POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// Ends a walk up the tree of processes, which ids that are reused meanwhile could lead in a circle.
+/// Ends a walk up the tree of processes, which a reused id could lead in a circle.
 const MAX_ANCESTORS: usize = 256;
 
 /// What a run leaves to be cleaned up.

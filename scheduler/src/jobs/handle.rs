@@ -145,7 +145,7 @@ impl Turn<'_> {
             let run = Run { overuse: Some(Box::new(overuse)), ..run.clone() };
             self.emit(JobEvent::Job(job.with_phase(Phase::Running(Box::new(run)))));
         }
-        // Agents repeat an overuse, so a queue that has since come to stop such jobs stops this one.
+        // Agents repeat an overuse, so a later change of the queue's `stop_overuse` takes effect.
         self.jobs.dirty.push(Subject::Job(id));
     }
 

@@ -1,5 +1,5 @@
 //! Which resources the plugin offers the kubelet, and the devices of each. The names and the ids are
-//! those of NVIDIA's plugin, so that pods keep running and keep their manifests when it is replaced.
+//! those of NVIDIA's plugin, so that pods need no change when ours replaces it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -101,8 +101,8 @@ impl Sharing {
             |name: &str| name == gpu_resource || (is_mixed && name.starts_with(&prefix));
         let Some(name) = self.replicas.keys().find(|name| !is_served(name)) else { return Ok(()) };
         Err(Error::Settings(format!(
-            "--time-slicing names {name}, which this plugin does not serve; name {gpu_resource}, or \
-             with --mig-strategy mixed one such as {prefix}1g.10gb"
+            "--time-slicing names {name}, which this plugin does not serve; name {gpu_resource}, \
+             or with --mig-strategy mixed one such as {prefix}1g.10gb"
         )))
     }
 
