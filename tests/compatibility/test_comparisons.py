@@ -145,6 +145,7 @@ Options:
     [
         ("Options:", "Options:\n      --quiet  Say less", None),
         ("table, json", "table, json, yaml", None),
+        (" [possible values: table, json]", "", None),
         ("its host name", "the name of the host", None),
         ("  serve  Run the service\n", "", "removed or changed: tightknit serve: exists"),
         ("--node", "--host", "tightknit serve --node"),
@@ -190,3 +191,17 @@ def test_a_break_fails_the_check_and_is_printed(capsys: pytest.CaptureFixture[st
     assert check.compare({"commands": facts})
     assert not check.compare({"commands": facts - {"tightknit serve: exists"}})
     assert "removed or changed: tightknit serve: exists" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_break"),
+    [
+        ("minimum 1", "minimum 0", False),
+        ("minimum 1", "minimum 2", True),
+        ("maximum 8", "maximum 128", False),
+        ("maximum 8", "maximum 4", True),
+        ("maximum 8", "minimum 0", True),
+    ],
+)
+def test_a_bound_may_only_be_loosened(old: str, new: str, is_break: bool) -> None:
+    assert bool(breaks({f"gpus: requires the {old}"}, {f"gpus: requires the {new}"})) == is_break
