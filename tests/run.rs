@@ -232,6 +232,9 @@ fn with_a_service_it_takes_its_own_node_and_always_releases() {
     let live = || service.client().allocations(None).unwrap().items;
     machine.run(&at("worse", 4), "\"$0\" rank").succeeded();
     machine.run(&at("worse", 4), "exit 3").failed(3, "ended with exit status: 3");
+    for links in ["nvlink", "socket"] {
+        machine.run(&format!("{} --require {links}", at("a", 2)), "true").succeeded();
+    }
     machine.run(&at("worse", 5), "true").failed(1, "on node worse, 0 of 1 nodes fit");
     machine.run(&at("other", 1), "true").failed(2, "the service has no node other");
     run(&mut tightknit(&format!("run {} -- /no/such/program", at("a", 1))), "")

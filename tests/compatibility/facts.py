@@ -41,7 +41,9 @@ def is_now_free_text(fact: str, current: set[str]) -> bool:
     subject = subject_of(fact)
     is_listed_value = fact.startswith(f"{subject}: may be ") and not fact.endswith(" repeated")
     takes_a_value = f"{subject}: takes a value" in current
-    return is_listed_value and takes_a_value and f"{subject}: requires a listed value" not in current
+    return (
+        is_listed_value and takes_a_value and f"{subject}: requires a listed value" not in current
+    )
 
 
 def breaks(released: set[str], current: set[str]) -> list[str]:
