@@ -1,6 +1,7 @@
 // Decides what the picture of a registered node writes on each GPU.
 
 const TONES = 8;
+const WITHHELD_LABELS = { mig: "MIG mode", time_sliced: "time-sliced" };
 
 /**
  * The tone follows from a holder's first GPU, so it stays while others come and go. Past eight GPUs
@@ -27,12 +28,14 @@ export function marksOf(node, topology, allocations, faults) {
 }
 
 function unheldMarks(node, topology) {
-  const allGpus = [...Array(node.gpu_count).keys()];
-  const timeSliced = topology.gpus.filter((gpu) => gpu.withheld === "time_sliced").map((gpu) => gpu.index);
+  const withheld = topology.gpus.filter((gpu) => gpu.withheld);
+  const withheldMark = (gpu) => ({
+    gpus: [gpu.index],
+    label: WITHHELD_LABELS[gpu.withheld] ?? "withheld",
+    tone: "closed",
+  });
   return [
-    // What no later mark covers is withheld and not lost, which leaves MIG mode.
-    { gpus: allGpus, label: "MIG", tone: "closed" },
-    { gpus: timeSliced, label: "time-sliced", tone: "closed" },
+    ...withheld.map(withheldMark),
     { gpus: node.free, ...unusedMark(node) },
     { gpus: node.reserved, label: "reserved", tone: "reserved" },
     { gpus: node.busy, label: "in use", tone: "closed", isHeld: true },

@@ -73,6 +73,27 @@ def test_output_is_shown_as_it_comes_and_each_attempt_keeps_its_own(
     expect(outcomes).to_contain_text(reasons, ignore_case=True)
     page.get_by_role("link", name="Attempt 0").click()
     expect(log).to_have_text("try 0 <b> 99% café")
+    expect(row(page, "Attempt 0")).to_contain_text("simulated")
+
+
+def test_an_attempt_shows_its_overuse_of_gpu_memory(page, service, start_agent):
+    """The job is real, and the overuse is added to the service's reply."""
+    start_agent(service, "a")
+    service.submit("train")
+
+    def add_overuse(route):
+        job = service.call("GET", "jobs/1")
+        job["attempts"][0]["overuse"] = {
+            "node": "a",
+            "gpu": 0,
+            "used_mib": 3072,
+            "booked_mib": 2048,
+        }
+        route.fulfill(json=job)
+
+    page.route("**/v1/jobs/1", add_overuse)
+    page.goto(f"{service.url}/#/job/1")
+    expect(row(page, "Attempt 0")).to_contain_text("used 3 GiB of GPU 0 on a, and had booked 2 GiB")
 
 
 def test_a_long_log_of_two_nodes_keeps_its_end(page, service, start_agent):

@@ -307,6 +307,13 @@ def test_a_lost_gpu_is_faulty_and_a_fault_does_not_hide_its_holder(page, service
     expect(row(faults, "GPU1")).to_contain_text("lost")
 
 
+def test_a_withheld_gpu_says_why(page, service):
+    gpus = [{"index": 0, "withheld": "mig"}, {"index": 1, "withheld": "time_sliced"}]
+    service.add("a", topology=json.dumps({"gpus": gpus, "links": [["X", "SYS"], ["SYS", "X"]]}))
+    page.goto(f"{service.url}/#/node/a")
+    expect_marks(page, {0: "MIG mode", 1: "time-sliced"})
+
+
 def test_a_silent_node_does_not_look_healthy(page, falling_silent):
     page.goto(falling_silent.url)
     eventually(lambda: falling_silent.call("GET", "nodes/full")["agent"] == "silent")

@@ -5,7 +5,7 @@ import { to, varied } from "../address.js";
 import { containerSection, gpuCount, nodeLinks, placementFacts } from "../allocation.js";
 import { mayControl } from "../caller.js";
 import { el } from "../dom.js";
-import { dateTime, number, sentence } from "../format.js";
+import { dateTime, memory, number, sentence } from "../format.js";
 import { arrayCounts, elapsed, jobBadges, jobStateFilter, jobTable } from "../job.js";
 import { logPane } from "../log.js";
 import { badge, commaSeparated, empty, extent, facts, heading, link, pager, quiet, section, table } from "../parts.js";
@@ -89,7 +89,7 @@ function attemptTable(job, shownAttempt) {
       el("a.unbroken", { href, "aria-current": index === shownAttempt && "true" }, `Attempt ${index}`),
       el("span.unbroken", dateTime(attempt.started_ms)),
       el("span.unbroken", elapsed(attempt)),
-      nodeLinks(attempt.nodes, MAX_NODES_IN_ROW),
+      [nodeLinks(attempt.nodes, MAX_NODES_IN_ROW), " ", attempt.simulated && badge("simulated")],
       [outcomeBadge(attempt), " ", attempt.reason && sentence(attempt.reason), overuseNote(attempt)],
     ];
   };
@@ -99,7 +99,10 @@ function attemptTable(job, shownAttempt) {
 function overuseNote({ overuse }) {
   if (!overuse) return null;
   const { node, gpu, used_mib, booked_mib } = overuse;
-  return el("div", `It used ${number(used_mib)} MiB of GPU ${gpu} on ${node}. Its share is ${number(booked_mib)} MiB.`);
+  return el(
+    "div.trouble",
+    `It used ${memory(used_mib)} of GPU ${gpu} on ${node}, and had booked ${memory(booked_mib)}.`,
+  );
 }
 
 function outcomeBadge({ ended, exit_code }) {

@@ -94,6 +94,7 @@ function limitBadges(queue) {
   return [
     user_limit !== null && badge(`${counted(user_limit, "GPU")} per user`),
     !queue.preemptible && badge("never preempted"),
+    queue.stop_overuse && badge("stops overuse of GPU memory"),
     claimable > guaranteed && badge(`can claim up to ${number(claimable)}`),
     model_limits.map(({ model, held, maximum }) => badge(`${number(held)} of ${number(maximum)} ${model}`)),
     max_run_seconds !== undefined && badge(`time limit ${duration(max_run_seconds)}`),
