@@ -217,6 +217,7 @@ fn an_array_keeps_its_cap_and_its_dependents_follow_its_outcome() {
     );
     assert_eq!(fs::read_to_string(lab.path("out-9")).unwrap(), "job 9\n");
     assert!(!lab.path("out-7").exists());
+    assert_eq!(lab.service.call("GET", "/v1/jobs?state=done", "").status, 422);
     lab.cli("logs 1").failed(2, "such as 1_4, which failed");
     assert_has(&lab.cli("jobs 1_4").succeeded(), &["GPUs 1 simulated"]);
 }

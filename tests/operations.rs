@@ -291,6 +291,7 @@ fn open_stored(format: u32) -> (Service, serde_json::Map<String, Value>) {
 #[test]
 fn a_store_of_format_3_opens_whole() {
     let (service, _) = open_stored(3);
+    assert_has(&service.cli("jobs 8", "").succeeded(), &["GPUs 0.25 simulated"]);
     let tail = service.cli("logs 7_1", "");
     assert_has(&(tail.stdout + &tail.stderr), &["no such checkpoint"]);
 

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Allocation, AllocationRequest};
+use crate::{Allocation, AllocationRequest, Decimal};
 
 /// The body of `POST /v1/jobs`.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -168,6 +168,15 @@ pub struct Job {
     pub priority: i32,
     /// The number of GPUs of one attempt, over all containers.
     pub total_gpus: usize,
+    /// The part of one GPU that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_fraction: Option<Decimal>,
+    /// The memory of one GPU that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub gpu_memory_mib: Option<u32>,
+    /// The MIG profile that each container asks for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mig: Option<String>,
     /// The program and its arguments. Only the job's user and admins get them, and not in lists.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub command: Vec<String>,

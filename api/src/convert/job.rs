@@ -7,6 +7,7 @@ use tightknit_scheduler::cluster::Cluster;
 use tightknit_scheduler::jobs::{Attempt, EndCause, Job, JobState, JobStatus, Jobs, Overuse, Run};
 
 use super::allocation::{self, revision};
+use super::resources;
 
 /// A job as any reader sees it, without its command.
 pub(crate) fn to_wire(
@@ -26,6 +27,7 @@ pub(crate) fn to_wire(
     view.user = spec.allocation.user.as_deref().map(String::from);
     view.priority = spec.allocation.priority;
     view.total_gpus = spec.allocation.total_gpus();
+    resources::add_to_job(&mut view, &spec.allocation);
     view.retries = spec.retries;
     view.requeue = spec.requeue;
     view.after = spec.after.iter().map(|dependency| dependency.job.to_string()).collect();

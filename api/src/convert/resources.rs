@@ -48,13 +48,22 @@ fn fraction(share: GpuShare) -> Decimal {
 pub(super) fn add_to_allocation(view: &mut wire::Allocation, spec: &AllocationSpec) {
     view.cpus = cpus(spec.amounts);
     view.host_memory_mib = host_memory_mib(spec.amounts);
+    (view.gpu_fraction, view.gpu_memory_mib, view.mig) = slice_fields(spec);
+}
+
+pub(super) fn add_to_job(view: &mut wire::Job, spec: &AllocationSpec) {
+    (view.gpu_fraction, view.gpu_memory_mib, view.mig) = slice_fields(spec);
+}
+
+/// A request's `gpu_fraction`, `gpu_memory_mib` and `mig`, of which at most one is set.
+fn slice_fields(spec: &AllocationSpec) -> (Option<Decimal>, Option<u32>, Option<String>) {
     match &spec.slice {
         Some(Slice::Thousandths(thousandths)) => {
-            view.gpu_fraction = Some(Decimal::from_thousandths((*thousandths).into()));
+            (Some(Decimal::from_thousandths((*thousandths).into())), None, None)
         }
-        Some(Slice::MemoryMib(memory_mib)) => view.gpu_memory_mib = Some(*memory_mib),
-        Some(Slice::Mig(profile)) => view.mig = Some(profile.to_string()),
-        None => {}
+        Some(Slice::MemoryMib(memory_mib)) => (None, Some(*memory_mib), None),
+        Some(Slice::Mig(profile)) => (None, None, Some(profile.to_string())),
+        None => (None, None, None),
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Query, State};
-use tightknit_client::{JobPage, JobQuery};
+use tightknit_client::{JobPage, JobQuery, JobState};
 use tightknit_scheduler::jobs::{JobId, JobStatus, Jobs};
 
 use super::app::App;
@@ -34,6 +34,10 @@ pub(super) async fn list(
 ) -> Result<Json<JobPage>, Problem> {
     caller.may_read()?;
     let Query(query) = query?;
+    // The type reads any word as `Unknown`, for the sake of old clients.
+    if query.state == Some(JobState::Unknown) {
+        return Err(Problem::invalid("`state` is queued, running, succeeded, failed or cancelled"));
+    }
     // A cursor is the id of the page's first job.
     let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
     let start = match &query.array {

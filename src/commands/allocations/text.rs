@@ -157,10 +157,26 @@ pub(super) fn pods(allocation: &Allocation) -> Option<String> {
 
 pub(super) fn gpu_count(allocation: &Allocation) -> String {
     let is_simulated = allocation.containers.iter().any(|container| container.simulated);
+    let slice =
+        slice_size(allocation.gpu_fraction, allocation.gpu_memory_mib, allocation.mig.as_deref());
+    gpu_amount(allocation.total_gpus, slice, is_simulated)
+}
+
+/// The part of a GPU that each container asks for, if it asks for a part.
+pub(crate) fn slice_size(
+    fraction: Option<Decimal>,
+    memory_mib: Option<u32>,
+    mig_profile: Option<&str>,
+) -> Option<String> {
+    let fraction = fraction.map(|fraction| fraction.to_string());
+    let memory = memory_mib.map(|mib| format!("{mib} MiB"));
+    fraction.or(memory).or(mig_profile.map(String::from))
+}
+
+/// So many whole GPUs, or so many slices of this size, as in `2 × 0.5 simulated`.
+pub(crate) fn gpu_amount(count: usize, slice: Option<String>, is_simulated: bool) -> String {
     let suffix = if is_simulated { " simulated" } else { "" };
-    let fraction = allocation.gpu_fraction.map(|fraction| fraction.to_string());
-    let memory = allocation.gpu_memory_mib.map(|mib| format!("{mib} MiB"));
-    match (fraction.or(memory).or(allocation.mig.clone()), allocation.total_gpus) {
+    match (slice, count) {
         (None, count) => format!("{count}{suffix}"),
         (Some(slice), 1) => format!("{slice}{suffix}"),
         (Some(slice), count) => format!("{count} × {slice}{suffix}"),

@@ -7,7 +7,8 @@ use tightknit_scheduler::shared::listed;
 
 use crate::args::{format_span, format_time, now_ms};
 use crate::commands::allocations::text::{
-    container, expected_start, idleness, location, queue_and_user, utilization,
+    container, expected_start, gpu_amount, idleness, location, queue_and_user, slice_size,
+    utilization,
 };
 use crate::facts::Facts;
 use crate::output::{self, counted, json_name, optional_cell};
@@ -35,8 +36,8 @@ fn row(job: &Job) -> [String; 8] {
 
 fn gpu_count(job: &Job) -> String {
     let is_simulated = job.attempts.last().is_some_and(|attempt| attempt.simulated);
-    let suffix = if is_simulated { " simulated" } else { "" };
-    format!("{}{suffix}", job.total_gpus)
+    let slice = slice_size(job.gpu_fraction, job.gpu_memory_mib, job.mig.as_deref());
+    gpu_amount(job.total_gpus, slice, is_simulated)
 }
 
 /// What matters most about a job in its state, in a few words. `jobs ID` has the rest.
