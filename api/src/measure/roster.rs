@@ -76,7 +76,14 @@ impl Seen {
 
     fn may_be_partner(&self) -> bool {
         self.obstacle.is_none()
-            && self.stored.as_ref().is_some_and(|stored| stored.slow_links().is_empty())
+            && self
+                .stored
+                .as_ref()
+                .is_some_and(|stored| !stored.is_slow() && stored.problem.is_none())
+    }
+
+    fn has_slow_uplink(&self) -> bool {
+        self.stored.as_ref().is_some_and(|stored| stored.slow_links().uplink)
     }
 }
 
@@ -132,6 +139,10 @@ impl Roster {
                 continue;
             }
             let Some(other_racks) = other_racks_wanted.get_mut(&node.kind) else { continue };
+            // Behind a slow uplink, a node is a good partner only for its rack mates.
+            if node.has_slow_uplink() && !wanted.contains_key(&(&node.kind, &node.rack)) {
+                continue;
+            }
             let in_rack = wanted.entry((&node.kind, &node.rack)).or_insert_with(|| {
                 let is_wanted = *other_racks > 0;
                 *other_racks = other_racks.saturating_sub(1);
@@ -147,6 +158,9 @@ impl Roster {
 
     /// A campaign among the entrants, with the stored figures of all other nodes to compare with.
     pub fn campaign(&self) -> Campaign {
+        let taking_part = BTreeSet::from_iter(&self.entrants);
+        let absent = self.nodes.iter().filter(|(name, _)| !taking_part.contains(name));
+        let incomplete_racks = BTreeSet::from_iter(absent.map(|(_, it)| (&it.kind, &it.rack)));
         let entrant = |name: &NodeName| {
             let node = &self.nodes[name];
             let is_only_partner = !self.asked.contains(name);
@@ -158,11 +172,12 @@ impl Roster {
                 stored_network: stored
                     .filter(|_| is_only_partner)
                     .map(|it| it.kilobytes_per_second),
+                has_absent_rack_mates: node.rack.is_some()
+                    && incomplete_racks.contains(&(&node.kind, &node.rack)),
             }
         };
         let entrants: Vec<Entrant> = self.entrants.iter().map(entrant).collect();
 
-        let taking_part = BTreeSet::from_iter(&self.entrants);
         let mut counted_racks = BTreeSet::from_iter(entrants.iter().map(|it| (&it.kind, &it.rack)));
         let mut figures = BTreeMap::<Kind, StoredFigures>::new();
         for (name, node) in &self.nodes {
@@ -181,5 +196,63 @@ impl Roster {
             }
         }
         Campaign::new(&entrants, figures)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tightknit_scheduler::cluster::Speed;
+    use tightknit_scheduler::measure::Verdict;
+
+    use super::*;
+
+    fn name(node: &str) -> NodeName {
+        NodeName::new(node).unwrap()
+    }
+
+    /// The racks `a` to `d` of two nodes each. The uplinks of `a` and `b` are slow.
+    fn nodes() -> SeenNodes {
+        let speed = |is_slow| {
+            let kilobytes_per_second = if is_slow { 100 } else { 1000 };
+            Some(Speed { kilobytes_per_second, median: Some(1000), is_slow, measured_ms: 0 })
+        };
+        let mut nodes = SeenNodes::new();
+        for node in ["a0", "a1", "b0", "b1", "c0", "c1", "d0", "d1"] {
+            let rack = &node[..1];
+            let stored = Measurement {
+                network: speed(false),
+                uplink: speed(rack < "c"),
+                problem: (node == "d1").then(|| "it hung".into()),
+                ..Measurement::default()
+            };
+            let stored = Some(Arc::new(stored));
+            nodes.insert(name(node), Seen { rack: Some(rack.into()), stored, ..Seen::default() });
+        }
+        nodes
+    }
+
+    #[test]
+    fn partners_have_passed_their_tests_and_are_reached_by_no_other_racks_slow_uplink() {
+        let roster = Roster::new(nodes(), &[name("a0")].into()).unwrap();
+        assert_eq!(roster.entrants, ["a0", "a1", "c0", "c1", "d0"].map(name));
+    }
+
+    #[test]
+    fn a_node_behind_a_slow_uplink_is_not_called_slow() {
+        let busy = Some(Obstacle::Lasting("it is busy"));
+        for (obstacle, verdict) in [(None, Verdict::Fine), (busy, Verdict::Unconfirmed)] {
+            let mut nodes = nodes();
+            nodes.get_mut(&name("a1")).unwrap().obstacle = obstacle;
+            let roster = Roster::new(nodes, &[name("a0")].into()).unwrap();
+            let is_in_a = |&node: &usize| roster.entrants[node] < name("b0");
+            let mut campaign = roster.campaign();
+            while let round @ [_, ..] = campaign.next_round().as_slice() {
+                for &test in round {
+                    let leaves_a = test.nodes().into_iter().filter(is_in_a).count() == 1;
+                    campaign.record(test, Ok(if leaves_a { 100 } else { 1000 }));
+                }
+            }
+            assert_eq!(campaign.judge().nodes[0].network.verdict, verdict);
+        }
     }
 }

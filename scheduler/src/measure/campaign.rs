@@ -44,6 +44,8 @@ pub struct Entrant {
     pub is_only_partner: bool,
     /// For such a node: its stored figure between nodes, in KB/s.
     pub stored_network: Option<u32>,
+    /// Whether the node's rack has nodes of its kind that do not take part.
+    pub has_absent_rack_mates: bool,
 }
 
 /// The stored figures of the nodes of one kind that do not take part, in KB/s.
@@ -94,6 +96,8 @@ pub(super) struct Node {
     pub is_judged: bool,
     /// Whether the node can take no more tests.
     pub has_left: bool,
+    pub has_absent_rack_mates: bool,
+    pub has_failed_uplink_test: bool,
     pub gpus: Series,
     pub network: Series,
 }
@@ -139,6 +143,8 @@ impl Campaign {
                 rack: 0,
                 is_judged: !entrant.is_only_partner,
                 has_left: false,
+                has_absent_rack_mates: entrant.has_absent_rack_mates,
+                has_failed_uplink_test: false,
                 gpus: Series::default(),
                 network,
             });
@@ -184,6 +190,9 @@ impl Campaign {
                 self.nodes[b].network.add(round, a, outcome);
             }
             Test::Uplink(a, b) => {
+                for node in [a, b] {
+                    self.nodes[node].has_failed_uplink_test |= outcome.is_err();
+                }
                 let [a, b] = [a, b].map(|node| self.nodes[node].rack);
                 self.racks[a].uplink.add(round, b, outcome);
                 self.racks[b].uplink.add(round, a, outcome);
@@ -208,18 +217,27 @@ impl Campaign {
         }
     }
 
-    /// Whether a node's low figure between nodes cannot be its partners' fault. `is_good` tells the
-    /// nodes that are known to be fast.
-    ///
-    /// Only a partner in the same rack rules the uplink out, so another counts only if there is
-    /// no such partner to be had.
-    pub(super) fn is_own_fault(&self, node: &Node, is_good: impl Fn(usize) -> bool) -> bool {
-        let mut good_partners = node.network.partners.iter().filter(|&&other| is_good(other));
-        let is_at_hand = |&other: &usize| is_good(other) && !self.nodes[other].has_left;
-        if self.racks[node.rack].nodes.iter().any(is_at_hand) {
-            good_partners.any(|&other| self.nodes[other].rack == node.rack)
-        } else {
-            good_partners.next().is_some()
+    /// Whether a node's low figure between nodes can be the fault of neither its partners nor its
+    /// rack's uplink. `is_good` tells the nodes that are known to be fast.
+    pub(super) fn is_own_fault(&self, node: usize, is_good: impl Fn(usize) -> bool) -> bool {
+        let partners = self.nodes[node].network.partners.iter().copied();
+        let good_partners = Vec::from_iter(partners.filter(|&other| is_good(other)).unique());
+        // One that is good only by its stored figure may have gone bad since, so it takes two.
+        let are_partners_ruled_out = good_partners.len() >= 2
+            || good_partners.iter().any(|&other| self.nodes[other].is_judged);
+        are_partners_ruled_out && !self.lacks_rack_mate(node, is_good)
+    }
+
+    /// Whether a node has yet to meet a good node of its rack, which alone rules the uplink out.
+    /// A node does without if its rack cannot have one.
+    pub(super) fn lacks_rack_mate(&self, index: usize, is_good: impl Fn(usize) -> bool) -> bool {
+        let node = &self.nodes[index];
+        let is_good_mate = |&other: &usize| self.nodes[other].rack == node.rack && is_good(other);
+        if node.network.partners.iter().any(is_good_mate) {
+            return false;
         }
+        let mut mates = self.racks[node.rack].nodes.iter().filter(|&&other| other != index);
+        node.has_absent_rack_mates
+            || mates.any(|&other| is_good(other) || self.nodes[other].has_left)
     }
 }

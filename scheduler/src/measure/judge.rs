@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::campaign::{Campaign, Group, Kind, Node, Norms};
+use super::campaign::{Campaign, Group, Kind, Norms};
 use super::panel::{Series, Standard};
 use crate::cluster::Speed;
 
@@ -108,7 +108,7 @@ impl Campaign {
                 judgement.nodes.push(NodeVerdict {
                     node: index,
                     gpus: Figure::of(&node.gpus, norms.gpus.median, group.standard, true),
-                    network: self.judge_network(node, group, norms),
+                    network: self.judge_network(index, group, norms),
                 });
             }
             let uplinks = group.racks.iter().map(|&rack| self.judge_uplink(rack, group, norms));
@@ -118,7 +118,8 @@ impl Campaign {
         judgement
     }
 
-    fn judge_network(&self, node: &Node, group: &Group, norms: Norms) -> Figure {
+    fn judge_network(&self, index: usize, group: &Group, norms: Norms) -> Figure {
+        let node = &self.nodes[index];
         let mut median = norms.network.median;
         // A node that has met only other racks cannot be faster than the paths between racks.
         let is_elsewhere = |&other: &usize| self.nodes[other].rack != node.rack;
@@ -127,7 +128,7 @@ impl Campaign {
         }
         let is_good = |other: usize| keeps_up(&self.nodes[other].network, median, group.standard);
         let is_low = !keeps_up(&node.network, median, group.standard);
-        let is_own_fault = is_low && self.is_own_fault(node, is_good);
+        let is_own_fault = is_low && self.is_own_fault(index, is_good);
         Figure::of(&node.network, median, group.standard, is_own_fault)
     }
 

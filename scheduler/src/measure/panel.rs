@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 /// With fewer figures, a median cannot tell the slow one from the rest.
 const MIN_FIGURES: usize = 3;
-/// A subject is given up after this many failed tests. Each has had another partner.
+/// A subject is given up after this many failed tests. Each has another partner, if it can.
 const MAX_FAILURES: u8 = 2;
 
 /// What it takes to be called slow.

@@ -131,7 +131,7 @@ impl Planner<'_> {
             return self.group.nodes.len() == 3 && series.partners.len() < 2;
         }
         let is_confirmed = self.group.standard.is_repeated(series)
-            && self.campaign.is_own_fault(node, |other| self.is_good(other));
+            && self.campaign.is_own_fault(index, |other| self.is_good(other));
         !is_confirmed
     }
 
@@ -152,9 +152,15 @@ impl Planner<'_> {
             };
             let is_worth_waiting = members.iter().any(may_become_partner);
             let mut partners = free_and_good(members, round);
+            let mut good_mates = members.clone();
+            good_mates.retain(|&mate| self.is_good(mate) && !self.node(mate).has_left);
             for &node in members {
-                let is_waiting = round.is_free(node) && self.needs_partner(node);
-                if is_waiting && !self.pair(node, &mut partners, round) && !is_worth_waiting {
+                if !round.is_free(node) || !self.needs_partner(node) {
+                    continue;
+                }
+                let looks_elsewhere = self.has_used_up(node, &good_mates)
+                    || (!self.pair(node, &mut partners, round) && !is_worth_waiting);
+                if looks_elsewhere {
                     without_good_neighbour.push(node);
                 }
             }
@@ -163,7 +169,11 @@ impl Planner<'_> {
         // 2. With a good node of another rack.
         let mut partners = free_and_good(&self.group.nodes, round);
         for &node in &without_good_neighbour {
-            self.pair(node, &mut partners, round);
+            let is_in_vain = self.group.standard.is_repeated(&self.node(node).network)
+                && self.campaign.lacks_rack_mate(node, |other| self.is_good(other));
+            if round.is_free(node) && !is_in_vain {
+                self.pair(node, &mut partners, round);
+            }
         }
 
         // 3. If no node is known to be good, one without any result takes whoever it has not met.
@@ -176,6 +186,13 @@ impl Planner<'_> {
                 }
             }
         }
+    }
+
+    /// Whether a node has met all its `good_mates`, which are good only by their stored figures.
+    fn has_used_up(&self, node: usize, good_mates: &[usize]) -> bool {
+        let series = &self.node(node).network;
+        let is_used_up = |&mate: &usize| !self.node(mate).is_judged && series.has_met(mate);
+        !good_mates.is_empty() && good_mates.iter().all(is_used_up)
     }
 
     /// Pairs a node with one of the `partners`, and returns whether there was one. A partner from a
@@ -194,8 +211,10 @@ impl Planner<'_> {
         let ends = partners.iter().take(PARTNERS_CONSIDERED).chain(partners.back()).copied();
         let usable = ends.filter(|&other| other != node && round.is_free(other));
         let Some(partner) = usable.min_by_key(familiarity) else { return false };
-        // Only a suspect gains from meeting the same node again.
-        if series.has_met(partner) && self.is_good(node) {
+        // Only a suspect gains from meeting the same node again, and only until it has its repeats.
+        let has_repeats =
+            self.group.standard.is_repeated(series) && series.partners.contains(&partner);
+        if has_repeats || (series.has_met(partner) && self.is_good(node)) {
             return false;
         }
         if partners.back() == Some(&partner) {
@@ -220,7 +239,10 @@ impl Planner<'_> {
         let edges = if ring.len() == 2 { 1 } else { ring.len() };
         for position in 0..edges {
             let [rack, next] = [ring[position], ring[(position + 1) % ring.len()]];
-            if !racks[rack].uplink.has_met(next) {
+            let ends = [&racks[rack].uplink, &racks[next].uplink];
+            let needs_repeat = ends.iter().any(|end| end.best.is_none())
+                && !ends.iter().any(|end| end.is_given_up());
+            if !racks[rack].uplink.has_met(next) || needs_repeat {
                 self.pair_racks(rack, next, round);
             }
         }
@@ -243,11 +265,13 @@ impl Planner<'_> {
         }
     }
 
-    /// Tests two racks with one good node of each, if both have one free.
+    /// Tests two racks with one good node of each, if both have one free. A node that has failed
+    /// such a test is taken last.
     fn pair_racks(&self, one: usize, other: usize, round: &mut Round) {
         let free_node = |rack: usize| {
-            let mut members = self.campaign.racks[rack].nodes.iter().copied();
-            members.find(|&node| round.is_free(node) && self.is_good(node))
+            let members = self.campaign.racks[rack].nodes.iter().copied();
+            let usable = members.filter(|&node| round.is_free(node) && self.is_good(node));
+            usable.min_by_key(|&node| self.node(node).has_failed_uplink_test)
         };
         if let (Some(a), Some(b)) = (free_node(one), free_node(other)) {
             round.add(Test::Uplink(a, b));

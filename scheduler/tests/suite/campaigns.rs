@@ -20,6 +20,8 @@ struct Site {
     uplinks: BTreeMap<String, f64>,
     /// Every test of these nodes fails.
     broken: BTreeSet<usize>,
+    /// Only the uplink tests of these nodes fail.
+    broken_later: BTreeSet<usize>,
     stored: StoredFigures,
     /// The standard deviation of a result, as a share of it.
     noise: f64,
@@ -45,6 +47,23 @@ impl Site {
             ..Entrant::default()
         };
         Self { entrants: (0..nodes).map(entrant).collect(), ..Self::default() }
+    }
+
+    /// Only node 0 is judged. The others are its partners, and were last measured at full speed.
+    fn with_partners(nodes: usize, rack_size: usize) -> Self {
+        let mut site = Self::new(nodes, rack_size);
+        for partner in &mut site.entrants[1..] {
+            partner.is_only_partner = true;
+            partner.stored_network = Some(FULL_SPEED as u32);
+        }
+        site.stored.network = vec![FULL_SPEED as u32; 5];
+        site.stored.uplinks = vec![FULL_SPEED as u32; 5];
+        site
+    }
+
+    fn fails(&self, test: Test) -> bool {
+        let has_any = |nodes: &BTreeSet<usize>| test.nodes().iter().any(|it| nodes.contains(it));
+        has_any(&self.broken) || (matches!(test, Test::Uplink(..)) && has_any(&self.broken_later))
     }
 
     fn true_speed(&self, test: Test) -> f64 {
@@ -73,8 +92,8 @@ impl Site {
                 // The sum of twelve uniform numbers is close to normal, with a variance of 1.
                 let normal = (0..12).map(|_| random.f64()).sum::<f64>() - 6.0;
                 let speed = FULL_SPEED * self.true_speed(test) * (1.0 + self.noise * normal);
-                let is_broken = test.nodes().iter().any(|node| self.broken.contains(node));
-                campaign.record(test, if is_broken { Err("hung") } else { Ok(speed as u32) });
+                campaign
+                    .record(test, if self.fails(test) { Err("hung") } else { Ok(speed as u32) });
             }
             tests.extend(round);
         }
@@ -87,6 +106,10 @@ impl Outcome {
         let with_verdict =
             nodes.filter(|it| [it.gpus.verdict, it.network.verdict].contains(&verdict));
         with_verdict.map(|it| it.node).collect()
+    }
+
+    fn network_verdicts(&self) -> Vec<Verdict> {
+        self.judgement.nodes.iter().map(|node| node.network.verdict).collect()
     }
 
     fn racks(&self, verdict: Verdict) -> Vec<&str> {
@@ -160,15 +183,50 @@ fn two_nodes_and_two_racks_are_too_few_to_judge() {
 }
 
 #[test]
-fn one_node_is_judged_by_stored_figures_with_a_partner_that_is_not() {
-    for (speed, verdict) in [(0.5, Verdict::Slow), (1.0, Verdict::Fine)] {
-        let mut site = Site::new(2, 0);
-        site.entrants[1].is_only_partner = true;
-        site.entrants[1].stored_network = Some(FULL_SPEED as u32);
-        site.stored.network = vec![FULL_SPEED as u32; 5];
-        site.network.insert(0, speed);
-        let nodes = site.measure().judgement.nodes;
-        assert_eq!(Vec::from_iter(nodes.iter().map(|node| node.network.verdict)), [verdict]);
+fn one_node_is_judged_by_stored_figures_with_partners_that_are_not() {
+    for (nodes, rack_size) in [(3, 0), (6, 2), (3, 1)] {
+        for (speed, verdict) in [(0.5, Verdict::Slow), (1.0, Verdict::Fine)] {
+            let mut site = Site::with_partners(nodes, rack_size);
+            site.network.insert(0, speed);
+            assert_eq!(site.measure().network_verdicts(), [verdict], "racks of {rack_size}");
+        }
+    }
+}
+
+#[test]
+fn a_partner_that_has_gone_bad_gets_no_node_blamed() {
+    let mut site = Site::with_partners(2, 0);
+    site.network.insert(1, 0.3);
+    let outcome = site.measure();
+    assert_eq!((outcome.network_verdicts(), outcome.rounds), (vec![Verdict::Unconfirmed], 3));
+
+    // The node's only rack mate is slow or dead, and another rack clears the node.
+    let mut site = Site::with_partners(6, 2);
+    site.network.insert(1, 0.3);
+    assert_eq!(site.measure().network_verdicts(), [Verdict::Fine]);
+    site.broken.insert(1);
+    assert_eq!(site.measure().network_verdicts(), [Verdict::Fine]);
+}
+
+#[test]
+fn a_node_whose_rack_mates_are_busy_is_not_blamed_for_its_uplink() {
+    let mut site = Site::with_partners(9, 1);
+    site.entrants[0].has_absent_rack_mates = true;
+    site.uplinks.insert("rack0".into(), 0.3);
+    let outcome = site.measure();
+    assert_eq!(outcome.network_verdicts(), [Verdict::Unconfirmed]);
+    assert_eq!(outcome.tests.iter().filter(|test| matches!(test, Test::Pair(..))).count(), 2);
+}
+
+#[test]
+fn a_failed_uplink_test_is_repeated_once_with_other_nodes() {
+    let mut site = Site::new(8, 4);
+    for (broken, verdict) in [(0, Verdict::TooFew), (1, Verdict::Failed)] {
+        site.broken_later.insert(broken);
+        let mut outcome = site.measure();
+        assert_eq!(outcome.racks(verdict), ["rack0", "rack1"]);
+        outcome.tests.retain(|test| matches!(test, Test::Uplink(..)));
+        assert_eq!(outcome.tests, [Test::Uplink(0, 4), Test::Uplink(1, 5)]);
     }
 }
 
