@@ -139,6 +139,29 @@ fn measured_pairs_set_the_weights_in_steps() {
 }
 
 #[test]
+fn measured_pairs_last_only_as_long_as_their_gpus() {
+    let with_uuids = |topology: &Topology, first: usize| {
+        with_gpu_field(topology, "uuid", |gpu| format!("GPU-{}", first + gpu).into())
+    };
+    let original = with_uuids(&board(), 0);
+    for (case, topology, pairs_left) in [
+        ("the same GPUs", with_memory(&original, 1000), 1),
+        ("other GPUs", with_uuids(&board(), 1), 0),
+        ("fewer GPUs", with_uuids(&tree(2, &[(2, "NV18")]), 0), 0),
+    ] {
+        let mut driver = Driver::with("n0", &original);
+        measure(&mut driver, "n0", |it| {
+            it.pairs = vec![(0, 1, 90_000)];
+            it.network = speed(true);
+        });
+        driver.register("n0", topology).unwrap();
+        let node = driver.cluster.node(&name("n0")).unwrap();
+        let stored = node.measurement().unwrap();
+        assert_eq!((stored.pairs.len(), stored.network), (pairs_left, speed(true)), "{case}");
+    }
+}
+
+#[test]
 fn a_test_gets_exactly_the_nodes_that_it_names() {
     let mut driver = Driver::with("n0 n1 n2", &board());
     measure(&mut driver, "n2", |it| it.network = speed(true));

@@ -7,8 +7,8 @@ use tightknit_topology::{Topology, Withheld};
 
 use crate::cluster::event::Event;
 use crate::cluster::model::{
-    Allocation, Cause, Health, MAX_MODELS, MAX_NODES, Node, NodeAdmission, NodeName, NodeSettings,
-    Notice, Refusal, State,
+    Allocation, Cause, Health, MAX_MODELS, MAX_NODES, Measurement, Node, NodeAdmission, NodeName,
+    NodeSettings, Notice, Refusal, State,
 };
 use crate::cluster::state::Cluster;
 use crate::resources::Amounts;
@@ -44,7 +44,9 @@ impl Cluster {
             }
             check_slices_stay(old, &topology)?;
         }
-        Ok(vec![Event::Node(name, topology)])
+        let mut events = Vec::from_iter(old.and_then(|old| drop_outdated_pairs(old, &topology)));
+        events.push(Event::Node(name, topology));
+        Ok(events)
     }
 
     pub(super) fn register_by_agent(
@@ -146,6 +148,17 @@ fn is_same_gpu(old: &Topology, new: &Topology, index: usize) -> bool {
     // A GPU that the driver has lost cannot tell its UUID.
     let is_lost = after.uuid.is_none() && after.withheld.is_some();
     is_lost || before.uuid.is_none() || before.uuid == after.uuid
+}
+
+/// Measured pairs go by their GPUs' indices, so they are dropped once those stand for other GPUs.
+fn drop_outdated_pairs(old: &Node, new: &Topology) -> Option<Event> {
+    let record = old.measured.record.as_deref().filter(|record| !record.pairs.is_empty())?;
+    let count = old.topology.gpu_count();
+    if new.gpu_count() == count && (0..count).all(|gpu| is_same_gpu(&old.topology, new, gpu)) {
+        return None;
+    }
+    let without_pairs = Measurement { pairs: Vec::new(), ..record.clone() };
+    Some(Event::Measurement(old.name.clone(), Arc::new(without_pairs)))
 }
 
 /// Refuses a topology that lacks an allocated MIG instance, unless the instance's GPU is lost.
