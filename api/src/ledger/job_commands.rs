@@ -37,6 +37,12 @@ impl JobCommands {
         self.by_number.get(&number)
     }
 
+    /// The submissions that are tests of a measurement.
+    pub fn tests(&self) -> impl Iterator<Item = u64> {
+        let tests = self.by_number.iter().filter(|(_, record)| record.options.is_test);
+        tests.map(|(&number, _)| number)
+    }
+
     /// The submission that an earlier request with the same key made, if there is one.
     pub fn find_repeated(&self, new: &JobCommandRecord) -> Result<Option<u64>, Problem> {
         let key = new.idempotency_key.as_ref();

@@ -28,6 +28,10 @@ impl Measuring {
     pub fn recover(retests: Vec<NodeName>) -> Self {
         Self { results: BTreeMap::new(), retests: retests.into_iter().collect() }
     }
+
+    pub fn drop_results(&mut self) {
+        self.results.clear();
+    }
 }
 
 impl Ledger {
@@ -45,7 +49,10 @@ impl Ledger {
         {
             return Err(unknown());
         }
-        self.outbox.measuring.results.insert(job.number, report.result);
+        // Nobody may be left to take the result of a test that has been stopped.
+        if self.is_unstopped(job) {
+            self.outbox.measuring.results.insert(job.number, report.result);
+        }
         Ok(())
     }
 

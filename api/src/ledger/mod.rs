@@ -146,6 +146,7 @@ impl Ledger {
         let usage = UsageBook::recover(stored.usage_accounts, stored.usage_weeks, &cluster, now)?;
         let job_commands = JobCommands::recover(stored.job_commands);
         let jobs = jobs::recover(stored.submissions, stored.jobs, &job_commands)?;
+        let tests = Tests::recover(job_commands.tests());
 
         let mut outbox = Outbox::new(Journal::recover(stored.journal, journal_bytes));
         outbox.measuring = Measuring::recover(stored.node_retests);
@@ -162,7 +163,7 @@ impl Ledger {
             launches: Launches::recover(stored.launches),
             job_commands,
             tails: Tails::recover(stored.log_tails),
-            tests: Tests::default(),
+            tests,
             outbox,
             usage,
             metrics,

@@ -19,12 +19,14 @@ const ALIVE_INTERVAL: Duration = Duration::from_secs(1);
 impl Ledger {
     /// Starts the timers of a recovered ledger. Notices keep what was left of them. So do leases
     /// and agents' deadlines if `time_left` is known; otherwise they start at their full length.
+    /// The tests of a measurement are stopped, since their results are lost.
     pub fn resume(&mut self, time_left: Option<TimeLeft>) {
         self.postpone(self.now.saturating_sub(self.stored_alive));
         self.execute_own(Command::Resume);
         if let Some(time_left) = time_left {
             self.execute_own(Command::SetTimeLeft(time_left));
         }
+        self.abandon_tests(usize::MAX);
     }
 
     /// Moves leases, notices and agents' deadlines on by the length of a pause that has ended.

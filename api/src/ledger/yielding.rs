@@ -23,6 +23,12 @@ pub(super) struct Tests {
     paused_until: Duration,
 }
 
+impl Tests {
+    pub fn recover(numbers: impl Iterator<Item = u64>) -> Self {
+        Self { jobs: numbers.map(JobId::whole).collect(), paused_until: Duration::ZERO }
+    }
+}
+
 impl Ledger {
     /// Notes that a job is a test.
     pub fn add_test(&mut self, job: JobId) {
@@ -33,6 +39,29 @@ impl Ledger {
     /// Whether no test may start now.
     pub fn are_tests_paused(&self) -> bool {
         self.now < self.tests.paused_until
+    }
+
+    /// Stops up to `limit` of the tests, which no measurement follows any more, and drops all
+    /// results. Returns how many it has stopped.
+    pub fn abandon_tests(&mut self, limit: usize) -> usize {
+        self.outbox.measuring.drop_results();
+        let jobs = Vec::from_iter(self.tests.jobs.iter().copied());
+        self.stop_tests(jobs, limit)
+    }
+
+    /// Stops up to `limit` of those `jobs` that still run, and returns how many.
+    fn stop_tests(&mut self, mut jobs: Vec<JobId>, limit: usize) -> usize {
+        jobs.retain(|&job| self.is_unstopped(job));
+        jobs.truncate(limit);
+        for &job in &jobs {
+            // Only a job that is no longer kept is refused.
+            drop(self.handle(JobCommand::Cancel(job)));
+        }
+        jobs.len()
+    }
+
+    pub(super) fn is_unstopped(&self, test: JobId) -> bool {
+        self.job(test).is_ok_and(|status| status.ended_ms.is_none() && !is_cancelled(&status))
     }
 
     /// A copy of a request to keep for [`Self::make_way`], if tests may get it refused.
@@ -60,14 +89,8 @@ impl Ledger {
             return false;
         }
 
-        let jobs = in_the_way.iter().map(|test| job_of[&test.id]);
-        let unstopped = jobs.filter(|&job| {
-            self.job(job).is_ok_and(|it| it.ended_ms.is_none() && !is_cancelled(&it))
-        });
-        for job in Vec::from_iter(unstopped.take(STOPS_PER_CALL)) {
-            // Only a job that is no longer kept is refused.
-            drop(self.handle(JobCommand::Cancel(job)));
-        }
+        let jobs = in_the_way.iter().map(|test| job_of[&test.id]).collect();
+        self.stop_tests(jobs, STOPS_PER_CALL);
         self.tests.paused_until = self.now + PAUSE;
         true
     }

@@ -1,8 +1,8 @@
 //! Runs measurements: the rounds that `tightknit_scheduler::measure` plans, as jobs on idle nodes.
 //!
 //! A measurement is a task beside the writer, which it calls for a few nodes at a time, so that no
-//! grant waits for it. Only its results are stored: a restart ends it, and its jobs end by
-//! themselves.
+//! grant waits for it. Only its results are stored: a restart ends it, and the recovered ledger
+//! stops its tests.
 //!
 //! 1. `roster` reads the nodes, and picks those that take part.
 //! 2. `round` runs the tests of each round, through `test_job`.
@@ -15,6 +15,8 @@ mod results;
 mod roster;
 mod round;
 mod test_job;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -40,6 +42,11 @@ const MAX_TIMEOUT_SECONDS: u32 = 3600;
 /// How long a request's reply is delayed while tests make way, and how often it is tried meanwhile.
 const MAKING_WAY_TIMEOUT: Duration = Duration::from_secs(15);
 const MAKING_WAY_INTERVAL: Duration = Duration::from_millis(50);
+/// When a measurement ends early: how many of its tests one call of the writer stops, how many of
+/// those calls may fail, and the pause after a failure.
+const STOPS_PER_CALL: usize = 32;
+const MAX_FAILED_STOPS: usize = 10;
+const STOP_RETRY_PAUSE: Duration = Duration::from_millis(500);
 
 /// Runs a call that asks for GPUs, and again for as long as tests are making way for it.
 pub(crate) async fn call_ahead_of_tests<T: Send + 'static>(
@@ -147,7 +154,10 @@ impl Measurer {
         let mut rounds = Rounds::new(&self.writer, &run, roster, settings);
         let outcome = match rounds.run().await {
             Ok(()) => results::store(&self.writer, &rounds.roster, &rounds.findings).await,
-            Err(problem) => Err(problem),
+            Err(problem) => {
+                self.abandon_tests().await;
+                Err(problem)
+            }
         };
 
         let mut view = run.view();
@@ -167,6 +177,22 @@ impl Measurer {
         view.gpu_seconds = rounds.gpu_time.as_secs();
         view.ended = true;
         rounds.gpu_time
+    }
+
+    /// Stops the tests that a measurement has left running. The caller holds the turn.
+    async fn abandon_tests(&self) {
+        let mut failures = 0;
+        while failures < MAX_FAILED_STOPS {
+            match self.writer.call(|ledger| Ok(ledger.abandon_tests(STOPS_PER_CALL))).await {
+                Ok(0) => return,
+                Ok(_) => {}
+                Err(_) => {
+                    failures += 1;
+                    tokio::time::sleep(STOP_RETRY_PAUSE).await;
+                }
+            }
+        }
+        tracing::warn!("the tests of a measurement could not be stopped, and may run to their end");
     }
 }
 
