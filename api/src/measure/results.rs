@@ -21,6 +21,8 @@ const NODES_PER_CALL: usize = 32;
 struct Update {
     name: NodeName,
     verdict: Option<NodeVerdict>,
+    /// Whether the node missed a test that its verdict needed.
+    is_still_due: bool,
     pairs: Vec<PairSpeed>,
     /// Every node of a rack has its uplink's figure, whether or not the node was tested.
     uplink: Option<Figure>,
@@ -29,10 +31,13 @@ struct Update {
 impl Update {
     fn applied_to(self, mut stored: Measurement, now_ms: u64) -> Measurement {
         if let Some(NodeVerdict { gpus, network, .. }) = self.verdict {
-            stored.tested_ms = Some(now_ms);
+            if !self.is_still_due {
+                stored.tested_ms = Some(now_ms);
+                stored.problem = None;
+            }
             stored.gpus = gpus.update(stored.gpus, now_ms);
             stored.network = network.update(stored.network, now_ms);
-            stored.problem = gpus.problem.or(network.problem);
+            stored.problem = gpus.problem.or(network.problem).or(stored.problem);
         }
         if !self.pairs.is_empty() {
             stored.pairs = self.pairs;
@@ -88,16 +93,22 @@ fn is_untested(verdict: &NodeVerdict) -> bool {
     verdict.gpus.verdict == Verdict::Untested && verdict.network.verdict == Verdict::Untested
 }
 
+fn is_in_doubt(verdict: &NodeVerdict) -> bool {
+    verdict.gpus.verdict == Verdict::Unconfirmed
+        || matches!(verdict.network.verdict, Verdict::Untested | Verdict::Unconfirmed)
+}
+
 fn updates(roster: &Roster, findings: &Findings) -> Vec<Update> {
     let verdicts = verdicts_by_name(roster, findings);
     let uplinks = findings.judgement.uplinks.iter();
     let uplinks = BTreeMap::from_iter(uplinks.map(|it| ((&it.kind, &it.rack), &it.figure)));
     let mut updates = Vec::new();
     for (name, node) in &roster.nodes {
-        // A node that missed its tests is still due. One that had nobody to be tested with is not.
-        let has_missed =
-            |it: &NodeVerdict| is_untested(it) && findings.absences.contains_key(&it.node);
-        let verdict = verdicts.get(name).copied().filter(|verdict| !has_missed(verdict));
+        // A node that missed a test is still due. One that had nobody to be tested with is not.
+        let verdict = verdicts.get(name).copied();
+        let is_still_due =
+            verdict.is_some_and(|it| is_in_doubt(it) && findings.absences.contains_key(&it.node));
+        let verdict = verdict.filter(|verdict| !(is_still_due && is_untested(verdict)));
         let uplink = node.rack.as_ref().and_then(|rack| uplinks.get(&(&node.kind, rack)).copied());
         if verdict.is_none() && uplink.is_none() {
             continue;
@@ -106,6 +117,7 @@ fn updates(roster: &Roster, findings: &Findings) -> Vec<Update> {
         updates.push(Update {
             name: name.clone(),
             verdict: verdict.cloned(),
+            is_still_due,
             pairs: pairs.into_iter().flatten().map(|(&(a, b), &speed)| (a, b, speed)).collect(),
             uplink: uplink.cloned(),
         });
@@ -155,7 +167,7 @@ mod tests {
 
     use super::*;
     use crate::ledger::AllocationKeys;
-    use crate::measure::roster::read_nodes;
+    use crate::measure::roster::{Seen, read_nodes};
     use crate::{Config, Server, Storage};
 
     /// Registers nodes, and makes up a measurement in which every hundredth is slow.
@@ -184,6 +196,30 @@ mod tests {
                 let is_slow = test.nodes().iter().any(|node| node % 100 == 0);
                 campaign.record(test, Ok(if is_slow { 100 } else { 1000 }));
             }
+        }
+    }
+
+    #[test]
+    fn a_node_stays_due_if_it_missed_a_test_that_its_verdict_needed() {
+        use Verdict::{Fine, Unconfirmed, Untested};
+        let nodes = [(NodeName::new("n0").unwrap(), Seen::default())];
+        let roster = Roster::new(nodes.into(), &BTreeSet::new()).unwrap();
+        let figure = |verdict| Figure { verdict, best: Some(1), median: Some(1), problem: None };
+        for (gpus, network, was_absent, tested_ms) in [
+            (Fine, Untested, true, None),
+            (Fine, Unconfirmed, true, None),
+            (Unconfirmed, Fine, true, None),
+            (Fine, Fine, true, Some(7)),
+            (Fine, Untested, false, Some(7)),
+        ] {
+            let mut findings = Findings::default();
+            let verdict = NodeVerdict { node: 0, gpus: figure(gpus), network: figure(network) };
+            findings.judgement.nodes.push(verdict);
+            findings.absences.extend(was_absent.then(|| (0, "it is busy".into())));
+            let update = updates(&roster, &findings).remove(0);
+            let stored = update.applied_to(Measurement::default(), 7);
+            assert_eq!(stored.tested_ms, tested_ms, "{gpus:?}, {network:?}");
+            assert_eq!(stored.gpus.is_some(), gpus == Fine);
         }
     }
 
