@@ -39,7 +39,8 @@ list_query!(OverviewQuery {
     state: Option<GpuState>,
     /// Lists only the nodes whose name contains this text, in upper or lower case.
     name: Option<String>,
-    /// Lists only the nodes that are silent, unconfirmed, slow or not open, or have a fault.
+    /// Lists only the nodes that are silent, unconfirmed, slow or not open, or have a fault or a
+    /// failed test.
     #[serde(default)]
     needs_attention: bool,
     /// Also tells apart the GPUs that are `reserved`, `idle`, `sliced` and `silent`.
@@ -252,6 +253,7 @@ fn needs_attention(node: &NodeStatus, gpus: &GpusByState) -> bool {
         || !gpus.get(GpuState::Faulty).is_empty()
         || !node.health.mig.faults.is_empty()
         || has_slow_link(node)
+        || node.measurement().is_some_and(|measurement| measurement.problem.is_some())
         || node.doctor_faults() > 0
 }
 
@@ -311,6 +313,27 @@ impl Counts {
             booked_cpus: Decimal::from_thousandths(self.booked.millicpus),
             host_memory_mib: self.amounts.host_memory_mib,
             booked_host_memory_mib: self.booked.host_memory_mib,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tightknit_scheduler::cluster::{Cluster, Event, Measurement};
+    use tightknit_topology::Topology;
+
+    use super::*;
+
+    #[test]
+    fn a_node_needs_attention_until_it_passes_its_tests_again() {
+        let name = NodeName::new("n0").unwrap();
+        let mut cluster = Cluster::default();
+        cluster.apply(Event::Node(name.clone(), Arc::new(Topology::simulated_mesh())));
+        for (problem, expected) in [(Some("job 1 hung".into()), true), (None, false)] {
+            let measurement = Measurement { problem, ..Measurement::default() };
+            cluster.apply(Event::Measurement(name.clone(), Arc::new(measurement)));
+            let node = cluster.node(&name).unwrap();
+            assert_eq!(needs_attention(&node, &GpusByState::basic(&node)), expected);
         }
     }
 }

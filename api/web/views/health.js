@@ -13,7 +13,7 @@ export async function health({ query: { domain, cursor } }) {
   const query = { domain, cursor, needs_attention: true, detailed: true, limit: PAGE_NODES };
   const { total, nodes, matching_nodes, next } = await get("overview", query);
   const rows = await Promise.all(nodes.map((node) => nodeRow(node).catch(nullIfGone)));
-  const none = "No node is silent, cordoned or draining, has a fault, or was measured slow.";
+  const none = "No node is silent, cordoned or draining, has a fault, failed a test, or was measured slow.";
   return [
     heading(
       domain ? `Health of ${domain}` : "Health",
@@ -36,6 +36,7 @@ async function nodeRow({ name, domain, gpus, doctor_faults }) {
     node.state !== "open" && problem(node.state, "warn", node.note ?? "No reason was given."),
     gpuFaults(node, gpus).map((text) => problem("faulty", "bad", text)),
     slowLinks(node).map((text) => problem("slow", "bad", text)),
+    node.measured?.problem && problem("failed test", "warn", sentence(node.measured.problem)),
     findings
       .filter(({ severity }) => severity === "fault")
       .map(({ summary }) => problem("finding", "bad", sentence(summary))),
