@@ -5,7 +5,9 @@ mod support;
 use std::fs;
 use std::path::Path;
 
+use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use nix::unistd::Pid;
 use support::*;
 use tempfile::TempDir;
 use tightknit_client::AttemptEnd;
@@ -86,6 +88,20 @@ fn a_job_cannot_leave_its_cores_or_use_more_than_its_share_of_one() {
     let script = "TIMEFORMAT=%P; time (timeout 2 bash -c 'while :; do :; done'; true)";
     let percent: f64 = output_of(&service, "--cpus 0.1", script).trim().parse().unwrap();
     assert!(percent < 15.0, "{percent}");
+    await_no_tasks(&service);
+}
+
+#[test]
+#[ignore = "needs root; tests/agents/run runs it"]
+fn a_rank_runs_on_all_booked_cores_even_if_only_one_is_near_its_gpu() {
+    let allowed = sched_getaffinity(Pid::this()).unwrap();
+    let near = (0..CpuSet::count()).find(|&core| allowed.is_set(core) == Ok(true)).unwrap();
+    let mut service = Service::stopped();
+    service.start("");
+    let node = format!("gpus: [{{cpu_affinity: '{near}'}}]\nlinks: [[X]]\n");
+    let _agent = start_agent_of(&service, &node);
+    assert_eq!(output_of(&service, "--gpus 1", "nproc"), "1\n");
+    assert_eq!(output_of(&service, "--gpus 1 --cpus 2", "nproc"), "2\n");
     await_no_tasks(&service);
 }
 

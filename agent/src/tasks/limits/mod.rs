@@ -73,7 +73,8 @@ fn other_instances(task: &Task, topology: &Topology) -> Vec<u32> {
 
 /// Why this agent cannot set limits, if so. It finds out by making a cgroup with each kind of limit.
 pub(super) fn why_unavailable() -> Option<String> {
-    let cores = choose_cores(1000, allowed_cores(), |_| true, std::iter::empty());
+    // Only a part of a core needs a quota.
+    let cores = choose_cores(500, allowed_cores(), |_| true, std::iter::empty());
     let limits = Limits {
         cores: Some(cores),
         memory_mib: Some(64),

@@ -60,10 +60,12 @@ impl<'a> Ranks<'a> {
     fn layout(&self) -> Vec<RankSpec> {
         let task = &self.spec.task;
         let gpus_per_group = task.containers.first().map_or(0, |container| container.gpus.len());
+        // Few of a task's booked cores may be near a rank's GPU, so its ranks share them all.
+        let has_own_cores = self.spec.cores.is_some();
         let layout = RankLayout {
             gpus_per_group,
             run_id: self.spec.run_id.clone(),
-            topology: Some(&self.spec.topology),
+            topology: (!has_own_cores).then_some(&self.spec.topology),
             master: Master::of_task(task),
             is_set: &|name| task.launch.env.contains_key(name),
         };
