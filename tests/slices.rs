@@ -6,7 +6,7 @@ use std::fs;
 
 use nix::sys::signal::Signal;
 use nix::unistd::{Uid, User};
-use serde_json::json;
+use serde_json::{Value, json};
 use support::fakes::{Fakes, NVML};
 use support::*;
 use tightknit_client::{Attempt, AttemptEnd, MigInstance};
@@ -141,13 +141,55 @@ fn an_instance_that_is_destroyed_costs_only_its_own_job() {
     let lab = Lab::start("mig");
     let on_instance = lab.submit("--mig 3g.40gb", "echo on; sleep 600");
     let on_gpu = lab.submit("--gpus 1", "echo on; sleep 600");
+    let neighbour = lab.submit("--mig 1g.10gb", "echo on; sleep 600");
+    lab.await_output(&neighbour, "on");
     lab.await_output(&on_instance, "on");
     lab.await_output(&on_gpu, "on");
 
+    // The first discovery after the loss fails to list any instance of the GPU.
+    lab.fakes.stage("unnamed-102", "");
     lab.fakes.stage("gone-100", "");
     eventually(|| lab.instances().len() == 2);
     assert_has(&lab.attempt(&on_instance).reason.unwrap(), &["the MIG instance is gone"]);
     assert_eq!(lab.attempt(&on_gpu).ended, None);
+    assert!(!lab.fakes.path("unnamed-102").exists());
+    assert_eq!(lab.attempt(&neighbour).ended, None);
+}
+
+/// A service with a node `a` of one whole GPU and one MIG instance, which has no agent.
+fn service_with_instance() -> Service {
+    let instance = json!({"profile": "1g.10gb", "uuid": "MIG-a", "memory_mib": 9984});
+    let mut service = Service::stopped();
+    service.start("");
+    service.cli("nodes add a -", &node_with(json!({"mig_instances": [instance]}))).succeeded();
+    service
+}
+
+fn node_with(second_gpu: Value) -> String {
+    json!({"gpus": [{}, second_gpu], "links": [["X", "NV2"], ["NV2", "X"]]}).to_string()
+}
+
+#[test]
+fn the_loss_of_an_allocated_instance_is_refused_with_a_code_of_its_own() {
+    let service = service_with_instance();
+    service.cli("allocate --gpus 1 --mig 1g.10gb", "").succeeded();
+    let refusal = service.call("PUT", "/v1/nodes/a", &node_with(json!({})));
+    assert_eq!(refusal.body["code"], "instance_in_use");
+}
+
+#[test]
+fn an_agent_of_the_first_release_is_given_only_launches_on_whole_gpus() {
+    let service = service_with_instance();
+    service.call("PUT", "/v1/nodes/a/report", r#"{"launch_address": "a", "cpus": 4}"#);
+    let launch_on = |request: &str| {
+        let allocation = service.call("POST", "/v1/allocations", request).body;
+        let path = format!("/v1/allocations/{}/launch", allocation["id"].as_str().unwrap());
+        service.call("PUT", &path, r#"{"command": ["true"]}"#)
+    };
+    for request in [r#"{"gpus": 1, "mig": "1g.10gb"}"#, r#"{"gpus": 0, "cpus": 1}"#] {
+        assert_eq!(launch_on(request).body["code"], "agent_too_old", "{request}");
+    }
+    assert_eq!(launch_on(r#"{"gpus": 1, "cpus": 1}"#).status, 204);
 }
 
 #[test]

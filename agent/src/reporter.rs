@@ -71,7 +71,7 @@ impl Reporter {
     }
 
     /// As [`Self::send_if_due`], for an agent that may start ranks. `launch_address` is called only
-    /// when a report is sent, because it may have to resolve the service's name.
+    /// when a report is due, because it may have to resolve the service's name.
     pub(crate) fn send_with_address_if_due(
         &mut self,
         topology: &Topology,
@@ -80,10 +80,11 @@ impl Reporter {
         if !self.is_due() {
             return Ok(());
         }
+        // A refused registration can send a report too.
+        self.report.launch_address = launch_address();
         if let Err(error) = self.register(topology) {
             return self.handle_failure(&error);
         }
-        self.report.launch_address = launch_address();
         let mut report = self.report.clone();
         report.utilization = self.utilization.read(Instant::now());
         if let Err(error) = self.client.report(&self.node, &report) {
@@ -126,9 +127,12 @@ impl Reporter {
             return Ok(());
         }
         if let Err(error) = self.client.enlist_labelled_node(&self.node, topology, &self.labels) {
-            if matches!(&error, CallError::Refused(problem) if problem.code == "gpu_in_use") {
+            if let CallError::Refused(problem) = &error
+                && matches!(problem.code.as_str(), "gpu_in_use" | "instance_in_use")
+            {
+                let has_lost_gpu = problem.code == "gpu_in_use";
                 // If this fails too, the next attempt repeats it.
-                let _ = self.report_changed_devices(topology);
+                let _ = self.report_changed_devices(topology, has_lost_gpu);
             }
             return Err(error);
         }
@@ -148,14 +152,17 @@ impl Reporter {
 
     /// Reports on a node whose new `topology` is refused because an allocation holds an old GPU or
     /// MIG instance. That lets the service end such allocations, and then accept the topology.
-    fn report_changed_devices(&self, topology: &Topology) -> Result<(), CallError> {
+    fn report_changed_devices(
+        &self,
+        topology: &Topology,
+        has_lost_gpu: bool,
+    ) -> Result<(), CallError> {
         let old = self.client.node(&self.node)?;
         let mut report = self.report.clone();
         report.tenants.clear();
         fit_to_old_instances(&mut report, &old, topology);
-        // A missing instance explains the refusal, and must not cost the other GPUs their jobs.
-        let is_missing = |each: &MigInstance| each.allocation.is_some() && is_gone(each, topology);
-        if old.gpu_count != topology.gpu_count() || !old.mig_instances.iter().any(is_missing) {
+        // A missing instance alone must not cost the other GPUs their jobs.
+        if has_lost_gpu || old.gpu_count != topology.gpu_count() {
             fit_to_old_gpus(&mut report, &old);
         }
         self.client.report(&self.node, &report)

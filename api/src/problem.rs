@@ -21,6 +21,7 @@ pub(crate) const CODES: &[&str] = &[
     "foreign_origin",
     "full",
     "gpu_in_use",
+    "instance_in_use",
     "invalid",
     "key_reused",
     "launched",
@@ -153,9 +154,10 @@ impl From<Refusal> for Problem {
             Refusal::QueueInUse { .. } => Self::conflict("queue_in_use", refusal),
             Refusal::NeverFits(..) => Self::conflict("never_fits", refusal),
             Refusal::NotGranted(..) => Self::conflict("not_granted", refusal),
-            Refusal::GpuInUse { .. }
-            | Refusal::InstanceInUse { .. }
-            | Refusal::NodeInUse { .. } => Self::conflict("gpu_in_use", refusal),
+            Refusal::GpuInUse { .. } | Refusal::NodeInUse { .. } => {
+                Self::conflict("gpu_in_use", refusal)
+            }
+            Refusal::InstanceInUse { .. } => Self::conflict("instance_in_use", refusal),
             Refusal::OtherOwner { .. } => Self::conflict("other_owner", refusal),
             Refusal::UuidTaken { .. } => Self::conflict("uuid_taken", refusal),
             Refusal::UnknownAllocation | Refusal::UnknownNode => Self::not_found(refusal),

@@ -20,11 +20,13 @@
  *   remap-N      a row remap is `pending`, or has `failed`
  *   retire-N     a page retirement is pending
  *   recovery-N   the driver asks for the recovery action in the file; `unknown` if it cannot tell
+ *   unnamed-N    asking for its name fails once
  *   asleep-N     its NVLinks sleep to save power
  *   xid-N        the number in the file is raised on it once; `94:9` is Xid 94 of its GPU instance 9
  *   stray-xid-N  likewise, but the event reaches the event set of GPU 0
  *
- * The MIG instance at place P is N = 100 + P. It takes busy-N and processes-N, and gone-N destroys it. */
+ * The MIG instance at place P is N = 100 + P. It takes busy-N, processes-N and unnamed-N,
+ * and gone-N destroys it. */
 #include <signal.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -153,6 +155,7 @@ int nvmlDeviceGetRetiredPagesPendingStatus(void *gpu, unsigned *is_pending) {
 }
 
 int nvmlDeviceGetName(void *gpu, char *name, unsigned length) {
+    if (unlink(fault_file("unnamed", gpu)) == 0) return NOT_FOUND;
     snprintf(name, length, "Simulated GPU");
     if (IS_INSTANCE(gpu)) snprintf(name, length, "Simulated GPU MIG %s", INSTANCE(gpu).profile);
     return SUCCESS;

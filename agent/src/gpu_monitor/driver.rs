@@ -65,6 +65,8 @@ struct DriverThread {
     snapshot: GpuSnapshot,
     last_discovery: Instant,
     is_topology_stale: bool,
+    /// The UUIDs of the snapshot's MIG instances that the last discovery did not find.
+    missing_instances: Vec<String>,
     /// `None` at first, and after the watcher has failed.
     watcher: Option<HealthWatcher>,
     /// The health of each GPU by index, and of its MIG instances by UUID. It outlives the watchers.
@@ -83,6 +85,7 @@ impl DriverThread {
             snapshot: GpuSnapshot::new(topology),
             last_discovery: Instant::now(),
             is_topology_stale: false,
+            missing_instances: Vec::new(),
             watcher: None,
             health: BTreeMap::new(),
             nvml: None,
@@ -109,16 +112,30 @@ impl DriverThread {
     }
 
     fn update_topology(&mut self) {
-        let interval =
-            if self.is_topology_stale { STALE_DISCOVERY_INTERVAL } else { DISCOVERY_INTERVAL };
+        let is_stale = self.is_topology_stale || !self.missing_instances.is_empty();
+        let interval = if is_stale { STALE_DISCOVERY_INTERVAL } else { DISCOVERY_INTERVAL };
         if self.last_discovery.elapsed() <= interval {
             return;
         }
         match tightknit_topology::discover() {
-            Ok(reading) => self.snapshot.topology = reading.topology,
+            Ok(reading) => self.accept_if_sure(reading.topology),
             Err(error) => tracing::warn!("{error}"),
         }
         self.last_discovery = Instant::now();
+    }
+
+    /// Takes over a discovered topology. One failed call hides all MIG instances of a GPU, and a
+    /// missing instance ends its job. So two discoveries in a row must miss the same ones.
+    fn accept_if_sure(&mut self, found: Topology) {
+        let known = self.snapshot.topology.mig_instances().map(|instance| &instance.uuid);
+        let is_missing = |uuid: &&String| found.mig_instances().all(|each| each.uuid != **uuid);
+        let missing = Vec::from_iter(known.filter(is_missing).cloned());
+        if missing.is_empty() || missing == self.missing_instances {
+            self.snapshot.topology = found;
+            self.missing_instances.clear();
+        } else {
+            self.missing_instances = missing;
+        }
     }
 
     /// Polls the health watcher. A watcher that fails is dropped, and the next call starts another.

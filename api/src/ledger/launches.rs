@@ -69,7 +69,7 @@ impl Launches {
         let mut instances = BTreeMap::new();
         let mut first_address = None;
         for container in &allocation.containers {
-            let launcher = launcher_for(&launch, &container.node, cluster)?;
+            let launcher = launcher_for(&launch, allocation, &container.node, cluster)?;
             instances.insert(container.node.clone(), launcher.instance.to_owned());
             if first_address.is_none() {
                 first_address = Some(launcher.address.to_owned());
@@ -171,13 +171,19 @@ struct Launcher<'a> {
 /// A node's agent, if it can start this launch.
 fn launcher_for<'a>(
     launch: &Launch,
+    allocation: &Allocation,
     name: &NodeName,
     cluster: &'a Cluster,
 ) -> Result<Launcher<'a>, Problem> {
     let node = cluster.node(name).ok_or_else(|| no_launcher(name))?;
     let agent = node.health.agent.as_ref().ok_or_else(|| no_launcher(name))?;
     let address = agent.launch_address.as_ref().ok_or_else(|| no_launcher(name))?;
-    let missing = capabilities::of_agent(agent).missing_for(launch);
+    let capabilities = capabilities::of_agent(agent);
+    let mut missing = capabilities.missing_for(launch);
+    // An agent from before jobs takes every container to have whole GPUs of its own.
+    if !allocation.spec.takes_whole_gpus() && !capabilities.runs_jobs() {
+        missing.push("jobs");
+    }
     if !missing.is_empty() {
         let detail = format!(
             "the agent of node {name} lacks {}, which this launch needs; upgrade `tightknit agent` \
