@@ -23,6 +23,7 @@ pub struct LogRequest {
     /// For each node, the `next_offset` of the last event that the reader has.
     pub offsets: BTreeMap<String, u64>,
     /// The nodes whose log the reader has to its end.
+    #[cfg_attr(feature = "openapi", schema(value_type = Vec<String>))]
     pub finished: BTreeSet<String>,
 }
 

@@ -55,7 +55,8 @@ def test_a_full_disk(daemon: MakeDaemon, tmp_path: Path) -> None:
         eventually(
             lambda: "could not use its store" in str(api.attempt("GET", "/v1/queues")[1]), 240
         )
-        assert "No space left" in service.log.read_text()
+        # The writer logs the cause just after it has failed the call.
+        eventually(lambda: "No space left" in service.log.read_text(), 30)
         assert api.attempt("GET", "/healthz")[0] == 200
         time.sleep(1)
         if is_killed:
