@@ -41,7 +41,10 @@ pub(super) fn blame(
             Some(Answer::Silent) => return Failure::Stalled(rank),
             Some(Answer::Gone) | None => return Failure::Gone(rank),
         };
-        if report.waits.is_empty() {
+        if report.progress.is_inside_nccl() {
+            // NCCL blocks a call once its queue is full, and no watchdog reports that wait.
+            gpu_waiter.get_or_insert(report.progress);
+        } else if report.waits.is_empty() {
             idle_rank.get_or_insert(rank);
         }
         for wait in &report.waits {
@@ -131,6 +134,16 @@ mod tests {
             ("late for NCCL", [waits(&[], "a"), idle(5, true), idle(4, true)], &stalled),
             ("stuck in NCCL", [waits(&[], "a"), idle(5, true), idle(5, false)], &stalled),
             ("stopped in NCCL", [waits(&[], "a"), idle(4, true), Answer::Silent], &stalled),
+            (
+                "on the host while others block in NCCL",
+                [waits(&[1], "a"), idle(20, false), idle(20, false)],
+                &Failure::Stalled(0),
+            ),
+            (
+                "awaited and stuck in NCCL",
+                [waits(&[2], "a"), idle(5, true), idle(5, false)],
+                &stalled,
+            ),
             ("a hung GPU", [waits(&[], "a"), idle(5, true), idle(6, false)], &unfinished),
         ];
         for (name, answers, failure) in cases {

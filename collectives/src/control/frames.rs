@@ -70,6 +70,13 @@ pub(crate) struct Progress {
     pub is_queued: bool,
 }
 
+impl Progress {
+    /// Whether the rank is in a call of NCCL. A rank on a host transport has no collectives here.
+    pub fn is_inside_nccl(self) -> bool {
+        self.collectives > 0 && !self.is_queued
+    }
+}
+
 /// One long wait of a rank.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Wait {
