@@ -44,6 +44,11 @@ impl<T: Ord> Multiset<T> {
         self.counts.range(least..).next().map(|(value, _)| value)
     }
 
+    /// The highest value that is less than `limit`.
+    pub fn highest_below(&self, limit: T) -> Option<&T> {
+        self.counts.range(..limit).next_back().map(|(value, _)| value)
+    }
+
     pub fn lowest(&self) -> Option<&T> {
         self.counts.first_key_value().map(|(value, _)| value)
     }

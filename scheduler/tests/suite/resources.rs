@@ -1,7 +1,9 @@
 //! Cores, memory and slices: what fits, what is refused, and how queues, reservations, preemption
 //! and agents count them.
 
-use tightknit_scheduler::cluster::{AllocationSpec, Command, NodeName, Report, State};
+use tightknit_scheduler::cluster::{
+    AllocationSpec, Command, NodeAdmission, NodeName, Report, State,
+};
 use tightknit_scheduler::resources::Slice;
 
 use crate::support::driver::*;
@@ -193,6 +195,67 @@ fn no_stream_of_slices_or_cores_starves_a_gang_of_whole_gpus() {
     }
 }
 
+/// Puts a fraction on each of four whole GPUs.
+fn start_fractions(driver: &mut Driver) {
+    for number in 0..4 {
+        driver.put(&number.to_string(), fraction(600));
+    }
+}
+
+/// Ends those fractions one by one, while later ones wait for their GPUs.
+fn renew_fractions(driver: &mut Driver) {
+    for number in 0..4 {
+        driver.put(&format!("later{number}"), waiting(fraction(600)));
+        driver.release(&number.to_string());
+    }
+}
+
+#[test]
+fn a_gang_reserves_the_nodes_that_an_older_request_is_too_large_for() {
+    for large in [amounts(100, 0), amounts(0, 1500)] {
+        let mut driver = Driver::with("large small", &tree(2, &[]));
+        driver.equip("large", amounts(128, 2000));
+        driver.equip("small", amounts(64, 1000));
+        start_fractions(&mut driver);
+        driver.put("running", spec(0, |spec| spec.amounts = large));
+        driver.put("older", waiting(spec(1, |spec| spec.amounts = large)));
+        driver.put("gang", waiting(AllocationSpec::new(2)));
+        assert!(driver.reason("older").contains("it holds the reservation on large"));
+        renew_fractions(&mut driver);
+        assert_eq!(driver.place("gang"), "small:0,1");
+    }
+}
+
+#[test]
+fn a_waiting_mig_request_leaves_the_other_nodes_for_a_gang_to_reserve() {
+    for opens_late in [false, true] {
+        let mut driver = Driver::with("a b", &with_mig(&tree(4, &[])));
+        start_fractions(&mut driver);
+        driver.put("running", AllocationSpec { containers: 4, ..mig("3g.40gb") });
+        if opens_late {
+            driver.admit("b", NodeAdmission::Cordoned);
+        }
+        driver.put("older", waiting(mig("3g.40gb")));
+        driver.put("gang", waiting(AllocationSpec::new(2)));
+        driver.admit("b", NodeAdmission::Open);
+        assert!(driver.reason("older").contains("it holds the reservation on a"));
+        assert!(driver.reason("gang").contains("it holds the reservation on b"), "{opens_late}");
+        renew_fractions(&mut driver);
+        assert_eq!(driver.place("gang"), "b:2,3");
+    }
+}
+
+#[test]
+fn cores_are_free_at_once_while_their_gpu_is_held_back() {
+    let mut driver = one_gpu();
+    driver.equip("a", amounts(8, 0));
+    driver.report("a", |_| {}).unwrap();
+    driver.put("train", with_cores(1, 8));
+    driver.release("train");
+    assert!(driver.refusal_of(AllocationSpec::new(1)).contains("not yet reported idle"));
+    assert_eq!(driver.put("prepare", with_cores(0, 8)), "a:");
+}
+
 #[test]
 fn a_queue_counts_slices_by_their_size_and_gives_its_defaults_in_proportion() {
     let mut driver = Driver::with("a", &with_mig(&tree(4, &[])));
@@ -219,11 +282,11 @@ fn the_queue_with_the_lower_dominant_share_goes_first() {
     driver.put("cores", in_queue("x", with_cores(1, 60)));
     driver.put("gpus", in_queue("y", with_cores(3, 3)));
     driver.put("rest", in_queue("z", AllocationSpec::new(4)));
-    driver.admit("a", tightknit_scheduler::cluster::NodeAdmission::Cordoned);
+    driver.admit("a", NodeAdmission::Cordoned);
     driver.put("older", in_queue("x", AllocationSpec::new(4)));
     driver.put("newer", in_queue("y", AllocationSpec::new(4)));
     driver.release("rest");
-    driver.admit("a", tightknit_scheduler::cluster::NodeAdmission::Open);
+    driver.admit("a", NodeAdmission::Open);
     assert_eq!([driver.state("older"), driver.state("newer")], [State::Queued, State::Granted]);
 }
 

@@ -4,6 +4,7 @@
 //! The first allocation of each pool can have one. Its *rivals* are the holders whose reserved
 //! nodes it could use itself. It reserves only nodes that no rival could use, so allocations that
 //! compete for the same nodes hold one reservation between them, and never half a gang's each.
+//! A request for MIG instances and one for anything else are never rivals.
 
 use std::borrow::Cow;
 use std::cell::RefCell;
@@ -175,7 +176,10 @@ impl<'a> AdmissionView<'a> {
                     return Err(vec![holder]);
                 }
                 displaced.insert(holder);
-            } else if self.has_use_for(&usable, reservation) && !self.displaces(entry, holder) {
+            } else if usable.competes_with(&reservation.usable)
+                && self.has_use_for(&usable, reservation)
+                && !self.displaces(entry, holder)
+            {
                 rivals.push((holder, &reservation.usable));
             }
         }

@@ -144,6 +144,11 @@ impl Inventory {
         self.sizes.gpu_counts.lowest_from(gpus).copied()
     }
 
+    /// A key that is equal for amounts for which about the same nodes are too small.
+    pub fn largest_too_small_for(&self, amounts: Amounts) -> [Option<u16>; 2] {
+        self.sizes.largest_too_small_for(amounts)
+    }
+
     pub fn domains(&self) -> Option<&Arc<Domains>> {
         self.domains.as_ref()
     }

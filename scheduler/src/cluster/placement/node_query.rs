@@ -206,6 +206,20 @@ impl NodeQuery {
         })
     }
 
+    /// Whether the query's amounts surely fit every node of a shape that another's fit.
+    pub(super) fn fits_amounts_wherever(&self, other: &Self, of_shape: &Node) -> bool {
+        // The amounts of the nodes of one shape differ by less than a sixteenth.
+        let total = of_shape.parts.total;
+        let least_of_shape = total.zip(total, |amount, _| amount - amount / 16);
+        self.amounts.is_within(least_of_shape.zip(other.amounts, u64::max))
+    }
+
+    /// Whether two queries can want the same GPUs. One in MIG mode serves only MIG requests.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        let takes_instances = |query: &Self| matches!(query.slice, Some(Slice::Mig(_)));
+        takes_instances(self) == takes_instances(other)
+    }
+
     /// Whether the query's labels and filter pass every node that another's pass.
     pub(super) fn selects_all_of(&self, other: &Self) -> bool {
         self.node_filter.is_none()

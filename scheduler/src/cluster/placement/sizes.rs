@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::index::step_of;
 use crate::cluster::model::Node;
 use crate::cluster::multiset::Multiset;
 use crate::resources::{Amounts, GpuShare, Slice};
@@ -86,6 +87,13 @@ impl Sizes {
                 (profile == wanted).then(|| GpuShare::WHOLE - *left)
             }
         }
+    }
+
+    /// For cores and for memory, the [`step_of`] the largest node that has less than the amount.
+    pub fn largest_too_small_for(&self, amounts: Amounts) -> [Option<u16>; 2] {
+        let cores = self.millicpus.highest_below(amounts.millicpus);
+        let memory = self.host_memories_mib.highest_below(amounts.host_memory_mib);
+        [cores, memory].map(|total| total.copied().map(step_of))
     }
 
     /// The largest amounts of which every empty node holds as many as of the given ones, counted

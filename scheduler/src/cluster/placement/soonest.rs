@@ -63,8 +63,10 @@ impl Inventory {
         let rivals: Vec<&NodeQuery> = rivals.filter(|rival| rival.selects_all_of(query)).collect();
         self.index.layer(Horizon::Lasting).grouping.by_shape().all(|(_, groups)| {
             let sample = &self[groups[0].sample()];
-            !query.could_use_shape(sample)
-                || rivals.iter().any(|rival| rival.could_use_shape(sample))
+            let covers = |rival: &&NodeQuery| {
+                rival.fits_amounts_wherever(query, sample) && rival.could_use_shape(sample)
+            };
+            !query.could_use_shape(sample) || rivals.iter().any(covers)
         })
     }
 

@@ -3,7 +3,6 @@
 use super::PlanEditor;
 use crate::cluster::admission::pending::{LostClaims, PoolId};
 use crate::cluster::model::Node;
-use crate::resources::Availability;
 
 impl PlanEditor<'_> {
     /// Follows the nodes, and the usage of the users.
@@ -36,7 +35,7 @@ impl PlanEditor<'_> {
         }
     }
 
-    /// The blocked pools that could use a node which none of their blockers could.
+    /// The blocked pools that could use a node which no rival among their blockers could.
     fn pools_that_could_reserve(&self, node: &Node) -> Vec<PoolId> {
         if node.closure().is_some() {
             return Vec::new();
@@ -46,14 +45,14 @@ impl PlanEditor<'_> {
 
         let mut pools = Vec::new();
         for (id, pool) in self.pending.pools.blocked() {
-            if pool.blockers.iter().any(|blocker| contested_by.contains(blocker)) {
-                continue;
-            }
             let mut cohorts = pool.heads.values().filter_map(|heads| heads.values().next());
-            if cohorts.next().is_some_and(|&cohort| {
-                let class = self.pending.class_of(self.pending.cohort(cohort));
-                class.least.score(node, Availability::Eventually).is_ok()
-            }) {
+            let Some(&cohort) = cohorts.next() else { continue };
+            let least = &self.pending.class_of(self.pending.cohort(cohort)).least;
+            let is_rival = |blocker: &u64| {
+                contested_by.contains(blocker)
+                    && least.competes_with(&self.plan.reservations[blocker].usable)
+            };
+            if !pool.blockers.iter().any(is_rival) && least.could_use(node) {
                 pools.push(id);
             }
         }

@@ -34,6 +34,8 @@ enum PoolKey {
         mig_profile: Option<Arc<str>>,
         /// The GPUs of the smallest node that could hold a container.
         node_size: Option<usize>,
+        /// Tells which nodes have too few cores or too little memory for a container.
+        too_small: [Option<u16>; 2],
         /// A hash of the names in the node filter.
         filtered_nodes: Option<u64>,
     },
@@ -65,6 +67,7 @@ impl PoolKey {
             mig_profile,
             require: query.require,
             node_size,
+            too_small: inventory.largest_too_small_for(query.amounts),
             filtered_nodes,
         }
     }

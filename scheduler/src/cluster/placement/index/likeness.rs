@@ -62,7 +62,7 @@ pub(super) fn headroom_of(node: &Node, horizon: Horizon, state: PartsState) -> O
 
 /// A size in steps of about 6 %, or 0 if it is unknown. Alike machines report slightly different
 /// amounts of memory.
-fn step_of(size: u64) -> u16 {
+pub(in crate::cluster::placement) fn step_of(size: u64) -> u16 {
     let Some(doublings) = size.checked_ilog2() else { return 0 };
     let sixteenths = (size << 4 >> doublings) as u16;
     16 * doublings as u16 + sixteenths

@@ -35,7 +35,7 @@ pub(super) use answers::Answers;
 use grouping::Membership;
 pub(super) use grouping::{Cell, Group, Grouping};
 pub(super) use layer::{Horizon, Layer};
-pub(super) use likeness::{GroupKey, PartsState, Shape};
+pub(super) use likeness::{GroupKey, PartsState, Shape, step_of};
 use likeness::{HardwareId, HardwareIds, StateIds, headroom_of};
 pub(super) use selection::{Selection, Selections};
 
