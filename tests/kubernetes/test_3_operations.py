@@ -92,10 +92,9 @@ def test_restarts_and_an_upgrade_disturb_no_pod(service):
     kubectl("delete pod after-upgrade")
     create(pod("typo", 1, None, {"tightknit/require": "nvlnk"}))
     described("typo", "Tightknit: tightknit/require")
-    assert (
-        service.call("POST", "allocations", {"gpus": 1}, token=secret("token-vision", "token"))[0]
-        == 403
-    )
+    in_another_queue = {"gpus": 1, "queue": "default"}
+    user_token = secret("token-vision", "token")
+    assert service.call("POST", "allocations", in_another_queue, token=user_token)[0] == 403
 
 
 def test_rest_grants_land_only_on_a_node_in_agent_mode(service):
