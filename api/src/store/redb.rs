@@ -20,7 +20,7 @@ use super::records::FORMAT;
 pub(super) const FILE_NAME: &str = "tightknit.redb";
 const TABLE: TableDefinition<&str, &[u8]> = TableDefinition::new("state");
 /// The state is read once and then lives in memory, so the cache only serves writes.
-const CACHE_BYTES: usize = 32 << 20;
+const CACHE_BYTES: usize = 16 << 20;
 
 /// A store in a redb database.
 pub(crate) enum Redb {

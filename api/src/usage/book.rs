@@ -31,13 +31,21 @@ pub(super) struct Account {
     charge_count: usize,
 }
 
+/// A [`Charge`] that adds to an account's rate. Every running allocation has one, so it names its
+/// account by number.
+struct RunningCharge {
+    account: AccountNumber,
+    rate: Amounts,
+    since_ms: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct UsageBook {
     pub(super) accounts: BTreeMap<AccountNumber, Account>,
     numbers: BTreeMap<AccountKey, AccountNumber>,
     next_number: AccountNumber,
-    /// The charges of each payer that has any, with the accounts that they went to.
-    payers: BTreeMap<Payer, Vec<(AccountNumber, Charge)>>,
+    /// The charges of each payer that has any.
+    payers: BTreeMap<Payer, Vec<RunningCharge>>,
     /// The accounts that the next commit must store.
     unsaved: BTreeSet<AccountNumber>,
     /// Each commit also looks at one other account, from this one on, so that unused ones age too.
@@ -68,8 +76,8 @@ impl UsageBook {
         live.sort_by_key(|(_, charge)| charge.since_ms);
         for (payer, charge) in live {
             let start_ms = charge.since_ms.clamp(now_ms.saturating_sub(KEPT_MS), now_ms);
-            let number = book.start(&charge, start_ms);
-            book.payers.entry(payer).or_default().push((number, charge));
+            let running = book.start(&charge, start_ms);
+            book.payers.entry(payer).or_insert_with(|| Vec::with_capacity(1)).push(running);
         }
         Ok(book)
     }
@@ -84,39 +92,47 @@ impl UsageBook {
 
     pub(super) fn replace_charges(&mut self, payer: Payer, charges: Vec<Charge>, now_ms: u64) {
         let old = self.payers.get(&payer).map_or(&[][..], Vec::as_slice);
-        if old.iter().map(|(_, charge)| charge).eq(&charges) {
+        let mut pairs = old.iter().zip(&charges);
+        if old.len() == charges.len() && pairs.all(|(old, new)| self.is_unchanged(old, new)) {
             return;
         }
-        for (number, charge) in self.payers.remove(&payer).unwrap_or_default() {
-            self.stop(number, &charge, now_ms);
+        for running in self.payers.remove(&payer).unwrap_or_default() {
+            self.stop(&running, now_ms);
         }
         let mut started = Vec::with_capacity(charges.len());
         for charge in charges {
-            let number = self.start(&charge, now_ms);
+            let running = self.start(&charge, now_ms);
             // Recovery would count from the payer's own start.
             if charge.since_ms != now_ms {
-                self.unsaved.insert(number);
+                self.unsaved.insert(running.account);
             }
-            started.push((number, charge));
+            started.push(running);
         }
         if !started.is_empty() {
             self.payers.insert(payer, started);
         }
     }
 
-    fn start(&mut self, charge: &Charge, time_ms: u64) -> AccountNumber {
+    /// A charge that went to a shared account always counts as changed, which only restarts it.
+    fn is_unchanged(&self, running: &RunningCharge, charge: &Charge) -> bool {
+        self.accounts[&running.account].key == charge.key
+            && running.rate == charge.rate
+            && running.since_ms == charge.since_ms
+    }
+
+    fn start(&mut self, charge: &Charge, time_ms: u64) -> RunningCharge {
         let number = self.find_or_open(&charge.key, time_ms);
         let account = self.advanced(number, time_ms);
         account.rate += charge.rate;
         account.charge_count += 1;
-        number
+        RunningCharge { account: number, rate: charge.rate, since_ms: charge.since_ms }
     }
 
-    fn stop(&mut self, number: AccountNumber, charge: &Charge, time_ms: u64) {
-        let account = self.advanced(number, time_ms);
-        account.rate -= charge.rate;
+    fn stop(&mut self, running: &RunningCharge, time_ms: u64) {
+        let account = self.advanced(running.account, time_ms);
+        account.rate -= running.rate;
         account.charge_count -= 1;
-        self.unsaved.insert(number);
+        self.unsaved.insert(running.account);
     }
 
     fn advanced(&mut self, number: AccountNumber, time_ms: u64) -> &mut Account {

@@ -151,6 +151,8 @@ impl Node {
         holder.booking.instances =
             self.parts.instances_where(|instance| holder.mig_uuids.contains(&instance.uuid));
         self.parts.booked.add(&holder.booking);
+        // Doubling would leave a third of every node's list unused.
+        self.holders.reserve_exact(1);
         self.holders.push(holder);
         self.follow_bookings();
     }

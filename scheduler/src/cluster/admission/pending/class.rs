@@ -50,7 +50,7 @@ impl ClassKey {
 /// The pending allocations that fit alike.
 #[derive(Debug)]
 pub(in crate::cluster::admission) struct Class {
-    key: ClassKey,
+    key: Arc<ClassKey>,
     /// What will do for the class in the present cluster.
     pub query: PlacementQuery,
     /// The query's [least question](PlacementQuery::least_on_one_node).
@@ -81,7 +81,7 @@ impl Class {
 #[derive(Debug, Default)]
 pub(super) struct Classes {
     all: Slab<Class>,
-    by_key: FxHashMap<ClassKey, ClassId>,
+    by_key: FxHashMap<Arc<ClassKey>, ClassId>,
     pub targets: Targets,
     /// The sum of all [`NodeChanges::losses`].
     losses: u64,
@@ -138,7 +138,8 @@ impl Classes {
             self.holding_out.insert(id);
         }
         self.container_sizes.insert(query.whole_gpus());
-        self.by_key.insert(key.clone(), id);
+        let key = Arc::new(key);
+        self.by_key.insert(Arc::clone(&key), id);
         self.all.insert(Class {
             target: self.targets.join(&key.needs),
             key,
@@ -199,7 +200,7 @@ impl Classes {
         let mut changed = Vec::new();
         for &id in &self.holding_out {
             let class = &mut self.all[id.0];
-            let query = class.key.clone().into_query(inventory);
+            let query = ClassKey::clone(&class.key).into_query(inventory);
             if query != class.query {
                 class.least = query.least_on_one_node();
                 class.query = query;
