@@ -151,12 +151,7 @@ impl Connection {
 
     /// Times one request, which must succeed or get one of the statuses `refusals`.
     pub async fn call_allowing(&mut self, refusals: &[u16], route: &str, body: &str) -> Reply {
-        let request = format!(
-            "{route} HTTP/1.1\r\nHost: localhost\r\nIdempotency-Key: {}\r\n\
-             Content-Length: {}\r\n\r\n{body}",
-            fastrand::u64(..),
-            body.len()
-        );
+        let request = request(route, body);
         let start = Instant::now();
         self.stream.write_all(request.as_bytes()).await.unwrap();
         let reply = self.read_reply().await;
@@ -167,18 +162,52 @@ impl Connection {
         reply
     }
 
+    /// Makes a request that must succeed, and drops its body piece by piece. To keep a backup would
+    /// stall this thread in page faults, and with it the timing of every other connection.
+    pub async fn download(&mut self, route: &str) {
+        self.stream.write_all(request(route, "").as_bytes()).await.unwrap();
+        let head = self.read_head().await;
+        assert_eq!(head.status, 200, "{route}");
+        let mut body = (&mut self.stream).take(head.content_length as u64);
+        let received = tokio::io::copy_buf(&mut body, &mut tokio::io::sink()).await.unwrap();
+        assert_eq!(received, head.content_length as u64, "{route} was cut off");
+    }
+
     async fn read_reply(&mut self) -> Reply {
+        let Head { status, location, content_length } = self.read_head().await;
+        let mut body = vec![0; content_length];
+        self.stream.read_exact(&mut body).await.unwrap();
+        Reply { status, location, body }
+    }
+
+    async fn read_head(&mut self) -> Head {
         // The head ends with an empty line.
         let mut head = String::new();
         while self.stream.read_line(&mut head).await.unwrap() > "\r\n".len() {}
         let status = head.split(' ').nth(1).expect("the service closed the connection");
         let header = |name: &str| head.lines().find_map(|line| line.strip_prefix(name));
-        let length = header("content-length: ").map_or(0, |length| length.parse().unwrap());
-        let mut body = vec![0; length];
-        self.stream.read_exact(&mut body).await.unwrap();
-        let location = header("location: ").unwrap_or_default().into();
-        Reply { status: status.parse().unwrap(), location, body }
+        Head {
+            status: status.parse().unwrap(),
+            location: header("location: ").unwrap_or_default().into(),
+            content_length: header("content-length: ").map_or(0, |length| length.parse().unwrap()),
+        }
     }
+}
+
+/// What the benchmarks need of a reply's status line and headers.
+struct Head {
+    status: u16,
+    location: String,
+    content_length: usize,
+}
+
+fn request(route: &str, body: &str) -> String {
+    format!(
+        "{route} HTTP/1.1\r\nHost: localhost\r\nIdempotency-Key: {}\r\n\
+         Content-Length: {}\r\n\r\n{body}",
+        fastrand::u64(..),
+        body.len()
+    )
 }
 
 /// The time that this many hundredths of `times` lie below.

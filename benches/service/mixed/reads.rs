@@ -74,9 +74,9 @@ async fn churn(service: &Service, node_count: usize, end: Instant) {
 
 async fn read_long_lists(service: &Service, end: Instant) {
     let mut connection = service.connect().await;
-    connection.call("GET /v1/backup", "").await;
+    connection.download("GET /v1/backup").await;
     for route in LONG_READS.iter().cycle().take_while(|_| Instant::now() < end) {
-        connection.call(route, "").await;
+        connection.download(route).await;
         sleep(LONG_READ_PAUSE).await;
     }
 }
