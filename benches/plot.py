@@ -70,7 +70,7 @@ def columns(table: Table, *names: str) -> dict[str, list[float]]:
 
 
 def solver(text: str) -> list[Panel]:
-    (table,) = tables(text, "NVIDIA")
+    (table,) = tables(text, "First call")
     labels = [f"{row['GPUs asked']} of {row['Machine']}" for row in table]
     series = columns(table, "Loaded", "First call", "First call, new process", "NVIDIA")
     return [Panel("Choosing a set", "µs, less is better", labels, series, is_log=True)]
@@ -95,7 +95,7 @@ def by_rule(table: Table, column: str) -> dict[str, list[float]]:
 
 
 def quality(text: str) -> list[Panel]:
-    (within,) = tables(text, "Worse set")
+    (within,) = tables(text, "p95 wait")
     (between,) = tables(text, "Narrower or wider")
     loads = list(dict.fromkeys(f"{row['Nodes']}, load {row['Load']}" for row in within))
     sites = list(dict.fromkeys(f"{row['Cluster']}: {row['Jobs']}" for row in between))

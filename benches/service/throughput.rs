@@ -84,6 +84,7 @@ async fn soak(service: &Service, folder: &Path) {
         let memory_mb = service.resident_bytes() / 1_000_000;
         println!("| {allocations} | {rate:.0} | {memory_mb} MB | {store_mb} MB |");
     }
+    println!();
 }
 
 /// Does `count` pieces of work.
