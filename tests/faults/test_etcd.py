@@ -105,6 +105,28 @@ def test_a_paused_leader_commits_nothing(cluster: Cluster) -> None:
     assert history.tenures
 
 
+def test_an_abandoned_request_is_not_delivered_after_a_partition(cluster: Cluster) -> None:
+    cluster.api().call("PUT", "/v1/nodes/a", node())
+    leader = cluster.leader()
+    follower = next(host for host in HOSTS if host != leader)
+    # With etcd's leader cut off too, the service's leader could not grant anything.
+    if follower == cluster.etcd_leader():
+        follower = next(host for host in HOSTS if host not in (leader, follower))
+    clients = [cluster.api(follower, 1) for _ in range(8)]
+    with ThreadPoolExecutor(len(clients)) as pool:
+        # Requests at the same time leave the follower with several connections to the leader.
+        for _ in range(5):
+            list(pool.map(lambda api: api.call("GET", "/v1/nodes"), clients))
+        heal = cut_off(follower)
+        replies = pool.map(lambda api: api.attempt("POST", "/v1/allocations", {"gpus": 1}), clients)
+        assert [status for status, _ in replies] == [None] * len(clients)
+    time.sleep(0.5)
+    heal()
+    # A kernel that still had the requests would send them again within this time.
+    time.sleep(3)
+    assert cluster.api(leader).allocations() == []
+
+
 def test_recent_usage_outlasts_a_failover(cluster: Cluster) -> None:
     api = cluster.api()
 

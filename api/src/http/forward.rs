@@ -11,8 +11,11 @@ use futures_util::StreamExt;
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use socket2::SockRef;
+use tokio::net::TcpStream;
 use tokio::sync::watch;
+use tower::util::MapResponse;
 
 use crate::problem::Problem;
 use crate::store::Lead;
@@ -25,8 +28,11 @@ const IDLE_TIME: Duration = Duration::from_secs(10);
 /// The time limit for the leader's reply. It exceeds a long poll plus the writer's deadline.
 const REPLY_TIME: Duration = Duration::from_secs(120);
 
+type Connection = TokioIo<TcpStream>;
+type TcpConnector = MapResponse<HttpConnector, fn(Connection) -> Connection>;
+
 pub(super) struct Forwarder {
-    client: Client<HttpsConnector<HttpConnector>, Body>,
+    client: Client<HttpsConnector<TcpConnector>, Body>,
 }
 
 impl Forwarder {
@@ -39,7 +45,7 @@ impl Forwarder {
             .with_tls_config(tls)
             .https_or_http()
             .enable_http1()
-            .wrap_connector(tcp);
+            .wrap_connector(TcpConnector::new(tcp, reset_on_close));
         let client = Client::builder(TokioExecutor::new())
             .pool_idle_timeout(IDLE_TIME)
             .pool_timer(TokioTimer::new())
@@ -75,6 +81,17 @@ impl Forwarder {
         let data = Body::new(body).into_data_stream().take_until(lead_changes);
         Ok(Response::from_parts(head, Body::from_stream(data)))
     }
+}
+
+/// Makes the kernel discard what a connection has not delivered when it is closed.
+///
+/// Otherwise a request that was given up during a partition would reach the leader afterwards. It
+/// could then be granted GPUs, although the caller's retry had been refused.
+fn reset_on_close(connection: Connection) -> Connection {
+    if let Err(error) = SockRef::from(connection.inner()).set_linger(Some(Duration::ZERO)) {
+        tracing::warn!("cannot set SO_LINGER on a connection to the leader: {error}");
+    }
+    connection
 }
 
 /// Turns a request that this replica received into one for the leader.
