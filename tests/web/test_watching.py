@@ -63,6 +63,8 @@ def test_gpus_are_counted_by_state_and_domain(page, service):
     expect(node_names(page)).to_have_text(["c"])
     expect(page.get_by_role("img", name="3 free, 1 faulty", exact=True)).to_be_visible()
     page.go_back()
+    # Until the earlier view is back, the links on the page keep the filter.
+    expect(node_names(page)).to_have_text(["a", "b", "c", "d"])
     page.get_by_role("link", name="left", exact=True).click()
     expect_counts(page, free=4, stranded=3, busy=1)
     expect(node_names(page)).to_have_text(["a", "b"])
