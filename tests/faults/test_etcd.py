@@ -108,10 +108,9 @@ def test_a_paused_leader_commits_nothing(cluster: Cluster) -> None:
 def test_an_abandoned_request_is_not_delivered_after_a_partition(cluster: Cluster) -> None:
     cluster.api().call("PUT", "/v1/nodes/a", node())
     leader = cluster.leader()
-    follower = next(host for host in HOSTS if host != leader)
+    etcd_leader = cluster.etcd_leader()
     # With etcd's leader cut off too, the service's leader could not grant anything.
-    if follower == cluster.etcd_leader():
-        follower = next(host for host in HOSTS if host not in (leader, follower))
+    follower = next(host for host in HOSTS if host not in (leader, etcd_leader))
     clients = [cluster.api(follower, 1) for _ in range(8)]
     with ThreadPoolExecutor(len(clients)) as pool:
         # Requests at the same time leave the follower with several connections to the leader.
