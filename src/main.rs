@@ -3,6 +3,7 @@
 //! `commands/` has a module for each subcommand, and `args/` has the flags that they share. The
 //! work itself is done by the workspace's libraries.
 
+mod allocator;
 mod args;
 mod commands;
 mod facts;
@@ -29,10 +30,6 @@ use commands::{
     nodes, place, queues, rank, restore, run, selftest, serve, simulate, token, topo, usage, yarn,
 };
 use failure::Failure;
-
-/// With glibc's allocator, the service's writer spends a third of its time finding free memory.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// A GPU scheduler that gives each job the best-connected GPUs.
 #[derive(Parser)]

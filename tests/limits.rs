@@ -173,6 +173,34 @@ fn a_body_in_chunks_of_one_byte_takes_no_more_memory_than_its_bytes() {
 }
 
 #[test]
+fn the_address_space_of_large_bodies_is_given_back() {
+    const BODIES: usize = 30;
+    let service = capped_service();
+    let head = format!(
+        "{NODE} HTTP/1.1\r\nHost: {}\r\nContent-Length: {FILE_BYTES}\r\n\
+         Expect: 100-continue\r\n\r\n",
+        service.address
+    );
+    let mut sockets = Vec::new();
+    for _ in 0..BODIES {
+        let mut socket = TcpStream::connect(&service.address).unwrap();
+        socket.set_read_timeout(Some(DEADLINE)).unwrap();
+        socket.write_all(head.as_bytes()).unwrap();
+        // The service asks for a body once it has made room for it.
+        let mut status_line = [0; 12];
+        socket.read_exact(&mut status_line).unwrap();
+        assert_eq!(&status_line, b"HTTP/1.1 100");
+        sockets.push(socket);
+    }
+    let with_bodies_mib = service.address_space_mib();
+
+    drop(sockets);
+    // Not all of the space need come back, since small blocks may open an arena of 128 MiB.
+    let least_returned_mib = BODIES * FILE_BYTES / MIB / 4;
+    eventually(|| service.address_space_mib() < with_bodies_mib - least_returned_mib);
+}
+
+#[test]
 fn the_largest_node_and_the_most_queues_are_still_taken() {
     let matrix = |rows: usize, diagonal: &str, cell: &str| {
         let row = |a| (0..128).map(|b| if a == b { diagonal } else { cell }).collect::<Vec<_>>();

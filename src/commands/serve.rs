@@ -14,7 +14,7 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 use crate::args::{DomainLabelsArg, StorageArgs, WeightsArg, parse_address, parse_seconds};
 use crate::failure::Failure;
 use crate::logging::LogArgs;
-use crate::{input, process, runtime};
+use crate::{allocator, input, process, runtime};
 
 #[derive(clap::Args)]
 #[command(after_help = "SIGHUP reads the files of queues, domains, tokens and certificates again.")]
@@ -116,6 +116,7 @@ struct SecurityArgs {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    allocator::map_large_blocks_directly();
     args.log.start();
     let storage = args.storage.storage()?;
     if let Storage::Folder(folder) = &storage {

@@ -83,10 +83,19 @@ impl Service {
 
     /// The most resident memory that the service has had so far.
     pub fn peak_memory_mib(&self) -> usize {
+        self.status_mib("VmHWM:")
+    }
+
+    /// The address space that the service has mapped now.
+    pub fn address_space_mib(&self) -> usize {
+        self.status_mib("VmSize:")
+    }
+
+    fn status_mib(&self, label: &str) -> usize {
         let id = self.process.as_ref().unwrap().id();
         let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
-        let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
+        let size = status.lines().find_map(|line| line.strip_prefix(label)).unwrap();
+        size.trim_end_matches("kB").trim().parse::<usize>().unwrap() >> 10
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -150,7 +159,10 @@ impl Service {
         for &(name, value) in headers {
             request = request.header(name, value);
         }
-        let mut response = agent.run(request.body(body).unwrap()).unwrap();
+        let mut response = agent.run(request.body(body).unwrap()).unwrap_or_else(|error| {
+            let log = self.process.as_ref().map(Process::log).unwrap_or_default();
+            panic!("{method} {path}: {error}; the service wrote:\n{log}")
+        });
         let content_type = response.body().mime_type().unwrap_or_default().to_owned();
         let text = response.body_mut().read_to_string().unwrap();
         let body = serde_json::from_str(&text).unwrap_or_default();
