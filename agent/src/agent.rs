@@ -4,7 +4,7 @@
 //! the GPUs. The main loop turns what they bring into processes and reports.
 
 use std::sync::mpsc::{self, SendError, Sender};
-use std::thread;
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use nix::sys::sysinfo::sysinfo;
@@ -24,7 +24,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const WORK_LONG_POLL: Duration = Duration::from_secs(50);
 /// The pause after a long poll that brought no change, in case it returned at once.
 const UNCHANGED_WORK_PAUSE: Duration = Duration::from_millis(100);
-/// The pause before asking again for the work of a node that the service does not know yet.
+/// The pause before asking again for the work of a node that the service does not know yet. The
+/// node's registration cuts it short.
 const UNREGISTERED_PAUSE: Duration = Duration::from_millis(500);
 /// The rest of the machine's memory is left to the system.
 const BOOKABLE_MEMORY_PERCENT: u64 = 95;
@@ -77,7 +78,7 @@ impl Agent {
         reporter.report.host_memory_mib = bookable_memory_mib();
         let (sender, wakeups) = mpsc::channel();
         start_watching_children(sender.clone())?;
-        start_polling_for_work(client, self.node, sender)?;
+        let work_poller = start_polling_for_work(client, self.node, sender)?;
 
         while !should_stop() {
             let first = wakeups.recv_timeout(POLL_INTERVAL).ok();
@@ -102,7 +103,11 @@ impl Agent {
             reporter.report.mig_faults = status.mig_faults;
             reporter.report.mig_busy = status.mig_busy;
             reporter.report.overuses = tasks.overuses(monitor.processes());
+            let was_registered = reporter.is_registered();
             reporter.send_with_address_if_due(monitor.topology(), || tasks.launch_address())?;
+            if reporter.is_registered() && !was_registered {
+                work_poller.unpark();
+            }
         }
         tracing::info!(running_tasks = tasks.running_count(), "stopping; the tasks run on");
         Ok(())
@@ -126,14 +131,14 @@ fn start_watching_children(wakeups: Sender<Wakeup>) -> Result<(), AgentError> {
     let watch = move || {
         let _ = signals.forever().try_for_each(|_| wakeups.send(Wakeup::ChildEnded));
     };
-    start_thread("children", watch)
+    start_thread("children", watch).map(drop)
 }
 
 fn start_polling_for_work(
     client: Client,
     node: String,
     wakeups: Sender<Wakeup>,
-) -> Result<(), AgentError> {
+) -> Result<Thread, AgentError> {
     // The poll ends only when the main loop has.
     let poll = move || {
         let _ = poll_for_work(&client, &node, &wakeups);
@@ -141,9 +146,10 @@ fn start_polling_for_work(
     start_thread("work", poll)
 }
 
-fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<(), AgentError> {
+fn start_thread(name: &str, work: impl FnOnce() + Send + 'static) -> Result<Thread, AgentError> {
     let started = thread::Builder::new().name(name.into()).spawn(work);
-    started.map(drop).map_err(AgentError::host("start a thread"))
+    let handle = started.map_err(AgentError::host("start a thread"))?;
+    Ok(handle.thread().clone())
 }
 
 fn poll_for_work(
@@ -170,7 +176,7 @@ fn poll_for_work(
             }
             // The main loop is about to register the node.
             Err(CallError::Refused(problem)) if problem.status == 404 => {
-                thread::sleep(UNREGISTERED_PAUSE);
+                thread::park_timeout(UNREGISTERED_PAUSE);
             }
             Err(error) => thread::sleep(backoff.pause_after("ask for work", &error)),
         }

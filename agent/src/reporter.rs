@@ -64,6 +64,11 @@ impl Reporter {
         &self.client
     }
 
+    /// Whether the service is believed to have the node.
+    pub(crate) fn is_registered(&self) -> bool {
+        self.registered_topology.is_some()
+    }
+
     /// Sends the report if it has changed or a heartbeat is due. Call this at least every few
     /// seconds. It fails only while the first registration is refused for good.
     pub fn send_if_due(&mut self, topology: &Topology) -> Result<(), AgentError> {
