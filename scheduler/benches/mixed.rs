@@ -75,7 +75,7 @@ fn name_of(operation: Operation) -> &'static str {
         Operation::Label => "Label or cordon",
         Operation::Join => "Join: register, label, report",
         Operation::Leave => "Leave",
-        Operation::Tick => "A slice of a search for victims",
+        Operation::Tick => "A portion of a search for victims",
     }
 }
 

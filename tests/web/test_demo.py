@@ -32,7 +32,7 @@ def test_12500_nodes_take_small_replies_and_a_small_page(page, start):
     assert len(overview.value.body()) < 20_000
     expect(page.get_by_text("12,500 nodes, 100,000 GPUs")).to_be_visible()
     assert page.locator("*").count() < 2000
-    # The service counts a slice of nodes at a time, and must miss none between slices.
+    # The service counts a portion of nodes at a time, and must miss none between portions.
     counts = overview.value.json()
     assert sum(domain["nodes"] for domain in counts["domains"]) == 12_500
 

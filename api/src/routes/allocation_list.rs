@@ -1,6 +1,6 @@
 //! The route that lists allocations.
 //!
-//! A page is read in slices. Its last slice brings up to date the items whose GPUs have changed
+//! A page is read in portions. Its last portion brings up to date the items whose GPUs have changed
 //! meanwhile, so that no page shows a GPU in two allocations.
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::convert;
 use crate::convert::allocation::CliqueEndpoint;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 /// A page ends early once it has this many containers, so that large gangs do not make it huge.
 pub(super) const MAX_PAGE_CONTAINERS: usize = 16_384;
@@ -91,10 +91,10 @@ pub(super) async fn list(
     let bounds = PageBounds::new(query.cursor.as_deref(), query.limit, |text| text.parse().ok())?;
     let builder = PageBuilder::new(query, &bounds, Arc::clone(&app.url));
     let PageBuilder { query, mut page, .. } =
-        app.writer.scan(builder, PageBuilder::read_slice).await?;
+        app.writer.scan(builder, PageBuilder::read_portion).await?;
     if query.count {
         let counter = Counter { query, next_sequence: 0, total: 0 };
-        page.total = Some(app.writer.scan(counter, Counter::read_slice).await?.total);
+        page.total = Some(app.writer.scan(counter, Counter::read_portion).await?.total);
     }
     Ok(Json(page))
 }
@@ -107,9 +107,9 @@ struct Counter {
 }
 
 impl Counter {
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         for allocation in ledger.cluster.live_from(self.next_sequence) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.next_sequence = allocation.sequence;
                 return Progress::Unfinished;
             }
@@ -126,7 +126,7 @@ struct PageBuilder {
     query: ListQuery,
     limit: usize,
     service_url: Arc<str>,
-    /// The sequence number at which the next slice starts.
+    /// The sequence number at which the next portion starts.
     next_sequence: u64,
     page: AllocationPage,
     /// What each item of the page was made from.
@@ -171,9 +171,9 @@ impl PageBuilder {
         }
     }
 
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         for allocation in ledger.cluster.live_from(self.next_sequence) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.next_sequence = allocation.sequence;
                 return Progress::Unfinished;
             }
@@ -230,7 +230,7 @@ mod tests {
     use crate::store::StoredState;
 
     #[test]
-    fn a_page_that_is_read_in_slices_shows_no_gpu_twice() {
+    fn a_page_that_is_read_in_portions_shows_no_gpu_twice() {
         let metrics = Arc::new(Metrics::new());
         let mut ledger =
             Ledger::recover(StoredState::default(), Cluster::default(), 0, metrics, Duration::ZERO)
@@ -247,7 +247,7 @@ mod tests {
         let query = serde_json::from_str("{}").unwrap();
         let mut builder = PageBuilder::new(query, &PageBounds { first: None, limit: 3 }, "".into());
         let mut read_one =
-            |ledger: &Ledger| builder.read_slice(ledger, &mut Slice::lasting(Duration::ZERO));
+            |ledger: &Ledger| builder.read_portion(ledger, &mut Portion::lasting(Duration::ZERO));
         assert_eq!([read_one(&ledger), read_one(&ledger)], [Progress::Unfinished; 2]);
         ledger.execute(Command::Release(first)).unwrap();
         while read_one(&ledger) == Progress::Unfinished {}

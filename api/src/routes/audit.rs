@@ -24,7 +24,7 @@ use crate::convert::tenure;
 use crate::ledger::{Ledger, read_segment};
 use crate::problem::Problem;
 use crate::store::Segment;
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 const MAX_ITEMS: usize = 1000;
 /// Limits the searches that run at once, because each reads the whole journal.
@@ -86,9 +86,9 @@ struct Search {
 }
 
 impl Search {
-    fn copy_allocations(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn copy_allocations(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         for allocation in ledger.cluster.live_from(self.next_sequence) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.next_sequence = allocation.sequence;
                 return Progress::Unfinished;
             }
@@ -152,7 +152,7 @@ impl Search {
         totals
     }
 
-    fn copy_journal(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn copy_journal(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         self.now_ms = ledger.now.as_millis() as u64;
         let last_copied = self.segments.last().map_or(0, |segment| segment.last);
         let Ok(segments) = ledger.journal().segments_after(last_copied) else {
@@ -161,7 +161,7 @@ impl Search {
             return Progress::Unfinished;
         };
         for segment in segments {
-            if slice.is_over() {
+            if portion.is_over() {
                 return Progress::Unfinished;
             }
             self.segments.push(segment.clone());

@@ -17,7 +17,7 @@ use super::throttle::{self, run_blocking};
 use crate::auth::Caller;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 /// Limits the pages that are examined at once, because each holds a copy of its topologies.
 static PAGE_PERMITS: Semaphore = Semaphore::const_new(2);
@@ -43,7 +43,7 @@ pub(super) async fn list(
     let bounds = PageBounds::new(cursor.as_deref(), limit, |text| NodeName::new(text).ok())?;
     let permit = throttle::acquire(&PAGE_PERMITS).await?;
     let nodes = NodesToExamine { next: bounds.first, limit: bounds.limit, topologies: Vec::new() };
-    let nodes = app.writer.scan(nodes, NodesToExamine::read_slice).await?;
+    let nodes = app.writer.scan(nodes, NodesToExamine::read_portion).await?;
     // The examination holds the permit, since it goes on even if the caller disconnects.
     let examine = move || {
         let _permit = permit;
@@ -60,11 +60,11 @@ struct NodesToExamine {
 }
 
 impl NodesToExamine {
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         let start = self.next.take();
         for node in ledger.cluster.nodes_from(start.as_ref()) {
             let is_full = self.topologies.len() == self.limit;
-            if is_full || slice.is_over() {
+            if is_full || portion.is_over() {
                 self.next = Some(node.name.clone());
                 return if is_full { Progress::Finished } else { Progress::Unfinished };
             }

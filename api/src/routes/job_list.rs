@@ -14,7 +14,7 @@ use crate::auth::Caller;
 use crate::convert;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 /// A page ends early once its attempts name this many nodes, so that large gangs do not make it
 /// huge.
@@ -47,10 +47,10 @@ pub(super) async fn list(
     let mut page = JobPage::default();
     if query.count == Some(true) {
         let counter = Counter { query: query.clone(), start: start_of_list(start), total: 0 };
-        page.total = Some(app.writer.scan(counter, Counter::read_slice).await?.total);
+        page.total = Some(app.writer.scan(counter, Counter::read_portion).await?.total);
     }
     let builder = PageBuilder { query, limit: bounds.limit, start, page, nodes: 0 };
-    let builder = app.writer.scan(builder, PageBuilder::read_slice).await?;
+    let builder = app.writer.scan(builder, PageBuilder::read_portion).await?;
     Ok(Json(builder.page))
 }
 
@@ -75,15 +75,15 @@ fn start_of_list(start_of_page: JobId) -> JobId {
 /// Counts the jobs of all pages.
 struct Counter {
     query: JobQuery,
-    /// Where the next slice starts.
+    /// Where the next portion starts.
     start: JobId,
     total: usize,
 }
 
 impl Counter {
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         for id in ids_from(self.start, &ledger.jobs) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.start = id;
                 return Progress::Unfinished;
             }
@@ -99,16 +99,16 @@ impl Counter {
 struct PageBuilder {
     query: JobQuery,
     limit: usize,
-    /// Where the next slice starts. It has an index if the jobs of an array are listed.
+    /// Where the next portion starts. It has an index if the jobs of an array are listed.
     start: JobId,
     page: JobPage,
     nodes: usize,
 }
 
 impl PageBuilder {
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         for id in ids_from(self.start, &ledger.jobs) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.start = id;
                 return Progress::Unfinished;
             }

@@ -11,7 +11,7 @@ use super::page::PageBounds;
 use crate::convert;
 use crate::ledger::Ledger;
 use crate::problem::Problem;
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 /// One page. A cursor is the number of allocations that are ahead of the page.
 pub(super) async fn page(
@@ -29,7 +29,7 @@ pub(super) async fn page(
     };
     let ids = app.writer.call(choose).await?;
     let builder = PageBuilder { ids, ahead, room: limit, pods: 0, page: AllocationPage::default() };
-    Ok(app.writer.scan(builder, PageBuilder::read_slice).await?.page)
+    Ok(app.writer.scan(builder, PageBuilder::read_portion).await?.page)
 }
 
 /// A page while its items are being explained, which takes too long for one call of the writer.
@@ -45,13 +45,13 @@ struct PageBuilder {
 }
 
 impl PageBuilder {
-    fn read_slice(&mut self, ledger: &Ledger, slice: &mut Slice) -> Progress {
+    fn read_portion(&mut self, ledger: &Ledger, portion: &mut Portion) -> Progress {
         while let Some(id) = self.ids.front() {
             if self.room == 0 || self.pods >= MAX_PAGE_CONTAINERS {
                 self.page.next = Some(self.ahead.to_string());
                 break;
             }
-            if slice.is_over() {
+            if portion.is_over() {
                 return Progress::Unfinished;
             }
             let allocation = ledger.cluster.allocation(id);

@@ -46,8 +46,9 @@ pub(super) async fn list(
         Ok(Report::new(query, period, queues))
     };
     let report = app.writer.call(begin).await?;
-    let scan =
-        app.writer.scan(report, |report, ledger, slice| report.read_slice(ledger.usage(), slice));
+    let scan = app
+        .writer
+        .scan(report, |report, ledger, portion| report.read_portion(ledger.usage(), portion));
     let report = scan.await?;
     // The sums hold the permit, since they go on even if the caller disconnects.
     let add_up = move || {

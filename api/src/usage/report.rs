@@ -1,5 +1,5 @@
-//! Answers a query for usage. The writer only hands over shared lists of spans, a slice at a time,
-//! and another thread adds them up.
+//! Answers a query for usage. The writer only hands over shared lists of spans, a portion at a
+//! time, and another thread adds them up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,7 @@ use super::history::Spans;
 use super::{DAY_MS, HOUR_MS, KEPT_MS};
 use crate::problem::Problem;
 use crate::store::{AccountKey, AccountNumber, Amounts, Span};
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 const DEFAULT_PERIOD_MS: u64 = 30 * DAY_MS;
 const MAX_STEPS: u64 = 1000;
@@ -85,11 +85,11 @@ impl Report {
         }
     }
 
-    /// Takes the spans of as many accounts as the slice has time for.
-    pub fn read_slice(&mut self, book: &UsageBook, slice: &mut Slice) -> Progress {
+    /// Takes the spans of as many accounts as the portion has time for.
+    pub fn read_portion(&mut self, book: &UsageBook, portion: &mut Portion) -> Progress {
         let Period { since_ms, until_ms, .. } = self.period;
         for (&number, account) in book.accounts.range(self.next_account..) {
-            if slice.is_over() {
+            if portion.is_over() {
                 self.next_account = number;
                 return Progress::Unfinished;
             }

@@ -19,7 +19,7 @@ use super::*;
 use crate::ledger::{AllocationKeys, Ledger};
 use crate::metrics::Metrics;
 use crate::store::{AccountKey, Amounts, Change, Redb, Store, load_state};
-use crate::writer::{Progress, Slice};
+use crate::writer::{Portion, Progress};
 
 const START_MS: u64 = 20_000 * DAY_MS;
 const SECOND_MS: u64 = 1000;
@@ -42,7 +42,8 @@ fn read_page(book: &UsageBook, query: UsageQuery, now_ms: u64) -> UsagePage {
     let period = Period::of(&query, now_ms).unwrap();
     let limit = query.limit.unwrap_or(usize::MAX);
     let mut report = Report::new(query, period, None);
-    while report.read_slice(book, &mut Slice::lasting(Duration::ZERO)) == Progress::Unfinished {}
+    let shortest = || Portion::lasting(Duration::ZERO);
+    while report.read_portion(book, &mut shortest()) == Progress::Unfinished {}
     report.into_page(limit)
 }
 

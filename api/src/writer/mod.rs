@@ -28,7 +28,7 @@ use crate::metrics::Metrics;
 use crate::problem::Problem;
 use crate::store::{Snapshot, Store, StoreError};
 use batch::{Call, Message, Reply};
-pub(crate) use scan::{Progress, Slice};
+pub(crate) use scan::{Portion, Progress};
 use worker::Worker;
 
 const MAX_QUEUED_CALLS: usize = 16_384;
@@ -42,7 +42,7 @@ pub(crate) const FOLLOWER_IGNORES_SETTINGS: &str = "a follower does not apply --
 #[derive(Clone)]
 pub(crate) struct Writer {
     inbox: mpsc::SyncSender<Message>,
-    slice_permits: Arc<Semaphore>,
+    portion_permits: Arc<Semaphore>,
 }
 
 /// The handle with which the server watches and stops the writer thread.
@@ -76,8 +76,8 @@ impl Writer {
             }
         };
         std::thread::Builder::new().name("writer".into()).spawn(run).map_err(no_thread)?;
-        let slice_permits = Arc::new(Semaphore::new(scan::MAX_QUEUED_SLICES));
-        Ok((Self { inbox: inbox.clone(), slice_permits }, WriterThread { inbox, failure }))
+        let portion_permits = Arc::new(Semaphore::new(scan::MAX_QUEUED_PORTIONS));
+        Ok((Self { inbox: inbox.clone(), portion_permits }, WriterThread { inbox, failure }))
     }
 
     /// Runs `work` on the writer thread, and returns its result once all that it read and changed

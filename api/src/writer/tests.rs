@@ -217,7 +217,7 @@ async fn a_scan_visits_each_node_once_and_lets_other_calls_in() {
     }
     let first = NodeName::new("b").ok();
     let scan = writer.scan_nodes(first, String::new(), |names, node| {
-        // This uses up the slice.
+        // This uses up the portion.
         std::thread::sleep(MAX_BATCH_TIME);
         names.push_str(&node.name.to_string());
         ControlFlow::Continue(())

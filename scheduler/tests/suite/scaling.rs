@@ -210,7 +210,7 @@ fn check_mixed_load(has_parts: bool) {
         mean_steps
     });
     for (operation, (small, large)) in Operation::ALL.iter().zip(small.into_iter().zip(large)) {
-        // A tick's slice of a search is bounded by itself, and a small cluster does not fill one.
+        // A tick's portion of a search is bounded by itself, and a small cluster does not fill one.
         let is_flat = large <= 3 * small || *operation == Operation::Tick;
         assert!(is_flat, "{operation:?}: {small} steps, and then {large}");
     }

@@ -22,8 +22,9 @@
 //! withdraws the notices that no nomination needs. A nominee also gives up on GPUs that are not idle
 //! long after the notices have run out, and then looks for other victims.
 //!
-//! A command does only a slice of a pass, and a tick that is due at once does the next slice. So
-//! a pass never holds other callers up, and yet no allocation waits for another round of notices.
+//! A command does only a portion of a pass, and a tick that is due at once does the next portion.
+//! So a pass never holds other callers up, and yet no allocation waits for another round of
+//! notices.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -41,14 +42,14 @@ use super::victims::{Preemption, Work, find_victims};
 use super::view::AdmissionView;
 use crate::cluster::model::{Allocation, Cause, Notice, State};
 
-/// The work of one slice: about a millisecond.
-const WORK_PER_SLICE: Work = 20_000;
+/// The work of one portion: about a millisecond.
+const WORK_PER_PORTION: Work = 20_000;
 /// The work of passing over an allocation that needs no search, beside one for each line.
 const WORK_PER_SKIP: Work = 2;
 /// The rest after a pass is the longer the more of its work was in vain, within these bounds.
 const MIN_REST: Duration = Duration::from_secs(1);
 const MAX_REST: Duration = Duration::from_secs(10);
-const REST_PER_VAIN_SLICE: Duration = Duration::from_millis(20);
+const REST_PER_VAIN_PORTION: Duration = Duration::from_millis(20);
 
 /// How much searching one command may still do.
 pub(crate) struct SearchBudget {
@@ -59,7 +60,7 @@ pub(crate) struct SearchBudget {
 
 impl SearchBudget {
     pub fn new(is_tick: bool) -> Self {
-        Self { work_left: WORK_PER_SLICE, may_resume: is_tick }
+        Self { work_left: WORK_PER_PORTION, may_resume: is_tick }
     }
 }
 
@@ -70,7 +71,7 @@ pub(super) struct SearchPass {
     pub has_unseen_changes: bool,
     /// When the rest after the last pass ends.
     not_before: Duration,
-    /// Whether the last pass wasted more than a slice.
+    /// Whether the last pass wasted more than a portion.
     was_costly: bool,
     progress: Option<Progress>,
 }
@@ -95,10 +96,10 @@ impl SearchPass {
     }
 
     fn end(&mut self, vain_work: Work, now: Duration) {
-        let vain_slices = u32::try_from(vain_work / WORK_PER_SLICE).unwrap_or(u32::MAX);
-        let rest = REST_PER_VAIN_SLICE.saturating_mul(vain_slices).clamp(MIN_REST, MAX_REST);
+        let vain_portions = u32::try_from(vain_work / WORK_PER_PORTION).unwrap_or(u32::MAX);
+        let rest = REST_PER_VAIN_PORTION.saturating_mul(vain_portions).clamp(MIN_REST, MAX_REST);
         self.not_before = now.saturating_add(rest);
-        self.was_costly = vain_slices > 0;
+        self.was_costly = vain_portions > 0;
     }
 }
 

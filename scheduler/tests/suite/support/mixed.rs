@@ -57,7 +57,7 @@ pub enum Operation {
     /// A registration, and the first report with the grants that follow.
     Join,
     Leave,
-    /// Timers, and a slice of a search for victims.
+    /// Timers, and a portion of a search for victims.
     Tick,
 }
 
