@@ -10,7 +10,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// `mi_option_arena_max_object_size` in `mimalloc.h`. The bindings have no name for it.
 const ARENA_MAX_OBJECT_SIZE: mi_option_t = 45;
-/// A larger block is mapped by itself, and unmapped when it is freed.
+/// The largest block that goes in an arena. A larger one is mapped by itself, and unmapped when
+/// it is freed.
 const MAX_ARENA_BLOCK_KIB: c_long = 4 << 10;
 
 /// Keeps large blocks out of mimalloc's arenas. An arena is never unmapped, and the buffers of one

@@ -106,6 +106,7 @@ impl Agent {
             let was_registered = reporter.is_registered();
             reporter.send_with_address_if_due(monitor.topology(), || tasks.launch_address())?;
             if reporter.is_registered() && !was_registered {
+                // The poller may be in its `UNREGISTERED_PAUSE`, which would delay the first job.
                 work_poller.unpark();
             }
         }

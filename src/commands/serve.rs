@@ -116,6 +116,7 @@ struct SecurityArgs {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    // This is not left to `runtime::for_service`, which `selftest` calls after starting a thread.
     allocator::map_large_blocks_directly();
     args.log.start();
     let storage = args.storage.storage()?;

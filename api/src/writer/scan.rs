@@ -54,8 +54,8 @@ impl Writer {
                 return Err(Problem::unavailable("the store did not answer in time"));
             };
             let call = move |ledger: &mut Ledger| {
-                let progress =
-                    read_portion(&mut state, ledger, &mut Portion::lasting(PORTION_TIME));
+                let mut portion = Portion::lasting(PORTION_TIME);
+                let progress = read_portion(&mut state, ledger, &mut portion);
                 drop(permit);
                 Ok((state, progress))
             };
