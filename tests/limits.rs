@@ -3,7 +3,7 @@
 mod support;
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
 use std::process::Command;
 use std::thread;
@@ -82,6 +82,13 @@ fn assert_refused(cases: &[(&str, String, &str)]) {
     assert_eq!(service.allocate(2).containers[0].gpus.len(), 2);
 }
 
+/// Reads the start of an answer, such as `HTTP/1.1 200`.
+fn read_status(socket: &mut TcpStream) -> [u8; 12] {
+    let mut status_line = [0; 12];
+    socket.read_exact(&mut status_line).unwrap();
+    status_line
+}
+
 #[test]
 fn a_nodes_document_is_refused_at_the_entry_past_its_limit() {
     let gpus = file(r#"{"links":[["X"]],"gpus":["#, "{},", "{}]}");
@@ -157,17 +164,13 @@ fn the_lists_of_a_request_are_refused_before_they_are_built() {
 fn a_body_in_chunks_of_one_byte_takes_no_more_memory_than_its_bytes() {
     let service = capped_service();
     let idle_mib = service.peak_memory_mib();
-    let mut socket = TcpStream::connect(&service.address).unwrap();
-    socket.set_read_timeout(Some(DEADLINE)).unwrap();
     let head = format!(
         "PUT /v1/allocations/a/launch HTTP/1.1\r\nHost: {}\r\nTransfer-Encoding: chunked\r\n\r\n",
         service.address
     );
     let one_byte_too_many = "1\r\n \r\n".repeat((256 << 10) + 1);
-    socket.write_all((head + &one_byte_too_many).as_bytes()).unwrap();
-    let mut status_line = [0; 12];
-    socket.read_exact(&mut status_line).unwrap();
-    assert_eq!(&status_line, b"HTTP/1.1 413");
+    let mut socket = service.send_raw(&(head + &one_byte_too_many));
+    assert_eq!(&read_status(&mut socket), b"HTTP/1.1 413");
     let growth_mib = service.peak_memory_mib() - idle_mib;
     assert!(growth_mib < 8, "{growth_mib} MiB");
 }
@@ -183,13 +186,9 @@ fn the_address_space_of_large_bodies_is_given_back() {
     );
     let mut sockets = Vec::new();
     for _ in 0..BODIES {
-        let mut socket = TcpStream::connect(&service.address).unwrap();
-        socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        socket.write_all(head.as_bytes()).unwrap();
+        let mut socket = service.send_raw(&head);
         // The service asks for a body once it has made room for it.
-        let mut status_line = [0; 12];
-        socket.read_exact(&mut status_line).unwrap();
-        assert_eq!(&status_line, b"HTTP/1.1 100");
+        assert_eq!(&read_status(&mut socket), b"HTTP/1.1 100");
         sockets.push(socket);
     }
     let with_bodies_mib = service.address_space_mib();

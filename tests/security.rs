@@ -4,7 +4,7 @@ mod support;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::io::{Read, Write};
+use std::io::Read;
 use std::net::TcpStream;
 use std::path::Path;
 
@@ -341,12 +341,6 @@ fn tls_checks_both_sides_and_takes_a_new_certificate_on_sighup() {
 fn slow_clients_and_too_many_are_turned_away() {
     let mut service = Service::stopped();
     service.start("--max-connections 40");
-    let open = |request: &str| {
-        let mut stream = TcpStream::connect(&service.address).unwrap();
-        stream.set_read_timeout(Some(DEADLINE)).unwrap();
-        stream.write_all(request.as_bytes()).unwrap();
-        stream
-    };
     let reply = |mut stream: TcpStream| {
         let mut text = String::new();
         let _ = stream.read_to_string(&mut text);
@@ -354,9 +348,10 @@ fn slow_clients_and_too_many_are_turned_away() {
     };
     let upload = "PUT /v1/nodes/a HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\
                   Content-Length: 8388608\r\n\r\n";
-    let uploads = Vec::from_iter((0..33).map(|_| open(upload)));
-    let stalled = Vec::from_iter((0..10).map(|_| open("GET /healthz HTTP/1.1\r\nHost: loc")));
-    let refusal = reply(open("GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"));
+    let uploads = Vec::from_iter((0..33).map(|_| service.send_raw(upload)));
+    let stalled =
+        Vec::from_iter((0..10).map(|_| service.send_raw("GET /healthz HTTP/1.1\r\nHost: loc")));
+    let refusal = reply(service.send_raw("GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n"));
     assert!(refusal.starts_with("HTTP/1.1 503") && refusal.contains("40 connections"), "{refusal}");
 
     let statuses =

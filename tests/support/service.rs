@@ -1,6 +1,7 @@
 //! A real service on loopback for one test, and ways to call it.
 
-use std::net::{Ipv4Addr, TcpListener};
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -139,6 +140,14 @@ impl Service {
 
     pub fn allocate(&self, gpus: usize) -> Allocation {
         self.client().allocate(&AllocationRequest::new(gpus), None).unwrap()
+    }
+
+    /// Sends this text on a new connection, for a request that an HTTP client would not make.
+    pub fn send_raw(&self, request: &str) -> TcpStream {
+        let mut stream = TcpStream::connect(&self.address).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream.write_all(request.as_bytes()).unwrap();
+        stream
     }
 
     pub fn call(&self, method: &str, path: &str, body: &str) -> Reply {
