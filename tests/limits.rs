@@ -163,16 +163,20 @@ fn the_lists_of_a_request_are_refused_before_they_are_built() {
 #[test]
 fn a_body_in_chunks_of_one_byte_takes_no_more_memory_than_its_bytes() {
     let service = capped_service();
-    let idle_mib = service.peak_memory_mib();
     let head = format!(
         "PUT /v1/allocations/a/launch HTTP/1.1\r\nHost: {}\r\nTransfer-Encoding: chunked\r\n\r\n",
         service.address
     );
+    // The first request costs several MiB whatever its body, so the baseline is taken after it.
+    let mut first = service.send_raw(&format!("{head}1\r\n \r\n0\r\n\r\n"));
+    assert_eq!(&read_status(&mut first), b"HTTP/1.1 400");
+    let idle_mib = service.peak_memory_mib();
+
     let one_byte_too_many = "1\r\n \r\n".repeat((256 << 10) + 1);
     let mut socket = service.send_raw(&(head + &one_byte_too_many));
     assert_eq!(&read_status(&mut socket), b"HTTP/1.1 413");
     let growth_mib = service.peak_memory_mib() - idle_mib;
-    assert!(growth_mib < 8, "{growth_mib} MiB");
+    assert!(growth_mib < 4, "{growth_mib} MiB");
 }
 
 #[test]
